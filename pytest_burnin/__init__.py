@@ -1,0 +1,56 @@
+"""Decide whether GPU servers are fit to give to a customer, with pytest."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_burnin.plugin.context import Burnin
+    from pytest_burnin.plugin.gate import Gate
+    from pytest_burnin.results.evidence import Evidence
+    from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault, NotApplicable
+    from pytest_burnin.results.records import Reading
+    from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+    from pytest_burnin.targets.server import CommandResult, Server
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Burnin",
+    "CannotJudge",
+    "CommandResult",
+    "Evidence",
+    "Fault",
+    "Gate",
+    "Gpu",
+    "Gpus",
+    "HardwareFault",
+    "NotApplicable",
+    "PerGpu",
+    "Reading",
+    "Server",
+]
+
+# Every pytest run imports this file, so each name is loaded on first use.
+_MODULE_OF = {
+    "Burnin": "plugin.context",
+    "CannotJudge": "results.faults",
+    "CommandResult": "targets.server",
+    "Evidence": "results.evidence",
+    "Fault": "results.faults",
+    "Gate": "plugin.gate",
+    "Gpu": "targets.gpus",
+    "Gpus": "targets.gpus",
+    "HardwareFault": "results.faults",
+    "NotApplicable": "results.faults",
+    "PerGpu": "targets.gpus",
+    "Reading": "results.records",
+    "Server": "targets.server",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -1,0 +1,34 @@
+"""Runs a check's command on the server."""
+
+from __future__ import annotations
+
+from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.launch.child import Stopwatch
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import CannotJudge
+
+_MOST_OUTPUT_BYTES = 64 * 2**20
+
+
+def run_command(supervisor: Supervisor, argv: list[str], timeout: float) -> Message:
+    try:
+        child = supervisor.start(argv, speaks=False)
+    except OSError as error:
+        raise CannotJudge(
+            f"cannot run {argv[0]!r}: {error.strerror}", signature="command.missing"
+        ) from None
+    child.hang_up()
+    watch, cut_short = Stopwatch(), None
+    while child.returncode is None and not cut_short:
+        supervisor.tick()
+        if len(child.output) > _MOST_OUTPUT_BYTES:
+            cut_short = f"printed more than {_MOST_OUTPUT_BYTES // 2**20} MiB"
+            del child.output[2**20 :]
+        elif child.returncode is None and watch.seconds() > timeout:
+            cut_short = f"did not finish in {timeout:g}s"
+    return {
+        "returncode": child.returncode,
+        "stdout": child.output.decode(errors="replace"),
+        "stderr": child.log,
+        "cut_short": cut_short,
+    }

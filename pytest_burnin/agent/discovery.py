@@ -1,0 +1,47 @@
+"""What is in this server."""
+
+from __future__ import annotations
+
+import platform
+from importlib import metadata
+
+from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.probes import host
+from pytest_burnin.results.faults import CannotJudge
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def discover(supervisor: Supervisor, processors: int, with_driver: bool, timeout: float) -> Message:
+    on_bus = host.gpus_on_the_bus()
+    found: Message = {"gpus": []}
+    if with_driver:
+        try:
+            found = supervisor.probe({"discover": True}, timeout)
+        except CannotJudge as error:
+            found["driver_error"] = str(error)
+
+    # A lost GPU no longer says where it is, but one address may be left over for it.
+    nameless = [gpu for gpu in found["gpus"] if not gpu["pci"]]
+    unclaimed = sorted(set(on_bus) - {gpu["pci"] for gpu in found["gpus"]})
+    if len(nameless) == len(unclaimed) == 1:
+        nameless[0]["pci"] = unclaimed[0]
+
+    return {
+        **found,
+        "on_bus": on_bus,
+        "device_files": host.gpu_device_files(),
+        "processors": host.processor_devices(processors),
+        "software": {
+            "kernel": platform.release(),
+            "driver": found.get("driver"),
+            "python": platform.python_version(),
+            **{name: _installed(name) for name in ("torch", "triton", "pytest-burnin")},
+        },
+    }

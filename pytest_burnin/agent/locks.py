@@ -1,0 +1,74 @@
+"""Locks on the server itself. The kernel drops them when their holder dies."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from pytest_burnin.results.faults import CannotJudge
+
+# Long enough for the agent of a worker that was just killed to go.
+_PATIENCE_SECONDS = 3.0
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get("BURNIN_LOCK_DIR"):
+        return Path(chosen)
+    # Not $TMPDIR: every user and job must arrive at the same place.
+    return Path("/run/lock" if os.access("/run/lock", os.W_OK) else "/tmp")
+
+
+def _open(path: Path) -> int:
+    with contextlib.suppress(FileExistsError):
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        os.fchmod(file, 0o644)
+        return file
+    # Reading is enough to lock another user's file, and nothing is ever written to one.
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _holder(file: int) -> str:
+    inode = os.fstat(file).st_ino
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/locks").read_text().splitlines():
+            fields = line.split()
+            if fields[1] == "FLOCK" and fields[5].endswith(f":{inode}"):
+                return f" (process {fields[4]})"
+    return ""
+
+
+class Locks:
+    def __init__(self) -> None:
+        self._held: dict[str, int] = {}
+
+    def take(self, name: str, shared: bool) -> None:
+        if name in self._held:
+            return
+        path = _folder() / f"pytest-burnin-{name}.lock"
+        try:
+            file = _open(path)
+        except OSError as error:
+            raise CannotJudge(
+                f"cannot open the lock {path}: {error.strerror}; "
+                "set BURNIN_LOCK_DIR to a folder that every user can write",
+                signature="setup.lock",
+            ) from None
+        give_up = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() < give_up:
+                    time.sleep(0.05)
+                    continue
+                holder = _holder(file)
+                os.close(file)
+                raise CannotJudge(
+                    f"another burn-in run{holder} holds {path}; wait for it, or stop it",
+                    signature="server.locked",
+                ) from None
+            self._held[name] = file
+            return

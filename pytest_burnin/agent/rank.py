@@ -1,0 +1,99 @@
+"""One device's process in a load."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.diagnosis.wording import duration
+from pytest_burnin.launch.child import wait_for
+from pytest_burnin.launch.messages import Message
+
+# Each changes the arithmetic or its speed, and would make good hardware look bad.
+_UNSAFE_VARIABLES = (
+    "CUBLAS_EMULATE_DOUBLE_PRECISION",
+    "CUBLAS_EMULATE_SINGLE_PRECISION",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+    "DNNL_DEFAULT_FPMATH_MODE",
+    "NVIDIA_TF32_OVERRIDE",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "TRITON_INTERPRET",
+)
+
+
+def _environment(device: Message) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name not in _UNSAFE_VARIABLES}
+    env["CUDA_VISIBLE_DEVICES"] = device["uuid"] if device["kind"] == "gpu" else ""
+    env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS repeats bit for bit only with this set
+    env["BURNIN_DEVICE"] = device["uuid"]
+    env["PYTHONUNBUFFERED"] = "1"
+    return env
+
+
+class Rank:
+    """Times are seconds on the load's stopwatch."""
+
+    def __init__(self, supervisor: Supervisor, device: Message, request: Message) -> None:
+        self.uuid: str = device["uuid"]
+        self.ready = False
+        self.ending: Message | None = None
+        self._supervisor = supervisor
+        self._request = request
+        self._released_at: float | None = None
+        self._last_heard = 0.0
+        self.child = supervisor.start(
+            [sys.executable, "-m", "pytest_burnin.workloads"], _environment(device), device["cpus"]
+        )
+        wanted = ("workload", "arguments", "seed", "scratch")
+        self.child.send({"kind": device["kind"], **{key: request[key] for key in wanted}})
+
+    def release(self, now: float) -> None:
+        self._released_at = self._last_heard = now
+        self.child.send({"event": "go"})
+
+    def update(self, now: float) -> None:
+        while self.child.messages and not self.ending:
+            message = self.child.messages.popleft()
+            self._last_heard = now
+            if message["event"] == "ready":
+                self.ready = True
+            elif message["event"] == "ended":
+                self._end(message["ending"], now)
+            else:
+                self._supervisor.emit({**message, "uuid": self.uuid})
+        if self.ending:
+            return
+        if self.child.returncode is not None:
+            self._end({"kind": "exited", "returncode": self.child.returncode}, now)
+        elif overdue := self._overdue(now):
+            self.child.signal(signal.SIGUSR1)  # prints its stack to its log
+            wait_for([self.child], 0.2)
+            self.child.kill()
+            self._end({"kind": "hung", "message": overdue}, now)
+
+    def _overdue(self, now: float) -> str | None:
+        request = self._request
+        if self._released_at is None:
+            if not self.ready and now > request["start_timeout"]:
+                return f"the workload was not ready to start after {duration(now)}"
+        elif now - self._released_at > request["timeout"]:
+            return f"no result after {duration(request['timeout'])}"
+        elif request["hang_after"] and now - self._last_heard > request["hang_after"]:
+            return (
+                f"no progress for {duration(request['hang_after'])}, from "
+                f"{duration(self._last_heard - self._released_at)} into the load"
+            )
+        return None
+
+    def _end(self, ending: Message, now: float) -> None:
+        started = self._released_at is not None
+        seconds = 0 if self._released_at is None else now - self._released_at
+        self.ending = {**ending, "started": started, "seconds": seconds}
+        self._supervisor.emit({"event": "ended", "uuid": self.uuid, "ending": self.ending})

@@ -1,0 +1,1 @@
+"""Pure rules that turn facts into blame."""

@@ -1,0 +1,1 @@
+"""Start processes, here or on another machine, and talk to them."""

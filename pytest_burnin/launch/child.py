@@ -1,0 +1,211 @@
+"""A child process that can be watched with a deadline, and that is never waited for without one."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import IO
+
+from pytest_burnin.launch.messages import Message, decode, encode
+
+TICK_SECONDS = 0.2
+
+_LOG_BYTES_KEPT = 256 * 1024
+_READS_AT_ONCE = 64
+_PR_SET_PDEATHSIG = 1
+
+
+class Stopwatch:
+    """Counts only the time in which this process was looking.
+
+    After Ctrl-Z or a stalled pipe, the children must not all seem to have hung.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._last_look = time.monotonic()
+
+    def seconds(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._last_look, 10 * TICK_SECONDS)
+        self._last_look = now
+        return self._seconds
+
+
+def _binding(cpus: Sequence[int]) -> Callable[[], None]:
+    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+    def bind() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+
+    return bind
+
+
+def _kill_group_on_close(read_end: int, group: int) -> None:
+    """Have the kernel kill `group` when the pipe's writer is gone, even by SIGKILL.
+
+    The parent-death signal alone would miss whatever the child has started.
+    """
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+class Child:
+    """Runs in a process group of its own, which is ended with it."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        bound: bool = False,
+        cpus: Sequence[int] = (),
+        speaks: bool = True,
+    ) -> None:
+        """A `bound` child's group is killed if this process dies, and it runs on `cpus`.
+
+        The output of a child that `speaks` is read as messages; any other's collects in `output`.
+        """
+        read_end, write_end = os.pipe()
+        self._lifeline = os.fdopen(write_end, "wb")
+        with os.fdopen(read_end, "rb"):
+            self._process = subprocess.Popen(
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                env=env,
+                start_new_session=True,
+                pass_fds=[read_end] if bound else [],
+                preexec_fn=_binding(cpus) if bound else None,
+            )
+            if bound:
+                _kill_group_on_close(read_end, self._process.pid)
+        stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
+        assert stdin and stdout and stderr
+        self._stdin, self._stdout, self._stderr = stdin, stdout, stderr
+        for pipe in (stdin, stdout, stderr):
+            os.set_blocking(pipe.fileno(), False)
+        self.pid = self._process.pid
+        self._speaks = speaks
+        self._unsent = bytearray()
+        self._log = bytearray()
+        self.output = bytearray()
+        self.messages: deque[Message] = deque()
+
+    @property
+    def returncode(self) -> int | None:
+        """Set once it has ended and all that it wrote has been read."""
+        return self._process.returncode
+
+    @property
+    def log(self) -> str:
+        """The end of its standard error."""
+        return self._log.decode(errors="replace")
+
+    def last_words(self) -> str:
+        return (self.log.strip().splitlines() or ["it printed nothing"])[-1]
+
+    def send(self, message: Message) -> None:
+        self._unsent += encode(message)
+        self._write()
+
+    def hang_up(self) -> None:
+        self._stdin.close()
+
+    def signal(self, number: int) -> None:
+        if self.returncode is None:
+            os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        if self.returncode is None:  # not yet reaped, so the id cannot be anyone else's
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def _write(self) -> None:
+        if self._unsent and not self._stdin.closed:
+            try:
+                del self._unsent[: self._stdin.write(self._unsent) or 0]
+            except BrokenPipeError:
+                self._stdin.close()
+
+    def _register(self, poller: select.poll) -> bool:
+        """Whether it still has a pipe that will say when it ends."""
+        if self._unsent and not self._stdin.closed:
+            poller.register(self._stdin, select.POLLOUT)
+        readable = [pipe for pipe in (self._stdout, self._stderr) if not pipe.closed]
+        for pipe in readable:
+            poller.register(pipe, select.POLLIN)
+        return bool(readable)
+
+    def _update(self) -> None:
+        ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        self._write()
+        self._log += _read(self._stderr)
+        arrived = _read(self._stdout)
+        self.output += arrived
+        if self._speaks and b"\n" in arrived:
+            *lines, self.output = self.output.split(b"\n")
+            for line in lines:
+                if (message := decode(bytes(line))) is None:
+                    self._log += line + b"\n"
+                else:
+                    self.messages.append(message)
+        del self._log[:-_LOG_BYTES_KEPT]
+        if ended:
+            self.kill()  # whatever it left behind
+            self._process.wait()
+            for pipe in (self._stdin, self._stdout, self._stderr, self._lifeline):
+                pipe.close()
+
+
+def _read(pipe: IO[bytes]) -> bytes:
+    chunks = []
+    for _ in range(_READS_AT_ONCE):
+        chunk = None if pipe.closed else pipe.read(2**16)
+        if chunk == b"":
+            pipe.close()
+        if not chunk:
+            break
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def attend(children: Iterable[Child]) -> None:
+    """Wait up to one tick for news from any of `children`, and take it in."""
+    running = [child for child in children if child.returncode is None]
+    poller = select.poll()
+    all_will_signal = all([child._register(poller) for child in running])  # noqa: C419
+    poller.poll(1000 * TICK_SECONDS if all_will_signal else 5)
+    for child in running:
+        child._update()
+
+
+def wait_for(children: Sequence[Child], seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while any(child.returncode is None for child in children) and time.monotonic() < end:
+        attend(children)
+
+
+def stop(children: Sequence[Child], grace: float = 0) -> None:
+    """Hang up, kill after `grace`, and give up on a process that is stuck in the kernel."""
+    for child in children:
+        child.hang_up()
+    wait_for(children, grace)
+    for child in children:
+        child.kill()
+    wait_for(children, 10)

@@ -1,0 +1,56 @@
+"""JSON lines between a parent and its child, marked so that stray output does no harm."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from typing import Any
+
+Message = dict[str, Any]
+
+_MARK = b"@burnin "
+
+
+def encode(message: Message) -> bytes:
+    return _MARK + json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def decode(line: bytes) -> Message | None:
+    """None for a line that is not a message, such as a login banner."""
+    _, mark, body = line.partition(_MARK)
+    try:
+        message = json.loads(body) if mark else None
+    except ValueError:
+        return None
+    return message if isinstance(message, dict) else None
+
+
+class Parent:
+    """The child's end. It keeps standard input and output for itself, so that nothing else in
+    the process can read or garble a message; what others print goes to standard error."""
+
+    def __init__(self) -> None:
+        self._input = os.fdopen(os.dup(0), "rb")
+        self._output = os.fdopen(os.dup(1), "wb")
+        self._lock = threading.Lock()
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+
+    def fileno(self) -> int:
+        return self._input.fileno()
+
+    def receive(self) -> Message | None:
+        """The next message, or None once the parent has hung up or died."""
+        return decode(self._input.readline())
+
+    def wait_for_hang_up(self) -> None:
+        while os.read(self.fileno(), 4096):
+            pass
+
+    def send(self, message: Message) -> None:
+        line = encode(message)
+        with self._lock:
+            self._output.write(line)
+            self._output.flush()

@@ -1,0 +1,1 @@
+"""The pytest hooks. Every pytest run imports this package, so it stays empty."""

@@ -1,0 +1,47 @@
+"""The parts of the user's command line that a worker or a repro needs too."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import pytest
+
+
+def shared_arguments(
+    config: pytest.Config, typed: Sequence[str], conftest_options: Sequence[str]
+) -> list[str]:
+    """What decides how checks are imported and configured, and nothing that selects or reports."""
+    option = config.option
+    arguments = [f"-p{plugin}" for plugin in option.plugins]
+    arguments += [f"-o{setting}" for setting in option.override_ini or () if not _is_ours(setting)]
+    if option.inifilename:
+        arguments += ["-c", str(config.inipath)]
+    if option.rootdir:
+        arguments.append(f"--rootdir={config.rootpath}")
+    if option.importmode != "prepend":
+        arguments.append(f"--import-mode={option.importmode}")
+    for word, following in itertools.pairwise([*typed, "-"]):
+        if word in conftest_options and word.startswith("-"):
+            takes_it = not following.startswith("-") and following not in option.file_or_dir
+            arguments += [word, following] if takes_it and "=" not in word else [word]
+    return arguments
+
+
+def _is_ours(setting: str) -> bool:
+    return setting.startswith(("addopts=", "cache_dir="))
+
+
+def worker_arguments(config: pytest.Config, shared: Sequence[str]) -> list[str]:
+    """The paths are there to find the same ini file and conftests; the worker picks its tests."""
+    option = config.option
+    style = "short" if option.tbstyle in ("auto", "no") else option.tbstyle
+    return [
+        *option.file_or_dir,
+        *shared,
+        *(f"-W{rule}" for rule in option.pythonwarnings or ()),
+        *(["--showlocals"] if option.showlocals else []),
+        f"--tb={style}",
+        "--color=no",
+        "-oaddopts=",
+    ]

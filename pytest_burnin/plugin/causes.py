@@ -1,0 +1,58 @@
+"""Decides what an exception in a test means. The cause decides, never pytest's phase."""
+
+from __future__ import annotations
+
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import _pytest
+import pytest
+
+from pytest_burnin.results.faults import Fault, Finding, NotApplicable
+from pytest_burnin.results.records import Outcome
+
+_PYTEST = Path(_pytest.__file__).parent
+
+
+@dataclass
+class Causes:
+    """Gathered over a test's set-up, call and teardown."""
+
+    findings: list[Finding] = field(default_factory=list)
+    tracebacks: list[str] = field(default_factory=list)
+    excuse: tuple[Outcome, str] | None = None
+
+    def add(self, error: BaseException, item: pytest.Item, host: str, shown_as: str) -> None:
+        """`shown_as` is pytest's traceback, which is kept only where the code is in question."""
+        if isinstance(error, Fault):
+            self.findings += error.findings
+        elif isinstance(error, NotApplicable):
+            self.excuse = ("not_applicable", str(error))
+        elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
+            self.excuse = ("skipped", f"skipped: {error.msg or 'no reason given'}")
+        elif inner := getattr(error, "exceptions", None):  # several teardowns failed
+            for each in inner:
+                self.add(each, item, host, shown_as)
+        else:
+            first_line = str(error).strip().partition("\n")[0]
+            if _is_the_checks_own_assertion(error, item):
+                name = getattr(item, "originalname", item.name)
+                message = f"{host}: {first_line or 'an assertion failed'}"
+                self.findings.append(Finding("fail", f"assertion.{name}", message, [host]))
+            else:
+                if isinstance(error, pytest.FixtureLookupError):
+                    first_line = error.msg or f"there is no fixture {error.argname!r}"
+                message = f"{host}: the check raised {type(error).__name__}: {first_line}"
+                self.findings.append(Finding("error", "check.exception", message))
+            if shown_as not in self.tracebacks:
+                self.tracebacks.append(shown_as)
+
+
+def _is_the_checks_own_assertion(error: BaseException, item: pytest.Item) -> bool:
+    """An `assert` in a check speaks of the hardware; one deep in a library speaks of a bug."""
+    if not isinstance(error, AssertionError | pytest.fail.Exception):
+        return False
+    files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raised_in = next((file for file in reversed(files) if _PYTEST not in file.parents), Path())
+    return raised_in.name == "conftest.py" or raised_in.resolve() == item.path.resolve()

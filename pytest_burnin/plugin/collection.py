@@ -1,0 +1,82 @@
+"""Turns each check into one test for each target and gate, alike on the head and in a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_burnin.plugin.suites import suites_around
+from pytest_burnin.spec import gates
+
+
+def parameter(item: pytest.Item, name: str) -> Any:
+    """The test's `gate` name or `gpu` number, if it has one."""
+    callspec = getattr(item, "callspec", None)
+    return callspec.params.get(name) if callspec else None
+
+
+def key_of(gate_name: str) -> str:
+    return gate_name.rpartition(".")[2]
+
+
+class Collection:
+    def __init__(
+        self, target: str, gpu_count: int, gate_names: Sequence[str], file_ids: Mapping[str, str]
+    ) -> None:
+        self._target = target
+        self._gpu_count = gpu_count
+        self._gate_names = gate_names
+        self._file_ids = file_ids
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makemodule(
+        self, module_path: Path, parent: pytest.Collector
+    ) -> pytest.Module | None:
+        """Test ids must not depend on where the files are installed, or on the current folder."""
+        path = module_path.resolve()
+        if suites := suites_around(path):
+            module_id = path.relative_to(suites.parent).as_posix()
+        elif str(path) in self._file_ids:
+            module_id = self._file_ids[str(path)]
+        elif module_path.is_relative_to(parent.config.rootpath):
+            return None
+        else:
+            module_id = str(path)
+        module: pytest.Module = pytest.Module.from_parent(
+            parent, path=module_path, nodeid=module_id
+        )
+        return module
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        """A shipped check is no part of a run whose profile lacks its gate."""
+        made = yield
+        if isinstance(made, list) and suites_around(collector.path.resolve()):
+            return [item for item in made if parameter(item, "gate") in self._gate_names]
+        return made
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        metafunc.parametrize("burnin_target", [self._target], indirect=True)
+        if "gpu" in metafunc.fixturenames:
+            numbers = range(self._gpu_count)
+            metafunc.parametrize("gpu", numbers, ids=[f"gpu{n}" for n in numbers], indirect=True)
+        if names := self._gates_of(metafunc):
+            if "gate" not in metafunc.fixturenames:
+                metafunc.fixturenames.append("gate")
+            keys = [key_of(name) for name in names]
+            ids = keys if len(set(keys)) == len(keys) else names
+            metafunc.parametrize("gate", names, ids=ids, indirect=True)
+
+    def _gates_of(self, metafunc: pytest.Metafunc) -> list[str]:
+        """A marker that is wrong yields nothing here; the head refuses it after collection."""
+        names: list[str] = []
+        for marker in metafunc.definition.iter_markers("gate"):
+            for name in marker.args:
+                if isinstance(name, str):
+                    is_pattern = gates.is_pattern(name)
+                    names += gates.matching(name, self._gate_names) if is_pattern else [name]
+        return list(dict.fromkeys(names))

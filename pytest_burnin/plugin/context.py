@@ -1,0 +1,26 @@
+"""The `burnin` fixture: what was settled before the run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pytest_burnin.plugin.collection import key_of
+from pytest_burnin.spec import gates
+from pytest_burnin.spec.layer import Length
+from pytest_burnin.spec.profile import Durations, Profile
+
+
+@dataclass(frozen=True)
+class Burnin:
+    profile: Profile
+    length: Length
+    seed: int
+    selected_gates: tuple[str, ...]  # those that will be judged: not left out, and not waived
+
+    @property
+    def durations(self) -> Durations:
+        return self.profile.lengths[self.length]
+
+    def selected_keys(self, pattern: str) -> set[str]:
+        """So that a shared load can leave out the work that no selected gate reads."""
+        return {key_of(name) for name in gates.matching(pattern, self.selected_gates)}

@@ -1,0 +1,78 @@
+"""The `pytest11` entry point. It adds options, and wakes the real plugin only for a burn-in."""
+
+from __future__ import annotations
+
+import pytest
+
+from pytest_burnin.plugin.suites import in_shipped_suites
+
+WORKER = "burnin-worker"
+HEAD = "burnin-head"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("burnin", "hardware burn-in")
+    group.addoption(
+        "--burnin", action="store_true", default=None, help="run tests as burn-in checks"
+    )
+    group.addoption(
+        "--burnin-profile",
+        metavar="NAME|FILE",
+        help="what healthy looks like: a shipped profile or a YAML file (default: detected)",
+    )
+    group.addoption(
+        "--burnin-length",
+        choices=("smoke", "quick", "full"),
+        help="about a minute (the default), about 15 minutes, or hours",
+    )
+    group.addoption(
+        "--burnin-gpus",
+        metavar="LIST",
+        help="test only these GPUs, numbered as nvidia-smi does, like 0,2-3",
+    )
+    group.addoption(
+        "--burnin-seed", type=int, metavar="N", help="seed of all generated data (default: random)"
+    )
+    group.addoption(
+        "--burnin-out",
+        metavar="DIR",
+        help="a new or empty folder for the reports (default: a new one under burnin-results/)",
+    )
+    parser.addini("burnin", "run tests as burn-in checks", type="bool", default=False)
+
+
+def _is_burnin(config: pytest.Config) -> bool:
+    options = vars(config.known_args_namespace)
+    if any(value is not None for name, value in options.items() if name.startswith("burnin")):
+        return True
+    here = config.invocation_params.dir
+    testpaths = config.getini("testpaths") if here == config.rootpath else []
+    arguments = options["file_or_dir"] or testpaths or ["."]
+    return config.getini("burnin") or any(
+        in_shipped_suites(argument, here, config.rootpath) for argument in arguments
+    )
+
+
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> None:
+    if not early_config.pluginmanager.has_plugin(WORKER) and _is_burnin(early_config):
+        from pytest_burnin.plugin.head import Head
+
+        _, unknown = parser.parse_known_and_unknown_args(args)
+        early_config.pluginmanager.register(Head(list(args), list(unknown)), HEAD)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Without the plugin, a gate would be an unknown marker and its check would prove nothing."""
+    if any(line.partition(":")[0].partition("(")[0] == "gate" for line in config.getini("markers")):
+        return  # ours, or the project's own
+    for item in items:
+        marker = item.get_closest_marker("gate")
+        if marker and marker.args and isinstance(marker.args[0], str):
+            fixtures = getattr(item, "_fixtureinfo", None)
+            if fixtures and "gate" not in fixtures.name2fixturedefs:
+                raise pytest.UsageError(
+                    f"{item.nodeid} has a gate marker, but this is not a burn-in run; "
+                    "pass --burnin, or set 'burnin = true' in the ini file"
+                )

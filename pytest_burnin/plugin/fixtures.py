@@ -1,0 +1,69 @@
+"""The fixtures. They exist only in a burn-in run, so other projects keep these names."""
+
+from __future__ import annotations
+
+import pytest
+
+from pytest_burnin.plugin.context import Burnin
+from pytest_burnin.plugin.gate import Gate
+from pytest_burnin.plugin.runner import RUNNER
+from pytest_burnin.results.evidence import Evidence
+from pytest_burnin.targets.gpus import Gpu, Gpus
+from pytest_burnin.targets.grab import grab_gpus, grab_server
+from pytest_burnin.targets.server import Server
+
+
+@pytest.fixture(autouse=True)
+def burnin_target(request: pytest.FixtureRequest) -> str:
+    """The name of the server under test, which is in every test id."""
+    return request.config.stash[RUNNER].assignment.target
+
+
+@pytest.fixture(scope="session")
+def burnin(request: pytest.FixtureRequest) -> Burnin:
+    """The frozen profile, and the run's length, durations and seed."""
+    assignment = request.config.stash[RUNNER].assignment
+    gates = assignment.profile.gates
+    selected = (t.gate for t in assignment.tests if t.gate and not gates[t.gate].waived)
+    return Burnin(assignment.profile, assignment.length, assignment.seed, tuple(selected))
+
+
+@pytest.fixture(scope="session")
+def evidence(request: pytest.FixtureRequest) -> Evidence:
+    """A place to attach text, tables, files and series."""
+    return request.config.stash[RUNNER].witness.evidence
+
+
+@pytest.fixture(scope="session")
+def server(request: pytest.FixtureRequest) -> Server:
+    """The server, locked against other runs."""
+    runner = request.config.stash[RUNNER]
+    return grab_server(runner.access, runner.assignment.side_by_side)
+
+
+@pytest.fixture(scope="session")
+def gpus(request: pytest.FixtureRequest) -> Gpus:
+    """Every GPU of the server, exclusively."""
+    runner = request.config.stash[RUNNER]
+    runner.gpus = grab_gpus(runner.access, runner.assignment.gpus, runner.assignment.side_by_side)
+    return runner.gpus
+
+
+@pytest.fixture
+def gpu(request: pytest.FixtureRequest) -> Gpu:
+    """One GPU, with one test for each. Under -n these run side by side."""
+    runner = request.config.stash[RUNNER]
+    (grabbed,) = grab_gpus(runner.access, [request.param], runner.assignment.side_by_side)
+    if grabbed.fault:
+        raise grabbed.fault
+    return grabbed
+
+
+@pytest.fixture
+def gate(request: pytest.FixtureRequest) -> Gate:
+    """The limit under test, named by the gate marker."""
+    runner = request.config.stash[RUNNER]
+    subject = request.getfixturevalue("gpu") if "gpu" in request.fixturenames else None
+    spec = runner.assignment.profile.gates[request.param]
+    runner.gate = Gate(request.param, spec, runner.assignment.target, subject)
+    return runner.gate

@@ -1,0 +1,142 @@
+"""Runs checks, and makes one result of each test's three reports."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import asdict, replace
+
+import allure_commons
+import pytest
+from _pytest.runner import runtestprotocol
+
+from pytest_burnin.launch.launcher import LocalLauncher
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.plugin.assignment import Assignment
+from pytest_burnin.plugin.causes import Causes
+from pytest_burnin.plugin.gate import Gate
+from pytest_burnin.plugin.witness import Witness
+from pytest_burnin.results.records import PlannedTest, Result
+from pytest_burnin.results.run import outcome_of
+from pytest_burnin.targets.connection import Connection
+from pytest_burnin.targets.gpus import Gpus
+from pytest_burnin.targets.server import Access
+
+RUNNER = pytest.StashKey["Runner"]()
+
+
+class Runner:
+    """A pytest plugin, in a worker or, under --pdb, in the head itself."""
+
+    def __init__(self, assignment: Assignment, send: Callable[[Message], None]) -> None:
+        self.assignment = assignment
+        self.witness = Witness(send, assignment.tests[0])
+        self.access = Access(
+            Connection(assignment.target, LocalLauncher(), self.witness.waited),
+            self.witness,
+            assignment.profile.device,
+            assignment.profile.lengths[assignment.length],
+            assignment.seed,
+        )
+        self.gpus: Gpus | None = None  # set by their fixtures
+        self.gate: Gate | None = None
+        self._send = send
+        self._planned = {test.id: test for test in assignment.tests}
+        self._causes = Causes()
+        self._failures = 0
+
+    def run(self, session: pytest.Session) -> None:
+        config = session.config
+        config.stash[RUNNER] = self
+        config.pluginmanager.register(self, "burnin-runner")
+        allure_commons.plugin_manager.register(self.witness)
+        config.add_cleanup(lambda: allure_commons.plugin_manager.unregister(self.witness))
+        config.add_cleanup(self.access.connection.close)
+
+        collected = {item.nodeid: item for item in session.items}
+        items = [collected[test_id] for test_id in self._planned if test_id in collected]
+        for position, item in enumerate(items):
+            # A waived test sets nothing up, so it has no say in what is torn down before it.
+            later = (other for other in items[position + 1 :] if not self._waiver(other))
+            config.hook.pytest_runtest_protocol(item=item, nextitem=next(later, None))
+            if 0 < self.assignment.max_failures <= self._failures:
+                break
+
+    def _waiver(self, item: pytest.Item) -> str | None:
+        name = self._planned[item.nodeid].gate
+        return self.assignment.profile.gates[name].waived if name else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        test, start = self._planned[item.nodeid], time.time()
+        self._send({"event": "started", "test": test.id})
+        if waiver := self._waiver(item):
+            result = Result(test, "waived", start, start, servers=[test.target], reason=waiver)
+        else:
+            self.witness.begin(test)
+            self._causes, self.gate = Causes(), None
+            reports = runtestprotocol(item, log=False, nextitem=nextitem)
+            result = self._result(test, item, start, reports)
+        self._failures += result.went_wrong
+        self._send({"event": "result", **asdict(result)})
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object]
+    ) -> Generator[None, object, object]:
+        with self.witness.setting_up(fixturedef.argname):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if call.excinfo:
+            self._causes.add(call.excinfo.value, item, self.assignment.target, report.longreprtext)
+        return report
+
+    def _result(
+        self,
+        test: PlannedTest,
+        item: pytest.Item,
+        start: float,
+        reports: Sequence[pytest.TestReport],
+    ) -> Result:
+        causes, fixtures = self._causes, getattr(item, "fixturenames", [])
+        result = Result(
+            test,
+            "pass",
+            start,
+            time.time(),
+            servers=[test.target],
+            attachments=self.witness.attachments(fixtures),
+            steps=self.witness.steps,
+            properties=[(str(name), str(value)) for name, value in item.user_properties],
+            traceback="\n".join(causes.tracebacks),
+            output=list(reports[-1].sections),
+        )
+        findings = causes.findings
+        if test.gate:
+            # A check that does not ask for the fixture has not checked its gate either.
+            spec = self.assignment.profile.gates[test.gate]
+            gate = self.gate or Gate(test.gate, spec, test.target)
+            result.measurements = gate.measurements
+            findings = [*gate.raised(), *findings]
+            if not findings and not causes.excuse:
+                on_all_gpus = self.gpus and "gpu" not in fixtures
+                findings = gate.omissions(list(self.gpus or ()) if on_all_gpus else [])
+                nothing_judged, result.reason = gate.not_judged()
+                result.outcome = "not_applicable" if nothing_judged else "pass"
+        if findings:
+            result.outcome, result.reason = outcome_of(findings), ""
+            for finding in findings:
+                if finding.severity == "fail" and not finding.parts:
+                    message = f"{test.target}: {finding.message}"
+                    finding = replace(finding, message=message, parts=[test.target])
+                if finding not in result.findings:
+                    result.findings.append(finding)
+        elif causes.excuse:
+            result.outcome, result.reason = causes.excuse
+        return result

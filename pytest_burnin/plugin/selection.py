@@ -1,0 +1,101 @@
+"""Which tests the user asked for.
+
+The head always collects the whole level, so that the frozen profile is the same whatever was
+asked for, and so that it knows what was left out.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_burnin.plugin.suites import in_shipped_suites, installed_suites, suites_around
+from pytest_burnin.spec.errors import likely_meant
+from pytest_burnin.spec.layer import CheckFile
+
+
+@dataclass(frozen=True)
+class _Wish:
+    argument: str
+    path: Path
+    names: str  # what follows `::`
+
+    def covers(self, item: pytest.Item) -> bool:
+        names = item.nodeid.partition("::")[2]
+        return item.path.resolve().is_relative_to(self.path) and (
+            self.names in ("", names) or names.startswith((f"{self.names}::", f"{self.names}["))
+        )
+
+
+class Selection:
+    def __init__(self, config: pytest.Config, level: str, checks: Sequence[CheckFile]) -> None:
+        self._here, self._root = config.invocation_params.dir, config.rootpath
+        self._checks = checks
+        self._wishes = [
+            _Wish(argument, self._locate(argument), argument.partition("::")[2])
+            for argument in config.args
+        ]
+        roots = (suites_around(wish.path) for wish in self._wishes)
+        self._level = (next(filter(None, roots), None) or installed_suites()) / level
+        self._ignored = [
+            in_shipped_suites(path, self._here, self._root) or (self._here / path).resolve()
+            for path in config.getoption("ignore") or ()
+        ]
+
+    def _locate(self, argument: str) -> Path:
+        if shipped := in_shipped_suites(argument, self._here, self._root):
+            return shipped
+        written = argument.partition("::")[0]
+        path = os.path.abspath(self._here / written)
+        for check in self._checks:
+            if path in (os.path.abspath(base / str(check.id)) for base in (self._here, self._root)):
+                return Path(check.file)
+        if not os.path.exists(path):
+            raise pytest.UsageError(f"file or directory not found: {written}")
+        return Path(path).resolve()
+
+    def paths_to_collect(self) -> list[str]:
+        paths = [self._level, *(Path(check.file) for check in self._checks)]
+        paths += [wish.path for wish in self._wishes if not suites_around(wish.path)]
+        outermost = (p for p in paths if not any(other in p.parents for other in paths))
+        return list(dict.fromkeys(map(str, outermost)))
+
+    def require_every_wish_met(self, items: Sequence[pytest.Item]) -> None:
+        for wish in self._wishes:
+            if wish.names and not any(wish.covers(item) for item in items):
+                ids = (item.nodeid for item in items)
+                fix = likely_meant(wish.argument, ids, "--collect-only lists the tests")
+                raise pytest.UsageError(f"no test is called {wish.argument}; {fix}")
+
+    def wants(self, item: pytest.Item) -> bool:
+        path = item.path.resolve()
+        if any(path.is_relative_to(ignored) for ignored in self._ignored):
+            return False
+        whole_level = any(self._level.is_relative_to(wish.path) for wish in self._wishes)
+        if whole_level and any(str(path) == check.file for check in self._checks):
+            return True
+        return any(wish.covers(item) for wish in self._wishes)
+
+
+def parse_gpu_list(written: str, count: int) -> list[int]:
+    numbers: set[int] = set()
+    for piece in written.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", piece, re.ASCII)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise pytest.UsageError(f"--burnin-gpus: {written!r} is not a list like 0,2-3")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last >= count:
+            raise pytest.UsageError(
+                f"--burnin-gpus: there is no GPU {last}; they are numbered 0 to {count - 1}"
+            )
+        numbers.update(range(first, last + 1))
+    return sorted(numbers)
+
+
+def write_gpu_list(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers))

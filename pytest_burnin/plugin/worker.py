@@ -1,0 +1,99 @@
+"""A worker: an ordinary pytest that runs one assignment, and stops when the head goes away."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+from pytest_burnin import __version__
+from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.plugin.assignment import Assignment
+from pytest_burnin.plugin.collection import Collection
+from pytest_burnin.plugin.entry import WORKER
+from pytest_burnin.plugin.markers import declare_marker
+from pytest_burnin.plugin.runner import Runner
+
+HEARTBEAT_SECONDS = 2.0
+TEARDOWN_SECONDS = 5.0
+
+
+class Worker:
+    __name__ = WORKER  # the name under which pytest registers it
+
+    def __init__(self, assignment: Assignment, parent: Parent) -> None:
+        self._assignment = assignment
+        self._parent = parent
+
+    def send(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # the head is gone, and `obey_head` will see that
+            self._parent.send(message)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        declare_marker(config)
+        config.pluginmanager.import_plugin("pytest_burnin.plugin.fixtures")
+        profile = self._assignment.profile
+        file_ids = {c.file: str(c.id) for checks in profile.checks.values() for c in checks}
+        config.pluginmanager.register(
+            Collection(
+                self._assignment.target,
+                profile.device.count or 0,
+                self._assignment.gate_names,
+                file_ids,
+            )
+        )
+        config.args = self._assignment.files
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        Runner(self._assignment, self.send).run(session)
+        return True
+
+    def keep_beating(self) -> None:
+        while True:
+            self.send({"event": "heartbeat"})
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def obey_head(self) -> None:
+        """When the head hangs up or dies, interrupt the check; its teardown gets a moment."""
+        self._parent.wait_for_hang_up()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        time.sleep(TEARDOWN_SECONDS)
+        _leave()
+
+
+def _leave() -> None:
+    """End this process and, if it leads its group, whatever a check started in it."""
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def main() -> None:
+    parent = Parent()
+    request = parent.receive()
+    if request is None:
+        return
+    if request["version"] != __version__:
+        sys.exit(f"pytest-burnin is {__version__} here and {request['version']} on the head")
+    assignment = Assignment.model_validate(request["assignment"])
+    sys.path[:] = dict.fromkeys([*assignment.import_path, *sys.path])
+    os.environ.pop("PYTEST_ADDOPTS", None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
+    worker = Worker(assignment, parent)
+    for duty in (worker.keep_beating, worker.obey_head):
+        threading.Thread(target=duty, daemon=True).start()
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
+        pytest.main(assignment.pytest_arguments, plugins=[worker])
+        sys.stdout.flush()
+    _leave()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Turn a journal into terminal text, JUnit, Allure and summary.json."""

@@ -1,0 +1,89 @@
+"""The sentences that every report shares."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from pytest_burnin.diagnosis.limits import describe_limit
+from pytest_burnin.results.records import Gap, Measurement, Plan, Result
+
+REPRO_SCRIPT = "repro.sh"
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Text from hardware must not steer a terminal or break an XML file."""
+    text = _COLOUR.sub("", text).replace("\r\n", "\n")
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def headline(result: Result) -> str:
+    """What went wrong, a line for each finding; or why it was not judged."""
+    if result.findings:
+        return printable("\n".join(finding.message for finding in result.findings))
+    return printable(f"{result.outcome.replace('_', ' ')}: {result.reason}")
+
+
+def signatures(result: Result) -> list[str]:
+    """Those that decided the outcome."""
+    deciding = (f.signature for f in result.findings if f.severity == result.outcome)
+    return [printable(signature) for signature in dict.fromkeys(deciding)]
+
+
+def failure_text(result: Result, folder: Path, with_command: bool = True) -> str:
+    evidence = folder / result.test.folder
+    lines = [headline(result), ""]
+    if result.traceback:
+        lines += [printable(result.traceback), ""]
+    lines += [f"signature: {signature}" for signature in signatures(result)]
+    lines += [
+        f"evidence:  {evidence}",
+        f"repro:     sh {shlex.quote(str(evidence / REPRO_SCRIPT))}",
+    ]
+    if with_command:
+        lines.append(f"or:        {result.test.repro}")
+    return "\n".join(lines)
+
+
+def limit_text(measurement: Measurement) -> str:
+    return describe_limit(measurement.limit) if measurement.limit else ""
+
+
+def caveats(plan: Plan) -> list[str]:
+    """What a reader must know before trusting a pass."""
+    notes = []
+    if plan.device_kind == "cpu":
+        notes.append("No GPU was tested: the workloads ran on the CPU.")
+    if plan.length == "smoke":
+        notes.append("A smoke run is too short to accept hardware: use --burnin-length full.")
+    return notes
+
+
+def fold_names(names: Iterable[str]) -> str:
+    """`a.x`, `a.y` and `b` as `a.{x,y}, b`."""
+    families: dict[str, list[str]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        family, dot, key = name.rpartition(".")
+        families[family + dot if dot and "/" not in name else name].append(key)
+    return ", ".join(
+        family + (keys[0] if len(keys) == 1 else "{" + ",".join(keys) + "}")
+        if family.endswith(".")
+        else family
+        for family, keys in families.items()
+    )
+
+
+def gap_lines(gaps: Iterable[Gap]) -> list[str]:
+    grouped: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for gap in gaps:
+        grouped[gap.kind.replace("_", " "), gap.reason].append(gap.what)
+    return [
+        printable(f"{kind}: {fold_names(names)} ({reason})")
+        for (kind, reason), names in grouped.items()
+    ]

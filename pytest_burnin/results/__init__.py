@@ -1,0 +1,1 @@
+"""What a run finds: faults, measurements, verdicts, evidence and the journal."""

@@ -1,0 +1,84 @@
+"""The `evidence` fixture: a place to attach text, tables, files and series."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import mimetypes
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+Store = Callable[[str, str, Iterable[bytes]], None]  # name, media type, content
+
+_CHUNK_BYTES = 2**20
+_LONGEST_NAME = 120
+
+
+def unique_file_name(name: str, taken: set[str]) -> str:
+    """`name` made safe for any file system and shell, and unlike all in `taken`, which it joins."""
+    safe = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-.")[-_LONGEST_NAME:] or "unnamed"
+    stem, suffix = Path(safe).stem, Path(safe).suffix
+    count = 1
+    while safe in taken:
+        count += 1
+        safe = f"{stem}-{count}{suffix}"
+    taken.add(safe)
+    return safe
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return value
+
+
+class Evidence:
+    """Attaches to the running test or, inside a fixture, to every test that uses the fixture."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def text(self, name: str, text: str) -> None:
+        self._store_text(name, ".txt", "text/plain", text)
+
+    def json(self, name: str, value: object) -> None:
+        self._store_text(
+            name, ".json", "application/json", json.dumps(value, indent=2, default=str)
+        )
+
+    def table(self, name: str, rows: Iterable[Mapping[str, object]]) -> None:
+        """Rows as CSV. The columns are their keys."""
+        rows = list(rows)
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        sheet = io.StringIO()
+        writer = csv.writer(sheet)
+        writer.writerow(map(_cell, columns))
+        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+        self._store_text(name, ".csv", "text/csv", sheet.getvalue())
+
+    def series(self, name: str, points: Iterable[tuple[float, float]], unit: str = "value") -> None:
+        """(seconds, value) pairs, as CSV."""
+        self.table(name, ({"seconds": seconds, unit: value} for seconds, value in points))
+
+    def file(self, path: str | Path, name: str | None = None, media_type: str = "") -> None:
+        """A copy of a file on the machine where the check runs."""
+        path = Path(path)
+        with path.open("rb") as file:
+            if not media_type:
+                guessed, compression = mimetypes.guess_type(path.name)
+                binary = compression or b"\0" in file.peek(4096)
+                unknown = "application/octet-stream" if binary else "text/plain"
+                media_type = guessed if guessed and not compression else unknown
+            self._store(name or path.name, media_type, iter(lambda: file.read(_CHUNK_BYTES), b""))
+
+    def data(self, name: str, content: bytes, media_type: str = "application/octet-stream") -> None:
+        starts = range(0, len(content), _CHUNK_BYTES)
+        self._store(name, media_type, (content[at : at + _CHUNK_BYTES] for at in starts))
+
+    def _store_text(self, name: str, suffix: str, media_type: str, text: str) -> None:
+        if not name.endswith((suffix, ".log")):
+            name += suffix
+        self.data(name, text.encode(errors="replace"), media_type)

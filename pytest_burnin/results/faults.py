@@ -1,0 +1,60 @@
+"""The three ways in which a check ends without passing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+Severity = Literal["fail", "error"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that went wrong, as a sentence, with the parts that it concerns."""
+
+    severity: Severity
+    signature: str
+    message: str
+    parts: list[str] = field(default_factory=list)
+
+
+class Fault(Exception):
+    """Base of `HardwareFault` and `CannotJudge`."""
+
+    severity: ClassVar[Severity]
+    default_signature: ClassVar[str]
+
+    def __init__(
+        self, message: str, *, signature: str | None = None, parts: Sequence[str] = ()
+    ) -> None:
+        super().__init__(message)
+        signature = signature or self.default_signature
+        self.findings = [Finding(self.severity, signature, message, list(parts))]
+
+    @staticmethod
+    def of(findings: Sequence[Finding]) -> Fault:
+        """One exception for several findings. A failure among them outranks the errors."""
+        failed = any(finding.severity == "fail" for finding in findings)
+        kind = HardwareFault if failed else CannotJudge
+        fault = kind("\n".join(finding.message for finding in findings))
+        fault.findings = list(findings)
+        return fault
+
+
+class HardwareFault(Fault):
+    """The hardware missed a gate, hung or died. The verdict is `fail`."""
+
+    severity = "fail"
+    default_signature = "hardware.fault"
+
+
+class CannotJudge(Fault):
+    """Something other than the hardware stood in the way. The verdict is `error`."""
+
+    severity = "error"
+    default_signature = "check.cannot_judge"
+
+
+class NotApplicable(Exception):
+    """The frozen profile gives this gate nothing to test. It is listed, and blocks no pass."""

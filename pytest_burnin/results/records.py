@@ -1,0 +1,119 @@
+"""What the journal holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytest_burnin.results.faults import Finding
+
+Outcome = Literal["pass", "fail", "error", "waived", "not_applicable", "skipped"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A value for `gate.check`, with the sentence to report if it misses the gate."""
+
+    value: float
+    explanation: str = ""
+
+
+@dataclass(frozen=True)
+class Limit:
+    min: float | None = None
+    max: float | None = None
+    below_peers: float | None = None  # per cent under the median of the other like parts
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    part: str
+    value: float
+    unit: str
+    limit: Limit | None = None
+    held: bool | None = None  # None: recorded, but not judged
+
+
+@dataclass(frozen=True)
+class Attachment:
+    name: str
+    path: str  # relative to the run's folder
+    media_type: str
+
+
+@dataclass
+class Step:
+    title: str
+    start: float
+    stop: float = 0
+    outcome: Outcome = "pass"
+    steps: list[Step] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PlannedTest:
+    id: str
+    target: str
+    gate: str | None
+    folder: str  # of its evidence, relative to the run's folder
+    repro: str  # the command that runs it again
+    description: str = ""
+
+
+@dataclass
+class Result:
+    test: PlannedTest
+    outcome: Outcome
+    start: float
+    stop: float
+    attempt: int = 1
+    servers: list[str] = field(default_factory=list)
+    reason: str = ""  # why all of it, or some of it, was not judged
+    findings: list[Finding] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+    attachments: list[Attachment] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    properties: list[tuple[str, str]] = field(default_factory=list)
+    traceback: str = ""
+    output: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def went_wrong(self) -> bool:
+        return self.outcome in ("fail", "error")
+
+
+@dataclass(frozen=True)
+class SeenFault:
+    """A hardware fault, journalled at the moment it was seen."""
+
+    test: str
+    finding: Finding
+    time: float
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that was not checked, and why."""
+
+    kind: Literal["waived", "not_applicable", "left_out"]
+    what: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that is settled before any load starts."""
+
+    version: str
+    level: str
+    length: str
+    seed: int
+    profile: str
+    profile_hash: str
+    device_kind: str
+    started: float
+    tests: list[PlannedTest]
+    devices: dict[str, list[str]]  # by target
+    gaps: dict[str, list[Gap]]  # by target
+    simulated: bool = False

@@ -1,0 +1,1 @@
+"""Profiles: what healthy hardware looks like."""

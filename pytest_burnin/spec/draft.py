@@ -1,0 +1,161 @@
+"""A profile and all that it extends, read and merged, but not yet frozen."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_burnin.spec import gates
+from pytest_burnin.spec.errors import SpecError, likely_meant
+from pytest_burnin.spec.gates import GateEntry
+from pytest_burnin.spec.layer import LENGTHS, CheckFile, Device, Layer, Level, validate
+from pytest_burnin.spec.profile import Durations, Profile
+from pytest_burnin.spec.yaml_file import YamlFile
+
+_SHIPPED = Path(__file__).parent / "profiles"
+
+
+def shipped_profiles() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
+
+
+@dataclass(frozen=True)
+class _Source:
+    file: YamlFile
+    layer: Layer
+
+    def gate_entries(self) -> list[GateEntry]:
+        return [
+            GateEntry(
+                name,
+                gate,
+                self.file.where(("gates", name)),
+                {key: self.file.where(("gates", name, key)) for key in gate.model_fields_set},
+            )
+            for name, gate in self.layer.gates.items()
+        ]
+
+
+class Draft:
+    def __init__(self, name: str, folder: Path, where: str = "--burnin-profile") -> None:
+        """`name` is a shipped profile, or a file relative to `folder`."""
+        self._sources = _read_chain(name, folder, where)
+        self._top = self._sources[-1]
+        self.name = self._top.layer.name or self._top.file.path.stem
+        self.gate_layers = [source.gate_entries() for source in self._sources]
+        self.checks = self._merge_checks()
+        stated = {}
+        for source in self._sources:
+            stated.update(source.layer.device.model_dump(exclude_unset=True))
+        self.device = Device(**stated)
+        if self.device.kind is None:
+            raise self._incomplete("does not say what kind of device it is for")
+
+    @property
+    def gate_names(self) -> list[str]:
+        names = (entry.name for entries in self.gate_layers for entry in entries)
+        return [name for name in dict.fromkeys(names) if not gates.is_pattern(name)]
+
+    def where_gate_is_defined(self, name: str) -> str:
+        return next(e.where for entries in self.gate_layers for e in entries if e.name == name)
+
+    def freeze(self, from_markers: Sequence[GateEntry] = ()) -> Profile:
+        return Profile(
+            name=self.name,
+            device=self.device,
+            checks=self.checks,
+            lengths={length: self._durations(length) for length in LENGTHS},
+            gates=gates.resolve([from_markers, *self.gate_layers]),
+        )
+
+    def _durations(self, length: str) -> Durations:
+        stated = {}
+        for source in self._sources:
+            for name, layer in source.layer.lengths.items():
+                if name == length:
+                    stated.update(layer.model_dump(exclude_none=True))
+        if missing := [key for key in Durations.model_fields if key not in stated]:
+            raise self._incomplete(f"gives no lengths.{length}.{missing[0]}")
+        return Durations(**stated)
+
+    def _incomplete(self, problem: str) -> SpecError:
+        return SpecError(
+            self._sources[0].file.where(),
+            f"the profile {problem}; start it with 'extends:' and one of "
+            f"{', '.join(shipped_profiles())}",
+        )
+
+    def _merge_checks(self) -> dict[Level, list[CheckFile]]:
+        merged: dict[Level, dict[str, CheckFile]] = {}
+        for source in self._sources:
+            folder = source.file.path.parent
+            for level, entries in source.layer.checks.items():
+                known = merged.setdefault(level, {})
+                for index, entry in enumerate(entries):
+                    where = source.file.where(("checks", level, index))
+                    for check in _check_files(entry, folder, where):
+                        if any(c.id == check.id and c.file != check.file for c in known.values()):
+                            raise SpecError(where, f"two check files are {check.id}; rename one")
+                        known.setdefault(check.file, check)
+        return {level: list(checks.values()) for level, checks in merged.items()}
+
+
+def _check_files(entry: CheckFile, folder: Path, where: str) -> list[CheckFile]:
+    path = folder / os.path.expanduser(entry.file)
+    name = Path(os.path.normpath(entry.id or entry.file))
+    if path.is_dir():
+        if not (files := sorted(path.rglob("test_*.py"))):
+            raise SpecError(where, f"the folder {path} holds no test_*.py file")
+        return [CheckFile(file=str(f.resolve()), id=str(name / f.relative_to(path))) for f in files]
+    if not path.is_file() or path.suffix != ".py":
+        nearby = (sibling.name for sibling in path.parent.glob("*.py"))
+        fix = likely_meant(path.name, nearby, "paths are relative to the profile's folder")
+        raise SpecError(where, f"there is no check file {path}; {fix}")
+    return [CheckFile(file=str(path.resolve()), id=str(name))]
+
+
+def _locate(name: str, folder: Path, where: str) -> Path:
+    shipped = shipped_profiles()
+    if name in shipped:
+        return shipped[name]
+    path = Path(os.path.abspath(folder / os.path.expanduser(name)))
+    if not path.exists():
+        nearby = [sibling.name for sibling in path.parent.glob("*.y*ml")]
+        fix = likely_meant(path.name, [*shipped, *nearby])
+        raise SpecError(where, f"{name!r} is neither a shipped profile nor a file; {fix}")
+    return path
+
+
+def _read_chain(name: str, folder: Path, where: str) -> list[_Source]:
+    """The files from the most general to the most specific."""
+    chain: list[_Source] = []
+    next_name: str | None = name
+    while next_name is not None:
+        path = _locate(next_name, folder, where)
+        if any(path.samefile(source.file.path) for source in chain):
+            loop = " -> ".join([*(source.file.path.name for source in chain), path.name])
+            raise SpecError(
+                where, f"'extends' makes a cycle: {loop}; have one of them extend a shipped profile"
+            )
+        file = YamlFile(path)
+        data = file.data
+        if isinstance(data, dict):  # a section whose lines are all commented out is just empty
+            data = {k: v for k, v in data.items() if v is not None or k not in Layer.model_fields}
+        layer = validate(Layer, data, file.where)
+        _refuse_blank_limits(file, layer)
+        chain.append(_Source(file, layer))
+        next_name, folder, where = layer.extends, path.parent, file.where(("extends",))
+    return chain[::-1]
+
+
+def _refuse_blank_limits(file: YamlFile, layer: Layer) -> None:
+    """YAML reads `min:` as null, which would silently lift an inherited limit."""
+    for name, gate in layer.gates.items():
+        for key in gate.model_fields_set:
+            if ("gates", name, key) in file.blanks:
+                raise SpecError(
+                    file.where(("gates", name, key)),
+                    f"'{key}' has no value; give one, or write null to remove the inherited one",
+                )

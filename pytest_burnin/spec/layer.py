@@ -1,0 +1,122 @@
+"""One profile file as written, before it is merged with what it extends."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+)
+
+from pytest_burnin.spec.errors import SpecError, likely_meant
+from pytest_burnin.spec.units import Amount, Memory, Percent, Seconds
+
+Level = Literal["l10", "l11", "l12"]
+Length = Literal["smoke", "quick", "full"]
+TypeName = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"]
+LENGTHS: tuple[Length, ...] = typing.get_args(Length)
+TYPE_NAMES: tuple[TypeName, ...] = typing.get_args(TypeName)
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Model = TypeVar("Model", bound=BaseModel)
+Item = TypeVar("Item")
+Several = Annotated[
+    list[Item], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Device(Strict):
+    """The devices under test. What a profile leaves out is detected before it is frozen."""
+
+    kind: Literal["gpu", "cpu"] | None = None
+    count: Annotated[int, Field(strict=True, ge=1, le=1024)] | None = None
+    models: Several[Text] | None = None
+    types: Annotated[Several[TypeName], Field(min_length=1)] | None = None
+
+
+class LengthLayer(Strict):
+    compute_per_type: Seconds | None = None
+    speed_window: Seconds | None = None
+    memory_patterns: Seconds | None = None
+    memory_size: Memory | None = None
+    retention_pause: Seconds | None = None
+    hang_after: Seconds | None = None
+    check_timeout: Seconds | None = None
+
+
+class GateLayer(Strict):
+    level: Level | None = None
+    unit: Text | None = None
+    min: Amount | None = None
+    max: Amount | None = None
+    below_peers: Percent | None = None
+    source: Text | None = None
+    waived: Text | None = None
+
+
+class CheckFile(Strict):
+    file: Text
+    id: Text | None = None  # what its test ids start with
+
+
+CheckEntry = Annotated[
+    CheckFile, BeforeValidator(lambda value: {"file": value} if isinstance(value, str) else value)
+]
+
+
+class Layer(Strict):
+    name: Text | None = None
+    extends: Text | None = None
+    device: Device = Device()
+    checks: dict[Level, Several[CheckEntry]] = Field(default_factory=dict)
+    lengths: dict[Length, LengthLayer] = Field(default_factory=dict)
+    gates: dict[str, GateLayer] = Field(default_factory=dict)
+
+
+_MODEL_UNDER: dict[object, type[BaseModel]] = {
+    "device": Device,
+    "checks": CheckFile,
+    "lengths": LengthLayer,
+    "gates": GateLayer,
+}
+
+
+def validate(model: type[Model], data: Any, where: Callable[[Sequence[str | int]], str]) -> Model:
+    """`data` as a `model`, or a `SpecError` for the first thing wrong with it."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+    place = [step for step in first["loc"] if step != "[key]"]
+    key = next((str(step) for step in reversed(place) if isinstance(step, str)), "the file")
+    written = first["input"]
+    if first["type"] in ("extra_forbidden", "invalid_key"):
+        parent = _MODEL_UNDER[place[0]] if len(place) > 1 else model
+        problem = f"unknown key {place[-1]!r}; {likely_meant(str(place[-1]), parent.model_fields)}"
+        if len(place) == 1 and "." in key:
+            problem = f"unknown key {key!r}; if it is a gate, indent it under 'gates:'"
+    elif first["type"] == "literal_error":
+        allowed = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        problem = f"{written!r} is not known here; {likely_meant(str(written), allowed)}"
+    elif first["type"] == "value_error":
+        problem = f"{key}: {first['ctx']['error']}"
+    elif key == "waived":
+        problem = 'a waiver needs its reason, as in waived: "no such part in this design"'
+    elif first["type"] in ("model_type", "dict_type"):
+        example = "{min: 600}" if len(place) == 2 and place[0] == "gates" else "'key: value'"
+        found = "nothing" if written is None else f"{written!r:.60}"
+        problem = f"{key} must hold keys and values, like {example}, but holds {found}"
+    else:
+        problem = f"{key}: {first['msg'].lower()}, not {written!r:.60}"
+    raise SpecError(where(place), problem)

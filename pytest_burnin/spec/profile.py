@@ -1,0 +1,64 @@
+"""The frozen profile: whole, checked and hashed before any load starts."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import Any
+
+import yaml
+
+from pytest_burnin.results.records import Limit
+from pytest_burnin.spec.layer import CheckFile, Device, Length, Level, Strict
+from pytest_burnin.spec.units import Memory, Percent, Seconds
+
+
+class Durations(Strict):
+    """One length's settings. Times are in seconds."""
+
+    compute_per_type: Seconds
+    speed_window: Seconds
+    memory_patterns: Seconds
+    memory_size: Memory
+    retention_pause: Seconds
+    hang_after: Seconds
+    check_timeout: Seconds
+
+
+class GateSpec(Strict):
+    level: Level
+    unit: str
+    min: float | None = None
+    max: float | None = None
+    below_peers: Percent | None = None
+    source: str | None = None
+    waived: str | None = None
+
+    @property
+    def limit(self) -> Limit:
+        return Limit(self.min, self.max, self.below_peers)
+
+
+class Profile(Strict):
+    name: str
+    device: Device
+    checks: dict[Level, list[CheckFile]]
+    lengths: dict[Length, Durations]
+    gates: dict[str, GateSpec]
+
+    def as_data(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def as_yaml(self) -> str:
+        """A profile file of its own, which extends nothing."""
+        return yaml.safe_dump(self.as_data(), sort_keys=False, default_flow_style=None, width=200)
+
+    @property
+    def hash(self) -> str:
+        """SHA-256 of what is demanded, whatever it is called and wherever its files lie."""
+        demanded = self.as_data()
+        del demanded["name"]
+        demanded["checks"] = {
+            level: [check.id for check in checks] for level, checks in self.checks.items()
+        }
+        return hashlib.sha256(json.dumps(demanded, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,74 @@
+"""Durations, sizes, percentages and limits as people write them."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Annotated, NamedTuple
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"MB": 10**6, "GB": 10**9, "TB": 10**12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+
+
+class Quantity(NamedTuple):
+    value: float
+    unit: str
+
+
+def _quantity(written: object) -> Quantity:
+    match = re.fullmatch(
+        r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s.,].*)?", str(written).strip()
+    )
+    if not match or not isinstance(written, int | float | str) or math.isinf(float(match[1])):
+        raise ValueError(f"{written!r} is not a number; write one as 1200 or 0.5")
+    return Quantity(float(match[1]), match[2] or "")
+
+
+def _scaled(written: object, scales: dict[str, float], examples: str) -> float:
+    try:
+        value, unit = _quantity(written)
+    except ValueError:
+        value, unit = 0, ""
+    if unit not in scales:
+        raise ValueError(f"{written!r} has a missing or wrong unit; write it like {examples}")
+    if value <= 0:
+        raise ValueError(f"{written!r} must be more than zero")
+    return value * scales[unit]
+
+
+def _seconds(written: object) -> float:
+    return _scaled(written, _SECONDS, "90s, 15m or 2h")
+
+
+def _percent(written: object) -> float:
+    percent = _scaled(written, {"%": 1}, "7%")
+    if percent >= 100:
+        raise ValueError(f"{written!r} must be less than 100%")
+    return percent
+
+
+def _memory(written: object) -> float:
+    if str(written).strip().endswith("%"):
+        return _percent(written) / 100
+    amount = _scaled(written, dict(_BYTES), "512MiB, 4GiB or 97%")
+    if amount < 4 * 2**20:
+        raise ValueError(f"{written!r} must be at least 4MiB")
+    return amount
+
+
+def _write_seconds(seconds: float) -> str:
+    unit = next((unit for unit in "hm" if seconds % _SECONDS[unit] == 0), "s")
+    return f"{seconds / _SECONDS[unit]:.12g}{unit}"
+
+
+def _write_memory(amount: float) -> str:
+    return f"{amount * 100:.12g}%" if amount <= 1 else f"{amount / 2**20:.17g}MiB"
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), PlainSerializer(_write_seconds)]
+Percent = Annotated[float, BeforeValidator(_percent), PlainSerializer(lambda p: f"{p:.12g}%")]
+# A share of free memory if it is at most 1, else bytes.
+Memory = Annotated[float, BeforeValidator(_memory), PlainSerializer(_write_memory)]
+Amount = Annotated[Quantity, PlainValidator(_quantity)]

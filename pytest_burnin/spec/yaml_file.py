@@ -1,0 +1,95 @@
+"""A YAML file that remembers the line of each key, and refuses a key that is given twice."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pytest_burnin.spec.errors import SpecError
+
+Place = tuple[str | int, ...]
+
+_MOST_BYTES = 4 * 2**20
+_MOST_VALUES = 200_000  # with aliases expanded
+_DEEPEST = 20
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    # Text pasted from a web page is indented with no-break spaces.
+    return text.replace("\N{NO-BREAK SPACE}", " ")
+
+
+class YamlFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.blanks: set[Place] = set()  # keys that are followed by nothing at all
+        self._lines: dict[Place, int] = {}
+        self._values = 0
+        try:
+            with path.open("rb") as file:
+                raw = file.read(_MOST_BYTES + 1)
+        except OSError as error:
+            raise SpecError(str(path), f"cannot be read: {error.strerror}") from None
+        if len(raw) > _MOST_BYTES:
+            raise SpecError(str(path), f"is larger than {_MOST_BYTES // 2**20} MiB")
+        self.data = self._parse(_decode(raw))
+
+    def where(self, place: Sequence[str | int] = ()) -> str:
+        """`file:line` of `place`, or of the nearest thing around it."""
+        place = tuple(place)
+        while place and place not in self._lines:
+            place = place[:-1]
+        return f"{self.path}:{self._lines.get(place, 1)}"
+
+    def _parse(self, text: str) -> Any:
+        try:
+            loader = yaml.SafeLoader(text)
+            root = loader.get_single_node()
+            if root is None:
+                return None
+            self._index(root, ())
+            return loader.construct_document(root)
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            problem = f"not valid YAML: {error.problem}"
+            if "\\t" in str(error.problem):
+                problem += "; use spaces, not tabs"
+            elif error.context and error.context_mark:
+                problem += f" ({error.context} on line {error.context_mark.line + 1})"
+            raise SpecError(f"{self.path}:{line}", problem) from None
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            first_line = str(error).partition("\n")[0]
+            raise SpecError(str(self.path), f"not valid YAML: {first_line}") from None
+
+    def _index(self, node: yaml.Node, place: Place) -> None:
+        self._values += 1
+        if self._values > _MOST_VALUES or len(place) > _DEEPEST:
+            raise SpecError(self.where(place), "too many or too deeply nested values or aliases")
+        if isinstance(node, yaml.SequenceNode):
+            for index, child in enumerate(node.value):
+                self._lines[(*place, index)] = child.start_mark.line + 1
+                self._index(child, (*place, index))
+        elif isinstance(node, yaml.MappingNode):
+            for key, child in node.value:
+                inner, line = (*place, str(key.value)), key.start_mark.line + 1
+                if inner in self._lines:
+                    raise SpecError(
+                        f"{self.path}:{line}",
+                        f"duplicate key {key.value!r}, first given on line {self._lines[inner]}; "
+                        "merge the two, or remove one",
+                    )
+                self._lines[inner] = line
+                self._index(child, inner)
+        elif node.value == "":
+            self.blanks.add(place)

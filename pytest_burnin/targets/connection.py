@@ -1,0 +1,81 @@
+"""The worker's line to the agent on one server."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
+from pytest_burnin.launch.launcher import Launcher, module_command
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding
+
+_SILENCE_SECONDS = 120.0  # a working agent speaks every second
+_GRACE_SECONDS = 3.0
+
+
+class Connection:
+    """Starts the agent when it is first needed, and again if it has died."""
+
+    def __init__(
+        self, host: str, launcher: Launcher, on_wait: Callable[[float], None] | None = None
+    ) -> None:
+        """`on_wait` hears of the seconds spent in long requests, which have their own deadlines."""
+        self._on_wait = on_wait
+        self.host = host
+        self._launcher = launcher
+        self._agent: Child | None = None
+        self._locks: dict[str, bool] = {}
+
+    def lock(self, names: dict[str, bool]) -> None:
+        """Take locks, each shared or not. Every later request takes them again if need be."""
+        if names.keys() - self._locks.keys():
+            self._exchange({"operation": "lock", "details": {}, "locks": {**self._locks, **names}})
+            self._locks.update(names)
+
+    def call(
+        self, operation: str, details: Message, on_event: Callable[[Message], None] | None = None
+    ) -> Message:
+        request = {"operation": operation, "details": details, "locks": self._locks}
+        return self._exchange(request, on_event)
+
+    def close(self) -> None:
+        agent, self._agent = self._agent, None
+        if agent:
+            stop([agent], _GRACE_SECONDS)
+
+    def _exchange(
+        self, request: Message, on_event: Callable[[Message], None] | None = None
+    ) -> Message:
+        if self._agent is None:
+            self._agent = Child(module_command(self._launcher, self.host, "pytest_burnin.agent"))
+        try:
+            self._agent.send(request)
+            reply = self._await_reply(self._agent, on_event)
+        except BaseException:
+            self.close()  # which stops whatever the agent was running
+            raise
+        if "finding" in reply:
+            finding = Finding(**reply["finding"])
+            message = f"{self.host}: {finding.message}"
+            raise Fault.of([replace(finding, message=message, parts=[self.host])])
+        value: Message = reply["value"]
+        return value
+
+    def _await_reply(self, agent: Child, on_event: Callable[[Message], None] | None) -> Message:
+        silence, counted_to = Stopwatch(), time.monotonic()
+        while agent.returncode is None and silence.seconds() < _SILENCE_SECONDS:
+            attend([agent])
+            while agent.messages:
+                silence = Stopwatch()
+                message = agent.messages.popleft()
+                if message["event"] == "reply":
+                    return message
+                if message["event"] == "heartbeat" and self._on_wait:
+                    since, counted_to = counted_to, time.monotonic()
+                    self._on_wait(counted_to - since)
+                if on_event:
+                    on_event(message)
+        what = "stopped answering" if agent.returncode is None else f"died ({agent.last_words()})"
+        raise CannotJudge(f"{self.host}: the agent {what}", signature="agent.lost")

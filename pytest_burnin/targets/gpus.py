@@ -1,0 +1,136 @@
+"""The devices under test: a server's GPUs or, under the `cpu` profile, its processor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault
+from pytest_burnin.results.records import Reading
+from pytest_burnin.targets.identity import describe_device, device_name
+from pytest_burnin.targets.load import Load, Workload
+from pytest_burnin.targets.server import Access
+
+Value = TypeVar("Value")
+Mapped = TypeVar("Mapped")
+
+
+class Gpu:
+    def __init__(self, access: Access, identity: Message) -> None:
+        self._access = access
+        self._identity = identity
+        self.host = access.connection.host
+        self.index: int = identity["index"]  # as nvidia-smi numbers it; it can change at a reboot
+        self.uuid: str = identity["uuid"]
+        self.model: str | None = identity.get("name")
+        self.serial: str | None = identity.get("serial")
+        self.module: int | None = identity.get("module")
+        self.pci: str | None = identity.get("pci")
+        self.numa_node: int | None = identity.get("numa_node")
+        self.name = device_name(identity)
+
+    def __str__(self) -> str:
+        return describe_device(self.host, self._identity)
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Gpu) and (self.host, self.uuid) == (other.host, other.uuid)
+
+    def __hash__(self) -> int:
+        return hash((self.host, self.uuid))
+
+    @property
+    def fault(self) -> Fault | None:
+        """What the driver held against this GPU when it was grabbed."""
+        if not (fault := self._identity.get("fault")):
+            return None
+        kind = HardwareFault if fault["severity"] == "fail" else CannotJudge
+        return kind(f"{self}: {fault['message']}", signature=fault["signature"], parts=[str(self)])
+
+    def run(
+        self,
+        workload: Workload,
+        /,
+        *,
+        timeout: float | None = None,
+        hang_after: float | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """As `Gpus.run`, on this GPU alone: returns the value, or raises the fault."""
+        results = Gpus(self._access, [self]).run(
+            workload, timeout=timeout, hang_after=hang_after, **arguments
+        )
+        if isinstance(results[self], Fault):
+            raise results[self]
+        return results[self]
+
+
+class PerGpu(dict[Gpu, Value | Fault]):
+    """A value or a fault for each GPU."""
+
+    def map(self, function: Callable[[Value], Mapped]) -> PerGpu[Mapped]:
+        """Apply `function` to the values, and keep the faults."""
+        return PerGpu(
+            (gpu, value if isinstance(value, Fault) else function(value))
+            for gpu, value in self.items()
+        )
+
+    def without_faults(self) -> dict[Gpu, Value]:
+        return {gpu: value for gpu, value in self.items() if not isinstance(value, Fault)}
+
+
+class Gpus:
+    def __init__(self, access: Access, gpus: Sequence[Gpu]) -> None:
+        self._access = access
+        self._gpus = list(gpus)
+
+    def __iter__(self) -> Iterator[Gpu]:
+        return iter(self._gpus)
+
+    def __len__(self) -> int:
+        return len(self._gpus)
+
+    def __getitem__(self, position: int) -> Gpu:
+        return self._gpus[position]
+
+    def run(
+        self,
+        workload: Workload,
+        /,
+        *,
+        timeout: float | None = None,
+        hang_after: float | None = None,
+        **arguments: Any,
+    ) -> PerGpu[Any]:
+        """Run a top-level function in one process for each GPU, all started together.
+
+        A GPU has hung if it gives no result in `timeout` seconds (default: the profile's
+        `check_timeout`), or reports no progress for `hang_after`.
+        """
+        load = Load(self._access, [gpu._identity for gpu in self], workload)
+        results = load.run(arguments, timeout or self._access.durations.check_timeout, hang_after)
+        return PerGpu((gpu, results[gpu.uuid]) for gpu in self)
+
+    def missing(self) -> Reading:
+        """How many of the profile's GPUs the driver does not list."""
+        if faults := [finding for gpu in self if gpu.fault for finding in gpu.fault.findings]:
+            raise Fault.of(faults)
+        found, expected = self._access.found, self._access.device.count or 0
+        listed, on_bus = len(found["gpus"]), found["on_bus"]
+        if len(on_bus) > listed and len(on_bus) >= expected:
+            unlisted = sorted(set(on_bus) - {gpu["pci"] for gpu in found["gpus"]})
+            host = self._access.connection.host
+            raise CannotJudge(
+                f"{host}: the driver does not list the GPU at {', '.join(unlisted)}, so it was "
+                "not tested; look at the kernel log or, if a container is meant to hide it, "
+                "waive census.missing_gpus",
+                signature="census.unlisted_gpu",
+                parts=[host],
+            )
+        return Reading(
+            max(0, expected - listed),
+            f"the profile expects {expected} GPUs, and {listed} are there",
+        )

@@ -1,0 +1,59 @@
+"""Takes hold of a server and its GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pytest_burnin.results.faults import CannotJudge, HardwareFault
+from pytest_burnin.targets.gpus import Gpu, Gpus
+from pytest_burnin.targets.server import Access, Server
+
+
+def grab_server(access: Access, shared: bool) -> Server:
+    """Workers that test one GPU each share the server; any other has it alone."""
+    access.connection.lock({"server": shared})
+    return Server(access)
+
+
+def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gpus:
+    """The GPUs numbered `indices`, or all of them."""
+    grab_server(access, shared)
+    host, found = access.connection.host, access.found
+    identities = found["processors" if access.device.kind == "cpu" else "gpus"]
+    access.observer.evidence.json(
+        "devices", {"host": host, "software": found["software"], "devices": identities}
+    )
+    gpus = [Gpu(access, identity) for identity in identities]
+    _require_the_profiles_gpus(access, gpus)
+    if absent := [index for index in indices or () if index >= len(gpus)]:
+        kind = CannotJudge if absent[0] < len(found["on_bus"]) else HardwareFault
+        raise kind(
+            f"{host}: there is no GPU {absent[0]}; the driver lists {len(gpus)}",
+            signature="census.missing_gpus",
+            parts=[host],
+        )
+    gpus = [gpu for gpu in gpus if indices is None or gpu.index in indices]
+    access.connection.lock({gpu.uuid: False for gpu in gpus})
+    return Gpus(access, gpus)
+
+
+def _require_the_profiles_gpus(access: Access, gpus: list[Gpu]) -> None:
+    """Another part's gates would condemn good hardware, or pass bad."""
+    found, device = access.found, access.device
+    strangers = [g.model for g in gpus if device.models and g.model not in (None, *device.models)]
+    if not gpus:
+        signature = "driver.broken"
+        problem = (
+            f"the NVIDIA driver lists no GPU ({found.get('driver_error', 'it found none')}) and "
+            f"{len(found['on_bus'])} are on the PCI bus; check that nvidia-smi works"
+        )
+    elif strangers:
+        signature = "setup.wrong_profile"
+        problem = f"the profile is for {' or '.join(device.models or ())}, not {strangers[0]}"
+    elif device.count and len(gpus) > device.count:
+        signature = "setup.wrong_profile"
+        problem = f"the profile is for {device.count} GPUs, and the server has {len(gpus)}"
+    else:
+        return
+    host = access.connection.host
+    raise CannotJudge(f"{host}: {problem}", signature=signature, parts=[host])

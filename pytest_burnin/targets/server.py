@@ -1,0 +1,105 @@
+"""One server, reached through its agent."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.evidence import Evidence
+from pytest_burnin.results.faults import CannotJudge, Finding
+from pytest_burnin.spec.layer import Device
+from pytest_burnin.spec.profile import Durations
+from pytest_burnin.targets.connection import Connection
+
+PROBE_SECONDS = 60.0
+
+
+class Observer(Protocol):
+    """Where a target sends what it sees."""
+
+    @property
+    def evidence(self) -> Evidence: ...
+
+    def fault(self, finding: Finding) -> None:
+        """Journal a hardware fault at once."""
+
+    def progress(self, text: str) -> None: ...
+
+
+def discover(connection: Connection, device: Device) -> Message:
+    details = {
+        "processors": device.count if device.kind == "cpu" and device.count else 1,
+        "with_driver": device.kind != "cpu",
+        "timeout": PROBE_SECONDS,
+    }
+    return connection.call("discover", details)
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a server and its GPUs need in order to reach the hardware."""
+
+    connection: Connection
+    observer: Observer
+    device: Device
+    durations: Durations
+    seed: int
+
+    @cached_property
+    def found(self) -> Message:
+        return discover(self.connection, self.device)
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    argv: tuple[str, ...]
+    returncode: int
+    stdout: str
+    stderr: str
+
+
+class Server:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self.name = access.connection.host
+
+    def __str__(self) -> str:
+        return self.name
+
+    def run(
+        self, *argv: str | os.PathLike[str], timeout: float = 60, check: bool = True
+    ) -> CommandResult:
+        """Run a command, with no shell. The command and its output become evidence.
+
+        One that is missing or overdue is an `error`; so is a non-zero status, unless `check` is
+        False.
+        """
+        words = tuple(os.fspath(word) for word in argv)
+        if not words:
+            raise TypeError("server.run() needs a command")
+        observer = self._access.observer
+        details = {"argv": words, "timeout": timeout}
+        reply = self._access.connection.call("command", details)
+
+        command, status = shlex.join(words), reply["returncode"]
+        ending = reply["cut_short"] or f"exited with status {status}"
+        observer.evidence.text(
+            f"command-{os.path.basename(words[0])}.log",
+            f"$ {command}\n{reply['stdout']}{reply['stderr']}\n[{ending}]\n",
+        )
+        if reply["cut_short"] or (check and status):
+            last_line = reply["stderr"].strip().rpartition("\n")[2]
+            raise CannotJudge(
+                f"{self.name}: `{command}` {ending}" + (f": {last_line}" if last_line else ""),
+                signature="command.failed",
+                parts=[self.name],
+            )
+        return CommandResult(words, status, reply["stdout"], reply["stderr"])
+
+    def read(self, path: str | os.PathLike[str]) -> str:
+        """A text file on the server, such as one in /sys or /proc."""
+        return self.run("cat", "--", path).stdout

@@ -1,0 +1,76 @@
+"""The workloads behind `suites/l10/test_compute.py`."""
+
+from __future__ import annotations
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_burnin.diagnosis.mismatches import Mismatch
+from pytest_burnin.workloads import bits
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, select_arithmetic
+from pytest_burnin.workloads.reporter import Reporter
+from pytest_burnin.workloads.shapes import shape_for
+from pytest_burnin.workloads.verified_load import VerifiedLoad, mismatch_of, random_problems
+
+ROUND_SECONDS = 5.0
+# The device idles while the host proves a known answer, so they are renewed seldom.
+KNOWN_ANSWER_LIFE_SECONDS = 600.0
+
+
+def burn(
+    device: str, seed: int, report: Reporter, types: list[str], seconds: float, window: float
+) -> dict[str, Any]:
+    """Load the device for `seconds` in each type."""
+    results = {}
+    for name in types:
+        results[name] = _burn_type(name, torch.device(device), seed, report, seconds, window)
+        torch.cuda.empty_cache()
+    return results
+
+
+def _burn_type(
+    name: str, device: torch.device, seed: int, report: Reporter, seconds: float, window: float
+) -> dict[str, Any]:
+    load = VerifiedLoad(NUMBER_TYPES[name], shape_for(name, device), device, seed, window, report)
+    rounds = max(2, math.ceil(seconds / ROUND_SECONDS))
+    renew_at = -math.inf
+    for _ in range(rounds):
+        if time.monotonic() >= renew_at:
+            load.renew_known_answers()
+            renew_at = time.monotonic() + KNOWN_ANSWER_LIFE_SECONDS
+        load.run_round(seconds / rounds)
+    return {**load.finish(), "software": _software(device)}
+
+
+def _software(device: torch.device) -> str:
+    """What must match, beside the part and the shape, for two devices to round alike."""
+    if device.type == "cuda":
+        units = torch.cuda.get_device_properties(device).multi_processor_count
+        return f"torch {torch.__version__}, CUDA {torch.version.cuda}, {units} SMs"
+    return f"torch {torch.__version__}, {torch.get_num_threads()} threads"
+
+
+def _voted_product(device: str, seed: int, type_name: str, round_index: int) -> bits.Bits:
+    number_type, on = NUMBER_TYPES[type_name], torch.device(device)
+    select_arithmetic(number_type)
+    problems = random_problems(number_type, shape_for(type_name, on), seed, round_index, on)
+    return bits.bits_of(problems[0].reference)
+
+
+def save_product(device: str, seed: int, scratch: str, type_name: str, round_index: int) -> None:
+    """Leave a round's product for `compare_product` to read on another device."""
+    np.save(Path(scratch, "voted.npy"), _voted_product(device, seed, type_name, round_index))
+
+
+def compare_product(
+    device: str, seed: int, scratch: str, type_name: str, round_index: int
+) -> Mismatch:
+    """Find the elements behind a lost vote, which a digest alone cannot show."""
+    expected = np.load(Path(scratch, "voted.npy"))
+    actual = _voted_product(device, seed, type_name, round_index)
+    return mismatch_of(bits.difference(expected, actual), "vote", type_name, seed, round_index)

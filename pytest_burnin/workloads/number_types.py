@@ -1,0 +1,70 @@
+"""The number types, and how each is multiplied."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class NumberType:
+    name: str
+    operand: torch.dtype
+    output: torch.dtype
+    operand_bits: int  # integers up to 2**operand_bits are exact as operands
+    exponent_spread: int  # how far known answers may be scaled before an operand goes subnormal
+
+
+NUMBER_TYPES = {
+    number_type.name: number_type
+    for number_type in (
+        NumberType("fp64", torch.float64, torch.float64, 53, 200),
+        NumberType("fp32", torch.float32, torch.float32, 24, 20),
+        NumberType("tf32", torch.float32, torch.float32, 11, 20),
+        NumberType("fp16", torch.float16, torch.float16, 11, 2),
+        NumberType("bf16", torch.bfloat16, torch.bfloat16, 8, 20),
+        NumberType("fp8", torch.float8_e4m3fn, torch.bfloat16, 4, 1),
+        NumberType("int8", torch.int8, torch.int32, 7, 0),
+    )
+}
+
+
+def select_arithmetic(number_type: NumberType) -> None:
+    """Ask for exactly this type's arithmetic, with full-width accumulation."""
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = number_type.name == "tf32"
+    matmul.allow_fp16_reduced_precision_reduction = False
+    matmul.allow_bf16_reduced_precision_reduction = False
+
+
+@functools.cache
+def _unit_scale(device: torch.device) -> torch.Tensor:
+    return torch.ones((), dtype=torch.float32, device=device)
+
+
+def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    """`out = a @ b.T`. Both operands are row-major, the one layout that is fast in every type."""
+    if a.dtype == torch.int8:
+        torch._int_mm(a, b.t(), out=out)
+    elif a.dtype == torch.float8_e4m3fn:
+        one = _unit_scale(a.device)
+        torch._scaled_mm(a, b.t(), one, one, out_dtype=out.dtype, use_fast_accum=False, out=out)
+    elif a.dtype != out.dtype:
+        torch.mm(a, b.t(), out_dtype=out.dtype, out=out)
+    else:
+        torch.mm(a, b.t(), out=out)
+
+
+def random_operand(
+    number_type: NumberType, rows: int, depth: int, generator: torch.Generator, device: torch.device
+) -> torch.Tensor:
+    """Dense, signed and random: zeros and small integers draw far less power."""
+    if number_type.operand == torch.int8:
+        return torch.randint(
+            -127, 128, (rows, depth), dtype=torch.int8, device=device, generator=generator
+        )
+    drawn_as = torch.bfloat16 if number_type.name == "fp8" else number_type.operand
+    values = torch.randn(rows, depth, dtype=drawn_as, device=device, generator=generator)
+    return values.to(number_type.operand)

@@ -1,0 +1,29 @@
+"""How a workload speaks while it runs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+_PROGRESS_INTERVAL_SECONDS = 0.5
+
+
+class Reporter:
+    """Handed to a workload that has a parameter named `report`."""
+
+    def __init__(self, send: Callable[[dict[str, Any]], None]) -> None:
+        self._send = send
+        self._last_progress = float("-inf")
+
+    def progress(self, text: str) -> None:
+        """Show `text` as live progress, and prove that the workload has not hung."""
+        now = time.monotonic()
+        if now - self._last_progress >= _PROGRESS_INTERVAL_SECONDS:
+            self._last_progress = now
+            self._send({"event": "progress", "text": text})
+
+    def fault(self, signature: str, message: str) -> None:
+        """Journal a hardware fault now, so that it stands even if the run is cut short."""
+        print(message, flush=True)
+        self._send({"event": "fault", "signature": signature, "message": message})

@@ -1,0 +1,1 @@
+"""The shipped checks, one package for each level."""

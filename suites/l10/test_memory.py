@@ -1,0 +1,25 @@
+"""Device memory holds every pattern, and copies at speed."""
+
+import pytest
+
+from pytest_burnin import Burnin, Evidence, Gate, Gpus
+from pytest_burnin.targets.memory import MemoryTest
+
+
+@pytest.fixture(scope="module")
+def memory(gpus: Gpus, burnin: Burnin, evidence: Evidence) -> MemoryTest:
+    return MemoryTest(gpus, burnin.durations, evidence)
+
+
+@pytest.mark.gate("memory.errors")
+def test_patterns_read_back(memory: MemoryTest, gate: Gate) -> None:
+    """Addresses, moving inversions, walking bits and random data read back, also after a pause."""
+    gate.record("bytes_covered", memory.bytes_covered, "bytes")
+    gate.record("free_memory_covered", memory.percent_covered, "%")
+    gate.check(memory.wrong_words)
+
+
+@pytest.mark.gate("memory.bandwidth")
+def test_copy_bandwidth(memory: MemoryTest, gate: Gate) -> None:
+    """A plain copy within the device's memory, counting bytes read and bytes written."""
+    gate.check(memory.bandwidth)
