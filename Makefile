@@ -1,0 +1,46 @@
+# Every target does its own set-up. `make TARGET VENV=` uses the Python on the PATH as it is.
+PYTHON ?= python3
+VENV ?= .venv
+ALLURE_VERSION := 2.46.2
+
+BIN := $(if $(VENV),$(VENV)/bin/)
+RUN := $(if $(VENV),$(BIN)python,$(PYTHON))
+PACKAGE := $(if $(VENV),$(VENV)/.package)
+DEV := $(if $(VENV),$(VENV)/.dev)
+ALLURE := .tools/node_modules/.bin/allure
+
+.PHONY: smoke test lint bench gpu-check
+
+smoke: $(PACKAGE)
+	$(RUN) -m pytest suites/l10
+
+test: $(DEV) $(ALLURE)
+	PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n auto --maxprocesses 8 -rs
+
+lint: $(DEV)
+	$(BIN)ruff check .
+	$(BIN)ruff format --check .
+	$(BIN)mypy
+	$(BIN)lint-imports
+
+bench: $(PACKAGE)
+	$(RUN) benchmarks/verified_compute.py
+	$(RUN) benchmarks/memory_patterns.py
+	$(RUN) benchmarks/idle_plugin.py
+
+gpu-check: $(PACKAGE)
+	$(RUN) benchmarks/gpu_check.py
+
+$(VENV)/.package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev: $(PACKAGE)
+	$(RUN) -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Without npm, the test of the Allure page is skipped and says so.
+$(ALLURE):
+	if command -v npm >/dev/null; then \
+		npm install --silent --prefix .tools allure-commandline@$(ALLURE_VERSION); fi

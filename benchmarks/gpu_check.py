@@ -1,0 +1,71 @@
+"""Everything that needs a real GPU: its tests, a smoke burn-in and the benchmarks, in one file."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import junitparser
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def count_tests(path: Path) -> dict[str, Any]:
+    cases = [case for suite in junitparser.JUnitXml.fromfile(str(path)) for case in suite]
+    return {
+        "passed": sum(case.is_passed for case in cases),
+        "skipped": sum(case.is_skipped for case in cases),
+        "failed": [case.name for case in cases if not (case.is_passed or case.is_skipped)],
+    }
+
+
+def step(arguments: list[str], result: Path) -> dict[str, Any]:
+    print(f"\n$ python {' '.join(arguments)}", flush=True)
+    start = time.monotonic()
+    code = subprocess.run([sys.executable, *arguments], cwd=ROOT, check=False).returncode
+    outcome = {"exit_code": code, "seconds": round(time.monotonic() - start), "result": None}
+    if result.exists():
+        is_junit = result.suffix == ".xml"
+        outcome["result"] = count_tests(result) if is_junit else json.loads(result.read_text())
+    return outcome
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--seconds", default="2", help="length of a round in the compute benchmark")
+    args = parser.parse_args()
+    if not torch.cuda.device_count():  # which, unlike is_available(), opens no GPU
+        sys.exit(f"gpu-check needs an NVIDIA GPU, and torch {torch.__version__} sees none")
+
+    work = Path(tempfile.mkdtemp(prefix="gpu-check-"))
+    smoke, tests = work / "smoke", work / "tests.xml"
+    compute, memory = work / "compute.json", work / "memory.json"
+    steps = {
+        "smoke": (["-m", "pytest", "suites/l10", f"--burnin-out={smoke}"], smoke / "summary.json"),
+        "tests": (["-m", "pytest", "-q", "-m", "real_gpu", f"--junitxml={tests}"], tests),
+        "verified_compute": (
+            ["benchmarks/verified_compute.py", f"--seconds={args.seconds}", f"--json={compute}"],
+            compute,
+        ),
+        "memory_patterns": (["benchmarks/memory_patterns.py", f"--json={memory}"], memory),
+    }
+    results: dict[str, Any] = {"torch": torch.__version__, "cuda": torch.version.cuda, "steps": {}}
+    for name, (arguments, result) in steps.items():
+        results["steps"][name] = step(arguments, result)
+        args.out.write_text(json.dumps(results, indent=2) + "\n")
+
+    failed = [name for name, outcome in results["steps"].items() if outcome["exit_code"]]
+    print(f"\n{args.out}: " + (f"FAILED: {', '.join(failed)}" if failed else "every step passed"))
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

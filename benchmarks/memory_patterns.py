@@ -1,0 +1,70 @@
+"""Each memory pattern against a bare `copy_` over the same memory.
+
+Both sides count the bytes of the tested region that they read and write, and nothing else.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from common import SILENT, compare, conclude, default_device
+
+from pytest_burnin.workloads import memory_region
+from pytest_burnin.workloads.memory import PatternTest, choose_sweeper
+
+GPU_TARGET = 0.80
+COPY_REPEATS = 8
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default=default_device())
+    parser.add_argument("--gibibytes", type=int, help="default: 32 on a GPU that has them, else 1")
+    parser.add_argument("--pairs", type=int, default=7)
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    device = torch.device(args.device)
+    on_gpu = device.type == "cuda"
+
+    sweeper, kernels = choose_sweeper(device)
+    free = memory_region.free_bytes(device)
+    gibibytes = args.gibibytes or (min(32, free // 2**31 * 2 - 2) if on_gpu else 1)
+    chunks = memory_region.allocate(device, gibibytes * 2**30, free)
+    test = PatternTest(chunks, sweeper, seed=1, report=SILENT)
+    copies = list(zip(chunks[0::2], chunks[1::2], strict=False))
+
+    def bare() -> float:
+        for _ in range(COPY_REPEATS):
+            for source, target in copies:
+                target.copy_(source)
+        return COPY_REPEATS * sum(2 * source.nbytes for source, _ in copies) / 1e9
+
+    def counting(run_pattern: Callable[[int], None]) -> Callable[[], float]:
+        def work() -> float:
+            before = test.bytes_moved
+            run_pattern(0)
+            return (test.bytes_moved - before) / 1e9
+
+        return work
+
+    rows = []
+    print(f"{gibibytes} GiB, kernels: {kernels}")
+    print(f"{'pattern':20}{'ours':>9}{'copy_':>9}  GB/s, ratio (range)")
+    for name, run_pattern in test.patterns().items():
+        row = compare(counting(run_pattern), bare, args.pairs, device)
+        rows.append({"name": name, "gibibytes": gibibytes, "kernels": kernels, **row})
+        print(
+            f"{name:20}{row['ours']:9.1f}{row['bare']:9.1f}  "
+            f"{row['ratio']:.1%} ({row['lowest']:.1%} to {row['highest']:.1%})",
+            flush=True,
+        )
+    if test.bad_sweeps:
+        raise SystemExit(f"memory read wrong: {test.bad_sweeps[0]}")
+    return conclude(rows, GPU_TARGET if on_gpu else None, device, args.json)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,92 @@
+"""Verified throughput against a bare loop of the same product.
+
+Our side is whole rounds on the wall clock: new inputs, every comparison, the known answers and
+the hash. Only the random products count as work.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import SILENT, compare, conclude, default_device
+
+from pytest_burnin.spec.detection import types_of
+from pytest_burnin.workloads.compute import KNOWN_ANSWER_LIFE_SECONDS, ROUND_SECONDS
+from pytest_burnin.workloads.number_types import NUMBER_TYPES
+from pytest_burnin.workloads.shapes import shape_for
+from pytest_burnin.workloads.verified_load import VerifiedLoad, random_problems
+
+TARGET = 0.97
+
+
+def bare_product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> functools.partial[Any]:
+    """torch's own call. `torch.mm` takes neither int8 nor fp8."""
+    if a.dtype == torch.int8:
+        return functools.partial(torch._int_mm, a, b.t(), out=out)
+    if a.dtype == torch.float8_e4m3fn:
+        one = torch.ones((), device=a.device)
+        return functools.partial(torch._scaled_mm, a, b.t(), one, one, out_dtype=out.dtype, out=out)
+    return functools.partial(torch.mm, a, b.t(), out=out)
+
+
+def measure(name: str, device: torch.device, seconds: float, pairs: int) -> dict[str, Any]:
+    number_type, shape = NUMBER_TYPES[name], shape_for(name, device)
+    load = VerifiedLoad(number_type, shape, device, seed=1, window_seconds=1, report=SILENT)
+    problem = random_problems(number_type, shape, 2, 0, device)[0]
+    product = bare_product(problem.a, problem.b, problem.reference)
+    start = time.perf_counter()
+    load.renew_known_answers()
+    proof_seconds = time.perf_counter() - start
+
+    def verified() -> float:
+        before = load.checked["repeat"]
+        load.run_round(seconds)
+        # The proof of the known answers comes once in many rounds; each round bears its share.
+        share_lost = proof_seconds / KNOWN_ANSWER_LIFE_SECONDS
+        return (load.checked["repeat"] - before) * shape.operations / 1e12 * (1 - share_lost)
+
+    verified()
+    products_in_a_round = load.checked["repeat"]
+
+    def bare() -> float:
+        for _ in range(products_in_a_round):
+            product()
+        return products_in_a_round * shape.operations / 1e12
+
+    row = compare(verified, bare, pairs, device)
+    if mismatches := load.finish()["mismatches"]:
+        raise SystemExit(f"{name} gave wrong answers: {mismatches[0]}")
+    return {"name": name, "shape": f"{shape.side}x{shape.side}x{shape.depth}", **row}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default=default_device())
+    parser.add_argument("--types", nargs="+", choices=list(NUMBER_TYPES))
+    parser.add_argument("--seconds", type=float, default=ROUND_SECONDS, help="length of a round")
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    device = torch.device(args.device)
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+    rows = []
+    print(f"{'type':6}{'shape':>20}{'verified':>10}{'bare':>10}  TFLOP/s, ratio (range)")
+    for name in args.types or types_of(capability):
+        row = measure(name, device, args.seconds, args.pairs)
+        rows.append(row)
+        print(
+            f"{name:6}{row['shape']:>20}{row['ours']:10.4g}{row['bare']:10.4g}  "
+            f"{row['ratio']:.1%} ({row['lowest']:.1%} to {row['highest']:.1%})",
+            flush=True,
+        )
+    return conclude(rows, TARGET, device, args.json)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,188 @@
+"""A scratch folder in which the real `pytest` command burns in this machine."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import yaml
+
+from pytest_burnin.launch.launcher import local_host
+
+HOST = local_host()
+LAB = Path(__file__).parent
+BRIEF = {
+    "compute_per_type": "0.3s",
+    "speed_window": "0.05s",
+    "memory_patterns": "1ms",
+    "memory_size": "4MiB",
+    "retention_pause": "1ms",
+}
+
+
+def wait_until(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+class Outcome:
+    """What one run printed and wrote."""
+
+    def __init__(self, code, text, folder):
+        self.code, self.text, self.folder = code, text, folder
+        print(text)
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def target(self):
+        return self.summary["targets"][HOST]
+
+    @property
+    def verdict(self):
+        return self.target["verdict"]
+
+    @property
+    def outcomes(self):
+        """By test name, with the host left out."""
+        return {_short(r["test"]): r["outcome"] for r in self.target["results"]}
+
+    def signatures(self, kind="failures"):
+        return {cause["signature"] for cause in self.target[kind]}
+
+    def blamed(self):
+        return {part.split(" (")[0] for f in self.target["failures"] for part in f["parts"]}
+
+    def junit(self, path=None):
+        cases = ElementTree.parse(path or self.folder / "junit.xml").iter("testcase")
+        return {_short(case.get("name")): case for case in cases}
+
+    def allure(self, folder=None):
+        files = (folder or self.folder / "allure-results").glob("*-result.json")
+        results = (json.loads(file.read_text()) for file in files)
+        return {_short(result["name"]): result for result in results}
+
+    def attachments(self, name):
+        folder = self.folder / "allure-results"
+        attached = self.allure()[name].get("attachments", [])
+        return {each["name"]: (folder / each["source"]).read_text() for each in attached}
+
+
+def _short(test_id):
+    name = test_id.rpartition("::")[2]
+    return name.replace(f"[{HOST}]", "").replace(f"[{HOST}-", "[")
+
+
+class Machine:
+    """Unless `real`, it shows the product an empty PCI bus, so that the CPU is under test."""
+
+    def __init__(self, path, real=False):
+        self.path = path / "work"
+        self._scratch = path
+        for folder in ("work", "locks", "root", "tmp"):
+            (path / folder).mkdir()
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        self.env.update(
+            PYTHONPATH=os.pathsep.join([str(LAB), *filter(None, [os.environ.get("PYTHONPATH")])]),
+            BURNIN_LOCK_DIR=str(path / "locks"),
+            TMPDIR=str(path / "tmp"),
+            OMP_WAIT_POLICY="PASSIVE",  # several tests share the cores
+            COLUMNS="200",
+        )
+        if not real:
+            self.env["LAB_ROOT"] = str(path / "root")
+        self._real = real
+        self._faults = []
+        self._runs = 0
+        self._started = []
+
+    def write(self, name, text):
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(textwrap.dedent(text))
+        return file
+
+    def profile(self, extends="cpu", count=None, types=("fp32",), lengths=None, **rest):
+        device = {"types": list(types), **({"count": count} if count else {})}
+        smoke = {**BRIEF, **(lengths or {})}
+        data = {"extends": extends, "device": device, "lengths": {"smoke": smoke}, **rest}
+        self.write("site.yaml", yaml.safe_dump(data))
+
+    def checks(self, source):
+        header = "import os, signal, time\nimport allure, pytest\nfrom pytest_burnin import *\n"
+        self.write("test_site.py", header + textwrap.dedent(source))
+
+    def plant(self, fault, on=None, **arguments):
+        self._faults.append({"fault": fault, "on": on, **arguments})
+        self.env["LAB_FAULTS"] = json.dumps(self._faults)
+
+    def fit_gpus(self, library, count, on_bus=None, **settings):
+        """GPUs on the PCI bus, and the stand-in driver."""
+        cpus = sorted(os.sched_getaffinity(0))
+        for index in range(count if on_bus is None else on_bus):
+            device = self._scratch / f"root/sys/bus/pci/devices/0000:{0x9A + index:02x}:00.0"
+            device.mkdir(parents=True)
+            files = {"vendor": "0x10de", "class": "0x030200", "numa_node": index % 2}
+            for name, value in {**files, "local_cpulist": cpus[index % len(cpus)]}.items():
+                (device / name).write_text(f"{value}\n")
+        driver = self._scratch / "nvml"
+        driver.mkdir()
+        for name, value in {"count": count, **settings}.items():
+            (driver / name).write_text(str(value))
+        self.env.update(LD_LIBRARY_PATH=str(library), LAB_NVML=str(driver))
+
+    def start(self, *arguments, **options):
+        self._runs += 1
+        folder = self.path / f"out{self._runs}"
+        command = ["--burnin-out", str(folder), *arguments]
+        if (self.path / "site.yaml").exists():
+            command.insert(0, "--burnin-profile=site.yaml")
+        process = self.spawn([sys.executable, "-m", "pytest", *command], **options)
+        process.folder = folder
+        return process
+
+    def spawn(self, command, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen(
+            command, **{"cwd": self.path, "env": self.env, **pipes, **options}
+        )
+        process.folder = None
+        self._started.append(process)
+        return process
+
+    def finish(self, process):
+        text, _ = process.communicate(timeout=600)
+        return Outcome(process.returncode, text, process.folder)
+
+    def run(self, *arguments):
+        return self.finish(self.start(*arguments))
+
+    def plain_pytest(self, *arguments):
+        return self.finish(self.spawn([sys.executable, "-m", "pytest", *arguments]))
+
+    def processes(self, module=""):
+        """The live processes that this machine's runs started."""
+        found = []
+        for process in psutil.process_iter():
+            try:
+                ours = process.environ().get("BURNIN_LOCK_DIR") == self.env["BURNIN_LOCK_DIR"]
+                if ours and module in " ".join(process.cmdline()):
+                    found.append(process)
+            except psutil.Error:
+                pass
+        return found
+
+    def clean_up(self):
+        for process in self._started:
+            process.kill()
+            process.wait()

@@ -1,0 +1,202 @@
+"""Faults in the output of the real torch operations, and in the real memory.
+
+Each takes `patch`, which is `setattr` or `monkeypatch.setattr`.
+"""
+
+import ctypes
+import itertools
+import mmap
+import os
+import signal
+import time
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+ELEMENT = (3, 5)
+
+
+def as_integers(tensor):
+    return tensor.view(INTEGERS[tensor.element_size()])
+
+
+def mask(bit, tensor):
+    return -(1 << bit) if bit == 8 * tensor.element_size() - 1 else 1 << bit
+
+
+def is_random(a):
+    """Known answers are shallow products."""
+    return a.shape[1] > 256
+
+
+def on_products(patch, damage, nth=None, only_random=False):
+    """Call `damage(product)` on every product, or on the nth random one alone."""
+    count = itertools.count()
+
+    def wrap(real):
+        def faulty(a, *args, **kwargs):
+            product = real(a, *args, **kwargs)
+            if nth is None:
+                hit = is_random(a) or not only_random
+            else:
+                hit = is_random(a) and next(count) == nth
+            if hit:
+                damage(product)
+            return product
+
+        return faulty
+
+    for name in ("mm", "_int_mm", "_scaled_mm"):
+        patch(torch, name, wrap(getattr(torch, name)))
+
+
+def flip(patch, bit=0, nth=None, only_random=False):
+    def damage(product):
+        as_integers(product)[ELEMENT] ^= mask(bit, product)
+
+    on_products(patch, damage, nth, only_random)
+
+
+def stuck_bit(patch, bit, value, everywhere=False):
+    def damage(product):
+        where = (...,) if everywhere else ELEMENT
+        if value:
+            as_integers(product)[where] |= mask(bit, product)
+        else:
+            as_integers(product)[where] &= ~mask(bit, product)
+
+    on_products(patch, damage)
+
+
+def errors_that_cancel(patch, nth=None):
+    """+1, -1, -1, +1 in the last place: no row, column or total sum changes."""
+
+    def damage(product):
+        corner = as_integers(product)[:2, :2]
+        corner += torch.tensor([[1, -1], [-1, 1]], dtype=corner.dtype, device=corner.device)
+
+    on_products(patch, damage, nth)
+
+
+def nan(patch, nth=None, only_random=False):
+    def damage(product):
+        product[ELEMENT] = float("nan")
+
+    on_products(patch, damage, nth, only_random)
+
+
+def lost_write(patch, nth):
+    """One product leaves its output as it found it."""
+    count, real = itertools.count(), torch.mm
+    patch(
+        torch,
+        "mm",
+        lambda a, *args, **kw: (
+            kw["out"] if is_random(a) and next(count) == nth else real(a, *args, **kw)
+        ),
+    )
+
+
+def crash(patch, nth=5):
+    on_products(patch, lambda _: os.kill(os.getpid(), signal.SIGSEGV), nth)
+
+
+def hang(patch, nth=5):
+    on_products(patch, lambda _: time.sleep(600), nth)
+
+
+def driver_error(patch, text, nth=5):
+    def fail(_):
+        raise RuntimeError(text)
+
+    on_products(patch, fail, nth)
+
+
+def pretend_cuda(patch):
+    """Lets a workload that never touches the GPU start under the stand-in driver."""
+    zeros = torch.zeros
+    patch(torch.backends.cuda, "is_built", lambda: True)
+    patch(torch, "zeros", lambda *size, device=None, **kwargs: zeros(*size, **kwargs))
+
+
+def without_cuda(patch):
+    patch(torch.backends.cuda, "is_built", lambda: False)
+
+
+def on_tested_memory(patch, replace):
+    """Call `replace(chunk, number)` on each chunk of the memory under test."""
+    empty, count = torch.empty, itertools.count()
+
+    def allocate(*size, **kwargs):
+        chunk = empty(*size, **kwargs)
+        tested = chunk.dtype == torch.int64 and chunk.nbytes >= 2**21
+        return replace(chunk, next(count)) if tested else chunk
+
+    patch(torch, "empty", allocate)
+
+
+def aliased_page(patch, page=1, alias_of=100):
+    """Two addresses of the first chunk are really one page of memory."""
+
+    def remap(chunk, number):
+        if number:
+            return chunk
+        file = os.memfd_create("aliased")
+        os.ftruncate(file, chunk.nbytes)
+        words = torch.frombuffer(mmap.mmap(file, chunk.nbytes), dtype=torch.int64)
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_void_p
+        address, map_fixed = words.data_ptr() + page * mmap.PAGESIZE, 0x10
+        mapped = libc.mmap(
+            ctypes.c_void_p(address),
+            ctypes.c_size_t(mmap.PAGESIZE),
+            mmap.PROT_READ | mmap.PROT_WRITE,
+            mmap.MAP_SHARED | map_fixed,
+            file,
+            ctypes.c_long(alias_of * mmap.PAGESIZE),
+        )
+        assert mapped == address
+        return words
+
+    on_tested_memory(patch, remap)
+
+
+def aliased_chunk(patch):
+    """The second chunk is the first one again."""
+    chunks = []
+
+    def reuse(chunk, number):
+        chunks.append(chunk)
+        return chunks[0] if number == 1 else chunk
+
+    on_tested_memory(patch, reuse)
+
+
+class StuckCell(TorchDispatchMode):
+    """Holds one bit of one word of the first chunk, whatever torch writes there."""
+
+    def __init__(self, patch, word, bit, value):
+        super().__init__()
+        self.cell, self.bit, self.value = None, bit, value
+
+        def remember(chunk, number):
+            if not number:
+                self.cell = chunk[word : word + 1]
+            return chunk
+
+        on_tested_memory(patch, remember)
+
+    def hold(self):
+        if self.cell is not None:
+            bit = mask(self.bit, self.cell)
+            self.cell.bitwise_or_(bit) if self.value else self.cell.bitwise_and_(~bit)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.hold()
+        return result
+
+
+def stuck_cell(patch, word, bit, value):
+    StuckCell(patch, word, bit, value).__enter__()

@@ -1,0 +1,24 @@
+"""Plants faults underneath the product, in the processes that it starts.
+
+The tests put this folder on PYTHONPATH; the product knows nothing of it.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+module = sys.orig_argv[2] if sys.orig_argv[1:2] == ["-m"] else ""
+
+if module in ("pytest_burnin.agent", "pytest_burnin.probes") and "LAB_ROOT" in os.environ:
+    from pytest_burnin.probes import host
+
+    host.ROOT = Path(os.environ["LAB_ROOT"])
+
+if module == "pytest_burnin.workloads":
+    device = os.environ["BURNIN_DEVICE"]
+    for plant in json.loads(os.environ.get("LAB_FAULTS", "[]")):
+        if plant.pop("on") in (None, device):
+            import planted
+
+            getattr(planted, plant.pop("fault"))(setattr, **plant)

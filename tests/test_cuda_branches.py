@@ -1,0 +1,120 @@
+"""The CUDA branches without a GPU: fake tensors check every layout, type and device."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+from pytest_burnin import CannotJudge
+from pytest_burnin.workloads import bits, memory_region
+from pytest_burnin.workloads.known_answer import KnownAnswer
+from pytest_burnin.workloads.memory import PatternTest, choose_sweeper
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply
+from pytest_burnin.workloads.reporter import Reporter
+from pytest_burnin.workloads.shapes import shape_for
+from pytest_burnin.workloads.verified_load import VerifiedLoad
+
+aten = torch.ops.aten
+CUDA = torch.device("cuda:0")
+GIB = 2**30
+H100 = SimpleNamespace(total_memory=80 * GIB, major=9, minor=0)
+SILENT = Reporter(lambda _: None)
+
+
+class NoFaults(FakeTensorMode):
+    """Fake tensors have no values, so every flag that the host reads is clear."""
+
+    def dispatch(self, func, types, args=(), kwargs=None):
+        if func is aten._local_scalar_dense.default:
+            return False
+        if func is aten._scaled_mm.out:  # only the form without `out` has a fake kernel
+            kwargs = dict(kwargs)
+            out = kwargs.pop("out")
+            made = self.dispatch(aten._scaled_mm.default, types, args, kwargs)
+            assert (made.shape, made.dtype, made.device) == (out.shape, out.dtype, out.device)
+            return out
+        return super().dispatch(func, types, args, kwargs)
+
+
+class WithoutDeviceGuard(TorchFunctionMode):
+    """These methods select the CUDA device in C++, which fails in a CPU build. Operators do not."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__:
+            tensor, where = args
+            for index in where if isinstance(where, tuple) else [where]:
+                if isinstance(index, slice):
+                    tensor = aten.slice(tensor, 0, index.start, index.stop)
+                else:
+                    tensor = aten.select(tensor, 0, index)
+            return tensor
+        func = {torch.Tensor.__invert__: aten.bitwise_not, torch.Tensor.copy_: aten.copy_}.get(
+            func, func
+        )
+        return func(*args, **(kwargs or {}))
+
+
+class Event:
+    def __init__(self, enable_timing):
+        self.record = self.synchronize = lambda: None
+        self.elapsed_time = lambda _: 1.0
+
+
+@pytest.fixture
+def fake_h100(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: H100)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
+    _unit_scale.cache_clear()
+    with NoFaults(allow_non_fake_inputs=True), WithoutDeviceGuard():
+        generator = torch.Generator
+        monkeypatch.setattr(torch, "Generator", lambda _: generator())
+        yield
+    _unit_scale.cache_clear()
+
+
+@pytest.mark.parametrize("name", NUMBER_TYPES)
+def test_a_round_at_full_size(fake_h100, monkeypatch, name):
+    monkeypatch.setattr(bits, "bits_of", lambda _: np.zeros(1))
+    monkeypatch.setattr(bits, "non_finite", lambda _: None)
+    monkeypatch.setattr(KnownAnswer, "correct", lambda _, product: product)
+    load = VerifiedLoad(NUMBER_TYPES[name], shape_for(name, CUDA), CUDA, 1, 1, SILENT)
+    load.renew_known_answers()
+    load.run_round(0)
+    has_a_wide_output = name in ("fp16", "bf16", "fp8")
+    assert load.checked == {"repeat": 4, "known_answer": 6 if has_a_wide_output else 3}
+
+
+def test_fake_tensors_do_catch_a_wrong_layout_and_mixed_devices(fake_h100):
+    a = torch.empty(64, 64, dtype=torch.float8_e4m3fn, device=CUDA)
+    out = torch.empty(64, 64, dtype=torch.bfloat16, device=CUDA)
+    with pytest.raises(RuntimeError, match="col_major"):
+        multiply(a, a.t(), out)
+    with pytest.raises(RuntimeError, match="device"):
+        multiply(out, torch.empty(64, 64, dtype=torch.bfloat16), out)
+
+
+def test_memory_falls_back_to_torch_when_triton_cannot_run(fake_h100):
+    sweeper, note = choose_sweeper(CUDA)
+    assert note.startswith("torch, because Triton failed")
+    test = PatternTest(memory_region.allocate(CUDA, 2**23, GIB), sweeper, 1, SILENT)
+    for run_pattern in test.patterns().values():
+        run_pattern(0)
+    assert test.copy_bandwidth() == 2**23 / 1e-3 / 1e9
+    assert len(test.words_checked) == 5
+
+
+def test_97_percent_of_a_gpu_is_taken(fake_h100):
+    free = 79 * GIB + 12345
+    chunks = memory_region.allocate(CUDA, memory_region.bytes_wanted(CUDA, 0.97, free), free)
+    assert {chunk.device for chunk in chunks} == {CUDA}
+    assert 0.97 * free <= sum(8 * len(chunk) for chunk in chunks) < 0.971 * free
+
+
+def test_a_gpu_whose_memory_is_taken_cannot_be_judged(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (40 * GIB, 80 * GIB))
+    with pytest.raises(CannotJudge, match="only 40 GiB of 80 GiB"):
+        memory_region.free_bytes(CUDA)

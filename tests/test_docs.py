@@ -1,0 +1,31 @@
+"""The manual's examples run."""
+
+import re
+import shutil
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parent.parent
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
+
+
+def test_the_example_checks_run(machine):
+    sources = [file.read_text() for file in (CHECKOUT / "examples").glob("test_*.py")]
+    for block in blocks("README.md", "python") + blocks("docs/writing-a-check.md", "python"):
+        assert any(block in source for source in sources), block
+    shutil.copytree(CHECKOUT / "examples", machine.path / "examples")
+    machine.profile(checks={"l10": ["examples"]}, gates={"scratch.free": {"min": 0}})
+    assert machine.run("examples").outcomes == {
+        "test_scratch_space[free]": "pass",
+        "test_sorting[misplaced]": "pass",
+    }
+
+
+def test_the_example_profile_is_accepted(machine):
+    machine.write("site.yaml", blocks("docs/profiles.md", "yaml")[0])
+    shutil.copy(CHECKOUT / "examples/test_scratch.py", machine.path)
+    run = machine.run("suites/l10", "--collect-only", "-q")
+    assert run.code == 0
+    assert "test_scratch.py::test_scratch_space" in run.text

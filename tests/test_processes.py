@@ -1,0 +1,169 @@
+"""Locks, -n, deadlines, and what is left when a run is stopped or killed."""
+
+import json
+import os
+import pty
+import signal
+
+import pytest
+from machine import HOST, wait_until
+
+from pytest_burnin.results.journal import read_journal
+
+ENDLESS = """
+    def endless(report):
+        import subprocess
+        subprocess.Popen(["sleep", "600"])
+        if os.path.exists("faulty"):
+            report.fault("site.flip", "a bit flipped")
+        report.progress("still going")
+        open("loading", "w").close()
+        time.sleep(600)
+
+    @pytest.fixture
+    def tidy():
+        yield
+        open("tidied", "w").close()
+
+    def test_before(): pass
+    def test_load(gpus, tidy): gpus.run(endless)
+    def test_after(): pass
+"""
+
+
+def start_endless_load(machine, **options):
+    machine.profile()
+    machine.checks(ENDLESS)
+    head = machine.start("test_site.py", **options)
+    wait_until((machine.path / "loading").exists)
+    return head
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+def test_a_signal_stops_the_load_and_the_reports_are_still_written(machine, number):
+    head = start_endless_load(machine, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+    head.send_signal(number)
+    run = machine.finish(head)
+    assert not machine.processes()
+    assert (run.code, run.verdict) == (2, "error")
+    assert run.summary["stopped"] == f"interrupted by {number.name}"
+    assert run.outcomes == {"test_before": "pass", "test_load": "error", "test_after": "error"}
+    assert len(run.junit()) == len(run.allure()) == 3
+    assert (machine.path / "tidied").exists()
+
+
+def test_a_killed_head_leaves_no_load_and_its_journal_keeps_the_fault(machine):
+    machine.write("faulty", "")
+    head = start_endless_load(machine)
+    journal = head.folder / "journal.jsonl"
+    wait_until(lambda: "site.flip" in journal.read_text())
+    head.kill()
+    wait_until(lambda: not machine.processes(), seconds=15)
+    with journal.open("a") as file:
+        file.write('{"event": "resu')
+    run = read_journal(head.folder)
+    assert run.verdict(HOST) == "fail"
+    assert [result.outcome for result in run.results(HOST)] == ["pass", "fail", "error", "error"]
+
+
+@pytest.mark.parametrize(
+    ("module", "signature"),
+    [("pytest_burnin.plugin.worker", "worker.lost"), ("pytest_burnin.agent", "agent.lost")],
+)
+def test_a_killed_helper_costs_one_test_and_condemns_nothing(machine, module, signature):
+    head = start_endless_load(machine)
+    (helper,) = machine.processes(module)
+    helper.kill()
+    run = machine.finish(head)
+    assert run.outcomes == {"test_before": "pass", "test_load": "error", "test_after": "pass"}
+    assert run.signatures("errors") == {signature}
+    wait_until(lambda: not machine.processes(), seconds=15)
+
+
+def test_a_second_run_is_refused_until_the_first_has_died(machine):
+    first = start_endless_load(machine)
+    machine.write("test_other.py", "def test_grab(server): pass")
+    refused = machine.run("test_other.py")
+    assert (refused.verdict, refused.signatures("errors")) == ("error", {"server.locked"})
+    first.kill()
+    assert machine.run("test_other.py").outcomes == {"test_grab": "pass"}
+
+
+def test_a_hung_check_meets_its_deadline_but_a_long_load_does_not(machine):
+    machine.profile(lengths={"check_timeout": "3s"})
+    machine.checks("""
+        def test_hangs():
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            time.sleep(600)
+        def test_polls_for_ever(server):
+            while True: server.run("sleep", "0.2")
+        def test_waits(server): server.run("sleep", "5")
+    """)
+    run = machine.run("test_site.py")
+    assert list(run.outcomes.values()) == ["error", "error", "pass"]
+    assert run.signatures("errors") == {"check.timeout"}
+    assert not machine.processes()
+
+
+def test_under_n_gpu_tests_run_side_by_side_and_the_whole_server_load_alone_and_once(machine):
+    machine.profile(count=2)
+    machine.checks("""
+        def note(text):
+            with open("events", "a") as file:
+                print(text, file=file)
+
+        def meet(name, others):
+            note(name)
+            while open("events").read().split().count(name) < others:
+                time.sleep(0.02)
+            return 1
+
+        @pytest.fixture(scope="module")
+        def load(gpus):
+            return gpus.run(meet, name="whole", others=2, timeout=60)
+
+        def test_each(gpu, server): gpu.run(meet, name="each", others=2, timeout=60)
+        def test_one(load): assert list(load.values()) == [1, 1]
+        def test_two(load): pass
+    """)
+    run = machine.run("test_site.py", "-n", "2")
+    assert list(run.outcomes.values()) == ["pass"] * 4
+    assert (machine.path / "events").read_text().split() == ["whole", "whole", "each", "each"]
+
+
+def test_workloads_wait_for_the_slowest_to_be_ready(machine):
+    machine.profile(count=2)
+    machine.checks("""
+        if os.environ.get("BURNIN_DEVICE") == "CPU-1":
+            time.sleep(2)
+            open("slow-one-ready", "w").close()
+
+        def look(): return os.path.exists("slow-one-ready")
+        def test_barrier(gpus): assert list(gpus.run(look).values()) == [True, True]
+    """)
+    assert machine.run("test_site.py").outcomes == {"test_barrier": "pass"}
+
+
+def test_progress_is_a_plain_line_in_a_log(machine):
+    head = start_endless_load(machine)
+    line = next(line for line in head.stdout if "still going" in line)
+    assert line.startswith(f"[burn-in] {HOST} test_site.py ")
+
+
+def test_progress_is_redrawn_in_place_on_a_terminal(machine):
+    ours, theirs = pty.openpty()
+    machine.env["TERM"] = "xterm"
+    machine.env.pop("NO_COLOR", None)
+    start_endless_load(machine, stdout=theirs)
+    os.close(theirs)
+    shown = b""
+    while shown.count(b"CPU 0: still going\x1b[K\x1b[A") < 2:
+        shown += os.read(ours, 4096)
+    os.close(ours)
+    assert b"[burn-in]" not in shown
+
+
+def test_the_journal_has_each_result_before_the_run_ends(machine):
+    head = start_endless_load(machine)
+    lines = (head.folder / "journal.jsonl").read_text().splitlines()
+    assert [json.loads(line)["event"] for line in lines[:2]] == ["plan", "result"]
