@@ -27,29 +27,38 @@ def device_name(device: torch.device) -> str:
     return f"{processor_name()}, {torch.get_num_threads()} threads"
 
 
-def rate(work: Callable[[], float], device: torch.device) -> float:
-    """What `work` says it did, for each second on the wall clock."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    done = work()
-    wait()
-    return done / (time.perf_counter() - start)
+class Meter:
+    """Adds up work, and the time that it took on the wall clock."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+        self.seconds = 0.0
+        self.work = 0.0
+
+    def __enter__(self) -> None:
+        self._wait()
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._wait()
+        self.seconds += time.perf_counter() - self._start
+
+    @property
+    def rate(self) -> float:
+        return self.work / self.seconds
 
 
 def compare(
-    ours: Callable[[], float], bare: Callable[[], float], pairs: int, device: torch.device
+    run_pair: Callable[[Meter, Meter], None], pairs: int, device: torch.device
 ) -> dict[str, float]:
-    """Medians over pairs that take turns to go first, after one pair to warm up."""
-    timed = []
-    for pair in range(pairs + 1):
-        order = (ours, bare) if pair % 2 else (bare, ours)
-        rates = {work: rate(work, device) for work in order}
-        timed.append((rates[ours], rates[bare]))
-    ratios = [our_rate / bare_rate for our_rate, bare_rate in timed[1:]]
+    """Medians over pairs of (ours, bare), after one pair to warm up."""
+    meters = [(Meter(device), Meter(device)) for _ in range(pairs + 1)]
+    for ours, bare in meters:
+        run_pair(ours, bare)
+    ratios = [ours.rate / bare.rate for ours, bare in meters[1:]]
     return {
-        "ours": statistics.median(our_rate for our_rate, _ in timed[1:]),
-        "bare": statistics.median(bare_rate for _, bare_rate in timed[1:]),
+        "ours": statistics.median(ours.rate for ours, _ in meters[1:]),
+        "bare": statistics.median(bare.rate for _, bare in meters[1:]),
         "ratio": statistics.median(ratios),
         "lowest": min(ratios),
         "highest": max(ratios),

@@ -6,11 +6,12 @@ Both sides count the bytes of the tested region that they read and write, and no
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from common import SILENT, compare, conclude, default_device
+from common import SILENT, Meter, compare, conclude, default_device
 
 from pytest_burnin.workloads import memory_region
 from pytest_burnin.workloads.memory import PatternTest, choose_sweeper
@@ -36,25 +37,21 @@ def main() -> int:
     test = PatternTest(chunks, sweeper, seed=1, report=SILENT)
     copies = list(zip(chunks[0::2], chunks[1::2], strict=False))
 
-    def bare() -> float:
-        for _ in range(COPY_REPEATS):
-            for source, target in copies:
-                target.copy_(source)
-        return COPY_REPEATS * sum(2 * source.nbytes for source, _ in copies) / 1e9
-
-    def counting(run_pattern: Callable[[int], None]) -> Callable[[], float]:
-        def work() -> float:
-            before = test.bytes_moved
+    def run_pair(run_pattern: Callable[[int], None], ours: Meter, bare: Meter) -> None:
+        before = test.bytes_moved
+        with ours:
             run_pattern(0)
-            return (test.bytes_moved - before) / 1e9
-
-        return work
+        ours.work = (test.bytes_moved - before) / 1e9
+        with bare:
+            for source, target in copies * COPY_REPEATS:
+                target.copy_(source)
+                bare.work += 2 * source.nbytes / 1e9
 
     rows = []
     print(f"{gibibytes} GiB, kernels: {kernels}")
     print(f"{'pattern':20}{'ours':>9}{'copy_':>9}  GB/s, ratio (range)")
     for name, run_pattern in test.patterns().items():
-        row = compare(counting(run_pattern), bare, args.pairs, device)
+        row = compare(functools.partial(run_pair, run_pattern), args.pairs, device)
         rows.append({"name": name, "gibibytes": gibibytes, "kernels": kernels, **row})
         print(
             f"{name:20}{row['ours']:9.1f}{row['bare']:9.1f}  "

@@ -1,7 +1,8 @@
 """Verified throughput against a bare loop of the same product.
 
 Our side is whole rounds on the wall clock: new inputs, every comparison, the known answers and
-the hash. Only the random products count as work.
+the hash. Only the random products count as work. A pair is one round, taking turns with as many
+bare products.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import SILENT, compare, conclude, default_device
+from common import SILENT, Meter, compare, conclude, default_device
 
 from pytest_burnin.spec.detection import types_of
 from pytest_burnin.workloads.compute import KNOWN_ANSWER_LIFE_SECONDS, ROUND_SECONDS
@@ -22,6 +23,8 @@ from pytest_burnin.workloads.shapes import shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad, random_problems
 
 TARGET = 0.97
+# A shared processor's speed drifts within a second. A GPU needs longer turns to settle at its cap.
+TURN_SECONDS = {"cpu": 0.05, "cuda": 1.0}
 
 
 def bare_product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> functools.partial[Any]:
@@ -43,22 +46,25 @@ def measure(name: str, device: torch.device, seconds: float, pairs: int) -> dict
     load.renew_known_answers()
     proof_seconds = time.perf_counter() - start
 
-    def verified() -> float:
-        before = load.checked["repeat"]
-        load.run_round(seconds)
+    def run_pair(ours: Meter, bare: Meter) -> None:
+        start = load.checked["repeat"]
+        with ours:
+            load.begin_round()
+        while ours.seconds < seconds:
+            before = load.checked["repeat"]
+            with ours:
+                load.repeat_for(TURN_SECONDS[device.type])
+            with bare:
+                for _ in range(load.checked["repeat"] - before):
+                    product()
+                    bare.work += shape.operations / 1e12
+        with ours:
+            load.end_round()
+        ours.work = (load.checked["repeat"] - start) * shape.operations / 1e12
         # The proof of the known answers comes once in many rounds; each round bears its share.
-        share_lost = proof_seconds / KNOWN_ANSWER_LIFE_SECONDS
-        return (load.checked["repeat"] - before) * shape.operations / 1e12 * (1 - share_lost)
+        ours.seconds *= 1 + proof_seconds / KNOWN_ANSWER_LIFE_SECONDS
 
-    verified()
-    products_in_a_round = load.checked["repeat"]
-
-    def bare() -> float:
-        for _ in range(products_in_a_round):
-            product()
-        return products_in_a_round * shape.operations / 1e12
-
-    row = compare(verified, bare, pairs, device)
+    row = compare(run_pair, pairs, device)
     if mismatches := load.finish()["mismatches"]:
         raise SystemExit(f"{name} gave wrong answers: {mismatches[0]}")
     return {"name": name, "shape": f"{shape.side}x{shape.side}x{shape.depth}", **row}

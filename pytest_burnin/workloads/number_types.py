@@ -66,5 +66,9 @@ def random_operand(
             -127, 128, (rows, depth), dtype=torch.int8, device=device, generator=generator
         )
     drawn_as = torch.bfloat16 if number_type.name == "fp8" else number_type.operand
-    values = torch.randn(rows, depth, dtype=drawn_as, device=device, generator=generator)
+    values = torch.empty(rows, depth, dtype=drawn_as, device=device)
+    if device.type == "cuda":
+        values.normal_(generator=generator)
+    else:  # a processor draws these on one thread, in half the time of normal ones
+        values.uniform_(-1, 1, generator=generator)
     return values.to(number_type.operand)

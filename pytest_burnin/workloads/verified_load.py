@@ -87,7 +87,9 @@ class VerifiedLoad:
         self._outputs = output_types(number_type, device)
         widest = max(dtype.itemsize for dtype in self._outputs)
         self._queue = ProductQueue(device, shape.side**2 * widest, self._examine)
+        self._random: list[Problem] = []
         self._known: list[Problem] = []
+        self._next_known = 0.0
         self._hasher = ThreadPoolExecutor(max_workers=1)
         self._to_hash = host_buffer(
             shape.side**2 * number_type.output.itemsize // 8, torch.int64, device
@@ -124,29 +126,43 @@ class VerifiedLoad:
 
     def run_round(self, seconds: float) -> None:
         """Draw new inputs, and repeat their products for `seconds`."""
-        now = time.monotonic()
+        self.begin_round()
+        self.repeat_for(seconds)
+        self.end_round()
+
+    def begin_round(self) -> None:
         if not self._round:
-            self._began = now
-        end = now + seconds
-        next_known = now + _KNOWN_ANSWER_INTERVAL_SECONDS
-        problems = random_problems(self._type, self._shape, self._seed, self._round, self._device)
-        self.checked["repeat"] += len(problems)
-        self._hash_later(problems[0].reference)
-        done = False
+            self._began = time.monotonic()
+        self._next_known = time.monotonic() + _KNOWN_ANSWER_INTERVAL_SECONDS
+        self._random = random_problems(
+            self._type, self._shape, self._seed, self._round, self._device
+        )
+        self.checked["repeat"] += len(self._random)
+        self._hash_later(self._random[0].reference)
+
+    def repeat_for(self, seconds: float) -> None:
+        end, done = time.monotonic() + seconds, False
         while not done:
-            for problem in problems:
+            for problem in self._random:
                 self._queue.submit(problem)
-            now = time.monotonic()
-            done = now >= end
-            if done or now >= next_known:
-                next_known = now + _KNOWN_ANSWER_INTERVAL_SECONDS
-                for problem in self._known:
-                    self._queue.submit(problem)
+            if time.monotonic() >= self._next_known:
+                self._submit_known_answers()
+            done = time.monotonic() >= end
         self._queue.drain()
-        for problem in problems:
+
+    def end_round(self) -> None:
+        self._submit_known_answers()
+        self._queue.drain()
+        for problem in self._random:
             if found := bits.non_finite(problem.reference):  # a NaN that repeats is still wrong
                 self._record("repeat", found)
+        self._random = []
         self._round += 1
+
+    def _submit_known_answers(self) -> None:
+        self._next_known = time.monotonic() + _KNOWN_ANSWER_INTERVAL_SECONDS
+        for problem in self._known:
+            self._queue.submit(problem)
 
     def finish(self) -> dict[str, Any]:
         self._hasher.shutdown()
