@@ -17,7 +17,7 @@ from pytest_burnin.workloads.reporter import Reporter
 from pytest_burnin.workloads.shapes import shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad, mismatch_of, random_problems
 
-ROUND_SECONDS = 5.0
+ROUND_SECONDS = 15.0
 # The device idles while the host proves a known answer, so they are renewed seldom.
 KNOWN_ANSWER_LIFE_SECONDS = 600.0
 

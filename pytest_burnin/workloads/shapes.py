@@ -32,7 +32,6 @@ _GPU_DEPTH = {
 }
 _FULL_RATE_FP64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 _SLOW_FP64_DEPTH = 512
-_CPU_DEPTH = 4096
 
 
 def shape_for(type_name: str, device: torch.device) -> Shape:
@@ -50,8 +49,10 @@ def _gpu_shape(type_name: str, device: torch.device) -> Shape:
 
 def _cpu_shape(type_name: str) -> Shape:
     # Without instructions for a type, torch falls back to loops that can be 100 times slower.
-    side = 256 if _cpu_has_instructions_for(type_name) else 64
-    return Shape(side * math.ceil(math.sqrt(torch.get_num_threads())), _CPU_DEPTH)
+    side, depth = (256, 8192) if _cpu_has_instructions_for(type_name) else (128, 4096)
+    if type_name == "fp64":
+        depth //= 2
+    return Shape(side * math.ceil(math.sqrt(torch.get_num_threads())), depth)
 
 
 def _cpu_has_instructions_for(type_name: str) -> bool:
