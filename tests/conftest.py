@@ -6,6 +6,9 @@ from importlib import metadata
 import pytest
 from machine import LAB, Machine
 
+# Several tests share the cores, so idle torch threads must not spin.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 
 def pytest_collection_modifyitems(items):
     # A test that opens the GPU in this process would make it busy for the burn-ins after it.

@@ -115,6 +115,12 @@ def test_default_folders_are_new_each_time(machine):
         (["--burnin-profile=h100"], "", "h100-sxm"),
         (["suites/l10/test_memory.py::test_nonesuch"], "", "no test is called"),
         (["suites/l13"], "", "not found: suites/l13"),
+        ([], "@pytest.mark.gate('a.b')\ndef check_b(gate): pass", "would never run"),
+        (
+            [],
+            "@pytest.mark.gate('a.b', below_peers='7%', unit='x')\ndef test_b(gpu, gate): pass",
+            "sees no peers",
+        ),
         ([], "import nonesuch", "could not be collected"),
         ([], "def test_b(gate): pass", "test_site.py:5: the check takes a gate"),
         ([], "@pytest.mark.gate('memory.error')\ndef test_b(gate): pass", "'memory.errors'?"),

@@ -59,11 +59,13 @@ def test_each_workload_is_pinned_by_uuid_and_to_its_gpus_cpus(machine, nvml):
             "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): it is in use by process",
         ),
         ("mig", "error", "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): MIG is on"),
+        ("hangs", "error", "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): the NVIDIA driver did"),
         ("lost", "fail", "GPU 1 (0000:9b:00.0): the driver says that it has fallen off the bus"),
     ],
 )
 def test_one_unusable_gpu_does_not_stop_the_other(machine, nvml, setting, verdict, words):
     machine.fit_gpus(nvml, 2, **{setting: 1})
+    machine.env["LAB_PROBE_SECONDS"] = "5"
     machine.plant("pretend_cuda")
     machine.checks(IDLE)
     run = machine.run("test_site.py")

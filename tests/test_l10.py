@@ -127,6 +127,17 @@ def test_when_one_device_dies_the_others_still_get_verdicts(machine, fault, argu
     assert not machine.processes()
 
 
+def test_a_crash_keeps_the_finished_types_and_its_repro_crashes_too(machine):
+    machine.profile(types=["bf16", "fp32"])
+    machine.plant("crash_in", dtype="bfloat16")
+    run = machine.run(COMPUTE)
+    assert run.outcomes["test_products_repeat[fp32]"] == "pass"
+    (failure,) = run.target["failures"]
+    assert "it was at: bf16" in failure["message"]
+    again = machine.finish(machine.spawn([run.folder / failure["evidence"] / "repro.sh"]))
+    assert (again.code, "FAIL load.crashed" in again.text) == (1, True)
+
+
 def test_when_every_device_crashes_alike_none_is_condemned(machine):
     machine.profile(count=2)
     machine.plant("crash")

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import time
 
 import pytest
 from machine import HOST, wait_until
@@ -13,7 +14,7 @@ from pytest_burnin.results.journal import read_journal
 ENDLESS = """
     def endless(report):
         import subprocess
-        subprocess.Popen(["sleep", "600"])
+        subprocess.Popen(["sleep", "600"], start_new_session=os.path.exists("escape"))
         if os.path.exists("faulty"):
             report.fault("site.flip", "a bit flipped")
         report.progress("still going")
@@ -41,6 +42,7 @@ def start_endless_load(machine, **options):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
 def test_a_signal_stops_the_load_and_the_reports_are_still_written(machine, number):
+    machine.write("escape", "")
     head = start_endless_load(machine, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
     head.send_signal(number)
     run = machine.finish(head)
@@ -50,6 +52,37 @@ def test_a_signal_stops_the_load_and_the_reports_are_still_written(machine, numb
     assert run.outcomes == {"test_before": "pass", "test_load": "error", "test_after": "error"}
     assert len(run.junit()) == len(run.allure()) == 3
     assert (machine.path / "tidied").exists()
+
+
+def test_a_fault_seen_before_an_interrupt_keeps_its_evidence_and_its_repro(machine):
+    machine.profile(types=["fp64", "fp32"], lengths={"compute_per_type": "3s"})
+    machine.plant("stuck_bit", bit=3, value=1, only_in="float32")
+    head = machine.start("suites/l10/test_compute.py")
+    journal = head.folder / "journal.jsonl"
+    wait_until(lambda: journal.exists() and '"event": "fault"' in journal.read_text())
+    time.sleep(0.5)
+    head.terminate()
+    run = machine.finish(head)
+    assert (run.code, run.verdict) == (2, "fail")
+    attached = run.attachments("fault_seen[compute.known_answer.fp32]")
+    assert f"test_known_answers[{HOST}-fp32]" in attached["repro.sh"]
+    assert "'row': 3, 'column': 5" in attached["burn-workload.log"]
+    assert "cut short" in attached["burn-counters.csv"]
+
+
+def test_a_missed_gate_stands_though_the_teardown_hangs(machine):
+    machine.profile(lengths={"check_timeout": "2s"})
+    machine.checks("""
+        @pytest.fixture
+        def mounted():
+            yield
+            time.sleep(600)
+
+        @pytest.mark.gate("disk.read", min=5, unit="GB/s")
+        def test_disk(gate, mounted): gate.check(0.1)
+    """)
+    run = machine.run("test_site.py")
+    assert (run.verdict, run.signatures()) == ("fail", {"disk.read"})
 
 
 def test_a_killed_head_leaves_no_load_and_its_journal_keeps_the_fault(machine):

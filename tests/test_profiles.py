@@ -84,6 +84,8 @@ def test_a_profile_overrides_a_markers_limit_but_not_its_unit(freeze):
         ("extends: cpu\ndevice: {types: [fp33]}", 2, "did you mean 'fp32'?"),
         ("extends: cpu\nchecks:\n  l10:\n  - test_x.py", 4, "there is no check file"),
         ("\nextends: h100-smx", 2, "did you mean 'h100-sxm'?"),
+        ("extends: cpu\ndevice: {types: [fp8]}", 2, "no gates for fp8"),
+        ("extends: cpu\ndevice: {kind: gpu}", 2, "extend another one"),
         ("extends: p.yaml", 1, "cycle: p.yaml -> p.yaml"),
         ("extends: cpu\ngates:\n\ta: 1", 3, "use spaces, not tabs"),
         ("gates: {}", 1, "start it with 'extends:'"),

@@ -50,6 +50,17 @@ CHECKS = """
     def test_fail_despite_xfail(gate): gate.check(1)
     def test_fail_hostile_text(): raise HardwareFault("<b>&\\x00\\x1b[2J\\udcff]]>")
 
+    @pytest.mark.gate("link.speed", min=10, below_peers="7%", unit="GB/s")
+    def test_fail_slower_than_peers_checked_one_by_one(gpus, gate):
+        for gpu in gpus: gate.check({gpu: 20 + 30 * gpu.index})
+
+    def test_error_returns_false(): return False
+    def test_error_in_a_thread():
+        import threading
+        thread = threading.Thread(target=lambda: 1 / 0)
+        thread.start()
+        thread.join()
+    def test_error_failed_by_a_plugin(): pass
     def test_error_in_the_body(): raise ConnectionError("ssh went away")
     def test_error_in_a_fixture(buggy): pass
     def test_error_no_such_fixture(nonesuch): pass
@@ -87,6 +98,19 @@ NAMES = [line.split("(")[0].split()[1] for line in CHECKS.splitlines() if "def t
 def test_every_cause_reads_alike_in_the_terminal_junit_allure_and_the_summary(machine):
     machine.profile(count=2)
     machine.checks(CHECKS)
+    machine.write(
+        "conftest.py",
+        """
+        import pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item, call):
+            report = yield
+            if "by_a_plugin" in item.name and call.when == "call":
+                report.outcome, report.longrepr = "failed", "a soft assert"
+            return report
+        """,
+    )
     run = machine.run("test_site.py", "-v", "-k", "not gpu1")
     assert (run.code, run.verdict) == (1, "fail")
     junit, allure = run.junit(), run.allure()
@@ -110,8 +134,8 @@ def test_every_cause_reads_alike_in_the_terminal_junit_allure_and_the_summary(ma
             elements,
             status,
         ), name
-    assert "9 failed, 2 passed" in run.text
-    assert "16 errors" in run.text
+    assert "10 failed, 2 passed" in run.text
+    assert "19 errors" in run.text
     assert "\x1b" not in run.text
     assert f"{HOST}: 4.9 GB/s read, gate is at least 5" in run.text
 

@@ -8,7 +8,7 @@ from importlib import metadata
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host
-from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.faults import Finding
 
 
 def _installed(package: str) -> str | None:
@@ -22,10 +22,10 @@ def discover(supervisor: Supervisor, processors: int, with_driver: bool, timeout
     on_bus = host.gpus_on_the_bus()
     found: Message = {"gpus": []}
     if with_driver:
-        try:
-            found = supervisor.probe({"discover": True}, timeout)
-        except CannotJudge as error:
-            found["driver_error"] = str(error)
+        (answer,) = supervisor.probe([{"discover": True}], timeout)
+        found = (
+            {"gpus": [], "driver_error": answer.message} if isinstance(answer, Finding) else answer
+        )
 
     # A lost GPU no longer says where it is, but one address may be left over for it.
     nameless = [gpu for gpu in found["gpus"] if not gpu["pci"]]

@@ -43,6 +43,7 @@ class Rank:
     def __init__(self, supervisor: Supervisor, device: Message, request: Message) -> None:
         self.uuid: str = device["uuid"]
         self.ready = False
+        self.faults = 0  # those that it reported, and an ending without a result
         self.ending: Message | None = None
         self._supervisor = supervisor
         self._request = request
@@ -67,6 +68,7 @@ class Rank:
             elif message["event"] == "ended":
                 self._end(message["ending"], now)
             else:
+                self.faults += message["event"] == "fault"
                 self._supervisor.emit({**message, "uuid": self.uuid})
         if self.ending:
             return
@@ -93,6 +95,7 @@ class Rank:
         return None
 
     def _end(self, ending: Message, now: float) -> None:
+        self.faults += ending["kind"] != "returned"
         started = self._released_at is not None
         seconds = 0 if self._released_at is None else now - self._released_at
         self.ending = {**ending, "started": started, "seconds": seconds}

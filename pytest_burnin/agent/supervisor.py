@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import select
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
 from pytest_burnin.launch.messages import Message, Parent
-from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.faults import Finding
 
 _HEARTBEAT_SECONDS = 1.0
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class WorkerGone(BaseException):
@@ -21,6 +25,7 @@ class WorkerGone(BaseException):
 
 class Supervisor:
     def __init__(self, parent: Parent) -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay ours to end
         self._parent = parent
         self._children: list[Child] = []
         self._last_heartbeat = 0.0
@@ -40,6 +45,7 @@ class Supervisor:
         finally:
             stop(self._children)
             self._children = []
+            _end_orphans()
 
     def start(
         self,
@@ -61,24 +67,35 @@ class Supervisor:
             self._last_heartbeat = time.monotonic()
             self.emit({"event": "heartbeat"})
 
-    def finishes(self, child: Child, seconds: float) -> bool:
+    def wait_for(self, children: Sequence[Child], seconds: float) -> None:
         watch = Stopwatch()
-        while child.returncode is None and watch.seconds() < seconds:
+        while any(child.returncode is None for child in children) and watch.seconds() < seconds:
             self.tick()
-        return child.returncode is not None
 
-    def probe(self, request: Message, seconds: float) -> Message:
-        child = self.start([sys.executable, "-m", "pytest_burnin.probes"])
-        child.send(request)
-        self.finishes(child, seconds)
-        child.kill()
-        if child.messages:
-            return child.messages[0]
-        if child.returncode is None:
-            raise CannotJudge(
-                f"the NVIDIA driver did not answer in {seconds:g}s; look at the kernel log",
-                signature="driver.hung",
-            )
-        raise CannotJudge(
-            f"the NVIDIA driver could not be read: {child.last_words()}", signature="driver.broken"
-        )
+    def probe(self, questions: Sequence[Message], seconds: float) -> list[Message | Finding]:
+        """Ask the driver each question at once, each in a process of its own."""
+        children = [self.start([sys.executable, "-m", "pytest_burnin.probes"]) for _ in questions]
+        for child, question in zip(children, questions, strict=True):
+            child.send(question)
+        self.wait_for(children, seconds)
+        return [_answer(child, seconds) for child in children]
+
+
+def _answer(probe: Child, seconds: float) -> Message | Finding:
+    probe.kill()
+    if probe.messages:
+        return probe.messages[0]
+    if probe.returncode is None:
+        problem = f"the NVIDIA driver did not answer in {seconds:g}s; look at the kernel log"
+        return Finding("error", "driver.hung", problem)
+    problem = f"the NVIDIA driver could not be read: {probe.last_words()}"
+    return Finding("error", "driver.broken", problem)
+
+
+def _end_orphans() -> None:
+    """What our children started in process groups of their own, as `timeout` and torchrun do."""
+    orphans = psutil.Process().children(recursive=True)
+    for orphan in orphans:
+        with suppress(psutil.Error):
+            orphan.kill()
+    psutil.wait_procs(orphans, timeout=1)

@@ -155,8 +155,8 @@ class Child:
     def _update(self) -> None:
         ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         self._write()
-        self._log += _read(self._stderr)
         arrived = _read(self._stdout)
+        self._log += _read(self._stderr)  # second, so that it has all that came before a message
         self.output += arrived
         if self._speaks and b"\n" in arrived:
             *lines, self.output = self.output.split(b"\n")

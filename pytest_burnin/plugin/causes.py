@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import _pytest
@@ -26,7 +26,12 @@ class Causes:
     def add(self, error: BaseException, item: pytest.Item, host: str, shown_as: str) -> None:
         """`shown_as` is pytest's traceback, which is kept only where the code is in question."""
         if isinstance(error, Fault):
-            self.findings += error.findings
+            self.findings += [
+                replace(finding, message=f"{host}: {finding.message}", parts=[host])
+                if not finding.parts and not finding.message.startswith(host)
+                else finding
+                for finding in error.findings
+            ]
         elif isinstance(error, NotApplicable):
             self.excuse = ("not_applicable", str(error))
         elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
@@ -47,6 +52,13 @@ class Causes:
                 self.findings.append(Finding("error", "check.exception", message))
             if shown_as not in self.tracebacks:
                 self.tracebacks.append(shown_as)
+
+    def add_failed_report(self, host: str, shown_as: str) -> None:
+        """Another plugin failed the test without an exception, so the cause is unknown."""
+        first_line = shown_as.strip().partition("\n")[0]
+        message = f"{host}: a plugin failed the check: {first_line}"
+        self.findings.append(Finding("error", "check.failed_by_plugin", message))
+        self.tracebacks.append(shown_as)
 
 
 def _is_the_checks_own_assertion(error: BaseException, item: pytest.Item) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,9 +52,16 @@ class Collection:
         return module
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_pycollect_makeitem(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+    def pytest_pycollect_makeitem(
+        self, collector: pytest.Collector, name: str, obj: object
+    ) -> Generator[None, Any, Any]:
         """A shipped check is no part of a run whose profile lacks its gate."""
         made = yield
+        marks = getattr(obj, "pytestmark", ()) if inspect.isfunction(obj) else ()
+        if not made and any(mark.name == "gate" for mark in marks):
+            raise collector.CollectError(
+                f"{name} has a gate marker but would never run; start its name with test_"
+            )
         if isinstance(made, list) and suites_around(collector.path.resolve()):
             return [item for item in made if parameter(item, "gate") in self._gate_names]
         return made

@@ -21,6 +21,6 @@ class Burnin:
     def durations(self) -> Durations:
         return self.profile.lengths[self.length]
 
-    def selected_keys(self, pattern: str) -> set[str]:
+    def selected_keys(self, pattern: str) -> list[str]:
         """So that a shared load can leave out the work that no selected gate reads."""
-        return {key_of(name) for name in gates.matching(pattern, self.selected_gates)}
+        return list(dict.fromkeys(map(key_of, gates.matching(pattern, self.selected_gates))))

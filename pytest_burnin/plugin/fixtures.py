@@ -65,5 +65,5 @@ def gate(request: pytest.FixtureRequest) -> Gate:
     runner = request.config.stash[RUNNER]
     subject = request.getfixturevalue("gpu") if "gpu" in request.fixturenames else None
     spec = runner.assignment.profile.gates[request.param]
-    runner.gate = Gate(request.param, spec, runner.assignment.target, subject)
+    runner.gate = Gate(request.param, spec, runner.assignment.target, runner.witness.fault, subject)
     return runner.gate

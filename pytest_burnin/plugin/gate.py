@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -21,8 +22,23 @@ def _as_number(value: object) -> float | None:
     return float(value) if isinstance(value, Real) and math.isfinite(value) else None
 
 
+@dataclass(frozen=True)
+class _Value:
+    part: object
+    number: float
+    what: str
+    explanation: str
+
+
 class Gate:
-    def __init__(self, name: str, spec: GateSpec, host: str, gpu: Gpu | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        spec: GateSpec,
+        host: str,
+        on_fault: Callable[[Finding], None],
+        gpu: Gpu | None = None,
+    ) -> None:
         """A lone value is about `gpu` if there is one, and else about the server."""
         self.name = name
         self.key = key_of(name)
@@ -30,9 +46,12 @@ class Gate:
         self.limit = spec.limit
         self.measurements: list[Measurement] = []
         self._host = host
+        self._on_fault = on_fault
         self._subject = gpu
         self._findings: list[Finding] = []
         self._seen: set[object] = set()
+        self._values: list[_Value] = []
+        self._without_peers: dict[int, _Value] = {}  # by place in `measurements`
         self._unjudged: dict[str, str] = {}
 
     def check(self, values: Any, *, what: str | None = None) -> None:
@@ -43,24 +62,26 @@ class Gate:
         """
         by_part = self._by_part(values)
         self._seen.update(by_part or [None])
-        numbers = {part: _as_number(value) for part, value in by_part.items()}
         findings = [] if by_part else self._cannot_judge(None, "there was no measurement")
+        measured = []
         for part, value in by_part.items():
-            number = numbers[part]
             if isinstance(value, Fault):
                 findings += value.findings
             elif isinstance(value, NotApplicable):
                 self._unjudged[self._describe(part)] = str(value)
-            elif number is None:
+            elif (number := _as_number(value)) is None:
                 findings += self._cannot_judge(part, f"{value!r:.60} is not a finite number")
             else:
-                peers = [
-                    theirs
-                    for other, theirs in numbers.items()
-                    if theirs is not None and other != part and _alike(other, part)
-                ]
                 explanation = value.explanation if isinstance(value, Reading) else ""
-                findings += self._judge(part, number, peers, what or self.key, explanation)
+                measured.append(_Value(part, number, what or self.key, explanation))
+        self._values += measured
+        for value in measured:
+            peers = _peers(value, measured)
+            if self.limit.below_peers is not None and not peers:
+                self._without_peers[len(self.measurements)] = value
+            measurement, missed = self._judge(value, peers)
+            self.measurements.append(measurement)
+            findings += missed
         if findings:
             self._findings += findings
             raise Fault.of(findings)
@@ -86,25 +107,33 @@ class Gate:
         message = f"{name}: {self.name} could not be judged: {problem}"
         return CannotJudge(message, signature=f"{self.name}.unmeasured", parts=[name]).findings
 
-    def _judge(
-        self, part: object, value: float, peers: list[float], what: str, explanation: str
-    ) -> list[Finding]:
-        name, miss, held = self._describe(part), None, None
-        if limits.can_judge(self.limit, peers):
-            miss = limits.judge(value, peers, self.limit, self.unit, what)
-            held = miss is None
-        else:
-            self._unjudged[name] = "its only limit is against peers, and there are none"
-        self.measurements.append(Measurement(self.name, name, value, self.unit, self.limit, held))
+    def _judge(self, value: _Value, peers: list[float]) -> tuple[Measurement, list[Finding]]:
+        name = self._describe(value.part)
+        miss = limits.judge(value.number, peers, self.limit, self.unit, value.what)
+        held = miss is None if limits.can_judge(self.limit, peers) else None
+        measurement = Measurement(self.name, name, value.number, self.unit, self.limit, held)
         if miss is None:
-            return []
+            return measurement, []
         signature = f"{self.name}.below_peers" if miss.against_peers else self.name
-        return [Finding("fail", signature, f"{name}: {explanation or miss.sentence}", [name])]
+        finding = Finding(
+            "fail", signature, f"{name}: {value.explanation or miss.sentence}", [name]
+        )
+        self._on_fault(finding)
+        return measurement, [finding]
 
     # The rest is for the plugin, once the test is over.
 
-    def raised(self) -> list[Finding]:
-        """A miss stands even if the check caught the exception."""
+    def conclude(self) -> list[Finding]:
+        """All that was missed, even if the check caught the exception.
+
+        Parts that were checked one call at a time are compared with each other only now.
+        """
+        for place, value in self._without_peers.items():
+            if not (peers := _peers(value, self._values)):
+                self._unjudged[self._describe(value.part)] = "no like part to compare with"
+            elif self.measurements[place].held is not False:
+                self.measurements[place], missed = self._judge(value, peers)
+                self._findings += missed
         return self._findings
 
     def omissions(self, gpus: list[Gpu]) -> list[Finding]:
@@ -124,10 +153,15 @@ class Gate:
     def not_judged(self) -> tuple[bool, str]:
         """Whether nothing at all was judged, and why some or all of it was not."""
         reason = "; ".join(dict.fromkeys(self._unjudged.values()))
-        if any(measurement.held is not None for measurement in self.measurements):
-            return False, reason and f"for {', '.join(self._unjudged)}: {reason}"
-        return True, reason
+        if 0 < len(self._unjudged) < len(self._seen):
+            reason = f"for {', '.join(self._unjudged)}: {reason}"
+        return all(measurement.held is None for measurement in self.measurements), reason
 
 
-def _alike(one: object, other: object) -> bool:
-    return getattr(one, "model", None) == getattr(other, "model", None)
+def _peers(value: _Value, among: list[_Value]) -> list[float]:
+    model = getattr(value.part, "model", None)
+    return [
+        other.number
+        for other in among
+        if other.part != value.part and getattr(other.part, "model", None) == model
+    ]

@@ -58,10 +58,17 @@ def freeze(draft: Draft, items: Sequence[pytest.Item], level: Level) -> Profile:
                 name, profile.gates, "give the marker a limit and a unit, or add it to the profile"
             )
             raise SpecError(_where(item), f"the profile has no gate {name!r}; {fix}")
-        if profile.gates[name].level != level:
+        gate = profile.gates[name]
+        if gate.below_peers and not gate.waived and parameter(item, "gpu") is not None:
             raise SpecError(
                 _where(item),
-                f"gate {name!r} belongs to {profile.gates[name].level}, not to {level}",
+                f"gate {name!r} has below_peers, but a test of one gpu sees no peers; "
+                "take 'gpus', and check a value for each",
+            )
+        if gate.level != level:
+            raise SpecError(
+                _where(item),
+                f"gate {name!r} belongs to {gate.level}, not to {level}",
             )
     return profile
 

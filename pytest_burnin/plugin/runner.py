@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import allure_commons
 import pytest
@@ -53,6 +53,9 @@ class Runner:
         config.add_cleanup(lambda: allure_commons.plugin_manager.unregister(self.witness))
         config.add_cleanup(self.access.connection.close)
 
+        for warning in ("PytestUnhandledThreadExceptionWarning", "PytestReturnNotNoneWarning"):
+            config.addinivalue_line("filterwarnings", f"error::pytest.{warning}")
+
         collected = {item.nodeid: item for item in session.items}
         items = [collected[test_id] for test_id in self._planned if test_id in collected]
         for position, item in enumerate(items):
@@ -88,13 +91,18 @@ class Runner:
         with self.witness.setting_up(fixturedef.argname):
             return (yield)
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        host = self.assignment.target
         if call.excinfo:
-            self._causes.add(call.excinfo.value, item, self.assignment.target, report.longreprtext)
+            self._causes.add(call.excinfo.value, item, host, report.longreprtext)
+        elif report.failed:
+            self._causes.add_failed_report(host, report.longreprtext)
+        for finding in self._causes.findings:  # the teardown that follows may never end
+            self.witness.fault(finding)
         return report
 
     def _result(
@@ -121,9 +129,9 @@ class Runner:
         if test.gate:
             # A check that does not ask for the fixture has not checked its gate either.
             spec = self.assignment.profile.gates[test.gate]
-            gate = self.gate or Gate(test.gate, spec, test.target)
+            gate = self.gate or Gate(test.gate, spec, test.target, self.witness.fault)
             result.measurements = gate.measurements
-            findings = [*gate.raised(), *findings]
+            findings = [*gate.conclude(), *findings]
             if not findings and not causes.excuse:
                 on_all_gpus = self.gpus and "gpu" not in fixtures
                 findings = gate.omissions(list(self.gpus or ()) if on_all_gpus else [])
@@ -131,12 +139,7 @@ class Runner:
                 result.outcome = "not_applicable" if nothing_judged else "pass"
         if findings:
             result.outcome, result.reason = outcome_of(findings), ""
-            for finding in findings:
-                if finding.severity == "fail" and not finding.parts:
-                    message = f"{test.target}: {finding.message}"
-                    finding = replace(finding, message=message, parts=[test.target])
-                if finding not in result.findings:
-                    result.findings.append(finding)
+            result.findings = [f for at, f in enumerate(findings) if f not in findings[:at]]
         elif causes.excuse:
             result.outcome, result.reason = causes.excuse
         return result

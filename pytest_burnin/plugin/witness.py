@@ -29,6 +29,7 @@ class Witness:
         self._send = send
         self._of_fixtures: dict[str, list[Attachment]] = {}
         self._fixtures_in_set_up: list[str] = []
+        self._faults_seen: set[tuple[str, ...]] = set()
         self.begin(first_test)
 
     def begin(self, test: PlannedTest) -> None:
@@ -54,7 +55,11 @@ class Witness:
         return list(dict.fromkeys([*own, *reversed(shared)]))
 
     def fault(self, finding: Finding) -> None:
-        self._send({"event": "fault", **asdict(SeenFault(self._test.id, finding, time.time()))})
+        """Each kind of hardware fault in each part is journalled once, when it is first seen."""
+        key = (finding.signature, *finding.parts)
+        if finding.severity == "fail" and key not in self._faults_seen:
+            self._faults_seen.add(key)
+            self._send({"event": "fault", **asdict(SeenFault(self._test.id, finding, time.time()))})
 
     def progress(self, text: str) -> None:
         self._send({"event": "progress", "text": text})

@@ -9,7 +9,7 @@ from pytest_burnin.probes import nvml
 def main() -> None:
     parent = Parent()
     if request := parent.receive():
-        parent.send(nvml.snapshot(request["uuids"]) if "uuids" in request else nvml.discover())
+        parent.send(nvml.snapshot(request["uuid"]) if "uuid" in request else nvml.discover())
 
 
 if __name__ == "__main__":

@@ -43,11 +43,12 @@ class KernelLog:
             self._count += 1
             (self._first if len(self._first) < _LINES_KEPT else self._last).append(line)
 
-    def close(self) -> str:
-        self.catch_up()
+    def close(self) -> None:
         if self._file is not None:
             os.close(self._file)
-            self._file = None
+
+    def text(self) -> str:
+        self.catch_up()
         dropped = self._count - len(self._first) - len(self._last)
         gap = [f"({dropped} lines left out)"] if dropped else []
         text = "\n".join([*self._first, *gap, *self._last])

@@ -87,7 +87,8 @@ def discover() -> dict[str, Any]:
         return {"gpus": [], "driver_error": str(error)}
 
 
-def _state(uuid: str) -> dict[str, Any]:
+def snapshot(uuid: str) -> dict[str, Any]:
+    pynvml.nvmlInit()
     gpu = _Reader(lambda: pynvml.nvmlDeviceGetHandleByUUID(uuid))
     corrected = pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
@@ -108,8 +109,3 @@ def _state(uuid: str) -> dict[str, Any]:
         "mig": gpu.get("MigMode", then=lambda modes: bool(modes[0])),
         "fault": gpu.fault,
     }
-
-
-def snapshot(uuids: list[str]) -> dict[str, Any]:
-    pynvml.nvmlInit()
-    return {uuid: _state(uuid) for uuid in uuids}

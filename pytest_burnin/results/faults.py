@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 Severity = Literal["fail", "error"]
 
@@ -31,6 +31,7 @@ class Fault(Exception):
         super().__init__(message)
         signature = signature or self.default_signature
         self.findings = [Finding(self.severity, signature, message, list(parts))]
+        self.finished: dict[str, Any] = {}  # the stages that a workload finished before it
 
     @staticmethod
     def of(findings: Sequence[Finding]) -> Fault:

@@ -113,12 +113,23 @@ class Run:
                 continue
             owed[test_id] = self.result_from(during, finding, fault.time, fault.time)
             owed[test_id].test = replace(
-                during,
+                self._reproducing(finding, during),
                 id=test_id,
                 gate=None,
                 description="A fault seen under load that no finished check reported.",
             )
         return list(owed.values())
+
+    def _reproducing(self, finding: Finding, during: PlannedTest) -> PlannedTest:
+        """A shared load runs during its first test, whose repro may load another number type."""
+        module, key = during.id.partition("::")[0], finding.signature.rpartition(".")[2]
+        alike = [
+            test
+            for test in self.plan.tests
+            if (test.target, test.id.partition("::")[0]) == (during.target, module)
+            and (test.gate or "").endswith(f".{key}")
+        ]
+        return min(alike, key=lambda test: test.gate != finding.signature, default=during)
 
     def causes(self, target: str) -> list[Cause]:
         causes: dict[tuple[str, str], Cause] = {}

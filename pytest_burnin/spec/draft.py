@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_burnin.spec import gates
 from pytest_burnin.spec.errors import SpecError, likely_meant
@@ -46,9 +47,21 @@ class Draft:
         self.name = self._top.layer.name or self._top.file.path.stem
         self.gate_layers = [source.gate_entries() for source in self._sources]
         self.checks = self._merge_checks()
-        stated = {}
+        stated: dict[str, Any] = {}
         for source in self._sources:
-            stated.update(source.layer.device.model_dump(exclude_unset=True))
+            given = source.layer.device.model_dump(exclude_unset=True)
+            if stated.get("kind") and given.get("kind", stated["kind"]) != stated["kind"]:
+                raise SpecError(
+                    source.file.where(("device", "kind")),
+                    f"it extends a profile for a {stated['kind']}; extend another one instead",
+                )
+            for type_name in given.get("types") or ():
+                if not gates.matching(f"compute.*.{type_name}", self.gate_names):
+                    raise SpecError(
+                        source.file.where(("device", "types")),
+                        f"the profile has no gates for {type_name}, so remove it from the types",
+                    )
+            stated.update(given)
         self.device = Device(**stated)
         if self.device.kind is None:
             raise self._incomplete("does not say what kind of device it is for")
@@ -106,7 +119,7 @@ def _check_files(entry: CheckFile, folder: Path, where: str) -> list[CheckFile]:
     path = folder / os.path.expanduser(entry.file)
     name = Path(os.path.normpath(entry.id or entry.file))
     if path.is_dir():
-        if not (files := sorted(path.rglob("test_*.py"))):
+        if not (files := sorted({*path.rglob("test_*.py"), *path.rglob("*_test.py")})):
             raise SpecError(where, f"the folder {path} holds no test_*.py file")
         return [CheckFile(file=str(f.resolve()), id=str(name / f.relative_to(path))) for f in files]
     if not path.is_file() or path.suffix != ".py":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 from pytest_burnin.diagnosis import speed
@@ -137,6 +136,14 @@ class TypeBurn:
         return describe_mismatch(mismatch)
 
 
+def _of_type(results: PerGpu[dict[str, Any]], name: str) -> PerGpu[dict[str, Any]]:
+    """A GPU that died keeps the results of the types that it finished."""
+    return PerGpu(
+        (gpu, result.finished.get(name, result) if isinstance(result, Fault) else result[name])
+        for gpu, result in results.items()
+    )
+
+
 class Burn:
     """Loads all of `gpus` in each of `types` in turn. `burn["bf16"]` has that type's results."""
 
@@ -156,7 +163,7 @@ class Burn:
             window=durations.speed_window,
         )
         for name in types:
-            self._types[name] = TypeBurn(name, results.map(itemgetter(name)), evidence)
+            self._types[name] = TypeBurn(name, _of_type(results, name), evidence)
         if rows := [row for burn in self._types.values() for row in burn.speed_rows()]:
             evidence.table("burn-speed", rows)
 

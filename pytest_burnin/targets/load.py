@@ -6,7 +6,7 @@ import inspect
 import json
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +48,8 @@ class Load:
         self._ended_at: dict[str, float] = {}
         self._journalled: set[str] = set()
         self._status: dict[str, str] = {}
+        self._stages: dict[str, dict[str, Any]] = {uuid: {} for uuid in self._devices}
+        self._evidence_so_far: Message | None = None
 
     def run(
         self, arguments: Mapping[str, Any], timeout: float, hang_after: float | None
@@ -70,15 +72,25 @@ class Load:
             "start_timeout": _START_SECONDS,
             "probe_timeout": PROBE_SECONDS,
         }
-        reply = self._access.connection.call("load", request, self._on_event)
+        try:
+            reply = self._access.connection.call("load", request, self._on_event)
+        except BaseException:  # Ctrl-C after a fault must still leave its logs
+            if self._evidence_so_far:
+                self._attach_evidence(self._evidence_so_far)
+            raise
         self._weigh_snapshots(reply)
         self._spare_if_all_alike()
         self._journal(self._findings)
         self._attach_evidence(reply)
-        return {
-            uuid: Fault.of([self._findings[uuid]]) if uuid in self._findings else self._values[uuid]
-            for uuid in self._devices
-        }
+        return {uuid: self._result(uuid) for uuid in self._devices}
+
+    def _result(self, uuid: str) -> Any:
+        if uuid not in self._findings:
+            return self._values[uuid]
+        fault = Fault.of([self._findings[uuid]])
+        if uuid not in self._values:
+            fault.finished = self._stages[uuid]
+        return fault
 
     def _about(self, uuid: str, finding: Finding) -> Finding:
         part = describe_device(self._access.connection.host, self._devices[uuid])
@@ -89,7 +101,7 @@ class Load:
         if len(self._devices) == 1 or not endings.could_be_software(finding):
             self._journal([uuid])
 
-    def _journal(self, uuids: Any) -> None:
+    def _journal(self, uuids: Iterable[str]) -> None:
         for uuid in uuids:
             if uuid not in self._journalled and self._findings[uuid].severity == "fail":
                 self._journalled.add(uuid)
@@ -101,6 +113,10 @@ class Load:
             self._status[uuid] = event["text"]
         elif event["event"] == "fault":
             observer.fault(self._about(uuid, Finding("fail", event["signature"], event["message"])))
+        elif event["event"] == "finished":
+            self._stages[uuid][event["stage"]] = event["value"]
+        elif event["event"] == "evidence":
+            self._evidence_so_far = event
         elif event["event"] == "ended":
             self._on_ending(uuid, event["ending"])
         else:
@@ -111,12 +127,15 @@ class Load:
 
     def _on_ending(self, uuid: str, ending: Message) -> None:
         self._ended_at[uuid] = time.monotonic()
-        self._status.pop(uuid, None)
+        doing = self._status.pop(uuid, None)
         if ending["kind"] == "returned":
             self._values[uuid] = ending["value"]
         else:
             shipped = self._address["module"].startswith("pytest_burnin.workloads.")
-            self._blame(uuid, endings.explain(ending, shipped))
+            finding = endings.explain(ending, shipped)
+            if doing and ending["kind"] != "fault":
+                finding = replace(finding, message=f"{finding.message}; it was at: {doing}")
+            self._blame(uuid, finding)
 
     def _describe_progress(self) -> str:
         if not self._status:
@@ -131,6 +150,8 @@ class Load:
         for moment in ("before", "after"):
             for uuid, state in reply[moment]["gpus"].items():
                 known = self._findings.get(uuid)
+                if state["fault"] and state["fault"]["signature"] == "gpu.busy":
+                    self._stages[uuid] = {}  # their speeds were shared with someone else
                 if state["fault"] and (known is None or state["fault"]["severity"] == "fail"):
                     finding = Finding(**state["fault"])
                     if known and known.signature != finding.signature:
@@ -154,16 +175,20 @@ class Load:
 
     def _attach_evidence(self, reply: Message) -> None:
         evidence, name = self._access.observer.evidence, self._address["name"]
-        before, after = reply["before"], reply["after"]
-        counters = _counter_rows("host", before["host"], after["host"])
+        before, after = reply["before"], reply.get("after")
+        counters = _counter_rows("host", before["host"], after and after["host"])
         for uuid, state in before["gpus"].items():
             label = device_name(self._devices[uuid])
-            counters += _counter_rows(label, state["counters"], after["gpus"][uuid]["counters"])
+            counters += _counter_rows(
+                label, state["counters"], after and after["gpus"][uuid]["counters"]
+            )
         evidence.table(f"{name}-counters", counters)
 
         sections = []
         for uuid, device in self._devices.items():
-            ending = self._findings[uuid].message if uuid in self._findings else "finished"
+            ending = "finished" if uuid in self._values else "cut short"
+            if uuid in self._findings:
+                ending = self._findings[uuid].message
             printed = reply["logs"].get(uuid, "").rstrip() or "(printed nothing)"
             title = describe_device(self._access.connection.host, device)
             sections.append(f"== {title}\n{printed}\n[{ending}]\n")
@@ -171,11 +196,13 @@ class Load:
         evidence.text(f"{name}-kernel.log", reply["kernel_log"])
 
 
-def _counter_rows(part: str, before: Message, after: Message) -> list[dict[str, object]]:
-    def shown(value: float | None) -> object:
-        return "not readable" if value is None else value
+def _counter_rows(part: str, before: Message, after: Message | None) -> list[dict[str, object]]:
+    def shown(counters: Message | None, name: str) -> object:
+        if counters is None:
+            return "cut short"
+        return "not readable" if counters.get(name) is None else counters[name]
 
     return [
-        {"part": part, "counter": name, "before": shown(value), "after": shown(after.get(name))}
-        for name, value in before.items()
+        {"part": part, "counter": name, "before": shown(before, name), "after": shown(after, name)}
+        for name in before
     ]

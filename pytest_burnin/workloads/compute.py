@@ -28,7 +28,9 @@ def burn(
     """Load the device for `seconds` in each type."""
     results = {}
     for name in types:
+        report.progress(f"{name} starting")
         results[name] = _burn_type(name, torch.device(device), seed, report, seconds, window)
+        report.finished(name, results[name])
         torch.cuda.empty_cache()
     return results
 

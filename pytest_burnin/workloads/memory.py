@@ -200,4 +200,4 @@ class PatternTest:
             samples=samples,
         )
         self.bad_sweeps.append(sweep)
-        self._report.fault("memory.errors", describe_bad_sweep(sweep))
+        self._report.fault("memory.errors", describe_bad_sweep(sweep), sweep)

@@ -23,7 +23,12 @@ class Reporter:
             self._last_progress = now
             self._send({"event": "progress", "text": text})
 
-    def fault(self, signature: str, message: str) -> None:
+    def finished(self, stage: str, value: Any) -> None:
+        """Hand over one stage's result, so that a crash in a later stage does not take it along."""
+        self._last_progress = float("-inf")
+        self._send({"event": "finished", "stage": stage, "value": value})
+
+    def fault(self, signature: str, message: str, details: object = None) -> None:
         """Journal a hardware fault now, so that it stands even if the run is cut short."""
-        print(message, flush=True)
+        print(message if details is None else f"{message}\n{details}", flush=True)
         self._send({"event": "fault", "signature": signature, "message": message})

@@ -234,4 +234,6 @@ class VerifiedLoad:
         if self._wrong[way] <= _MISMATCHES_KEPT:
             mismatch = mismatch_of(found, way, self._type.name, self._seed, self._round)
             self._mismatches.append(mismatch)
-            self._report.fault(f"compute.{way}.{self._type.name}", describe_mismatch(mismatch))
+            self._report.fault(
+                f"compute.{way}.{self._type.name}", describe_mismatch(mismatch), mismatch
+            )

@@ -8,8 +8,8 @@ from pytest_burnin.targets.compute import Burn
 
 @pytest.fixture(scope="module")
 def burn(gpus: Gpus, burnin: Burnin, evidence: Evidence) -> Burn:
-    wanted = burnin.selected_keys("compute.*")
-    types = [name for name in burnin.profile.device.types or () if name in wanted]
+    has = burnin.profile.device.types or ()
+    types = [name for name in burnin.selected_keys("compute.*") if name in has]
     return Burn(gpus, types, burnin.durations, evidence)
 
 

@@ -96,7 +96,6 @@ class Machine:
             PYTHONPATH=os.pathsep.join([str(LAB), *filter(None, [os.environ.get("PYTHONPATH")])]),
             BURNIN_LOCK_DIR=str(path / "locks"),
             TMPDIR=str(path / "tmp"),
-            OMP_WAIT_POLICY="PASSIVE",  # several tests share the cores
             COLUMNS="200",
         )
         if not real:

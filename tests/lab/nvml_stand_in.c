@@ -28,7 +28,6 @@ static nvmlReturn_t open_gpu(int index, nvmlDevice_t *device) {
 }
 
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
-  while (setting("hang", 0)) sleep(1);
   return setting("init_error", OK);
 }
 const char *nvmlErrorString(nvmlReturn_t result) { return "stand-in error"; }
@@ -83,6 +82,7 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
   return OK;
 }
 nvmlReturn_t nvmlDeviceGetPcieReplayCounter(nvmlDevice_t device, unsigned *replays) {
+  while (setting("hangs", -1) == INDEX(device)) sleep(1);
   *replays = setting("replays", 0);
   return OK;
 }

@@ -58,8 +58,10 @@ def flip(patch, bit=0, nth=None, only_random=False):
     on_products(patch, damage, nth, only_random)
 
 
-def stuck_bit(patch, bit, value, everywhere=False):
+def stuck_bit(patch, bit, value, everywhere=False, only_in=None):
     def damage(product):
+        if only_in and product.dtype != getattr(torch, only_in):
+            return
         where = (...,) if everywhere else ELEMENT
         if value:
             as_integers(product)[where] |= mask(bit, product)
@@ -100,6 +102,10 @@ def lost_write(patch, nth):
 
 def crash(patch, nth=5):
     on_products(patch, lambda _: os.kill(os.getpid(), signal.SIGSEGV), nth)
+
+
+def crash_in(patch, dtype):
+    on_products(patch, lambda product: product.dtype == getattr(torch, dtype) and os.abort())
 
 
 def hang(patch, nth=5):
