@@ -1,0 +1,75 @@
+"""`burnin inspect`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from pytest_burnin.diagnosis.inspection import KINDS, Inspection, inspect
+from pytest_burnin.reports.text import printable
+
+NO_FAULT, FAULT, NOT_UNDERSTOOD = 0, 1, 4
+
+
+def inspect_files(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="FILE...", help="Plain or gzipped; - or none for standard input."),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object a line, for each file.")
+    ] = False,
+) -> None:
+    """Say what is wrong in a saved kernel log, or in the output of nvidia-smi -q -x, dcgmi diag,
+    nccl-tests, perftest, gpu-burn or ibstat.
+
+    Exits with 0 if no fault was found, 1 if one was, and 4 if a file was not understood.
+    """
+    if not files and sys.stdin.isatty():
+        typer.echo("Name a file, or pipe one in: dmesg | burnin inspect", err=True)
+        raise typer.Exit(NOT_UNDERSTOOD)
+    codes = set()
+    for name in files or ["-"]:
+        found = _inspect(name)
+        if as_json:
+            typer.echo(json.dumps({"file": name, **asdict(found)}))
+        else:
+            _show("standard input" if name == "-" else name, found)
+        codes.add(NOT_UNDERSTOOD if found.kind is None else FAULT if found.findings else NO_FAULT)
+    raise typer.Exit(FAULT if FAULT in codes else max(codes))
+
+
+def _inspect(name: str) -> Inspection:
+    try:
+        if name == "-":
+            found = inspect(sys.stdin.buffer)
+        else:
+            with open(name, "rb") as file:
+                found = inspect(file)
+    except OSError as error:
+        return Inspection(notes=[f"it cannot be read: {error.strerror}"])
+    if found.kind is None:
+        found.notes.append(f"it is none of these: {', '.join(KINDS)}")
+    return found
+
+
+def _show(name: str, found: Inspection) -> None:
+    def line(text: str, colour: str | None = None) -> None:
+        typer.secho(printable(text), fg=colour)
+
+    if found.kind is None:
+        line(f"{name}: NOT UNDERSTOOD", "yellow")
+    else:
+        facts = (f"{key} {json.dumps(value)}" for key, value in found.facts.items())
+        line(f"{name}: {found.kind}; {', '.join(facts)}")
+        if not found.findings:
+            line("  no fault found", "green")
+    for finding in found.findings:
+        colour = "red" if finding.severity == "fail" else "yellow"
+        line(f"  {finding.severity.upper()} {finding.signature}: {finding.message}", colour)
+    for note in found.notes:
+        line(f"  note: {note}")

@@ -1,0 +1,91 @@
+"""Blames parts for the events in a kernel log."""
+
+from __future__ import annotations
+
+from pytest_burnin.diagnosis import xids
+from pytest_burnin.diagnosis.outcome import Diagnosis
+from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
+from pytest_burnin.results.faults import Severity
+
+_FELL_OFF_THE_BUS = 79
+_SWITCH_LINK_DOWN = 20034
+
+# Kind of event: severity (None for a note), signature, part, meaning.
+_OTHER: dict[str, tuple[Severity | None, str, str, str]] = {
+    "gpu_lost": ("fail", "gpu.lost", "GPU", "fell off the bus; reseat it and reboot"),
+    "gpu_not_initialised": ("error", "gpu.not_initialised", "GPU", "the driver could not start it"),
+    "memory_uncorrected": ("fail", "host.memory_uncorrected", "host", "uncorrected memory error"),
+    "machine_check": ("fail", "host.machine_check", "host", "machine check"),
+    "pcie_uncorrected": ("fail", "pcie.uncorrected", "PCI device", "uncorrected PCIe error"),
+    "nic_overheated": ("fail", "nic.overheated", "NIC", "overheated; check its airflow"),
+    "nic_unhealthy": ("fail", "nic.unhealthy", "NIC", "its firmware stopped answering"),
+    "kernel_panic": ("error", "host.panic", "host", "the kernel panicked"),
+    "memory_corrected": (None, "", "host", "corrected memory errors"),
+    "pcie_corrected": (None, "", "PCI device", "corrected PCIe errors"),
+    "platform_corrected": (None, "", "host", "corrected hardware errors"),
+}
+
+
+def diagnose_kernel_log(log: KernelLog) -> Diagnosis:
+    diagnosis = Diagnosis()
+    events = log.events
+    has_a_cause = any(_is_a_cause(event) for event in events)
+    lost_with_xid = {e.address for e in events if (e.kind, e.code) == ("xid", _FELL_OFF_THE_BUS)}
+    a_gpu_is_lost = False
+    for event in events:
+        if event.kind == "gpu_lost" and event.address in lost_with_xid:
+            continue
+        if event.kind == "xid":
+            severity, signature, noun, meaning = _judge_xid(event, has_a_cause)
+        elif event.kind == "sxid":
+            severity, signature, noun, meaning = _judge_sxid(event, a_gpu_is_lost)
+        else:
+            severity, signature, noun, meaning = _OTHER[event.kind]
+        a_gpu_is_lost |= signature in ("gpu.lost", f"xid.{_FELL_OFF_THE_BUS}")
+
+        part = f"{noun} {event.address}" if event.address and noun != "host" else noun
+        if serial := log.serials.get(event.address or "none"):
+            part += f" (serial {serial})"
+        lines = f"{event.lines:,} lines, first" if event.lines > 1 else "logged"
+        message = f"{meaning} [{lines}: {event.first_line}]"
+        if severity:
+            diagnosis.add(severity, signature, message, part)
+        else:
+            diagnosis.notes.append(f"{part}: {message}")
+    if log.overflowed:
+        diagnosis.cut_short("the log has too many different events to list")
+    return diagnosis
+
+
+def _is_a_cause(event: KernelEvent) -> bool:
+    if event.kind != "xid":
+        return event.kind in ("sxid", "gpu_lost")
+    origin = xids.classify(event.code or 0).origin
+    return origin in ("hardware", "unclear") and not event.consequence
+
+
+def _judge_xid(event: KernelEvent, has_a_cause: bool) -> tuple[Severity | None, str, str, str]:
+    xid, signature = xids.classify(event.code or 0), f"xid.{event.code}"
+    meaning = f"Xid {event.code}, {xid.meaning}"
+    if xid.origin == "informational":
+        return None, signature, "GPU", meaning
+    if xid.origin == "consequence" or event.consequence:
+        if has_a_cause:
+            return None, signature, "GPU", f"{meaning}: a consequence of another event"
+        return (
+            "error",
+            signature,
+            "GPU",
+            f"{meaning}: a consequence, whose cause is not in this log",
+        )
+    failed = xid.origin == "hardware" or (event.code in xids.NVLINK_5 and event.fatal)
+    return "fail" if failed else "error", signature, "GPU", f"{meaning}. Next: {xid.action}"
+
+
+def _judge_sxid(event: KernelEvent, a_gpu_is_lost: bool) -> tuple[Severity | None, str, str, str]:
+    signature, meaning = f"sxid.{event.code}", f"SXid {event.code}"
+    if event.code == _SWITCH_LINK_DOWN and a_gpu_is_lost:
+        return None, signature, "NVSwitch", f"{meaning}: links went down after a GPU was lost"
+    if event.fatal:
+        return "fail", signature, "NVSwitch", f"{meaning}, fatal. Next: reboot, and test again"
+    return "error", signature, "NVSwitch", f"{meaning}, not marked fatal. Next: test again"

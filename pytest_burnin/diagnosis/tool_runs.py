@@ -1,0 +1,113 @@
+"""What went wrong in a run of DCGM, nccl-tests, perftest, gpu-burn or ibstat."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_burnin.diagnosis.outcome import Diagnosis
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.formats.dcgm import DcgmDiag, DcgmTest
+from pytest_burnin.formats.gpu_burn import GpuBurn
+from pytest_burnin.formats.ibstat import Ibstat
+from pytest_burnin.formats.nccl_tests import NcclTests
+from pytest_burnin.formats.parser import excerpt
+from pytest_burnin.formats.perftest import Perftest
+
+# DCGM's deployment tests check the set-up, apart from these.
+_HARDWARE_IN_DEPLOYMENT = re.compile(r"retire|remap|inforom|sram|xid|uncorrect", re.IGNORECASE)
+
+
+def diagnose_dcgm(run: DcgmDiag) -> Diagnosis:
+    diagnosis = Diagnosis()
+    for test in run.tests:
+        _diagnose_dcgm_test(test, diagnosis)
+    if run.could_not_run:
+        diagnosis.add("error", "dcgm.not_run", f"the diagnostic could not run: {run.could_not_run}")
+    elif not run.complete:
+        diagnosis.cut_short("the diagnostic's output is not whole")
+    elif not diagnosis.findings and not any("pass" in test.gpus for test in run.tests):
+        diagnosis.add("error", "dcgm.not_run", "the diagnostic ran no test")
+    return diagnosis
+
+
+def _diagnose_dcgm_test(test: DcgmTest, diagnosis: Diagnosis) -> None:
+    why = excerpt("; ".join(test.warnings))
+    signature = "dcgm." + re.sub(r"\W+", "_", test.name.lower())
+    for status, gpus in test.gpus.items():
+        parts = [f"GPU {gpu}" for gpu in sorted(gpus)] or [""]
+        if status in ("skip", "not run"):
+            diagnosis.notes.append(f"{test.name} was skipped {' '.join(parts)}".strip())
+        elif status != "pass":
+            set_up = test.category == "Deployment" and not _HARDWARE_IN_DEPLOYMENT.search(
+                test.name + why
+            )
+            message = f"DCGM's {test.name} test says {status}" + (f": {why}" if why else "")
+            for part in parts:
+                diagnosis.add(
+                    "fail" if status == "fail" and not set_up else "error", signature, message, part
+                )
+
+
+def diagnose_nccl_tests(run: NcclTests) -> Diagnosis:
+    diagnosis = Diagnosis()
+    if run.wrong or run.out_of_bounds:
+        wrong = counted(run.wrong or run.out_of_bounds, "wrong value")
+        diagnosis.add("fail", "nccl.wrong", f"{wrong}; which rank made them is not isolated")
+    elif run.died:
+        diagnosis.add("error", "nccl.died", f"the run died: {run.died}")
+    elif not run.complete or run.peak_busbw is None:
+        diagnosis.cut_short("the run's table or closing lines are missing")
+    elif run.wrong is None:
+        diagnosis.notes.append("the run did not count wrong values")
+    return diagnosis
+
+
+def diagnose_perftest(run: Perftest) -> Diagnosis:
+    diagnosis = Diagnosis()
+    if run.failure:
+        diagnosis.add("error", "perftest.failed", f"the run failed: {run.failure}")
+    elif not run.complete:
+        diagnosis.cut_short("the run's results or closing line are missing")
+    elif run.unknown_unit:
+        diagnosis.add("error", "perftest.unit", f"the unit {run.unknown_unit} is not understood")
+    elif run.peak_gigabits == 0:
+        diagnosis.add("error", "perftest.no_traffic", "the bandwidth was zero")
+    return diagnosis
+
+
+def diagnose_gpu_burn(run: GpuBurn) -> Diagnosis:
+    diagnosis = Diagnosis()
+    for gpu in sorted(run.wrong - run.died):
+        diagnosis.add("fail", "gpu_burn.wrong", "it computed wrong results", f"GPU {gpu}")
+    if run.died and len(run.died) >= run.gpus:
+        diagnosis.add("error", "gpu_burn.died", "it died on every GPU, which points to the set-up")
+    else:
+        for gpu in sorted(run.died):
+            diagnosis.add("fail", "gpu_burn.died", "it died under load", f"GPU {gpu}")
+    if not run.complete:
+        diagnosis.cut_short("the run's closing verdicts are missing")
+    else:
+        for gpu, speed in enumerate(run.last_gflops):
+            if not speed and gpu not in run.died:
+                diagnosis.add("error", "gpu_burn.idle", "it finished no work", f"GPU {gpu}")
+    return diagnosis
+
+
+def diagnose_ibstat(run: Ibstat) -> Diagnosis:
+    diagnosis = Diagnosis()
+    for adapter in run.adapters:
+        for name, port in adapter.ports.items():
+            state, physical = port.get("State", "Active"), port.get("Physical state", "unknown")
+            if state != "Active":
+                hint = (
+                    "is a subnet manager running?"
+                    if physical == "LinkUp"
+                    else "check its cable, unless it is meant to be unused"
+                )
+                message = f"it is {state}, physically {physical}; {hint}"
+                diagnosis.add("error", "port.not_active", message, f"{adapter.name} {name}")
+    if run.aborted:
+        diagnosis.add("error", "ibstat.aborted", f"ibstat stopped early: {run.aborted}")
+    elif not all(adapter.whole for adapter in run.adapters):
+        diagnosis.cut_short("an adapter's lines are cut short")
+    return diagnosis

@@ -1,0 +1,91 @@
+"""What each Xid means, whose fault it is, and what to do next.
+
+Meanings follow NVIDIA's Xid catalog. Acceptance is stricter than its advice for running fleets:
+a hardware event that a fleet would ignore still fails a new part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+Origin = Literal["hardware", "unclear", "consequence", "informational"]
+
+
+class Xid(NamedTuple):
+    meaning: str
+    origin: Origin
+    action: str
+
+
+_RERUN = "run again, and suspect the GPU if it stays with this one"
+_RESET = "reset the GPU and test again; return it if this recurs"
+_MEMORY = "reset the GPU, then read its row-remap and SRAM flags, which decide a return"
+_VENDOR = "send nvidia-bug-report.sh output to the vendor"
+_LINK = "reset the GPU, and check both ends of the link"
+NVLINK_5 = range(144, 151)  # the line itself says whether it is fatal
+
+_CATALOG: list[tuple[Iterable[int], Xid]] = [
+    ([13], Xid("engine exception, usually the application's", "unclear", _RERUN)),
+    ([31], Xid("page fault, usually the application's", "unclear", _RERUN)),
+    (
+        [11, 25, 32, 69, 80],
+        Xid("bad command stream, from the application or PCIe", "unclear", _RERUN),
+    ),
+    ([8], Xid("the GPU stopped processing", "unclear", _RERUN)),
+    ([43], Xid("an application's channel stopped", "unclear", _RERUN)),
+    ([137], Xid("NVLink privilege error, the application's", "unclear", _RERUN)),
+    ([37, 38, 44], Xid("firmware or context-switch fault in the driver", "unclear", _VENDOR)),
+    (
+        [39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136)],
+        Xid("copy engine error", "unclear", _RERUN),
+    ),
+    (
+        [68, 82, 83, 84, 86, 88, 89, *range(96, 106)],
+        Xid("video, JPEG or optical-flow engine error", "unclear", _RERUN),
+    ),
+    ([155], Xid("NVLink error raised by software", "unclear", _LINK)),
+    (NVLINK_5, Xid("NVLink 5 error", "unclear", _LINK)),
+    ([46], Xid("the GPU stalled", "hardware", _RESET)),
+    ([62], Xid("a microcontroller halted", "hardware", _RESET)),
+    ([109], Xid("context-switch timeout", "hardware", _RESET)),
+    ([158], Xid("fatal timeout", "hardware", _RESET)),
+    ([48], Xid("uncorrectable ECC error", "hardware", _MEMORY)),
+    ([171], Xid("uncorrectable DRAM error", "hardware", _MEMORY)),
+    ([172], Xid("uncorrectable SRAM error", "hardware", _MEMORY)),
+    ([63], Xid("a memory row was marked for remapping", "hardware", _MEMORY)),
+    ([64], Xid("a row remap failed", "hardware", "run NVIDIA's field diagnostic for a return")),
+    ([92], Xid("high rate of corrected memory errors", "hardware", _VENDOR)),
+    ([94], Xid("contained memory error", "hardware", _MEMORY)),
+    ([95], Xid("uncontained memory error", "hardware", _MEMORY)),
+    ([140], Xid("unrecovered ECC error", "hardware", _MEMORY)),
+    ([54], Xid("auxiliary power is missing", "hardware", "check its power cables")),
+    ([74], Xid("NVLink error, possibly at the far end", "hardware", _LINK)),
+    ([136], Xid("link training failed", "hardware", _LINK)),
+    (
+        [79],
+        Xid(
+            "the GPU fell off the bus", "hardware", "reseat it and reboot; return it if this recurs"
+        ),
+    ),
+    ([110], Xid("security fault", "hardware", _RESET)),
+    ([143], Xid("initialisation error", "hardware", _RESET)),
+    ([119, 120], Xid("GSP timeout or error", "hardware", f"check the driver version, {_RESET}")),
+    ([121, 173], Xid("chip-to-chip link error", "hardware", _VENDOR)),
+    ([156, 160], Xid("a faulty unit was retired", "hardware", _RESET)),
+    ([157, 161], Xid("a faulty unit could not be retired", "hardware", _VENDOR)),
+    ([167, 176], Xid("PCIe fault", "hardware", _VENDOR)),
+    ([168, 175], Xid("memory subsystem fault", "hardware", _VENDOR)),
+    ([169], Xid("the security processor halted", "hardware", _VENDOR)),
+    ([45], Xid("clean-up after a kill or another error", "consequence", "look for the cause")),
+    ([154], Xid("the recovery action changed", "consequence", "do what the line names")),
+    ([93], Xid("InfoROM wear", "informational", "none")),
+    ([106, 107], Xid("test message", "informational", "none")),
+    (range(162, 166), Xid("power smoothing changed state", "informational", "none")),
+]
+_BY_CODE = {code: xid for codes, xid in _CATALOG for code in codes}
+_UNKNOWN = Xid("a code that this version does not know", "unclear", "see NVIDIA's Xid catalog")
+
+
+def classify(code: int) -> Xid:
+    return _BY_CODE.get(code, _UNKNOWN)

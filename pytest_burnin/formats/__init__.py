@@ -1,0 +1,1 @@
+"""Pure parsers: the output of other tools, as facts."""

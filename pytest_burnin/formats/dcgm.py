@@ -1,0 +1,135 @@
+"""`dcgmi diag`, as a table or as JSON, from DCGM 2 to 4."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_burnin.formats.parser import MOST_DOCUMENT_CHARACTERS, MOST_KEPT, Parser, excerpt
+
+_JSON_START = re.compile(r'"DCGM (GPU )?Diagnostic"\s{0,9}:')
+_RUNTIME_ERROR = re.compile(r'"runtime_error"\s{0,9}:\s{0,9}"([^"]{1,300})')
+_COULD_NOT_RUN = re.compile(
+    r"Error: (Unable to (complete|run) diagnostic|unable to establish a connection|Diagnostic c)"
+)
+_ROW = re.compile(r"\|([^|]{1,80})\|([^|]{1,400})\|")
+_CATEGORY = re.compile(r"-{3}  (\w[\w ]{0,30}?)  -{3}")
+_BORDER = re.compile(r"\+-{20,80}\+-{20}")
+_STATUS = re.compile(r"(?:GPU ?(\d{1,4}): ?)?(Pass|Fail|Warn|Skip|Not Run)(?:$| - (.*))", re.ASCII)
+
+
+@dataclass
+class DcgmTest:
+    name: str
+    category: str
+    gpus: dict[str, set[int]] = field(default_factory=dict)  # by status; empty if none is named
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, status: str, named: object) -> None:
+        numbers = re.findall(r"\d{1,4}", str(named), re.ASCII)
+        self.gpus.setdefault(status.lower(), set()).update(map(int, numbers))
+
+
+def _objects(parent: Any, key: str) -> Iterator[dict[str, Any]]:
+    found = parent.get(key) if isinstance(parent, dict) else None
+    return (
+        each for each in (found if isinstance(found, list) else [found]) if isinstance(each, dict)
+    )
+
+
+def _json_tests(diagnostic: Any) -> Iterator[DcgmTest]:
+    for category in _objects(diagnostic, "test_categories"):
+        for entry in _objects(category, "tests"):
+            test = DcgmTest(str(entry.get("name")), str(category.get("category")))
+            for result in (*_objects(entry, "results"), *_objects(entry, "test_summary")):
+                named = result.get("gpu_ids", result.get("gpu_id", ""))
+                if result.get("entity_group") == "GPU":
+                    named = result.get("entity_id", "")
+                test.add(str(result.get("status")), named)
+                warnings = result.get("warnings") or []
+                for each in warnings if isinstance(warnings, list) else [warnings]:
+                    test.warnings.append(
+                        str(each.get("warning") if isinstance(each, dict) else each)
+                    )
+            yield test
+
+
+class DcgmDiag(Parser):
+    kind = "dcgm-diag"
+    cues = ("Diagnostic", "diagnostic", "| Pass", "| Fail", "establish a connection")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tests: list[DcgmTest] = []
+        self.could_not_run: str | None = None
+        self.complete = False
+        self._json: list[str] = []
+        self._json_size = 0
+        self._category = ""
+        self._in_warning = False
+        self._has_header = False
+
+    def feed(self, line: str) -> None:
+        if match := _RUNTIME_ERROR.search(line):
+            self.could_not_run = excerpt(match[1])
+        elif _COULD_NOT_RUN.search(line):
+            self.recognised, self.could_not_run = True, excerpt(line)
+        if self._json or _JSON_START.search(line):
+            self.recognised = True
+            self._json_size += len(line) + 1
+            if self._json_size <= MOST_DOCUMENT_CHARACTERS:
+                self._json.append(line)
+        elif "Successfully ran diagnostic" in line:
+            self.recognised, self.complete = True, False
+        elif match := _CATEGORY.search(line):
+            self._category, self.complete = match[1], False
+        elif _BORDER.search(line):
+            self.complete = self._has_header and bool(self.tests)
+        elif match := _ROW.search(line):
+            self._table_row(match[1].strip(), match[2])
+
+    def _table_row(self, name: str, cell: str) -> None:
+        self.complete = False
+        if (name, cell.strip()) == ("Diagnostic", "Result"):
+            self.recognised = self._has_header = True
+        elif len(self.tests) >= MOST_KEPT:
+            self._has_header = False
+        elif status := _STATUS.match(cell.strip()):
+            self.recognised |= bool(self._category or status[3])
+            if name or not self.tests:
+                self.tests.append(DcgmTest(name, self._category))
+            self.tests[-1].add(status[2], status[1] or status[3] or "")
+            self._in_warning = False
+        elif self.tests:
+            # The table wraps in mid-word, with one space of padding on each side.
+            text, warnings = cell[1:-2] if len(cell) == 48 else cell, self.tests[-1].warnings
+            if name:
+                self._in_warning = name.startswith(("Warning", "Error")) and len(warnings) < 100
+                warnings += [text] if self._in_warning else []
+            elif self._in_warning:
+                warnings[-1] = (warnings[-1] + text)[:2000]
+
+    def close(self) -> None:
+        if not self._json:
+            return
+        document = "\n".join(self._json)
+        self.complete = self._json_size <= MOST_DOCUMENT_CHARACTERS
+        for piece in _JSON_START.split(document)[2::2][:MOST_KEPT]:  # one for each iteration
+            try:
+                self.tests += _json_tests(
+                    json.JSONDecoder(strict=False).raw_decode(piece.strip())[0]
+                )
+            except (ValueError, RecursionError):
+                self.complete = False
+                if re.search(r'"status"\s{0,9}:\s{0,9}"fail"', piece, re.IGNORECASE):
+                    self.tests.append(DcgmTest("a test", "", {"fail": set()}))
+
+    def facts(self) -> dict[str, Any]:
+        failed = [test.gpus["fail"] for test in self.tests if "fail" in test.gpus]
+        return {
+            "failed": bool(failed or self.could_not_run),
+            "failed_gpus": sorted(set().union(*failed)),
+        }

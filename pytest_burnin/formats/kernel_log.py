@@ -1,0 +1,133 @@
+"""Hardware events in a kernel log: dmesg in any of its forms, the journal, syslog or /dev/kmsg."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_burnin.formats.parser import MOST_KEPT, Parser, excerpt
+
+_KERNEL_LINE = re.compile(
+    r"\[ {0,9}\+?\d{1,10}\.\d{6}( <[ \d.]{1,16}>)?\] "  # dmesg, also with -d or -e
+    r"|\[\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}\] (?!\[\w{0,20}:?(error|notice|warn))"  # -T
+    r"|^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{6}[-+]"  # --time-format iso
+    r"|^\d{1,4},\d{1,20},\d{1,20},[-c+][;,]"  # /dev/kmsg
+    r'| kernel: |^kern  :|"_TRANSPORT" ?: ?"kernel"|NVRM: |Linux version \d'
+)
+_ADDRESS = r"(?P<address>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
+_XID = re.compile(
+    rf"\b(?P<kind>S?Xid) \((PCI:)?{_ADDRESS}[^)]{{0,40}}\): {{0,3}}(?P<code>\d{{1,6}})\b", re.ASCII
+)
+_PCI_FUNCTION = re.compile(rf"{_ADDRESS}\.\d")
+_SERIAL = re.compile(r"NVRM: GPU Board Serial Number: (\w{1,40})")
+_GPU_AT = re.compile(rf"NVRM: (GPU at (PCI:)?|The NVIDIA GPU ){_ADDRESS}")
+# The first that matches names the event.
+_OTHER_EVENTS = {
+    kind: re.compile(pattern)
+    for kind, pattern in {
+        "gpu_lost": r"fallen off the bus",
+        "gpu_not_initialised": r"RmInitAdapter failed",
+        "memory_uncorrected": r"Uncorrected hardware memory error|EDAC .{0,80}?\bUE\b",
+        "memory_corrected": r"EDAC .{0,80}?\bCE\b",
+        "pcie_uncorrected": r"PCIe Bus Error: severity=Uncorrect",
+        "pcie_corrected": r"PCIe Bus Error: severity=Correct",
+        "machine_check": r"mce: \[Hardware Error\]|Hardware Error\]: event severity: (fatal|recov)",
+        "platform_corrected": r"Hardware Error\]: event severity: corrected",
+        "nic_overheated": r"mlx\d_core .{0,80}?High temperature",
+        "nic_unhealthy": r"mlx\d_core .{0,80}?health compromised",
+        "kernel_panic": r"Kernel panic - not syncing",
+    }.items()
+}
+
+
+@dataclass
+class KernelEvent:
+    """All the lines of one kind, code and device."""
+
+    kind: str  # "xid", "sxid", or a key of `_OTHER_EVENTS`
+    code: int | None
+    address: str | None  # domain:bus:device, as sysfs writes them
+    first_line: str
+    lines: int = 0
+    fatal: bool = False  # the driver's own word
+    consequence: bool = True  # every line says that an earlier Xid caused it
+
+
+def _normal(address: str) -> str:
+    domain, _, rest = address.lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"
+
+
+class KernelLog(Parser):
+    kind = "kernel-log"
+    cues = (
+        "NVRM",
+        "Xid (",
+        "fallen off",
+        "Hardware Error",
+        "Uncorrected hardware",
+        "EDAC ",
+        "PCIe Bus Error",
+        "High temperature",
+        "health compromised",
+        "Kernel panic",
+    )
+    _CUE = re.compile("|".join(map(re.escape, cues)))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.serials: dict[str, str] = {}  # by address
+        self.overflowed = False
+        self._events: dict[tuple[object, ...], KernelEvent] = {}
+        self._gpu_spoken_of: str | None = None  # the driver writes some events over several lines
+
+    @property
+    def events(self) -> list[KernelEvent]:
+        """In the order in which they first appear."""
+        return list(self._events.values())
+
+    def wants(self, block: str) -> bool:
+        return not self.recognised or any(cue in block for cue in self.cues)
+
+    def feed(self, line: str) -> None:
+        if not self.recognised and _KERNEL_LINE.search(line):
+            self.recognised = True
+        if not self._CUE.search(line):
+            return
+        if match := _GPU_AT.search(line):
+            self._gpu_spoken_of = _normal(match["address"])
+        elif (match := _SERIAL.search(line)) and len(self.serials) < MOST_KEPT:
+            self.serials[self._gpu_spoken_of or ""] = match[1]
+
+        xids = list(_XID.finditer(line))
+        for match in xids:
+            text = line[match.start() : match.start() + 1000]
+            self._add(match["kind"].lower(), int(match["code"]), match["address"], text)
+        if xids:
+            return
+        if kind := next((k for k, pattern in _OTHER_EVENTS.items() if pattern.search(line)), None):
+            address = self._gpu_spoken_of if kind == "gpu_lost" else None
+            if match := _PCI_FUNCTION.search(line):
+                address = match["address"]
+            self._add(kind, None, address, line)
+
+    def _add(self, kind: str, code: int | None, address: str | None, line: str) -> None:
+        self.recognised = True
+        address = address and _normal(address)
+        key = (kind, code, address)
+        if key not in self._events:
+            if len(self._events) >= MOST_KEPT:
+                self.overflowed = True
+                return
+            self._events[key] = KernelEvent(kind, code, address, excerpt(line))
+        event = self._events[key]
+        event.lines += 1
+        event.fatal |= " Fatal" in line  # the others are "Non-fatal" and "Nonfatal"
+        event.consequence &= "caused by previous Xid" in line
+
+    def facts(self) -> dict[str, Any]:
+        def codes(kind: str) -> list[int]:
+            return sorted({event.code or 0 for event in self.events if event.kind == kind})
+
+        return {"xids": codes("xid"), "sxids": codes("sxid")}

@@ -1,0 +1,61 @@
+"""Saved output as clean text, in blocks of bounded size, however it was saved."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from typing import BinaryIO
+
+_BLOCK_CHARACTERS = 2**20
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_MPI_TAG = re.compile(r"\[\d{1,10},\d{1,10}\]<std(out|err)>:")
+
+
+class _Replayed(io.RawIOBase):
+    """A stream with its first bytes put back, since a pipe cannot seek."""
+
+    def __init__(self, stream: BinaryIO | gzip.GzipFile) -> None:
+        # gzip's `read` drops what it has decompressed when it meets damage; `read1` does not.
+        self._read_some = getattr(stream, "read1", stream.read)
+        self.first_bytes = self._unread = stream.read(4)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data, self._unread = self._unread or self._read_some(len(buffer)), b""
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def blocks(stream: BinaryIO) -> Iterator[str]:
+    """Whole lines, unless one is longer than a block. A carriage return ends a line too.
+
+    A gzip file that is damaged or cut short raises, after yielding all that could be read.
+    """
+    source = _Replayed(stream)
+    if source.first_bytes.startswith(b"\x1f\x8b"):
+        source = _Replayed(gzip.GzipFile(fileobj=io.BufferedReader(source)))
+    wide = source.first_bytes.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")("replace"), translate=True
+    )
+    pending = ""
+    try:
+        while chunk := source.read(io.DEFAULT_BUFFER_SIZE):
+            pending += decoder.decode(chunk)
+            if len(pending) >= _BLOCK_CHARACTERS:
+                end = pending.rfind("\n") + 1 or len(pending)
+                block, pending = pending[:end], pending[end:]
+                yield _clean(block)
+    except Exception:
+        yield _clean(pending)
+        raise
+    yield _clean(pending + decoder.decode(b"", final=True))
+
+
+def _clean(block: str) -> str:
+    return _MPI_TAG.sub("", _ESCAPE.sub("", block)).replace("\N{NO-BREAK SPACE}", " ")
