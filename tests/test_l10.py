@@ -138,6 +138,13 @@ def test_a_crash_keeps_the_finished_types_and_its_repro_crashes_too(machine):
     assert (again.code, "FAIL load.crashed" in again.text) == (1, True)
 
 
+def test_a_workload_that_dies_after_its_last_type_is_no_pass(machine):
+    machine.profile()
+    machine.plant("killed_after_the_last_type")
+    run = machine.run(*FP32)
+    assert (run.verdict, run.signatures("errors")) == ("error", {"load.killed"})
+
+
 def test_when_every_device_crashes_alike_none_is_condemned(machine):
     machine.profile(count=2)
     machine.plant("crash")

@@ -87,6 +87,11 @@ CHECKS = """
 
     @gate_it
     def test_pass_at_the_limit(gate): gate.check(5)
+    @pytest.mark.gate("drive.speed", below_peers="7%", unit="GB/s")
+    def test_pass_reads_are_not_peers_of_writes(gate):
+        for drive in ("nvme0", "nvme1"):
+            gate.check({drive: 7}, what="read")
+            gate.check({drive: 4}, what="write")
     def test_pass_text_stays_text(server):
         assert server.run("echo", "$(id); `id`").stdout == "$(id); `id`\\n"
         assert server.run("false", check=False).returncode == 1
@@ -134,7 +139,7 @@ def test_every_cause_reads_alike_in_the_terminal_junit_allure_and_the_summary(ma
             elements,
             status,
         ), name
-    assert "10 failed, 2 passed" in run.text
+    assert "10 failed, 3 passed" in run.text
     assert "19 errors" in run.text
     assert "\x1b" not in run.text
     assert f"{HOST}: 4.9 GB/s read, gate is at least 5" in run.text

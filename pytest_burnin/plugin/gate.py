@@ -160,8 +160,10 @@ class Gate:
 
 def _peers(value: _Value, among: list[_Value]) -> list[float]:
     model = getattr(value.part, "model", None)
-    return [
-        other.number
+    by_part = {
+        other.part: other.number
         for other in among
-        if other.part != value.part and getattr(other.part, "model", None) == model
-    ]
+        if other.part != value.part
+        and (other.what, getattr(other.part, "model", None)) == (value.what, model)
+    }
+    return list(by_part.values())

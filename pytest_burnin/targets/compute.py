@@ -136,8 +136,10 @@ class TypeBurn:
         return describe_mismatch(mismatch)
 
 
-def _of_type(results: PerGpu[dict[str, Any]], name: str) -> PerGpu[dict[str, Any]]:
-    """A GPU that died keeps the results of the types that it finished."""
+def _of_type(results: PerGpu[dict[str, Any]], name: str, last: bool) -> PerGpu[dict[str, Any]]:
+    """A GPU that died keeps the types that it finished. The last type always bears the fault."""
+    if last:
+        return results.map(lambda result: result[name])
     return PerGpu(
         (gpu, result.finished.get(name, result) if isinstance(result, Fault) else result[name])
         for gpu, result in results.items()
@@ -163,7 +165,7 @@ class Burn:
             window=durations.speed_window,
         )
         for name in types:
-            self._types[name] = TypeBurn(name, _of_type(results, name), evidence)
+            self._types[name] = TypeBurn(name, _of_type(results, name, name == types[-1]), evidence)
         if rows := [row for burn in self._types.values() for row in burn.speed_rows()]:
             evidence.table("burn-speed", rows)
 

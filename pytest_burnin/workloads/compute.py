@@ -30,8 +30,8 @@ def burn(
     for name in types:
         report.progress(f"{name} starting")
         results[name] = _burn_type(name, torch.device(device), seed, report, seconds, window)
-        report.finished(name, results[name])
         torch.cuda.empty_cache()
+        report.finished(name, results[name])
     return results
 
 

@@ -108,6 +108,13 @@ def crash_in(patch, dtype):
     on_products(patch, lambda product: product.dtype == getattr(torch, dtype) and os.abort())
 
 
+def killed_after_the_last_type(patch):
+    from pytest_burnin.workloads.reporter import Reporter
+
+    finished = Reporter.finished
+    patch(Reporter, "finished", lambda *args: (finished(*args), os.kill(os.getpid(), 9)))
+
+
 def hang(patch, nth=5):
     on_products(patch, lambda _: time.sleep(600), nth)
 
