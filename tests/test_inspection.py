@@ -57,8 +57,11 @@ def test_healthy_output_has_no_findings_however_it_was_saved(name, saved_as):
     assert found.facts == read(HEALTHY[name]).facts
 
 
-@pytest.mark.parametrize("prefix", ["[1,0]<stdout>:", " 3: ", "gpu017: ", "2026-01-02T03:04:05Z "])
-@pytest.mark.parametrize("name", [name for name in HEALTHY if "json" not in name])
+@pytest.mark.parametrize(
+    "prefix",
+    ["[1,0]<stdout>:", " 3: ", "gpu017: ", "gpu017 | ", "gpu1 0 ", "2026-01-02T03:04:05Z "],
+)
+@pytest.mark.parametrize("name", HEALTHY)
 def test_a_rank_or_host_before_each_line_changes_nothing(name, prefix):
     prefixed = "".join(prefix + line for line in HEALTHY[name].splitlines(keepends=True))
     assert read(prefixed) == read(HEALTHY[name])
@@ -143,6 +146,27 @@ def test_every_form_of_kernel_log(prefix):
             [("error", "sxid.12028", "NVSwitch 0000:05:00")],
         ),
         (["EDAC MC0: 1 UE memory read error"], [("fail", "host.memory_uncorrected", "host")]),
+        (
+            ["mce: [Hardware Error]: Machine check events logged"],
+            [("error", "host.hardware_error", "host")],
+        ),
+        (
+            ["mce: [Hardware Error]: CPU 1: Machine Check: 0 Bank 7: be00000000800400"],
+            [("fail", "host.machine_check", "host")],
+        ),
+        (
+            ["mce: [Hardware Error]: CPU 1: Machine Check: 0 Bank 7: 8c00004000010090"],
+            [("error", "host.hardware_error", "host")],
+        ),
+        (["NVRM: Xid (PCI:0000:9b:00>"], [("error", "output.incomplete", "GPU")]),
+        (
+            ["dmesg: read kernel buffer failed: Operation not permitted"],
+            [("error", "output.incomplete", "host")],
+        ),
+        (
+            ["NVRM: Xid (PCI:0018:01:00): 154, Node Reboot Required", XID.format(31)],
+            [("error", "xid.154", "GPU 0018:01:00"), ("error", "xid.31", "GPU 0000:9b:00")],
+        ),
         (["EDAC MC0: 1 CE memory read error"], []),
         (
             ["pcieport 0000:00:03.0: PCIe Bus Error: severity=Uncorrected (Fatal)"],
@@ -253,9 +277,54 @@ def test_nccl_columns_are_read_by_their_header():
     assert read(text).facts == {"peak_busbw_gb_per_s": 61.2, "wrong": None, "complete": True}
 
 
-def test_a_run_that_died_is_not_hidden_by_a_later_good_one():
-    died = sample.NCCL_TESTS.rpartition("# Out")[0]
-    assert findings(died + sample.NCCL_TESTS) == [("error", "output.incomplete")]
+@pytest.mark.parametrize(
+    ("name", "lines_kept"),
+    [
+        ("nccl-tests", 4),
+        ("perftest", 1),
+        ("perftest", 2),
+        ("gpu-burn", 2),
+        ("dcgm-diag table", 7),
+        ("dcgm-diag json", 3),
+    ],
+)
+def test_a_run_that_died_is_not_hidden_by_a_good_one(name, lines_kept):
+    whole = HEALTHY[name]
+    died = "".join(whole.splitlines(keepends=True)[:lines_kept])
+    assert findings(died + whole) == findings(whole + died) == [("error", "output.incomplete")]
+    assert findings(whole + whole) == []
+
+
+def test_all_the_healthy_outputs_and_some_noise_in_one_file():
+    noise = "State: running\nACPI: Unable to map lapic\npeak busbw 480, total time 35\n| a | b |\n"
+    assert findings(noise.join([*HEALTHY.values(), ""])) == []
+
+
+def test_a_failing_dcgm_table_is_read_after_passing_json():
+    table = sample.DCGM_TABLE.replace("GPU1: Pass", "GPU1: Fail")
+    assert findings(sample.DCGM_JSON + table) == [("fail", "dcgm.memory", "GPU 1")]
+
+
+def test_dcgm_json_that_lacks_its_start_is_not_hidden_by_a_clean_kernel_log():
+    fragment = '"status" : "Fail"}], "test_summary" : {}\n'
+    assert findings(fragment + sample.KERNEL_LOG) == [("error", "output.incomplete")]
+
+
+def test_a_gpu_that_hangs_under_gpu_burn_is_not_ok():
+    line = "{0}0.0%  proc'd: {0}00 (500 Gflop/s) - 81 (510 Gflop/s)   errors: 0 - 0\n"
+    text = "".join(map(line.format, range(1, 11))) + "Tested 2 GPUs:\nGPU 0: OK\nGPU 1: OK"
+    assert findings(text) == [("error", "gpu_burn.stalled", "GPU 1")]
+
+
+def test_ibstat_of_two_hosts_interleaved_or_begun_midway():
+    lines = sample.IBSTAT.splitlines(keepends=True)
+    assert findings("".join(f"a: {line}b: {line}" for line in lines)) == []
+    assert findings("".join(lines[3:] + lines)) == [("error", "output.incomplete")]
+
+
+@pytest.mark.parametrize("text", ["[1703500000.123456] UCX ERROR x", "host: a kernel: 5.15.0"])
+def test_other_logs_are_not_taken_for_a_clean_kernel_log(text):
+    assert read(text).kind is None
 
 
 @pytest.mark.parametrize(

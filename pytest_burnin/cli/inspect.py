@@ -24,8 +24,9 @@ def inspect_files(
         bool, typer.Option("--json", help="Print one JSON object a line, for each file.")
     ] = False,
 ) -> None:
-    """Say what is wrong in a saved kernel log, or in the output of nvidia-smi -q -x, dcgmi diag,
-    nccl-tests, perftest, gpu-burn or ibstat.
+    """Say what is wrong in a saved kernel log, or in another tool's output.
+
+    Reads nvidia-smi -q -x, dcgmi diag, nccl-tests, perftest, gpu-burn and ibstat.
 
     Exits with 0 if no fault was found, 1 if one was, and 4 if a file was not understood.
     """
@@ -39,7 +40,7 @@ def inspect_files(
             typer.echo(json.dumps({"file": name, **asdict(found)}))
         else:
             _show("standard input" if name == "-" else name, found)
-        codes.add(NOT_UNDERSTOOD if found.kind is None else FAULT if found.findings else NO_FAULT)
+        codes.add(FAULT if found.findings else NO_FAULT if found.kind else NOT_UNDERSTOOD)
     raise typer.Exit(FAULT if FAULT in codes else max(codes))
 
 

@@ -17,6 +17,7 @@ _FLAGS = {
     "channel_repair_pending": ("repair.pending", f"a channel repair is pending; {_RESET}"),
     "tpc_repair_pending": ("repair.pending", f"a TPC repair is pending; {_RESET}"),
     "pending_retirement": ("remap.pending", f"a page retirement is pending; {_RESET}"),
+    "reset_required": ("gpu.reset_required", f"the driver asks for a reset; {_RESET}"),
     "pending_blacklist": ("remap.pending", f"a page retirement is pending; {_RESET}"),
 }
 # The power cap is normal under load, so it is not here.
@@ -34,8 +35,8 @@ _SLOWDOWNS: dict[str, tuple[Severity, str, str]] = {
 
 def diagnose_nvidia_smi(smi: NvidiaSmi) -> Diagnosis:
     diagnosis = Diagnosis()
-    for line in smi.no_handle:
-        diagnosis.add("fail", "gpu.lost", line)
+    for line in smi.complaints:
+        diagnosis.add("fail", "gpu.inforom" if "infoROM" in line else "gpu.lost", line)
     for gpu in smi.gpus:
         _diagnose_gpu(gpu, diagnosis)
     listed = len({gpu.address for gpu in smi.gpus})
@@ -69,6 +70,11 @@ def _diagnose_gpu(gpu: SmiGpu, diagnosis: Diagnosis) -> None:
     elif gpu.uncorrected_lifetime:
         errors = counted(gpu.uncorrected_lifetime, "uncorrected ECC error")
         add("error", "ecc.lifetime", f"{errors} in its past, which a new part should not have")
+    elif gpu.remapped_for_uncorrected:
+        rows = counted(gpu.remapped_for_uncorrected, "row")
+        add("error", "ecc.lifetime", f"{rows} remapped after uncorrected errors in its past")
+    if gpu.fabric_unhealthy:
+        add("error", "fabric.unhealthy", "its NVLink fabric is unhealthy; the part is not isolated")
     for flag in gpu.flags:
         add("fail", *_FLAGS[flag])
     for slowdown in gpu.slowdowns:

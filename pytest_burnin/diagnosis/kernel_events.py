@@ -15,27 +15,33 @@ _OTHER: dict[str, tuple[Severity | None, str, str, str]] = {
     "gpu_lost": ("fail", "gpu.lost", "GPU", "fell off the bus; reseat it and reboot"),
     "gpu_not_initialised": ("error", "gpu.not_initialised", "GPU", "the driver could not start it"),
     "memory_uncorrected": ("fail", "host.memory_uncorrected", "host", "uncorrected memory error"),
-    "machine_check": ("fail", "host.machine_check", "host", "machine check"),
+    "machine_check": ("fail", "host.machine_check", "host", "uncorrected machine check"),
+    "hardware_error": ("error", "host.hardware_error", "host", "a hardware error, maybe corrected"),
+    "drive_lost": ("fail", "drive.lost", "drive", "its controller stopped answering"),
+    "xid_cut_short": ("error", "output.incomplete", "GPU", "an Xid whose code is cut off"),
+    "log_unreadable": ("error", "output.incomplete", "host", "the kernel log could not be read"),
     "pcie_uncorrected": ("fail", "pcie.uncorrected", "PCI device", "uncorrected PCIe error"),
     "nic_overheated": ("fail", "nic.overheated", "NIC", "overheated; check its airflow"),
     "nic_unhealthy": ("fail", "nic.unhealthy", "NIC", "its firmware stopped answering"),
-    "kernel_panic": ("error", "host.panic", "host", "the kernel panicked"),
+    "kernel_panic": ("error", "host.panic", "host", "the kernel panicked or locked up"),
     "memory_corrected": (None, "", "host", "corrected memory errors"),
     "pcie_corrected": (None, "", "PCI device", "corrected PCIe errors"),
-    "platform_corrected": (None, "", "host", "corrected hardware errors"),
 }
 
 
 def diagnose_kernel_log(log: KernelLog) -> Diagnosis:
     diagnosis = Diagnosis()
     events = log.events
-    has_a_cause = any(_is_a_cause(event) for event in events)
+    # A hardware fault has consequences on other GPUs too; an application's only on its own.
+    hardware_cause = any(_origin_as_a_cause(event) == "hardware" for event in events)
+    with_own_cause = {event.address for event in events if _origin_as_a_cause(event)}
     lost_with_xid = {e.address for e in events if (e.kind, e.code) == ("xid", _FELL_OFF_THE_BUS)}
     a_gpu_is_lost = False
     for event in events:
         if event.kind == "gpu_lost" and event.address in lost_with_xid:
             continue
         if event.kind == "xid":
+            has_a_cause = hardware_cause or event.address in with_own_cause
             severity, signature, noun, meaning = _judge_xid(event, has_a_cause)
         elif event.kind == "sxid":
             severity, signature, noun, meaning = _judge_sxid(event, a_gpu_is_lost)
@@ -57,11 +63,11 @@ def diagnose_kernel_log(log: KernelLog) -> Diagnosis:
     return diagnosis
 
 
-def _is_a_cause(event: KernelEvent) -> bool:
+def _origin_as_a_cause(event: KernelEvent) -> str | None:
     if event.kind != "xid":
-        return event.kind in ("sxid", "gpu_lost")
-    origin = xids.classify(event.code or 0).origin
-    return origin in ("hardware", "unclear") and not event.consequence
+        return "hardware" if event.kind in ("sxid", "gpu_lost") else None
+    origin = "hardware" if event.fatal else xids.classify(event.code or 0).origin
+    return origin if origin in ("hardware", "unclear") and not event.consequence else None
 
 
 def _judge_xid(event: KernelEvent, has_a_cause: bool) -> tuple[Severity | None, str, str, str]:

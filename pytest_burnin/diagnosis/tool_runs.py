@@ -31,21 +31,22 @@ def diagnose_dcgm(run: DcgmDiag) -> Diagnosis:
 
 
 def _diagnose_dcgm_test(test: DcgmTest, diagnosis: Diagnosis) -> None:
-    why = excerpt("; ".join(test.warnings))
     signature = "dcgm." + re.sub(r"\W+", "_", test.name.lower())
-    for status, gpus in test.gpus.items():
-        parts = [f"GPU {gpu}" for gpu in sorted(gpus)] or [""]
-        if status in ("skip", "not run"):
-            diagnosis.notes.append(f"{test.name} was skipped {' '.join(parts)}".strip())
-        elif status != "pass":
-            set_up = test.category == "Deployment" and not _HARDWARE_IN_DEPLOYMENT.search(
-                test.name + why
-            )
+    for status, named in test.gpus.items():
+        gpus: list[int | None] = [*sorted(named)] or [None]
+        for gpu in gpus if status != "pass" else ():
+            part = "" if gpu is None else f"GPU {gpu}"
+            if status in ("skip", "not run"):
+                diagnosis.notes.append(f"{test.name} was skipped {part}".strip())
+                continue
+            why = excerpt("; ".join(test.warnings_about(gpu)))
+            # A test of unknown category might be a set-up test too.
+            set_up = test.category.strip().lower() in ("deployment", "")
+            hardware = not set_up or _HARDWARE_IN_DEPLOYMENT.search(test.name + why)
             message = f"DCGM's {test.name} test says {status}" + (f": {why}" if why else "")
-            for part in parts:
-                diagnosis.add(
-                    "fail" if status == "fail" and not set_up else "error", signature, message, part
-                )
+            diagnosis.add(
+                "fail" if status == "fail" and hardware else "error", signature, message, part
+            )
 
 
 def diagnose_nccl_tests(run: NcclTests) -> Diagnosis:
@@ -70,8 +71,8 @@ def diagnose_perftest(run: Perftest) -> Diagnosis:
         diagnosis.cut_short("the run's results or closing line are missing")
     elif run.unknown_unit:
         diagnosis.add("error", "perftest.unit", f"the unit {run.unknown_unit} is not understood")
-    elif run.peak_gigabits == 0:
-        diagnosis.add("error", "perftest.no_traffic", "the bandwidth was zero")
+    elif run.a_run_was_idle:
+        diagnosis.add("error", "perftest.no_traffic", "a run's bandwidth was zero")
     return diagnosis
 
 
@@ -90,6 +91,10 @@ def diagnose_gpu_burn(run: GpuBurn) -> Diagnosis:
         for gpu, speed in enumerate(run.last_gflops):
             if not speed and gpu not in run.died:
                 diagnosis.add("error", "gpu_burn.idle", "it finished no work", f"GPU {gpu}")
+            elif gpu in run.stalled and gpu not in run.died:
+                diagnosis.add(
+                    "error", "gpu_burn.stalled", "it stopped while others went on", f"GPU {gpu}"
+                )
     return diagnosis
 
 
@@ -108,6 +113,6 @@ def diagnose_ibstat(run: Ibstat) -> Diagnosis:
                 diagnosis.add("error", "port.not_active", message, f"{adapter.name} {name}")
     if run.aborted:
         diagnosis.add("error", "ibstat.aborted", f"ibstat stopped early: {run.aborted}")
-    elif not all(adapter.whole for adapter in run.adapters):
+    elif run.starts_midway or not all(adapter.whole for adapter in run.adapters):
         diagnosis.cut_short("an adapter's lines are cut short")
     return diagnosis

@@ -11,11 +11,12 @@ from typing import Any
 from pytest_burnin.formats.parser import MOST_DOCUMENT_CHARACTERS, MOST_KEPT, Parser, excerpt
 
 _JSON_START = re.compile(r'"DCGM (GPU )?Diagnostic"\s{0,9}:')
+_JSON_KEYS = ('"test_categories"', '"test_summary"', '"error_category"')
 _RUNTIME_ERROR = re.compile(r'"runtime_error"\s{0,9}:\s{0,9}"([^"]{1,300})')
 _COULD_NOT_RUN = re.compile(
-    r"Error: (Unable to (complete|run) diagnostic|unable to establish a connection|Diagnostic c)"
+    r"Error: (Unable to \w{1,9} diagnostic|unable to establish a connection|Diagnostic c)"
 )
-_ROW = re.compile(r"\|([^|]{1,80})\|([^|]{1,400})\|")
+_ROW = re.compile(r"\|([^|]{1,80})\|([^|]{1,400})\| {0,9}$")
 _CATEGORY = re.compile(r"-{3}  (\w[\w ]{0,30}?)  -{3}")
 _BORDER = re.compile(r"\+-{20,80}\+-{20}")
 _STATUS = re.compile(r"(?:GPU ?(\d{1,4}): ?)?(Pass|Fail|Warn|Skip|Not Run)(?:$| - (.*))", re.ASCII)
@@ -27,6 +28,10 @@ class DcgmTest:
     category: str
     gpus: dict[str, set[int]] = field(default_factory=dict)  # by status; empty if none is named
     warnings: list[str] = field(default_factory=list)
+
+    def warnings_about(self, gpu: int | None) -> list[str]:
+        own = [text for text in self.warnings if re.search(rf"GPU ?{gpu}\b", text)]
+        return own or self.warnings
 
     def add(self, status: str, named: object) -> None:
         numbers = re.findall(r"\d{1,4}", str(named), re.ASCII)
@@ -57,53 +62,76 @@ def _json_tests(diagnostic: Any) -> Iterator[DcgmTest]:
             yield test
 
 
+def _shape(prefix: str) -> str:
+    return re.sub(r"\d", "0", prefix)
+
+
 class DcgmDiag(Parser):
     kind = "dcgm-diag"
-    cues = ("Diagnostic", "diagnostic", "| Pass", "| Fail", "establish a connection")
+    cues = ("Diagnostic", "diagnostic", "| Pass", "| Fail", "establish a connection", *_JSON_KEYS)
 
     def __init__(self) -> None:
         super().__init__()
         self.tests: list[DcgmTest] = []
         self.could_not_run: str | None = None
-        self.complete = False
         self._json: list[str] = []
         self._json_size = 0
+        self._json_prefix = ""
         self._category = ""
         self._in_warning = False
-        self._has_header = False
+        self._table_open = False
+        self._damaged = False
+
+    @property
+    def complete(self) -> bool:
+        return not self._table_open and not self._damaged and bool(self.tests or self._json)
 
     def feed(self, line: str) -> None:
         if match := _RUNTIME_ERROR.search(line):
             self.could_not_run = excerpt(match[1])
         elif _COULD_NOT_RUN.search(line):
             self.recognised, self.could_not_run = True, excerpt(line)
-        if self._json or _JSON_START.search(line):
-            self.recognised = True
-            self._json_size += len(line) + 1
-            if self._json_size <= MOST_DOCUMENT_CHARACTERS:
-                self._json.append(line)
-        elif "Successfully ran diagnostic" in line:
-            self.recognised, self.complete = True, False
+        self._keep_for_json(line)
+        if "Successfully ran diagnostic" in line:
+            self._damaged |= self._table_open
+            self.recognised = self._table_open = True
         elif match := _CATEGORY.search(line):
-            self._category, self.complete = match[1], False
+            self._damaged |= not self._table_open  # a fragment, with no header
+            self._category, self._table_open = match[1], True
         elif _BORDER.search(line):
-            self.complete = self._has_header and bool(self.tests)
+            self._table_open &= not self._category
+            self._category = ""
         elif match := _ROW.search(line):
             self._table_row(match[1].strip(), match[2])
 
+    def _keep_for_json(self, line: str) -> None:
+        """Without the host, rank or time that stands before each line, if one does."""
+        if match := _JSON_START.search(line):
+            self.recognised = True
+            self._json_prefix = _shape(line[: match.start()][:200].rstrip(" \t{"))
+        elif not self._json:
+            if any(key in line for key in _JSON_KEYS):  # a fragment that lacks its start
+                self.recognised = self._damaged = True
+            return
+        width = len(self._json_prefix)
+        self._json_size += len(line) + 1
+        if self._json_size <= MOST_DOCUMENT_CHARACTERS:
+            self._json.append(line[width:] if _shape(line[:width]) == self._json_prefix else line)
+
     def _table_row(self, name: str, cell: str) -> None:
-        self.complete = False
         if (name, cell.strip()) == ("Diagnostic", "Result"):
-            self.recognised = self._has_header = True
+            self._damaged |= bool(self._category)  # the table before it never closed
+            self.recognised = self._table_open = True
         elif len(self.tests) >= MOST_KEPT:
-            self._has_header = False
+            self._damaged = True
         elif status := _STATUS.match(cell.strip()):
             self.recognised |= bool(self._category or status[3])
+            self._damaged |= self.recognised and not self._table_open
             if name or not self.tests:
                 self.tests.append(DcgmTest(name, self._category))
             self.tests[-1].add(status[2], status[1] or status[3] or "")
             self._in_warning = False
-        elif self.tests:
+        elif self.tests and self._table_open:
             # The table wraps in mid-word, with one space of padding on each side.
             text, warnings = cell[1:-2] if len(cell) == 48 else cell, self.tests[-1].warnings
             if name:
@@ -116,16 +144,16 @@ class DcgmDiag(Parser):
         if not self._json:
             return
         document = "\n".join(self._json)
-        self.complete = self._json_size <= MOST_DOCUMENT_CHARACTERS
+        self._damaged |= self._json_size > MOST_DOCUMENT_CHARACTERS
         for piece in _JSON_START.split(document)[2::2][:MOST_KEPT]:  # one for each iteration
             try:
                 self.tests += _json_tests(
                     json.JSONDecoder(strict=False).raw_decode(piece.strip())[0]
                 )
             except (ValueError, RecursionError):
-                self.complete = False
+                self._damaged = True
                 if re.search(r'"status"\s{0,9}:\s{0,9}"fail"', piece, re.IGNORECASE):
-                    self.tests.append(DcgmTest("a test", "", {"fail": set()}))
+                    self.tests.append(DcgmTest("unreadable", "", {"fail": set()}))
 
     def facts(self) -> dict[str, Any]:
         failed = [test.gpus["fail"] for test in self.tests if "fail" in test.gpus]

@@ -13,6 +13,7 @@ _ADAPTER = re.compile(r"\bCA:? '([^']{1,64})'")
 _FIELD = re.compile(
     r"\b(Number of ports|Physical state|State|Rate|Link layer|Port \d{1,3}): ?\s{0,9}([\w.]{0,30})"
 )
+_STATES = ("Down", "Initializing", "Armed", "Active")
 
 
 @dataclass
@@ -20,6 +21,14 @@ class Adapter:
     name: str
     port_count: str | None = None
     ports: dict[str, dict[str, str]] = field(default_factory=dict)  # each port's fields, by name
+
+    def set(self, name: str, value: str) -> None:
+        if name == "Number of ports":
+            self.port_count = value
+        elif name.startswith("Port "):
+            self.ports.setdefault(name.lower(), {})
+        elif value and self.ports:
+            next(reversed(self.ports.values())).setdefault(name, value)
 
     @property
     def whole(self) -> bool:
@@ -36,25 +45,26 @@ class Ibstat(Parser):
         super().__init__()
         self.adapters: list[Adapter] = []
         self.aborted: str | None = None
-        self._port: dict[str, str] = {}
+        self.starts_midway = False
+        self._by_host: dict[str, Adapter] = {}  # by what stands before each line
 
     def feed(self, line: str) -> None:
         if "ibpanic" in line:
             self.recognised, self.aborted = True, excerpt(line)
         elif match := _ADAPTER.search(line):
-            self.recognised, self._port = True, {}
+            self.recognised = True
             if len(self.adapters) < MOST_KEPT:
                 self.adapters.append(Adapter(match[1]))
+                self._by_host[line[: match.start()].strip()] = self.adapters[-1]
             else:
                 self.aborted = "there are too many adapters to read"
-        elif self.adapters and (match := _FIELD.search(line)):
+        elif match := _FIELD.search(line):
             name, value = match.groups()
-            if name == "Number of ports":
-                self.adapters[-1].port_count = value
-            elif name.startswith("Port "):
-                self._port = self.adapters[-1].ports.setdefault(name.lower(), {})
-            elif value:
-                self._port[name] = value
+            if not self.adapters:
+                self.starts_midway |= name in ("Physical state", "Link layer")
+            elif name != "State" or value in _STATES:
+                adapter = self._by_host.get(line[: match.start()].strip(), self.adapters[-1])
+                adapter.set(name, value)
 
     def facts(self) -> dict[str, Any]:
         def active(adapter: Adapter) -> list[dict[str, str]]:

@@ -9,11 +9,12 @@ from typing import Any
 from pytest_burnin.formats.parser import MOST_KEPT, Parser, excerpt
 
 _KERNEL_LINE = re.compile(
-    r"\[ {0,9}\+?\d{1,10}\.\d{6}( <[ \d.]{1,16}>)?\] "  # dmesg, also with -d or -e
+    r"\[ {0,9}\+?\d{1,9}\.\d{6}( <[ \d.]{1,16}>)?\] "  # dmesg, also with -d or -e
     r"|\[\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}\] (?!\[\w{0,20}:?(error|notice|warn))"  # -T
     r"|^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{6}[-+]"  # --time-format iso
     r"|^\d{1,4},\d{1,20},\d{1,20},[-c+][;,]"  # /dev/kmsg
-    r'| kernel: |^kern  :|"_TRANSPORT" ?: ?"kernel"|NVRM: |Linux version \d'
+    r"|\d:\d\d\S{0,20} \S{1,80} kernel: "  # syslog and the journal
+    r'|^kern  :|"_TRANSPORT" ?: ?"kernel"|NVRM: |Linux version \d'
 )
 _ADDRESS = r"(?P<address>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
 _XID = re.compile(
@@ -26,17 +27,26 @@ _GPU_AT = re.compile(rf"NVRM: (GPU at (PCI:)?|The NVIDIA GPU ){_ADDRESS}")
 _OTHER_EVENTS = {
     kind: re.compile(pattern)
     for kind, pattern in {
+        "xid_cut_short": r"Xid \((PCI:)?[0-9a-f]{4}:",
+        "log_unreadable": r"read kernel buffer failed",
         "gpu_lost": r"fallen off the bus",
-        "gpu_not_initialised": r"RmInitAdapter failed",
-        "memory_uncorrected": r"Uncorrected hardware memory error|EDAC .{0,80}?\bUE\b",
+        "gpu_not_initialised": r"RmInitAdapter failed|rm_init_adapter failed"
+        r"|NVIDIA probe routine failed|NVRM: BAR\d is 0M|NVIDIA-SMI has failed",
+        "memory_uncorrected": r"Uncorrected hardware memory error|EDAC .{0,80}?\bUE\b"
+        r"|Memory failure: 0x",
         "memory_corrected": r"EDAC .{0,80}?\bCE\b",
-        "pcie_uncorrected": r"PCIe Bus Error: severity=Uncorrect",
+        "pcie_uncorrected": r"(PCIe Bus Error: severity=|AER: (Multiple )?)Uncorrect"
+        r"|DPC: containment event|AER: device recovery failed|aer_uncor_severity",
         "pcie_corrected": r"PCIe Bus Error: severity=Correct",
-        "machine_check": r"mce: \[Hardware Error\]|Hardware Error\]: event severity: (fatal|recov)",
-        "platform_corrected": r"Hardware Error\]: event severity: corrected",
-        "nic_overheated": r"mlx\d_core .{0,80}?High temperature",
-        "nic_unhealthy": r"mlx\d_core .{0,80}?health compromised",
-        "kernel_panic": r"Kernel panic - not syncing",
+        # Bit 61 of a bank's status says that the error was not corrected.
+        "machine_check": r"Hardware Error\]: .{0,80}?(Machine Check Exception|Uncorrected"
+        r"|System Fatal|\|UE\||severity: (fatal|recov)|Bank \d{1,3}: [2367abef][0-9a-f]{15})",
+        "hardware_error": r"\[Hardware Error\]",
+        "nic_overheated": r"mlx\d_core .{0,120}?High [Tt]emperature",
+        "nic_unhealthy": r"mlx\d_core .{0,120}?(health compromised|health recovery failed"
+        r"|Fatal error \d)",
+        "drive_lost": r"nvme.{0,20}?controller is down",
+        "kernel_panic": r"Kernel panic - not syncing|(soft|hard) (lockup|LOCKUP) (- CPU|on cpu)",
     }.items()
 }
 
@@ -64,14 +74,23 @@ class KernelLog(Parser):
     cues = (
         "NVRM",
         "Xid (",
+        "NVIDIA-SMI has",
+        "read kernel buffer",
         "fallen off",
         "Hardware Error",
-        "Uncorrected hardware",
+        "Uncorrect",
+        "Memory failure",
         "EDAC ",
         "PCIe Bus Error",
-        "High temperature",
-        "health compromised",
+        "containment event",
+        "aer_uncor",
+        "recovery failed",
+        "mlx4_core",
+        "mlx5_core",
+        "controller is down",
         "Kernel panic",
+        "lockup",
+        "LOCKUP",
     )
     _CUE = re.compile("|".join(map(re.escape, cues)))
 

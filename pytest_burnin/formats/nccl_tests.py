@@ -11,6 +11,7 @@ from pytest_burnin.formats.parser import Parser, excerpt, number
 _TYPE = re.compile(r"u?int(8|32|64)|half|float|double|bfloat16|f8e\dm\d|char")
 _OUT_OF_BOUNDS = re.compile(r"Out of bounds values {0,3}: {0,3}(\d{1,20})", re.ASCII)
 _DIED = re.compile(r"Test (CUDA|NCCL) failure|Test failure|Test timeout")
+_KILLED = re.compile(r"NCCL WARN Cuda failure|exited on signal \d|Segmentation fault")
 # For a pasted fragment with no header.
 _USUAL_COLUMNS = ["time", "algbw", "busbw", "#wrong"] * 2
 
@@ -39,7 +40,7 @@ class NcclTests(Parser):
         if "nThread" in words and "nGpus" in words:
             self._abandoned |= self._running
             self.recognised = self._running = True
-        elif "busbw" in words and "time" in words:
+        elif {"time", "algbw", "busbw"} <= set(words):
             self.recognised = self._running = True
             self._columns, self._has_root = words[words.index("time") :], "root" in words
         elif match := _OUT_OF_BOUNDS.search(line):
@@ -47,7 +48,7 @@ class NcclTests(Parser):
             self.out_of_bounds += int(match[1])
         elif "Avg bus bandwidth" in line:
             self._running = False
-        elif _DIED.search(line) and ".cu" in line:
+        elif (_DIED.search(line) and ".cu" in line) or (self.recognised and _KILLED.search(line)):
             self._running |= not self.recognised
             self.recognised, self.died = True, self.died or excerpt(line)
         else:

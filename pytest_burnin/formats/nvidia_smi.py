@@ -23,6 +23,7 @@ _FLAGS = (
     "tpc_repair_pending",
     "pending_retirement",
     "pending_blacklist",
+    "reset_required",
 )
 
 
@@ -38,6 +39,8 @@ class SmiGpu:
     mig_on: bool
     uncorrected_volatile: int | None
     uncorrected_lifetime: int | None
+    remapped_for_uncorrected: int | None
+    fabric_unhealthy: bool
     flags: tuple[str, ...]  # those of `_FLAGS` that say Yes
     slowdowns: tuple[str, ...]  # the active clock events, like "hw_thermal_slowdown"
     recovery_action: str | None
@@ -83,13 +86,15 @@ def _read_gpu(gpu: ElementTree.Element) -> SmiGpu:
         mig_on=_text(gpu, "mig_mode/current_mig") == "Enabled",
         uncorrected_volatile=_uncorrected(gpu.find("ecc_errors/volatile")),
         uncorrected_lifetime=_uncorrected(gpu.find("ecc_errors/aggregate")),
+        remapped_for_uncorrected=_integer(_text(gpu, ".//remapped_row_unc")),
+        fabric_unhealthy=_text(gpu, "fabric//summary") == "Unhealthy",
         flags=tuple(tag for tag, text in leaves if tag in _FLAGS and text == "Yes"),
         slowdowns=tuple(
             tag.partition("_reason_")[2]
             for tag, text in leaves
             if "_reason_" in tag and text == "Active"
         ),
-        recovery_action=None if action == "None" else action,
+        recovery_action=action if re.search("Reset|Reboot|Drain|Recover", action or "") else None,
         unreadable=next((word for word in _UNREADABLE if any(word in t for _, t in leaves)), None),
     )
 
@@ -99,12 +104,17 @@ class NvidiaSmi(Parser):
     expand, and the GPUs before a cut are still read."""
 
     kind = "nvidia-smi-xml"
-    cues = ("<nvidia_smi_log>", "<gpu id=", "Unable to determine the device handle")
+    cues = (
+        "<nvidia_smi_log>",
+        "<gpu id=",
+        "Unable to determine the device handle",
+        "infoROM is corr",
+    )
 
     def __init__(self) -> None:
         super().__init__()
         self.gpus: list[SmiGpu] = []  # a GPU appears again in each snapshot of a loop
-        self.no_handle: list[str] = []
+        self.complaints: list[str] = []  # printed beside the XML
         self.driver: str | None = None
         self.attached: int | None = None
         self.complete = False
@@ -112,9 +122,9 @@ class NvidiaSmi(Parser):
         self._size = 0
 
     def feed(self, line: str) -> None:
-        if self.cues[2] in line and len(self.no_handle) < MOST_KEPT:
+        if any(cue in line for cue in self.cues[2:]) and len(self.complaints) < MOST_KEPT:
             self.recognised = True
-            self.no_handle.append(excerpt(line))
+            self.complaints.append(excerpt(line))
         elif self._lines or _START.search(line):
             self.recognised = True
             self._size += len(line) + 1

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import itertools
 import re
+from dataclasses import dataclass
 from typing import Any
 
-from pytest_burnin.formats.parser import Parser, excerpt, number
+from pytest_burnin.formats.parser import MOST_KEPT, Parser, excerpt, number
 
 _TITLE = re.compile(r"(RDMA_\w{1,9}|Send|Atomic \w{1,20})( \w{1,20}){0,3} (BW|Latency) Test")
 _COLUMN = re.compile(r"#\w{1,20}|[^\[\]#]{1,40}\[[^\]]{1,12}\]")
 _FAILED = re.compile(
-    r"Completion with error|Failed (status|to)|Couldn't|Unable to|state is (Down|Init)"
-    r"|Did not detect devices|device \S{1,40} not found|Did not get Message"
+    r"Completion with error|Failed status \d"
+    r"|Failed to (complete run_iter|exchange|modify QP|create [A-Z]{2}\b)"
+    r"|Couldn't (connect to|listen to port|allocate MR|create IB|get context|read remote address)"
+    r"|Unable to (init the socket|open file descriptor for socket|find the Infiniband"
+    r"|Connect the HCA|perform rdma_|read (to|from) socket)|Port number \d{1,3} state is"
+    r"|Did not detect devices|IB device \S{1,40} not found|Did not get Message"
 )
 # perftest's "MB" is 2**20 bytes.
 _GIGABITS_IN = {"Gb/sec": 1.0, "MB/sec": 8 * 2**20 / 1e9, "MiB/sec": 8 * 2**20 / 1e9}
+
+
+@dataclass
+class _Table:
+    rows: int = 0
+    peak_gigabits: float | None = None
 
 
 class Perftest(Parser):
@@ -24,40 +35,53 @@ class Perftest(Parser):
 
     def __init__(self) -> None:
         super().__init__()
-        self.rows = 0
         self.peak_gigabits: float | None = None
         self.failure: str | None = None
         self.unknown_unit: str | None = None
-        self.complete = False
         self._columns: list[str] = []
-        self._rows_at_title = 0
+        self._titles = 0
+        self._tables: list[_Table] = []
+        self._closed = False
+
+    @property
+    def complete(self) -> bool:
+        """Client and server may be interleaved, so tables are counted and not paired."""
+        rows = sum(table.rows for table in self._tables)
+        return self._closed and rows >= len(self._tables) >= max(1, self._titles)
+
+    @property
+    def a_run_was_idle(self) -> bool:
+        return any(table.peak_gigabits == 0 for table in self._tables)
 
     def feed(self, line: str) -> None:
         if _TITLE.search(line) or "Waiting for client to connect" in line:
-            self.recognised, self.complete, self._rows_at_title = True, False, self.rows
-        elif "#bytes" in line and "#iterations" in line:
-            self.recognised, self.complete, self._rows_at_title = True, False, self.rows
+            self._titles += "Waiting" not in line
+            self.recognised, self._closed = True, False
+        elif "#bytes" in line and "#iterations" in line and len(self._tables) < MOST_KEPT:
+            self.recognised, self._closed = True, False
+            self._tables.append(_Table())
             header = line[line.index("#bytes") :][:1000]
             self._columns = [column.strip() for column in _COLUMN.findall(header)]
         elif "-" * 20 in line:
-            self.complete = self.rows > self._rows_at_title
-        elif self.recognised and _FAILED.search(line):
+            self._closed = bool(self._tables and self._tables[-1].rows)
+        elif _FAILED.search(line):
             self.failure = self.failure or excerpt(line)
         elif self._columns:
             self._row(line.split())
 
     def _row(self, words: list[str]) -> None:
         numbers = itertools.takewhile(lambda value: value is not None, map(number, reversed(words)))
-        cells = list(numbers)[::-1]
+        cells = list(numbers)[::-1][-len(self._columns) :]  # a prefix may end in a number too
         if len(cells) < max(4, len(self._columns) - 1):
             return
-        self.rows += 1
-        self.complete = False
+        table, self._closed = self._tables[-1], False
+        table.rows += 1
         for column, value in zip(self._columns, cells, strict=False):
             if column.startswith("BW average[") and value is not None:
                 unit = column[len("BW average[") : -1]
                 if unit in _GIGABITS_IN:
-                    self.peak_gigabits = max(value * _GIGABITS_IN[unit], self.peak_gigabits or 0)
+                    table.peak_gigabits = max(value * _GIGABITS_IN[unit], table.peak_gigabits or 0)
+                    self.peak_gigabits = max(table.peak_gigabits, self.peak_gigabits or 0)
                 else:
                     self.unknown_unit = unit
 

@@ -58,4 +58,8 @@ def blocks(stream: BinaryIO) -> Iterator[str]:
 
 
 def _clean(block: str) -> str:
-    return _MPI_TAG.sub("", _ESCAPE.sub("", block)).replace("\N{NO-BREAK SPACE}", " ")
+    return (
+        _MPI_TAG.sub("", _ESCAPE.sub("", block))
+        .replace("\N{NO-BREAK SPACE}", " ")
+        .replace("\0", " ")
+    )
