@@ -8,7 +8,7 @@ device:
 
 gates:
   compute.tflops.*: {below_peers: 7%}
-  compute.tflops.fp64: {min: 41, source: &steady "About 80% of what this load sustained on one 700 W Hopper GPU"}
+  compute.tflops.fp64: {min: 41, source: &steady "About 80% of what this load sustained on one H200 (same processor, 700 W)"}
   compute.tflops.fp32: {min: 39, source: *steady}
   compute.tflops.tf32: {min: 275, source: *steady}
   compute.tflops.fp16: {min: 500, source: *steady}
@@ -17,7 +17,7 @@ gates:
   compute.tflops.int8: {min: 700, source: *steady}
 
   compute.worst_tflops.*: {below_peers: 15%}
-  compute.worst_tflops.fp64: {min: 36, source: &worst "About 70% of what this load sustained on one 700 W Hopper GPU"}
+  compute.worst_tflops.fp64: {min: 36, source: &worst "About 70% of what this load sustained on one H200 (same processor, 700 W)"}
   compute.worst_tflops.fp32: {min: 34, source: *worst}
   compute.worst_tflops.tf32: {min: 240, source: *worst}
   compute.worst_tflops.fp16: {min: 440, source: *worst}
