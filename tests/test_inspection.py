@@ -295,6 +295,12 @@ def test_a_run_that_died_is_not_hidden_by_a_good_one(name, lines_kept):
     assert findings(whole + whole) == []
 
 
+def test_a_perftest_run_that_died_is_not_hidden_by_a_later_sweep():
+    title, header, row, closing = sample.PERFTEST.splitlines(keepends=True)
+    text = title + header + title + header + 3 * row + closing
+    assert findings(text) == [("error", "output.incomplete")]
+
+
 def test_all_the_healthy_outputs_and_some_noise_in_one_file():
     noise = "State: running\nACPI: Unable to map lapic\npeak busbw 480, total time 35\n| a | b |\n"
     assert findings(noise.join([*HEALTHY.values(), ""])) == []

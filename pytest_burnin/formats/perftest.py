@@ -35,19 +35,20 @@ class Perftest(Parser):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak_gigabits: float | None = None
         self.failure: str | None = None
         self.unknown_unit: str | None = None
         self._columns: list[str] = []
         self._titles = 0
         self._tables: list[_Table] = []
         self._closed = False
+        self._abandoned = False
 
     @property
     def complete(self) -> bool:
         """Client and server may be interleaved, so tables are counted and not paired."""
         rows = sum(table.rows for table in self._tables)
-        return self._closed and rows >= len(self._tables) >= max(1, self._titles)
+        counted = rows >= len(self._tables) >= max(1, self._titles)
+        return self._closed and counted and not self._abandoned
 
     @property
     def a_run_was_idle(self) -> bool:
@@ -56,6 +57,7 @@ class Perftest(Parser):
     def feed(self, line: str) -> None:
         if _TITLE.search(line) or "Waiting for client to connect" in line:
             self._titles += "Waiting" not in line
+            self._abandoned |= bool(self._tables) and not self._tables[-1].rows
             self.recognised, self._closed = True, False
         elif "#bytes" in line and "#iterations" in line and len(self._tables) < MOST_KEPT:
             self.recognised, self._closed = True, False
@@ -81,10 +83,10 @@ class Perftest(Parser):
                 unit = column[len("BW average[") : -1]
                 if unit in _GIGABITS_IN:
                     table.peak_gigabits = max(value * _GIGABITS_IN[unit], table.peak_gigabits or 0)
-                    self.peak_gigabits = max(table.peak_gigabits, self.peak_gigabits or 0)
                 else:
                     self.unknown_unit = unit
 
     def facts(self) -> dict[str, Any]:
-        peak = None if self.failure else self.peak_gigabits
+        peaks = (table.peak_gigabits for table in self._tables if table.peak_gigabits is not None)
+        peak = None if self.failure else max(peaks, default=None)
         return {"peak_average_gbit_per_s": peak and round(peak, 3)}
