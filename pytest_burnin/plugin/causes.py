@@ -28,7 +28,7 @@ class Causes:
         if isinstance(error, Fault):
             self.findings += [
                 replace(finding, message=f"{host}: {finding.message}", parts=[host])
-                if not finding.parts and not finding.message.startswith(host)
+                if not finding.parts
                 else finding
                 for finding in error.findings
             ]

@@ -78,4 +78,6 @@ class Connection:
                 if on_event:
                     on_event(message)
         what = "stopped answering" if agent.returncode is None else f"died ({agent.last_words()})"
-        raise CannotJudge(f"{self.host}: the agent {what}", signature="agent.lost")
+        raise CannotJudge(
+            f"{self.host}: the agent {what}", signature="agent.lost", parts=[self.host]
+        )
