@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pytest_burnin.plugin.gate import Gate
     from pytest_burnin.results.evidence import Evidence
     from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault, NotApplicable
-    from pytest_burnin.results.records import Reading
+    from pytest_burnin.results.records import Reading, Unmeasured
     from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
     from pytest_burnin.targets.server import CommandResult, Server
 
@@ -30,6 +30,7 @@ __all__ = [
     "PerGpu",
     "Reading",
     "Server",
+    "Unmeasured",
 ]
 
 # Every pytest run imports this file, so each name is loaded on first use.
@@ -47,6 +48,7 @@ _MODULE_OF = {
     "PerGpu": "targets.gpus",
     "Reading": "results.records",
     "Server": "targets.server",
+    "Unmeasured": "results.records",
 }
 
 

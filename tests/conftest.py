@@ -49,4 +49,5 @@ def nvml(need, tmp_path_factory):
     subprocess.run(
         [need("gcc"), "-shared", "-fPIC", f"-I{header.parent}", "-o", library, source], check=True
     )
+    shutil.copy(library, folder / "libcuda.so.1")
     return folder

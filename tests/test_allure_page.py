@@ -51,7 +51,7 @@ def test_a_failure_is_found_by_signature_and_by_server_with_its_attachments(mach
         for attachment, content in {
             "repro.sh": "--burnin-seed=",
             "wrong-elements.csv": "0x00400000",
-            "burn-counters.csv": "load average",
+            "burn-counters.csv": "load_average",
             "burn-workload.log": "[finished]",
         }.items():
             page.get_by_text(attachment, exact=True).click()

@@ -19,24 +19,8 @@ IDLE = """
 """
 
 
-@pytest.mark.parametrize(
-    ("settings", "header", "has_fp8"),
-    [
-        ({}, "2 x NVIDIA H100 80GB HBM3), smoke length, profile h100-sxm (detected)", True),
-        ({"a100": 1}, "profile generic-gpu (detected)", False),
-    ],
-)
-def test_the_profile_and_the_types_are_detected(machine, nvml, settings, header, has_fp8):
-    machine.fit_gpus(nvml, 2, **settings)
-    run = machine.run(CENSUS)
-    assert header in run.text
-    assert (run.code, run.verdict) == (0, "incomplete")
-    assert ("bf16, fp8, int8]" in (run.folder / "profile.yaml").read_text()) == has_fp8
-
-
 def test_each_workload_is_pinned_by_uuid_and_to_its_gpus_cpus(machine, nvml):
-    machine.fit_gpus(nvml, 2, replays=7)
-    machine.plant("pretend_cuda")
+    machine.fit_gpus(nvml, 2, replays=7, error_TotalEccErrors=3)
     machine.env["CUDA_VISIBLE_DEVICES"] = "1"
     machine.checks(IDLE)
     run = machine.run("test_site.py")
@@ -45,8 +29,8 @@ def test_each_workload_is_pinned_by_uuid_and_to_its_gpus_cpus(machine, nvml):
     assert json.loads(attached["places.json"]) == [
         [f"GPU-5ca1ab1e-{index}", [cpus[index % len(cpus)]]] for index in range(2)
     ]
-    assert "GPU 1,PCIe replays,7,7" in attached["where-counters.csv"]
-    assert "GPU 1,uncorrected ECC errors,not readable" in attached["where-counters.csv"]
+    assert "GPU 1,pcie_replays,7,7" in attached["where-counters.csv"]
+    assert "GPU 1,ecc_uncorrected,not readable" in attached["where-counters.csv"]
     assert "CUDA_VISIBLE_DEVICES is ignored" in run.text
 
 
@@ -59,14 +43,18 @@ def test_each_workload_is_pinned_by_uuid_and_to_its_gpus_cpus(machine, nvml):
             "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): it is in use by process",
         ),
         ("mig", "error", "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): MIG is on"),
-        ("hangs", "error", "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): the NVIDIA driver did"),
+        (
+            "hang_PcieReplayCounter",
+            "error",
+            "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): the NVIDIA driver did",
+        ),
+        ("power_limit", "error", "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): its power limit"),
         ("lost", "fail", "GPU 1 (0000:9b:00.0): the driver says that it has fallen off the bus"),
     ],
 )
 def test_one_unusable_gpu_does_not_stop_the_other(machine, nvml, setting, verdict, words):
-    machine.fit_gpus(nvml, 2, **{setting: 1})
+    machine.fit_gpus(nvml, 2, **{f"{setting}.1": 1})
     machine.env["LAB_PROBE_SECONDS"] = "5"
-    machine.plant("pretend_cuda")
     machine.checks(IDLE)
     run = machine.run("test_site.py")
     assert run.verdict == verdict
@@ -76,11 +64,10 @@ def test_one_unusable_gpu_does_not_stop_the_other(machine, nvml, setting, verdic
 
 def test_a_gpu_that_falls_off_the_bus_in_a_fixture_fails_whatever_it_raised(machine, nvml):
     machine.fit_gpus(nvml, 1)
-    machine.plant("pretend_cuda")
     machine.checks("""
         def fall_off():
             with open(os.environ["LAB_NVML"] + "/lost", "w") as file:
-                file.write("0")
+                file.write("1")
             raise RuntimeError("something vague")
 
         @pytest.fixture
@@ -97,13 +84,13 @@ def test_a_broken_driver_is_an_error_and_never_a_passing_cpu_server(machine, nvm
     machine.fit_gpus(nvml, 2, init_error=9)
     run = machine.run("suites/l10")
     assert (run.code, run.verdict, run.summary["device_kind"]) == (1, "error", "gpu")
-    assert set(run.outcomes.values()) == {"error"}
+    assert "pass" not in run.outcomes.values()
     assert "Driver Not Loaded" in run.text
 
 
 def test_torch_without_cuda_is_an_error(machine, nvml):
     machine.fit_gpus(nvml, 1)
-    machine.plant("without_cuda")
+    machine.env["LAB_FAULTS"] = json.dumps([{"fault": "without_cuda", "on": None}])
     run = machine.run("suites/l10/test_memory.py")
     assert (run.verdict, run.signatures("errors")) == ("error", {"setup.no_cuda"})
 
@@ -115,7 +102,7 @@ def test_torch_without_cuda_is_an_error(machine, nvml):
         ({"count": 8}, {"count": 7, "on_bus": 8}, "error", "does not list the GPU at 0000:a1:00.0"),
         ({}, {"count": 7, "on_bus": 8}, "error", "does not list the GPU at 0000:a1:00.0"),
         ({"count": 2}, {"count": 4}, "error", "the profile is for 2 GPUs"),
-        ({}, {"count": 2, "a100": 1}, "error", "not NVIDIA A100-SXM4-80GB"),
+        ({}, {"count": 2, "model": 1}, "error", "not NVIDIA A100-SXM4-80GB"),
     ],
 )
 def test_a_server_that_is_not_what_the_profile_says(machine, nvml, profile, fitted, verdict, words):

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from pytest_burnin import Fault, Gate
 from pytest_burnin.results.records import Limit
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.gates import GateEntry
-from pytest_burnin.spec.layer import GateLayer
+from pytest_burnin.spec.layer import LIMIT_KEYS, GateLayer
 
 BF16 = "compute.tflops.bf16"
 GATES = "extends: h100-sxm\ngates:\n"
@@ -29,6 +30,26 @@ def test_a_frozen_profile_reads_back_whole(freeze, name):
     assert freeze(profile.as_yaml()) == profile
 
 
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_every_shipped_number_names_its_source(name):
+    for gate_name, gate in Draft(name, Path()).freeze().gates.items():
+        limits = {key for key in LIMIT_KEYS if getattr(gate, key) is not None}
+        assert set(gate.source or ()) == limits, gate_name
+
+
+def test_missing_only_a_provisional_limit_condemns_nothing(freeze):
+    def severities(text, *values):
+        gate = Gate(BF16, freeze(text).gates[BF16], "host", lambda _: None)
+        with pytest.raises(Fault) as missed:
+            gate.check(dict(enumerate(values)))
+        return [finding.severity for finding in missed.value.findings]
+
+    assert severities("extends: b200", 900, 900, 900) == ["error"] * 3
+    assert severities("extends: b200", 1500, 1500, 900) == ["fail"], "its peers are no guess"
+    for confirmed in ("{min: 1200}", "{provisional: false}"):
+        assert severities(f"extends: b200\ngates: {{{BF16}: {confirmed}}}", 900) == ["fail"]
+
+
 @pytest.mark.parametrize("length", ["quick", "full"])
 def test_real_runs_cover_at_least_95_percent_of_a_gpus_memory(length):
     assert 0.95 <= Draft("generic-gpu", Path()).freeze().lengths[length].memory_size < 1
@@ -41,7 +62,10 @@ def test_a_profile_overrides_only_what_it_names(freeze):
         "  memory.bandwidth: {min: null}\nlengths: {full: {compute_per_type: 1.5h}}"
     )
     assert profile.gates[BF16].limit == Limit(min=600, below_peers=7)
-    assert (profile.gates[BF16].unit, profile.gates[BF16].source) == ("TFLOP/s", None)
+    assert (profile.gates[BF16].unit, profile.gates[BF16].source.keys()) == (
+        "TFLOP/s",
+        {"below_peers"},
+    )
     assert profile.gates["memory.bandwidth"].limit == Limit(below_peers=7)
     assert sum(gate.waived == "unused" for gate in profile.gates.values()) == 5
     assert profile.lengths["full"].compute_per_type == 5400
@@ -86,6 +110,12 @@ def test_a_profile_overrides_a_markers_limit_but_not_its_unit(freeze):
         ("\nextends: h100-smx", 2, "did you mean 'h100-sxm'?"),
         ("extends: cpu\ndevice: {types: [fp8]}", 2, "no gates for fp8"),
         ("extends: cpu\ndevice: {kind: gpu}", 2, "extend another one"),
+        ("extends: h200\nfirmware: {driver: 580.10}", 2, 'in quotes, as in driver: "580.10"'),
+        ("extends: h200\nfirmware: {vbois: a}", 2, "did you mean 'vbios'?"),
+        ("extends: h200\nfirmware:\n  bios:", 3, "'bios' has no value"),
+        ("extends: h200\ndevice: {positions: {a: [1, 2], b: [2]}}", 2, "module 2 is listed twice"),
+        ("extends: h200\ndevice: {power_limit: 0.7kW}", 2, "like 700W"),
+        (f"{GATES}  {BF16}: {{provisional: mni}}", 3, "is not known here"),
         ("extends: p.yaml", 1, "cycle: p.yaml -> p.yaml"),
         ("extends: cpu\ngates:\n\ta: 1", 3, "use spaces, not tabs"),
         ("gates: {}", 1, "start it with 'extends:'"),
@@ -110,4 +140,4 @@ def test_a_cycle_through_several_files_is_spelled_out(freeze, tmp_path):
 def test_a_profile_saved_on_windows(freeze, encoding):
     text = f"{GATES}\xa0 {BF16}: {{min: 6e2, source: Müller}}\nchecks:\n".replace("\n", "\r\n")
     gate = freeze(text.encode(encoding)).gates[BF16]
-    assert (gate.min, gate.source) == (600, "Müller")
+    assert (gate.min, gate.source["min"]) == (600, "Müller")

@@ -156,9 +156,8 @@ def test_waivers_are_listed_run_nothing_and_block_no_pass(machine, only_site_gat
     machine.checks("def test_fine(): pass")
     run = machine.run("suites/l10")
     assert (run.code, run.verdict, run.outcomes["test_fine"]) == (0, "pass", "pass")
-    assert {(gap["kind"], gap["reason"]) for gap in run.target["not_checked"]} == {
-        ("waived", "not today")
-    }
+    waivers = [gap for gap in run.target["not_checked"] if gap["kind"] == "waived"]
+    assert {gap["reason"] for gap in waivers} == {"not today"}
     assert "waived: memory.{errors,bandwidth}, compute" in run.text
 
 

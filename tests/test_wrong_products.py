@@ -166,4 +166,4 @@ def test_a_clean_run_raises_no_alarm(seed):
         assert result["wrong"] == {"repeat": 0, "known_answer": 0}
         assert result["checked"]["repeat"] >= 8
         assert result["checked"]["known_answer"] >= 5
-    assert {message["event"] for message in sent} == {"progress", "finished"}
+    assert {message["event"] for message in sent} == {"finished", "phase", "progress", "speed"}

@@ -5,30 +5,57 @@ from __future__ import annotations
 import contextlib
 import signal
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 
 from pytest_burnin.agent.commands import run_command
-from pytest_burnin.agent.discovery import discover
+from pytest_burnin.agent.discovery import discover, start_cuda, survey
 from pytest_burnin.agent.load import run_load
 from pytest_burnin.agent.locks import Locks
+from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
+from pytest_burnin.agent.watch import Watch
 from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.probes import host
 from pytest_burnin.results.faults import Fault
 
 
-def _serve(request: Message, supervisor: Supervisor, locks: Locks, scratch: str) -> Message:
-    for name, shared in request["locks"].items():
-        locks.take(name, shared)
-    operation, details = request["operation"], request["details"]
-    if operation == "discover":
-        return discover(supervisor, **details)
-    if operation == "command":
-        return run_command(supervisor, **details)
-    if operation == "load":
-        return run_load(supervisor, {**details, "scratch": scratch})
-    if operation == "lock":
-        return {}
-    raise ValueError(f"unknown operation {operation!r}")
+class Agent:
+    def __init__(self, supervisor: Supervisor, scratch: str) -> None:
+        self._supervisor = supervisor
+        self._scratch = scratch
+        self._locks = Locks()
+        self._watch: Watch | None = None
+
+    def serve(self, request: Message) -> Message:
+        """Every request restates the locks and the watch, in case this agent replaces another."""
+        supervisor = self._supervisor
+        for name, shared in request["locks"].items():
+            self._locks.take(name, shared)
+        if request["watch"] and not self._watch:
+            self._watch = Watch(supervisor, request["watch"])
+            self._watch.wait_until_listening()
+        operations: dict[str, Callable[..., Message]] = {
+            "lock": dict,
+            "discover": partial(discover, supervisor),
+            "survey": partial(survey, supervisor),
+            "start_cuda": partial(start_cuda, supervisor),
+            "available_memory": lambda: {"bytes": host.available_memory()},
+            "command": partial(run_command, supervisor),
+            "look": self._look,
+            "load": self._load,
+        }
+        return operations[request["operation"]](**request["details"])
+
+    def _look(self, uuids: list[str], timeout: float, with_history: bool) -> Message:
+        assert self._watch
+        snapshot = take_snapshot(self._supervisor, uuids, timeout)
+        return {"snapshot": snapshot, **self._watch.report(with_history)}
+
+    def _load(self, **request: object) -> Message:
+        assert self._watch
+        return run_load(self._supervisor, self._watch, {**request, "scratch": self._scratch})
 
 
 def _leave(*_: object) -> None:
@@ -36,15 +63,15 @@ def _leave(*_: object) -> None:
 
 
 def main() -> None:
-    parent = Parent()
-    supervisor, locks = Supervisor(parent), Locks()
+    supervisor = Supervisor(Parent())
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, _leave)
     with contextlib.suppress(WorkerGone), tempfile.TemporaryDirectory(prefix="burnin-") as scratch:
-        while request := parent.receive():
+        agent = Agent(supervisor, scratch)
+        while request := supervisor.next_request():
             try:
                 with supervisor.operation():
-                    reply = {"value": _serve(request, supervisor, locks, scratch)}
+                    reply = {"value": agent.serve(request)}
             except Fault as fault:
                 reply = {"finding": asdict(fault.findings[0])}
             supervisor.emit({"event": "reply", **reply})

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import platform
+import shutil
 from importlib import metadata
 
+from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.probes import host
+from pytest_burnin.probes import host, kernel_log
 from pytest_burnin.results.faults import Finding
+
+_PACKAGES = ("torch", "triton", "nvidia-ml-py", "pytest-burnin")
 
 
 def _installed(package: str) -> str | None:
@@ -36,12 +40,33 @@ def discover(supervisor: Supervisor, processors: int, with_driver: bool, timeout
     return {
         **found,
         "on_bus": on_bus,
+        "nvswitches": host.nvswitches_on_the_bus(),
+        "host": host.census(),
+        "numa_nodes": host.numa_nodes(),
         "device_files": host.gpu_device_files(),
         "processors": host.processor_devices(processors),
         "software": {
             "kernel": platform.release(),
             "driver": found.get("driver"),
             "python": platform.python_version(),
-            **{name: _installed(name) for name in ("torch", "triton", "pytest-burnin")},
+            **{name: _installed(name) for name in _PACKAGES},
         },
     }
+
+
+def survey(supervisor: Supervisor, uuids: list[str], timeout: float) -> Message:
+    """What this account can read, found by trying."""
+    snapshot = take_snapshot(supervisor, uuids, timeout)
+    working = [uuid for uuid, gpu in snapshot["gpus"].items() if not gpu["fault"]]
+    answers = supervisor.probe([{"xid_events": uuid} for uuid in working[:1]], timeout)
+    return {
+        **snapshot,
+        "hears_xids": all(isinstance(answer, Finding) or answer["hears"] for answer in answers),
+        "kernel_log_problem": kernel_log.problem(),
+        "has_dcgm": bool(shutil.which("dcgmi")),
+    }
+
+
+def start_cuda(supervisor: Supervisor, timeout: float) -> Message:
+    (answer,) = supervisor.probe([{"start_cuda": True}], timeout)
+    return {"problem": answer.message} if isinstance(answer, Finding) else answer

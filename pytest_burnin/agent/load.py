@@ -1,86 +1,113 @@
-"""One workload on several devices at once, with the state of the server before and after."""
+"""One workload on several devices at once, under the watch."""
 
 from __future__ import annotations
 
-import contextlib
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
 from pytest_burnin.agent.rank import Rank
+from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.agent.watch import Watch
+from pytest_burnin.diagnosis import settings
+from pytest_burnin.diagnosis.run_events import Charge
 from pytest_burnin.launch.child import Stopwatch
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.probes import host
-from pytest_burnin.probes.kernel_log import KernelLog
-from pytest_burnin.results.faults import Finding
 
 _EXIT_SECONDS = 20.0  # freeing a large GPU's memory takes a while
+_PARTNERS_GRACE_SECONDS = 3.0  # for those that are about to report an error of their own
+_STOPS_EVERY_GPU = ("sxid.events", "host.machine_checks")
 
 
-def run_load(supervisor: Supervisor, request: Message) -> Message:
+def run_load(supervisor: Supervisor, watch: Watch, request: Message) -> Message:
     """Each device's ending is sent as an event when it comes; the reply holds the evidence."""
-    with contextlib.closing(KernelLog()) as kernel_log:
-        before = _snapshot(supervisor, request)
-        ranks = [
-            Rank(supervisor, device, request)
-            for device in request["devices"]
-            if not before["gpus"].get(device["uuid"], {}).get("fault")
-        ]
+    before = _snapshot(supervisor, request)
+    fit = [d for d in request["devices"] if not before["gpus"].get(d["uuid"], {}).get("fault")]
+    with watch.recording_a_load() as recording:
+        ranks = [Rank(supervisor, watch, fit, place, request) for place in range(len(fit))]
 
         def evidence() -> Message:
             logs = {rank.uuid: rank.child.log for rank in ranks}
-            return {"before": before, "logs": logs, "kernel_log": kernel_log.text()}
+            return {"before": before, "logs": logs, **recording.evidence(watch.events.log_problem)}
 
-        faults_sent = -1
-        for _ in _run_together(supervisor, ranks):
-            kernel_log.catch_up()
-            if faults_sent < (faults := sum(rank.faults for rank in ranks)):
+        alarms, faults_sent = _Alarms(supervisor, watch, ranks, request["together"]), -1
+        for _ in _run_together(supervisor, ranks, alarms, request["together"]):
+            if faults_sent < (faults := alarms.count + sum(rank.faults for rank in ranks)):
                 faults_sent = faults  # in case the load is cut short before its reply
                 supervisor.emit({"event": "evidence", **evidence()})
+        summaries = {uuid: asdict(summary) for uuid, summary in recording.summaries.items()}
         supervisor.wait_for([rank.child for rank in ranks], _EXIT_SECONDS)
         after = _snapshot(supervisor, request, ours=[rank.child.pid for rank in ranks])
-        return {**evidence(), "after": after}
+        alarms.sound(0)
+        return {**evidence(), **watch.report(), "after": after, "summaries": summaries}
 
 
-def _run_together(supervisor: Supervisor, ranks: list[Rank]) -> Iterator[None]:
+class _Alarms:
+    def __init__(
+        self, supervisor: Supervisor, watch: Watch, ranks: list[Rank], as_one_job: bool
+    ) -> None:
+        self._supervisor = supervisor
+        self._watch = watch
+        self._ranks = ranks
+        self._as_one_job = as_one_job
+        self._sounded: set[tuple[object, ...]] = set()
+
+    @property
+    def count(self) -> int:
+        return len(self._sounded)
+
+    def sound(self, now: float) -> None:
+        for charge in self._watch.faults_since_the_load_began():
+            if (key := (charge.signature, charge.uuid, charge.part)) not in self._sounded:
+                self._sounded.add(key)
+                self._supervisor.emit({"event": "alarm", "charge": asdict(charge)})
+                self._stop_for(charge, now)
+
+    def _stop_for(self, charge: Charge, now: float) -> None:
+        hit = [rank for rank in self._ranks if rank.uuid == charge.uuid]
+        stops_all = charge.gate in _STOPS_EVERY_GPU or (hit and self._as_one_job)
+        for rank in self._ranks if stops_all else hit:
+            rank.stop(f"after {charge.signature} on {charge.part or 'this server'}", now)
+
+
+def _run_together(
+    supervisor: Supervisor, ranks: list[Rank], alarms: _Alarms, as_one_job: bool
+) -> Iterator[None]:
     """Yields after each tick."""
-    watch = Stopwatch()
-    released = False
+    clock, broken_at = Stopwatch(), None
     while running := [rank for rank in ranks if not rank.ending]:
-        if not released and all(rank.ready for rank in running):
-            released = True
+        if all(rank.waiting for rank in running):
+            moment = time.monotonic()
             for rank in running:
-                rank.release(watch.seconds())
+                rank.release(clock.seconds(), moment)
         supervisor.tick()
+        alarms.sound(clock.seconds())  # first, so that a cause is told before its consequences
         for rank in running:
-            rank.update(watch.seconds())
+            rank.update(clock.seconds())
+        if as_one_job and any(r.ending and r.ending["kind"] != "returned" for r in ranks):
+            broken_at = broken_at or clock.seconds()
+            if clock.seconds() - broken_at > _PARTNERS_GRACE_SECONDS:
+                for rank in running:
+                    rank.stop("because another GPU's part of the job had ended", clock.seconds())
         yield
 
 
 def _snapshot(supervisor: Supervisor, request: Message, ours: Sequence[int] = ()) -> Message:
-    """A GPU's `fault` is whatever makes a load on it pointless, or its result worthless.
-
-    Each GPU has its own probe, so that one that hangs the driver does not silence the others.
-    """
+    """A GPU's `fault` is whatever makes a load on it pointless, or its result worthless."""
     uuids = [device["uuid"] for device in request["devices"] if device["kind"] == "gpu"]
-    answers = supervisor.probe([{"uuid": uuid} for uuid in uuids], request["probe_timeout"])
-    gpus: Message = {}
-    for uuid, state in zip(uuids, answers, strict=True):
-        if isinstance(state, Finding):
-            gpus[uuid] = {"counters": {}, "fault": _error(state.signature, state.message)}
-        else:
-            gpus[uuid] = {**state, "fault": state["fault"] or _unfit(state, ours)}
-    return {"host": host.counters(), "gpus": gpus}
+    snapshot = take_snapshot(supervisor, uuids, request["probe_timeout"])
+    for gpu in snapshot["gpus"].values():
+        if not gpu["fault"] and (unfit := _unfit(gpu["state"], request, ours)):
+            gpu["fault"] = {"severity": "error", "signature": unfit[0], "message": unfit[1]}
+    return snapshot
 
 
-def _unfit(state: Message, ours: Sequence[int]) -> Message | None:
-    if state["mig"]:
-        return _error("gpu.mig", "MIG is on; turn it off to test the whole GPU")
-    if others := [str(pid) for pid in state["processes"] or () if pid not in ours]:
-        return _error(
-            "gpu.busy", f"it is in use by process {', '.join(others)}; stop that and run again"
-        )
-    return None
-
-
-def _error(signature: str, message: str) -> Message:
-    return {"severity": "error", "signature": signature, "message": message}
+def _unfit(state: Message, request: Message, ours: Sequence[int]) -> tuple[str, str] | None:
+    if state["mig_on"]:
+        return "setting.mig", settings.MIG_IS_ON
+    if others := [pid for pid in state["processes"] or () if pid not in ours]:
+        return "gpu.busy", settings.in_use(others)
+    # A GPU that is capped would be condemned as slow.
+    changed = settings.changed_power_limit(state, request["power_limit"])
+    return ("setting.power_limit", changed) if changed and request["holds_power_limit"] else None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from collections.abc import Sequence
 
 from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.agent.watch import Watch
 from pytest_burnin.diagnosis.wording import duration
 from pytest_burnin.launch.child import wait_for
 from pytest_burnin.launch.messages import Message
@@ -18,6 +20,12 @@ _UNSAFE_VARIABLES = (
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
     "DNNL_DEFAULT_FPMATH_MODE",
+    "NCCL_ALGO",
+    "NCCL_MAX_NCHANNELS",
+    "NCCL_P2P_DISABLE",
+    "NCCL_P2P_LEVEL",
+    "NCCL_PROTO",
+    "NCCL_SHM_DISABLE",
     "NVIDIA_TF32_OVERRIDE",
     "ONEDNN_DEFAULT_FPMATH_MODE",
     "PYTORCH_ALLOC_CONF",
@@ -28,9 +36,9 @@ _UNSAFE_VARIABLES = (
 )
 
 
-def _environment(device: Message) -> dict[str, str]:
+def _environment(device: Message, visible: Sequence[Message]) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in _UNSAFE_VARIABLES}
-    env["CUDA_VISIBLE_DEVICES"] = device["uuid"] if device["kind"] == "gpu" else ""
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(d["uuid"] for d in visible if d["kind"] == "gpu")
     env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS repeats bit for bit only with this set
     env["BURNIN_DEVICE"] = device["uuid"]
     env["PYTHONUNBUFFERED"] = "1"
@@ -40,31 +48,66 @@ def _environment(device: Message) -> dict[str, str]:
 class Rank:
     """Times are seconds on the load's stopwatch."""
 
-    def __init__(self, supervisor: Supervisor, device: Message, request: Message) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        watch: Watch,
+        devices: Sequence[Message],
+        place: int,
+        request: Message,
+    ) -> None:
+        device = devices[place]
+        # NCCL does not use NVLink between processes that cannot see each other's GPUs.
+        visible = devices if request["together"] else [device]
         self.uuid: str = device["uuid"]
-        self.ready = False
+        self.waiting = False  # at the barrier
         self.faults = 0  # those that it reported, and an ending without a result
         self.ending: Message | None = None
         self._supervisor = supervisor
+        self._watch = watch
         self._request = request
         self._released_at: float | None = None
         self._last_heard = 0.0
+        self._waited = 0.0
         self.child = supervisor.start(
-            [sys.executable, "-m", "pytest_burnin.workloads"], _environment(device), device["cpus"]
+            [sys.executable, "-m", "pytest_burnin.workloads"],
+            _environment(device, visible),
+            device["cpus"],
         )
         wanted = ("workload", "arguments", "seed", "scratch")
-        self.child.send({"kind": device["kind"], **{key: request[key] for key in wanted}})
+        self.child.send(
+            {
+                "kind": device["kind"],
+                "rank": place,
+                "ranks": len(devices),
+                **{key: request[key] for key in (*wanted, "together")},
+            }
+        )
 
-    def release(self, now: float) -> None:
-        self._released_at = self._last_heard = now
-        self.child.send({"event": "go"})
+    def release(self, now: float, moment: float) -> None:
+        """`moment` is on the monotonic clock, which all the processes share."""
+        if self._released_at is None:
+            self._released_at = now
+        else:
+            self._waited += now - self._last_heard
+        self._last_heard, self.waiting = now, False
+        self.child.send({"event": "go", "at": moment})
+
+    def stop(self, why: str, now: float) -> None:
+        if not self.ending:
+            self.child.kill()
+            self._end({"kind": "stopped", "message": why}, now)
 
     def update(self, now: float) -> None:
         while self.child.messages and not self.ending:
             message = self.child.messages.popleft()
             self._last_heard = now
             if message["event"] == "ready":
-                self.ready = True
+                self.waiting = True
+            elif message["event"] == "phase":
+                self._watch.set_phase(self.uuid, message["name"], message["at"])
+            elif message["event"] == "speed":
+                self._watch.add_sample(self.uuid, message["at"], message)
             elif message["event"] == "ended":
                 self._end(message["ending"], now)
             else:
@@ -82,10 +125,12 @@ class Rank:
 
     def _overdue(self, now: float) -> str | None:
         request = self._request
+        if self.waiting:
+            return None
         if self._released_at is None:
-            if not self.ready and now > request["start_timeout"]:
+            if now > request["start_timeout"]:
                 return f"the workload was not ready to start after {duration(now)}"
-        elif now - self._released_at > request["timeout"]:
+        elif now - self._released_at - self._waited > request["timeout"]:
             return f"no result after {duration(request['timeout'])}"
         elif request["hang_after"] and now - self._last_heard > request["hang_after"]:
             return (
@@ -96,6 +141,7 @@ class Rank:
 
     def _end(self, ending: Message, now: float) -> None:
         self.faults += ending["kind"] != "returned"
+        self._watch.set_phase(self.uuid, None, 0)
         started = self._released_at is not None
         seconds = 0 if self._released_at is None else now - self._released_at
         self.ending = {**ending, "started": started, "seconds": seconds}

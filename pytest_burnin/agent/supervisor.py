@@ -6,12 +6,12 @@ import ctypes
 import select
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import psutil
 
-from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
+from pytest_burnin.launch.child import TICK_SECONDS, Child, Stopwatch, attend, stop
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.results.faults import Finding
 
@@ -28,7 +28,9 @@ class Supervisor:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay ours to end
         self._parent = parent
         self._children: list[Child] = []
+        self._residents: list[Child] = []
         self._last_heartbeat = 0.0
+        self.after_each_tick: Callable[[], None] = lambda: None
 
     def emit(self, message: Message) -> None:
         try:
@@ -38,14 +40,14 @@ class Supervisor:
 
     @contextmanager
     def operation(self) -> Iterator[None]:
-        """No process that is started inside outlives it."""
+        """No process that is started inside outlives it, unless it is a resident."""
         self._last_heartbeat = time.monotonic()
         try:
             yield
         finally:
             stop(self._children)
             self._children = []
-            _end_orphans()
+            _end_orphans(sparing={child.pid for child in self._residents})
 
     def start(
         self,
@@ -58,8 +60,20 @@ class Supervisor:
         self._children.append(child)
         return child
 
+    def start_resident(self, argv: Sequence[str]) -> Child:
+        """A child that lives as long as the agent."""
+        self._residents.append(Child(argv, bound=True))
+        return self._residents[-1]
+
+    def next_request(self) -> Message | None:
+        while not select.select([self._parent], [], [], TICK_SECONDS)[0]:
+            attend(self._residents, patience=0)
+            self.after_each_tick()
+        return self._parent.receive()
+
     def tick(self) -> None:
-        attend(self._children)
+        attend([*self._children, *self._residents])
+        self.after_each_tick()
         # The worker says nothing while it waits for a reply, so input can only be its end.
         if select.select([self._parent], [], [], 0)[0]:
             raise WorkerGone
@@ -92,9 +106,11 @@ def _answer(probe: Child, seconds: float) -> Message | Finding:
     return Finding("error", "driver.broken", problem)
 
 
-def _end_orphans() -> None:
+def _end_orphans(sparing: set[int]) -> None:
     """What our children started in process groups of their own, as `timeout` and torchrun do."""
-    orphans = psutil.Process().children(recursive=True)
+    orphans = [
+        each for each in psutil.Process().children(recursive=True) if each.pid not in sparing
+    ]
     for orphan in orphans:
         with suppress(psutil.Error):
             orphan.kill()

@@ -11,6 +11,7 @@ from pytest_burnin.results.faults import Finding
 
 CRASHED = "load.crashed"
 HUNG = "load.hung"
+STOPPED = "load.stopped"
 
 # The texts of cudaGetErrorString and of cuBLAS statuses, in lower case.
 _HARDWARE_ERRORS = {
@@ -41,6 +42,8 @@ def explain(ending: Mapping[str, Any], shipped: bool) -> Finding:
         return Finding(ending["severity"], ending["signature"], ending["message"])
     if ending["kind"] == "raised":
         return _explain_exception(ending["message"], when, under_load, shipped)
+    if ending["kind"] == "stopped":
+        return Finding("error", STOPPED, f"its load was stopped {when}, {ending['message']}")
     if ending["kind"] == "hung":
         if under_load:
             return Finding("fail", HUNG, f"hung under load: {ending['message']}")
@@ -64,6 +67,11 @@ def _explain_exception(message: str, when: str, under_load: bool, shipped: bool)
     if signature and (under_load or signature not in (CRASHED, HUNG)):
         return Finding("fail", signature, f"died {when}: {message}")
     return Finding("error", "load.exception", f"the workload raised {when}: {message}")
+
+
+def could_be_a_consequence(finding: Finding) -> bool:
+    """Whether a fault in another part could have done this to a good GPU."""
+    return finding.signature in (CRASHED, HUNG, "nvlink.uncorrected")
 
 
 def could_be_software(finding: Finding) -> bool:

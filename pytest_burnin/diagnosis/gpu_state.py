@@ -9,7 +9,7 @@ from pytest_burnin.results.faults import Severity
 
 _RETURN = "run NVIDIA's field diagnostic for a return"
 _RESET = "reset the GPU and test again"
-_FLAGS = {
+FLAGS = {
     "remapped_row_failure": ("remap.failed", f"a row remap has failed; {_RETURN}"),
     "sram_threshold_exceeded": ("ecc.sram_threshold", f"too many SRAM errors; {_RETURN}"),
     "unrepairable_memory": ("remap.failed", f"it has memory that cannot be repaired; {_RETURN}"),
@@ -76,7 +76,7 @@ def _diagnose_gpu(gpu: SmiGpu, diagnosis: Diagnosis) -> None:
     if gpu.fabric_unhealthy:
         add("error", "fabric.unhealthy", "its NVLink fabric is unhealthy; the part is not isolated")
     for flag in gpu.flags:
-        add("fail", *_FLAGS[flag])
+        add("fail", *FLAGS[flag])
     for slowdown in gpu.slowdowns:
         if slowdown in _SLOWDOWNS:
             add(*_SLOWDOWNS[slowdown])

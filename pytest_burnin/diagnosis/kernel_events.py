@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
 from pytest_burnin.diagnosis import xids
 from pytest_burnin.diagnosis.outcome import Diagnosis
 from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
@@ -29,9 +32,30 @@ _OTHER: dict[str, tuple[Severity | None, str, str, str]] = {
 }
 
 
+class Judged(NamedTuple):
+    event: KernelEvent
+    severity: Severity | None  # None: only worth a note
+    signature: str
+    noun: str  # the kind of part
+    message: str
+
+
 def diagnose_kernel_log(log: KernelLog) -> Diagnosis:
     diagnosis = Diagnosis()
-    events = log.events
+    for event, severity, signature, noun, message in judge_events(log.events):
+        part = f"{noun} {event.address}" if event.address and noun != "host" else noun
+        if serial := log.serials.get(event.address or "none"):
+            part += f" (serial {serial})"
+        if severity:
+            diagnosis.add(severity, signature, message, part)
+        else:
+            diagnosis.notes.append(f"{part}: {message}")
+    if log.overflowed:
+        diagnosis.cut_short("the log has too many different events to list")
+    return diagnosis
+
+
+def judge_events(events: Sequence[KernelEvent]) -> Iterator[Judged]:
     # A hardware fault has consequences on other GPUs too; an application's only on its own.
     hardware_cause = any(_origin_as_a_cause(event) == "hardware" for event in events)
     with_own_cause = {event.address for event in events if _origin_as_a_cause(event)}
@@ -49,18 +73,8 @@ def diagnose_kernel_log(log: KernelLog) -> Diagnosis:
             severity, signature, noun, meaning = _OTHER[event.kind]
         a_gpu_is_lost |= signature in ("gpu.lost", f"xid.{_FELL_OFF_THE_BUS}")
 
-        part = f"{noun} {event.address}" if event.address and noun != "host" else noun
-        if serial := log.serials.get(event.address or "none"):
-            part += f" (serial {serial})"
         lines = f"{event.lines:,} lines, first" if event.lines > 1 else "logged"
-        message = f"{meaning} [{lines}: {event.first_line}]"
-        if severity:
-            diagnosis.add(severity, signature, message, part)
-        else:
-            diagnosis.notes.append(f"{part}: {message}")
-    if log.overflowed:
-        diagnosis.cut_short("the log has too many different events to list")
-    return diagnosis
+        yield Judged(event, severity, signature, noun, f"{meaning} [{lines}: {event.first_line}]")
 
 
 def _origin_as_a_cause(event: KernelEvent) -> str | None:

@@ -62,6 +62,17 @@ def _json_tests(diagnostic: Any) -> Iterator[DcgmTest]:
             yield test
 
 
+def listed_gpus(discovery: str) -> dict[int, str]:
+    """UUIDs by DCGM's own ids, from `dcgmi discovery -l`."""
+    found, number = {}, None
+    for line in discovery.splitlines():
+        if match := re.match(r"\| {1,9}(\d{1,4}) {1,9}\|", line, re.ASCII):
+            number = int(match[1])
+        if number is not None and (match := re.search(r"Device UUID: (GPU-[\w-]+)", line)):
+            found[number] = match[1]
+    return found
+
+
 def _shape(prefix: str) -> str:
     return re.sub(r"\d", "0", prefix)
 
@@ -85,6 +96,10 @@ class DcgmDiag(Parser):
     @property
     def complete(self) -> bool:
         return not self._table_open and not self._damaged and bool(self.tests or self._json)
+
+    def passed_a_test(self, gpu: int) -> bool:
+        passes = [test.gpus["pass"] for test in self.tests if "pass" in test.gpus]
+        return any(gpu in named or not named for named in passes)
 
     def feed(self, line: str) -> None:
         if match := _RUNTIME_ERROR.search(line):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,10 @@ class KernelEvent:
     fatal: bool = False  # the driver's own word
     consequence: bool = True  # every line says that an earlier Xid caused it
 
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.kind, self.code, self.address
+
 
 def _normal(address: str) -> str:
     domain, _, rest = address.lower().partition(":")
@@ -94,11 +99,11 @@ class KernelLog(Parser):
     )
     _CUE = re.compile("|".join(map(re.escape, cues)))
 
-    def __init__(self) -> None:
+    def __init__(self, known: Iterable[KernelEvent] = ()) -> None:
         super().__init__()
         self.serials: dict[str, str] = {}  # by address
         self.overflowed = False
-        self._events: dict[tuple[object, ...], KernelEvent] = {}
+        self._events = {event.key: event for event in known}
         self._gpu_spoken_of: str | None = None  # the driver writes some events over several lines
 
     @property

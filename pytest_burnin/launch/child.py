@@ -185,12 +185,12 @@ def _read(pipe: IO[bytes]) -> bytes:
     return b"".join(chunks)
 
 
-def attend(children: Iterable[Child]) -> None:
+def attend(children: Iterable[Child], patience: float = TICK_SECONDS) -> None:
     """Wait up to one tick for news from any of `children`, and take it in."""
     running = [child for child in children if child.returncode is None]
     poller = select.poll()
     all_will_signal = all([child._register(poller) for child in running])  # noqa: C419
-    poller.poll(1000 * TICK_SECONDS if all_will_signal else 5)
+    poller.poll(1000 * patience if all_will_signal else 5)
     for child in running:
         child._update()
 

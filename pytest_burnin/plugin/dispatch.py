@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from pydantic import TypeAdapter
+
 from pytest_burnin import __version__
 from pytest_burnin.diagnosis.wording import duration
 from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
@@ -15,19 +17,46 @@ from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.progress import Activity, Progress
 from pytest_burnin.plugin.recorder import Recorder
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.targets.watch import History
+
+parse_history = TypeAdapter(History).validate_python
 
 _SILENCE_SECONDS = 120.0
 _LEAST_START_SECONDS = 120.0
 _TEARDOWN_GRACE_SECONDS = 6.0
 
 
+class Relay:
+    """What one server's workers have learnt, for those that come after them."""
+
+    def __init__(self) -> None:
+        self._history = History()
+        self._census_failed = False
+
+    def take(self, message: Message, side_by_side: bool) -> None:
+        if message["event"] == "census_failed":
+            self._census_failed = True
+        elif message["event"] == "history":
+            later = parse_history(message)
+            # A worker on one GPU has counted only its own share.
+            tally = self._history.tally if side_by_side else later.tally
+            self._history = History(self._history.events.merged(later.events), tally)
+
+    def brief(self, assignment: Assignment) -> Assignment:
+        learnt = {"history": self._history, "census_failed": self._census_failed}
+        return assignment.model_copy(update=learnt)
+
+
 class Lane:
     """One assignment. A worker that is lost costs the test it was in; a new one does the rest."""
 
-    def __init__(self, assignment: Assignment, launcher: Launcher, recorder: Recorder) -> None:
+    def __init__(
+        self, assignment: Assignment, launcher: Launcher, recorder: Recorder, relay: Relay
+    ) -> None:
         self._assignment = assignment
         self._launcher = launcher
         self._recorder = recorder
+        self._relay = relay
         self._owed = {test.id: test for test in assignment.tests}
         self._timeout = assignment.profile.lengths[assignment.length].check_timeout
         self.activity: Activity | None = None
@@ -38,7 +67,8 @@ class Lane:
         self.worker = Child(
             module_command(self._launcher, self._assignment.target, "pytest_burnin.plugin.worker")
         )
-        rest = self._assignment.model_copy(update={"tests": list(self._owed.values())})
+        owed = {"tests": list(self._owed.values())}
+        rest = self._relay.brief(self._assignment).model_copy(update=owed)
         self.worker.send({"version": __version__, "assignment": rest.model_dump(mode="json")})
         self._owed_at_start = len(self._owed)
         self._silence, self._own_time = Stopwatch(), Stopwatch()
@@ -60,6 +90,7 @@ class Lane:
         elif message["event"] == "result":
             del self._owed[message["test"]["id"]]
             self.activity, self._own_time = None, Stopwatch()
+        self._relay.take(message, self._assignment.side_by_side)
         self._recorder.on_message(message)
 
     def supervise(self) -> None:
@@ -101,6 +132,7 @@ def dispatch(
     at_once: int,
     launcher: Launcher,
     recorder: Recorder,
+    relay: Relay,
     progress: Progress,
     should_stop: Callable[[], object],
 ) -> None:
@@ -109,7 +141,7 @@ def dispatch(
     try:
         while (waiting or lanes) and not should_stop():
             while waiting and len(lanes) < at_once:
-                lanes.append(Lane(waiting.popleft(), launcher, recorder))
+                lanes.append(Lane(waiting.popleft(), launcher, recorder, relay))
             attend(lane.worker for lane in lanes)
             for lane in lanes:
                 lane.take_messages()

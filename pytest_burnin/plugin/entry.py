@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--burnin-length",
         choices=("smoke", "quick", "full"),
-        help="about a minute (the default), about 15 minutes, or hours",
+        help="a minute or two (the default), about 20 minutes, or hours",
     )
     group.addoption(
         "--burnin-gpus",
@@ -37,6 +37,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--burnin-out",
         metavar="DIR",
         help="a new or empty folder for the reports (default: a new one under burnin-results/)",
+    )
+    group.addoption(
+        "--burnin-force-loads",
+        action="store_true",
+        default=None,
+        help="run the loads even on a server whose census has failed",
     )
     parser.addini("burnin", "run tests as burn-in checks", type="bool", default=False)
 

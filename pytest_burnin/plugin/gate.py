@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 from pytest_burnin.diagnosis import limits
+from pytest_burnin.diagnosis.pairs import blame_pairs
 from pytest_burnin.plugin.collection import key_of
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
-from pytest_burnin.results.records import Measurement, Reading
+from pytest_burnin.results.records import Measurement, Reading, Unmeasured
 from pytest_burnin.spec.profile import GateSpec
 from pytest_burnin.targets.gpus import Gpu
+
+_NO_LIMIT = "the profile sets no limit"
+_PROVISIONAL = "this limit is provisional, so confirm it or change it in the profile"
+_MOST_PAIRS_LISTED = 3
 
 
 def _as_number(value: object) -> float | None:
@@ -25,9 +31,8 @@ def _as_number(value: object) -> float | None:
 @dataclass(frozen=True)
 class _Value:
     part: object
-    number: float
+    reading: Reading
     what: str
-    explanation: str
 
 
 class Gate:
@@ -45,6 +50,8 @@ class Gate:
         self.unit = spec.unit
         self.limit = spec.limit
         self.measurements: list[Measurement] = []
+        self.notes: list[str] = []
+        self._spec = spec
         self._host = host
         self._on_fault = on_fault
         self._subject = gpu
@@ -60,20 +67,7 @@ class Gate:
         A `Reading` may stand for a number, and a `Fault` is raised as it is. `what` follows the
         unit in the failure's sentence, in place of the gate's key.
         """
-        by_part = self._by_part(values)
-        self._seen.update(by_part or [None])
-        findings = [] if by_part else self._cannot_judge(None, "there was no measurement")
-        measured = []
-        for part, value in by_part.items():
-            if isinstance(value, Fault):
-                findings += value.findings
-            elif isinstance(value, NotApplicable):
-                self._unjudged[self._describe(part)] = str(value)
-            elif (number := _as_number(value)) is None:
-                findings += self._cannot_judge(part, f"{value!r:.60} is not a finite number")
-            else:
-                explanation = value.explanation if isinstance(value, Reading) else ""
-                measured.append(_Value(part, number, what or self.key, explanation))
+        measured, findings = self._sort(self._by_part(values), what)
         self._values += measured
         for value in measured:
             peers = _peers(value, measured)
@@ -82,9 +76,43 @@ class Gate:
             measurement, missed = self._judge(value, peers)
             self.measurements.append(measurement)
             findings += missed
-        if findings:
-            self._findings += findings
-            raise Fault.of(findings)
+        self._raise(findings)
+
+    def check_pairs(self, values: Mapping[Any, Any], *, what: str | None = None) -> None:
+        """As `check`, for values by (source, target). A bad row or column blames its one part."""
+        measured, findings = self._sort(dict(values), what)
+        cells: dict[Any, _Value] = {value.part: value for value in measured}
+        misses = {
+            pair: miss
+            for pair, value in cells.items()
+            if (miss := self._miss(value, _peers(value, measured)))
+        }
+        blamed, unexplained = blame_pairs(cells, misses)
+        ends = dict.fromkeys(end for pair in cells for end in pair)
+        self._seen.update(ends)
+        for part in ends:
+            own = blamed.get(part) or [pair for pair in cells if part in pair]
+            typical = statistics.median_low(cells[pair].reading.value for pair in own)
+            self.measurements.append(self._measurement(part, typical, part not in blamed))
+
+        def report(part: object, pairs: list[Any], opening: str) -> None:
+            first = min(pairs, key=lambda pair: misses[pair].provisional)
+            value, miss = cells[first], misses[first]
+            route = " to ".join(getattr(end, "name", str(end)) for end in first)
+            sentence = f"{opening}; {route}: {value.reading.explanation or miss.sentence}"
+            findings.extend(self._missed(part, Reading(0, sentence), miss))
+
+        for part, pairs in blamed.items():
+            of_all = sum(part in pair for pair in cells)
+            report(part, pairs, f"{len(pairs)} of the {of_all} pairs that it is in missed the gate")
+        for pair in unexplained:
+            self.measurements.append(self._measurement(pair, cells[pair].reading.value, False))
+            if len(unexplained) <= _MOST_PAIRS_LISTED:
+                report(pair, [pair], "which end is at fault is not isolated")
+        if len(unexplained) > _MOST_PAIRS_LISTED:
+            share = f"{len(unexplained)} of {len(cells)} pairs missed the gate"
+            report(None, unexplained, f"{share}, and the part is not isolated")
+        self._raise(findings)
 
     def record(self, name: str, values: Any, unit: str) -> None:
         """Put further numbers in the reports, without judging them."""
@@ -94,12 +122,49 @@ class Gate:
                     Measurement(f"{self.name}.{name}", self._describe(part), number, unit)
                 )
 
+    def note(self, *sentences: str) -> None:
+        """Put what a reader should know in the reports, whatever the outcome."""
+        self.notes += map(str, sentences)
+
     def _by_part(self, values: Any) -> dict[object, Any]:
         return dict(values) if isinstance(values, Mapping) else {self._subject: values}
+
+    def _sort(
+        self, by_part: dict[object, Any], what: str | None
+    ) -> tuple[list[_Value], list[Finding]]:
+        """The numbers, and the findings for all that is not one."""
+        self._seen.update(by_part or [None])
+        findings = [] if by_part else self._cannot_judge(None, "there was no measurement")
+        measured = []
+        for part, value in by_part.items():
+            if not self._spec.has_limit:
+                self._unjudged[self._describe(part)] = _NO_LIMIT
+            if isinstance(value, Fault):
+                findings += value.findings
+            elif isinstance(value, NotApplicable):
+                self._unjudged[self._describe(part)] = str(value)
+            elif isinstance(value, Unmeasured):
+                alike = len(by_part) > 1 and all(other == value for other in by_part.values())
+                if self._spec.has_limit:
+                    findings += self._cannot_judge(None if alike else part, value.reason)
+            elif (number := _as_number(value)) is None:
+                findings += self._cannot_judge(part, f"{value!r:.60} is not a finite number")
+            else:
+                reading = value if isinstance(value, Reading) else Reading(number)
+                measured.append(_Value(part, replace(reading, value=number), what or self.key))
+        return measured, findings
+
+    def _raise(self, findings: list[Finding]) -> None:
+        if findings:
+            self._findings += findings
+            raise Fault.of(findings)
 
     def _describe(self, part: object) -> str:
         if part is None:
             return self._host
+        if isinstance(part, tuple) and len(part) == 2:
+            ends = (self._describe(end).removeprefix(f"{self._host} ") for end in part)
+            return f"{self._host} path from {' to '.join(ends)}"
         return str(part) if isinstance(part, Gpu) else f"{self._host} {part}"
 
     def _cannot_judge(self, part: object, problem: str) -> list[Finding]:
@@ -107,19 +172,31 @@ class Gate:
         message = f"{name}: {self.name} could not be judged: {problem}"
         return CannotJudge(message, signature=f"{self.name}.unmeasured", parts=[name]).findings
 
+    def _miss(self, value: _Value, peers: list[float]) -> limits.Miss | None:
+        return limits.judge(value.reading.value, peers, self.limit, self.unit, value.what)
+
+    def _measurement(self, part: object, value: float, held: bool | None) -> Measurement:
+        judged = (self.limit, held) if self._spec.has_limit else (None, None)
+        return Measurement(self.name, self._describe(part), value, self.unit, *judged)
+
     def _judge(self, value: _Value, peers: list[float]) -> tuple[Measurement, list[Finding]]:
-        name = self._describe(value.part)
-        miss = limits.judge(value.number, peers, self.limit, self.unit, value.what)
+        miss = self._miss(value, peers)
         held = miss is None if limits.can_judge(self.limit, peers) else None
-        measurement = Measurement(self.name, name, value.number, self.unit, self.limit, held)
-        if miss is None:
-            return measurement, []
+        measurement = self._measurement(value.part, value.reading.value, held)
+        return measurement, self._missed(value.part, value.reading, miss) if miss else []
+
+    def _missed(self, part: object, reading: Reading, miss: limits.Miss) -> list[Finding]:
+        name = self._describe(part)
         signature = f"{self.name}.below_peers" if miss.against_peers else self.name
-        finding = Finding(
-            "fail", signature, f"{name}: {value.explanation or miss.sentence}", [name]
-        )
-        self._on_fault(finding)
-        return measurement, [finding]
+        plain = Finding("fail", signature, reading.explanation or miss.sentence)
+        findings = []
+        for finding in reading.findings or [plain]:
+            message = f"{name}: {finding.message}" + f"; {_PROVISIONAL}" * miss.provisional
+            condemns_nothing = miss.provisional or self._spec.on_miss == "error"
+            severity = "error" if condemns_nothing else finding.severity
+            findings.append(Finding(severity, finding.signature, message, [name]))
+            self._on_fault(findings[-1])
+        return findings
 
     # The rest is for the plugin, once the test is over.
 
@@ -153,7 +230,7 @@ class Gate:
     def not_judged(self) -> tuple[bool, str]:
         """Whether nothing at all was judged, and why some or all of it was not."""
         reason = "; ".join(dict.fromkeys(self._unjudged.values()))
-        if 0 < len(self._unjudged) < len(self._seen):
+        if self._spec.has_limit and 0 < len(self._unjudged) < len(self._seen):
             reason = f"for {', '.join(self._unjudged)}: {reason}"
         return all(measurement.held is None for measurement in self.measurements), reason
 
@@ -161,7 +238,7 @@ class Gate:
 def _peers(value: _Value, among: list[_Value]) -> list[float]:
     model = getattr(value.part, "model", None)
     by_part = {
-        other.part: other.number
+        other.part: other.reading.value
         for other in among
         if other.part != value.part
         and (other.what, getattr(other.part, "model", None)) == (value.what, model)

@@ -13,9 +13,10 @@ import pytest
 
 from pytest_burnin.launch.launcher import LocalLauncher
 from pytest_burnin.launch.messages import decode, encode
+from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.arguments import shared_arguments, worker_arguments
 from pytest_burnin.plugin.assignment import Assignment
-from pytest_burnin.plugin.dispatch import dispatch
+from pytest_burnin.plugin.dispatch import Relay, dispatch
 from pytest_burnin.plugin.markers import declare_marker
 from pytest_burnin.plugin.outputs import DEFAULT_PARENT, Outputs
 from pytest_burnin.plugin.planning import Planner, split_by_gpu
@@ -28,6 +29,7 @@ from pytest_burnin.results import journal
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.results.run import Run
 from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.profile import Profile
 
 
 @contextlib.contextmanager
@@ -49,6 +51,10 @@ class Head:
         self._side_by_side = 0
         self._stopped: str | None = None
         self._finished: tuple[Run, Path] | None = None
+
+    @property
+    def profile(self) -> Profile:
+        return self._planner.profile
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
@@ -116,6 +122,11 @@ class Head:
             items[:] = filter(planner.wants, items)
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """After every plugin that reorders tests, such as --ff."""
+        session.items.sort(key=stages.place)
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config, planner = session.config, self._planner
         if config.option.collectonly or not session.items:
@@ -155,10 +166,11 @@ class Head:
         def should_stop() -> object:
             return self._stopped or session.shouldfail or session.shouldstop
 
-        phases = split_by_gpu(whole, session.items) if self._side_by_side else ([whole],)
+        phases = split_by_gpu(whole, session.items) if self._side_by_side else [[whole]]
+        relay = Relay()
         for phase in phases:
             at_once = max(1, self._side_by_side)
-            dispatch(phase, at_once, self._launcher, recorder, progress, should_stop)
+            dispatch(phase, at_once, self._launcher, recorder, relay, progress, should_stop)
 
     def _finish(
         self, session: pytest.Session, recorder: Recorder, folder: Path, shown_folder: Path

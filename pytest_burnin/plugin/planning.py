@@ -15,19 +15,18 @@ import pytest
 from pytest_burnin import __version__
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.launcher import Launcher, local_host
-from pytest_burnin.plugin import markers
+from pytest_burnin.plugin import markers, stages
 from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.collection import Collection, parameter
 from pytest_burnin.plugin.selection import Selection, parse_gpu_list, write_gpu_list
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.evidence import unique_file_name
 from pytest_burnin.results.records import Gap, Plan, PlannedTest
-from pytest_burnin.spec.detection import complete_device, detect_profile, gpus_in_sight
+from pytest_burnin.spec.detection import gpus_in_sight
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.layer import CheckFile, Device, Length, Level
-from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.server import discover
+from pytest_burnin.spec.layer import CheckFile, Length, Level
+from pytest_burnin.targets.fitting import fit_profile
 
 
 class Planner:
@@ -43,17 +42,12 @@ class Planner:
         )
         self.detected = option.burnin_profile is None
         self._launcher = launcher
+        self._force_loads = bool(option.burnin_force_loads)
 
         named = (
             None if self.detected else Draft(option.burnin_profile, config.invocation_params.dir)
         )
-        connection = Connection(self.target, launcher)
-        try:
-            self._found = discover(connection, named.device if named else Device())
-        finally:
-            connection.close()
-        self.draft = named or detect_profile(self._found)
-        complete_device(self.draft, self._found)
+        self.draft, self._found = fit_profile(self.target, launcher, named)
 
         self._gpu_count = self.draft.device.count or 0
         self._gpus = None
@@ -97,12 +91,14 @@ class Planner:
         options = [f"--burnin-length={self.length}", f"--burnin-seed={self.seed}", *arguments]
         if self._gpus is not None:
             options.append(f"--burnin-gpus={write_gpu_list(self._gpus)}")
+        options += ["--burnin-force-loads"] * self._force_loads
         return Repro(
             self._launcher.python,
             config.invocation_params.dir,
             options,
             folder / "profile.yaml",
             self.profile.as_yaml(),
+            stages.to_reproduce,
         )
 
     def plan(self, items: Sequence[pytest.Item], repro: Repro) -> Plan:
@@ -171,6 +167,7 @@ class Planner:
             seed=self.seed,
             gpus=self._gpus,
             max_failures=config.getoption("maxfail") or 0,
+            force_loads=self._force_loads,
             pytest_arguments=arguments,
             import_path=sys.path,
             files=list(dict.fromkeys(str(item.path) for item in items)),
@@ -178,19 +175,25 @@ class Planner:
         )
 
 
-def split_by_gpu(
-    whole: Assignment, items: Sequence[pytest.Item]
-) -> tuple[list[Assignment], list[Assignment]]:
-    """The tests that need the server to themselves, and then an assignment for each GPU."""
-    by_gpu: dict[int | None, list[PlannedTest]] = defaultdict(list)
+def split_by_gpu(whole: Assignment, items: Sequence[pytest.Item]) -> list[list[Assignment]]:
+    """The tests that need the server to themselves; an assignment for each GPU; the counters."""
+    serial, closing = [], []
+    by_gpu: dict[int, list[PlannedTest]] = defaultdict(list)
     for item, test in zip(items, whole.tests, strict=True):
-        alone = "gpus" in getattr(item, "fixturenames", ())
-        by_gpu[None if alone else parameter(item, "gpu")].append(test)
-    serial = by_gpu.pop(None, None)
-    return (
-        [whole.model_copy(update={"tests": serial})] if serial else [],
-        [
-            whole.model_copy(update={"tests": tests, "gpus": [gpu], "side_by_side": True})
-            for gpu, tests in by_gpu.items()
-        ],
+        gpu = parameter(item, "gpu")
+        if stages.module_of(test.id) == stages.CLOSING:
+            closing.append(test)
+        elif gpu is None or "gpus" in getattr(item, "fixturenames", ()):
+            serial.append(test)
+        else:
+            by_gpu[gpu].append(test)
+    if not by_gpu:
+        return [[whole]]
+    first, last = (
+        [whole.model_copy(update={"tests": tests})] if tests else [] for tests in (serial, closing)
     )
+    side_by_side = [
+        whole.model_copy(update={"tests": tests, "gpus": [gpu], "side_by_side": True})
+        for gpu, tests in by_gpu.items()
+    ]
+    return [first, side_by_side, last]

@@ -7,14 +7,15 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin.witness import FAILURE_FILE
+from pytest_burnin.reports import plot
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.reports.text import REPRO_SCRIPT, failure_text
-from pytest_burnin.results.evidence import unique_file_name
+from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, unique_file_name
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal import Journal, parse_fault, parse_result
 from pytest_burnin.results.records import Attachment, Plan, PlannedTest, Result
@@ -31,6 +32,7 @@ class Recorder:
         self._show = show
         self._tests = {test.id: test for test in plan.tests}
         self._unprepared = {test.folder: test.id for test in plan.tests}
+        self._drawn: dict[tuple[str, ...], Attachment] = {}
 
     def on_message(self, message: Message) -> None:
         if message["event"] == "attachment":
@@ -79,11 +81,35 @@ class Recorder:
             result.attachments.append(
                 self._append_to_file(result.test, name, name, "text/plain", printed.encode())
             )
+        if result.went_wrong:
+            result.attachments = [*self._plots(result), *result.attachments]
         self._journal.add_result(result)
         if result.went_wrong:
             with (folder / FAILURE_FILE).open("a", encoding="utf-8") as file:
                 file.write(failure_text(result, self._folder) + "\n")
             self._link_shared_evidence(result, folder)
+
+    def _plots(self, result: Result) -> Iterator[Attachment]:
+        """Each is drawn once, however many gates of a load the same devices miss."""
+        test = result.test
+        parts = [f"{part} " for finding in result.findings for part in finding.parts]
+        for file in result.attachments:
+            if not file.name.endswith(TELEMETRY_SUFFIX):
+                continue
+            load = file.name.removesuffix(TELEMETRY_SUFFIX)
+            try:
+                telemetry = plot.read_telemetry(self._folder / file.path)
+                picked = [d for d in telemetry if any(f"{test.target} {d} " in p for p in parts)]
+                if not picked and result.outcome == "error":
+                    continue
+                if (key := (file.path, *picked)) not in self._drawn:
+                    image = plot.draw(telemetry, picked, f"{test.target}: {load}")
+                    taken = set(os.listdir(self._folder / test.folder))
+                    name = unique_file_name(f"{load}-plot.png", taken)
+                    self._drawn[key] = self._append_to_file(test, name, name, "image/png", image)
+                yield self._drawn[key]
+            except Exception as error:  # a picture is not worth a result
+                result.notes.append(f"{file.name} could not be drawn: {error!r}")
 
     def _link_shared_evidence(self, result: Result, folder: Path) -> None:
         """A failure's folder must be enough by itself, though a shared load ran in another test."""

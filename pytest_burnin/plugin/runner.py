@@ -12,17 +12,23 @@ from _pytest.runner import runtestprotocol
 
 from pytest_burnin.launch.launcher import LocalLauncher
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.causes import Causes
 from pytest_burnin.plugin.gate import Gate
 from pytest_burnin.plugin.witness import Witness
-from pytest_burnin.results.records import PlannedTest, Result
+from pytest_burnin.results.faults import Fault
+from pytest_burnin.results.records import Outcome, PlannedTest, Result
 from pytest_burnin.results.run import outcome_of
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.gpus import Gpus
-from pytest_burnin.targets.server import Access
+from pytest_burnin.targets.server import Access, Server
+from pytest_burnin.targets.watch import RunWatch
 
 RUNNER = pytest.StashKey["Runner"]()
+
+_SMI = "nvidia-smi"
+_SMI_SECONDS = 30.0
 
 
 class Runner:
@@ -31,12 +37,15 @@ class Runner:
     def __init__(self, assignment: Assignment, send: Callable[[Message], None]) -> None:
         self.assignment = assignment
         self.witness = Witness(send, assignment.tests[0])
+        connection = Connection(assignment.target, LocalLauncher(), self.witness.waited)
         self.access = Access(
-            Connection(assignment.target, LocalLauncher(), self.witness.waited),
+            connection,
             self.witness,
-            assignment.profile.device,
+            RunWatch(connection, assignment.history, self.witness.history),
+            assignment.profile,
             assignment.profile.lengths[assignment.length],
             assignment.seed,
+            assignment.gpus,
         )
         self.gpus: Gpus | None = None  # set by their fixtures
         self.gate: Gate | None = None
@@ -44,6 +53,8 @@ class Runner:
         self._planned = {test.id: test for test in assignment.tests}
         self._causes = Causes()
         self._failures = 0
+        self._census_failed = assignment.census_failed
+        self._smi_after_reading = -1
 
     def run(self, session: pytest.Session) -> None:
         config = session.config
@@ -59,30 +70,56 @@ class Runner:
         collected = {item.nodeid: item for item in session.items}
         items = [collected[test_id] for test_id in self._planned if test_id in collected]
         for position, item in enumerate(items):
-            # A waived test sets nothing up, so it has no say in what is torn down before it.
-            later = (other for other in items[position + 1 :] if not self._waiver(other))
+            # An excused test sets nothing up, so it has no say in what is torn down before it.
+            later = (other for other in items[position + 1 :] if not self._excuse(other))
             config.hook.pytest_runtest_protocol(item=item, nextitem=next(later, None))
             if 0 < self.assignment.max_failures <= self._failures:
                 break
 
-    def _waiver(self, item: pytest.Item) -> str | None:
+    def _excuse(self, item: pytest.Item) -> tuple[Outcome, str] | None:
         name = self._planned[item.nodeid].gate
-        return self.assignment.profile.gates[name].waived if name else None
+        if name and (waiver := self.assignment.profile.gates[name].waived):
+            return "waived", waiver
+        if self._census_failed and not self.assignment.force_loads and stages.is_a_load(item):
+            return "skipped", "the census did not pass; --burnin-force-loads runs them anyway"
+        return None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         test, start = self._planned[item.nodeid], time.time()
         self._send({"event": "started", "test": test.id})
-        if waiver := self._waiver(item):
-            result = Result(test, "waived", start, start, servers=[test.target], reason=waiver)
+        if excuse := self._excuse(item):
+            result = Result(test, excuse[0], start, start, servers=[test.target], reason=excuse[1])
         else:
             self.witness.begin(test)
             self._causes, self.gate = Causes(), None
+            faults_before = self.witness.fault_count
+            # The last teardown was for a test that the census may since have ruled out.
+            item.session._setupstate.teardown_exact(item)
             reports = runtestprotocol(item, log=False, nextitem=nextitem)
             result = self._result(test, item, start, reports)
+            if result.went_wrong or self.witness.fault_count > faults_before:
+                self._attach_nvidia_smi(result)
+        if not self._census_failed and stages.makes_loads_pointless(result):
+            self._census_failed = True
+            self._send({"event": "census_failed"})
         self._failures += result.went_wrong
         self._send({"event": "result", **asdict(result)})
         return True
+
+    def _attach_nvidia_smi(self, result: Result) -> None:
+        """Run once for all the gates that read one load."""
+        watch = self.access.watch
+        if watch.gpus and watch.readings != self._smi_after_reading:
+            self._smi_after_reading = watch.readings
+            with self.witness.setting_up(_SMI):
+                try:
+                    Server(self.access).run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
+                except Fault as fault:
+                    self.witness.evidence.text("nvidia-smi-was-not-run", str(fault))
+        result.attachments = list(
+            dict.fromkeys(result.attachments + self.witness.attachments([_SMI]))
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -130,7 +167,7 @@ class Runner:
             # A check that does not ask for the fixture has not checked its gate either.
             spec = self.assignment.profile.gates[test.gate]
             gate = self.gate or Gate(test.gate, spec, test.target, self.witness.fault)
-            result.measurements = gate.measurements
+            result.measurements, result.notes = gate.measurements, gate.notes
             findings = [*gate.conclude(), *findings]
             if not findings and not causes.excuse:
                 on_all_gpus = self.gpus and "gpu" not in fixtures

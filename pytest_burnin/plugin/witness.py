@@ -19,6 +19,7 @@ from pytest_burnin.reports.text import REPRO_SCRIPT
 from pytest_burnin.results.evidence import Evidence, unique_file_name
 from pytest_burnin.results.faults import Finding, HardwareFault
 from pytest_burnin.results.records import Attachment, PlannedTest, SeenFault, Step
+from pytest_burnin.targets.watch import History
 
 FAILURE_FILE = "failure.txt"
 
@@ -60,6 +61,13 @@ class Witness:
         if finding.severity == "fail" and key not in self._faults_seen:
             self._faults_seen.add(key)
             self._send({"event": "fault", **asdict(SeenFault(self._test.id, finding, time.time()))})
+
+    @property
+    def fault_count(self) -> int:
+        return len(self._faults_seen)
+
+    def history(self, history: History) -> None:
+        self._send({"event": "history", **asdict(history)})
 
     def progress(self, text: str) -> None:
         self._send({"event": "progress", "text": text})

@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
-from pytest_burnin.launch.messages import Parent
-from pytest_burnin.probes import nvml
+import ctypes
+import os
+
+from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.probes.nvml import identity, sampler, snapshot
+from pytest_burnin.probes.nvml.reader import Reader
+
+
+def _start_cuda() -> Message:
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    return {"status": ctypes.CDLL("libcuda.so.1").cuInit(0)}
+
+
+def _can_hear_xids(uuid: str) -> Message:
+    return {"hears": bool(sampler.listen_for_xids(Reader.of(uuid)))}
 
 
 def main() -> None:
     parent = Parent()
-    if request := parent.receive():
-        parent.send(nvml.snapshot(request["uuid"]) if "uuid" in request else nvml.discover())
+    request = parent.receive() or {}
+    if "follow" in request:
+        for message in sampler.follow(request["follow"], request["interval"]):
+            parent.send(message)
+    elif "snapshot" in request:
+        parent.send(snapshot.snapshot(request["snapshot"]))
+    elif "xid_events" in request:
+        parent.send(_can_hear_xids(request["xid_events"]))
+    elif "start_cuda" in request:
+        parent.send(_start_cuda())
+    elif request:
+        parent.send(identity.discover())
 
 
 if __name__ == "__main__":

@@ -8,13 +8,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 ROOT = Path("/")
 
 _NVIDIA = "0x10de"
-_GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is a bridge
+_GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers
+_NVSWITCH_CLASS = "0x0680"
+_NETWORK_CLASS = "0x02"
 
 
-def _read(path: Path) -> str | None:
+def read(path: Path) -> str | None:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -25,15 +29,29 @@ def _pci_device(address: str) -> Path:
     return ROOT / "sys/bus/pci/devices" / address
 
 
-def gpus_on_the_bus() -> list[str]:
-    """PCI addresses of NVIDIA GPUs, whether or not a driver has them."""
+def _on_the_bus(classes: tuple[str, ...], vendor: str | None = None) -> list[str]:
     return sorted(
         device.name
         for device in (ROOT / "sys/bus/pci/devices").glob("*")
-        if _read(device / "vendor") == _NVIDIA
-        and (_read(device / "class") or "").startswith(_GPU_CLASSES)
+        if vendor in (None, read(device / "vendor"))
+        and (read(device / "class") or "").startswith(classes)
         and not (device / "physfn").exists()
     )
+
+
+def gpus_on_the_bus() -> list[str]:
+    """PCI addresses of NVIDIA GPUs, whether or not a driver has them."""
+    return _on_the_bus(_GPU_CLASSES, _NVIDIA)
+
+
+def nvswitches_on_the_bus() -> list[str]:
+    return _on_the_bus((_NVSWITCH_CLASS,), _NVIDIA)
+
+
+def port_above(address: str) -> str | None:
+    """The other end of a device's PCIe link."""
+    name = _pci_device(address).resolve().parent.name
+    return name if re.fullmatch(r"\w{4,}:\w\w:\w\w\.\d", name) else None
 
 
 def gpu_device_files() -> list[str]:
@@ -50,13 +68,13 @@ def _cpu_list(text: str) -> set[int]:
 
 def locality(address: str) -> tuple[int | None, list[int]]:
     """A PCI device's NUMA node, and those of that node's CPUs that this process may use."""
-    node = int(_read(_pci_device(address) / "numa_node") or -1)
-    local = _cpu_list(_read(_pci_device(address) / "local_cpulist") or "")
+    node = int(read(_pci_device(address) / "numa_node") or -1)
+    local = _cpu_list(read(_pci_device(address) / "local_cpulist") or "")
     return node if node >= 0 else None, sorted(local & os.sched_getaffinity(0))
 
 
 def processor_name() -> str:
-    match = re.search(r"^model name\s*:\s*(.+)$", _read(ROOT / "proc/cpuinfo") or "", re.MULTILINE)
+    match = re.search(r"^model name\s*:\s*(.+)$", read(ROOT / "proc/cpuinfo") or "", re.MULTILINE)
     return match[1] if match else platform.machine()
 
 
@@ -76,22 +94,48 @@ def processor_devices(count: int) -> list[dict[str, Any]]:
     ]
 
 
-def _total(pattern: str) -> int | None:
-    values = [_read(path) for path in ROOT.glob(pattern)]
-    numbers = [int(value) for value in values if value and value.isdigit()]
-    return sum(numbers) if numbers else None
+def numa_nodes() -> dict[int, list[int]]:
+    """The CPUs of each node that this process may use."""
+    nodes = {
+        int(node.name[4:]): sorted(
+            _cpu_list(read(node / "cpulist") or "") & os.sched_getaffinity(0)
+        )
+        for node in ROOT.glob("sys/devices/system/node/node[0-9]*")
+    }
+    usable = {number: cpus for number, cpus in sorted(nodes.items()) if cpus}
+    return usable or {0: sorted(os.sched_getaffinity(0))}
 
 
-def counters() -> dict[str, float | None]:
-    """None where the host does not keep the counter."""
-    interrupts = _read(ROOT / "proc/interrupts") or ""
-    machine_checks = re.search(r"^\s*MCE:([\d ]+)", interrupts, re.MULTILINE)
+def available_memory() -> int:
+    """Bytes, within the limit of any cgroup that a container or Slurm has put us in."""
+    room = [int(psutil.virtual_memory().available)]
+    for line in (read(ROOT / "proc/self/cgroup") or "").splitlines():
+        _, controllers, own = [*line.split(":", 2), "", ""][:3]
+        if controllers not in ("", "memory"):
+            continue
+        limit_file = "memory.limit_in_bytes" if controllers else "memory.max"
+        for group in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents):
+            limit = read(ROOT / "sys/fs/cgroup" / controllers / group / limit_file) or ""
+            room += [int(limit)] if limit.isdecimal() else []
+    return min(room)
+
+
+def census() -> dict[str, Any]:
+    """None for what the kernel does not show."""
+    siblings = ROOT.glob("sys/devices/system/cpu/cpu[0-9]*/topology/thread_siblings_list")
+    memory = re.search(r"^MemTotal:\s*(\d+) kB", read(ROOT / "proc/meminfo") or "", re.MULTILINE)
+    drives = [
+        drive.name
+        for drive in sorted(ROOT.glob("sys/block/*"))
+        if re.fullmatch(r"nvme\d+n\d+|(sd|vd|xvd)[a-z]+", drive.name)
+        and read(drive / "removable") != "1"
+        and read(drive / "size") != "0"
+    ]
     return {
-        "machine checks": sum(map(int, machine_checks[1].split())) if machine_checks else None,
-        "corrected memory errors": _total("sys/devices/system/edac/mc/mc*/ce_count"),
-        "uncorrected memory errors": _total("sys/devices/system/edac/mc/mc*/ue_count"),
-        "thermal throttles": _total(
-            "sys/devices/system/cpu/cpu*/thermal_throttle/core_throttle_count"
-        ),
-        "load average": round(os.getloadavg()[0], 2),
+        "processor": processor_name(),
+        "cpu_cores": len(set(map(read, siblings))) or None,
+        "memory_bytes": int(memory[1]) * 1024 if memory else None,
+        "nics": _on_the_bus((_NETWORK_CLASS,)) if (ROOT / "sys/bus/pci").is_dir() else None,
+        "drives": drives if (ROOT / "sys/block").is_dir() else None,
+        "bios": read(ROOT / "sys/class/dmi/id/bios_version"),
     }

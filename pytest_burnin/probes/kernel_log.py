@@ -1,55 +1,59 @@
-"""What the kernel logs from a given moment on."""
+"""Reads /dev/kmsg without blocking, and without clearing it."""
 
 from __future__ import annotations
 
 import os
-from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from pytest_burnin.probes import host
 
-_LINES_KEPT = 5000  # at each end: the first lines hold the cause, the last ones the outcome
-_READS_AT_ONCE = 2000
+
+class Record(NamedTuple):
+    sequence: int  # a jump means that the kernel overwrote records before they were read
+    line: str
 
 
-class KernelLog:
-    """Reads /dev/kmsg without blocking, and without clearing it."""
-
+class KernelLogReader:
     def __init__(self) -> None:
-        self._first: list[str] = []
-        self._last: deque[str] = deque(maxlen=_LINES_KEPT)
-        self._count = 0
+        self.problem: str | None = None
         self._file: int | None = None
-        self._problem = ""
+        self._unfinished = b""
         try:
             self._file = os.open(host.ROOT / "dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
-            os.lseek(self._file, 0, os.SEEK_END)
         except OSError as error:
-            self._problem = f"The kernel log could not be read: /dev/kmsg: {error.strerror}."
+            self.problem = f"/dev/kmsg: {error.strerror}"
 
-    def catch_up(self) -> None:
-        for _ in range(_READS_AT_ONCE):
+    def records(self, most_reads: int) -> Iterator[Record]:
+        """Those not yet read, from the oldest that the kernel still has."""
+        for _ in range(most_reads):
             try:
-                record = b"" if self._file is None else os.read(self._file, 8192)
+                chunk = b"" if self._file is None else os.read(self._file, 8192)
             except BrokenPipeError:  # the ring overran this reader
-                record = b"0,0,0;(some messages were lost)"
-            except OSError:
+                continue
+            except BlockingIOError:
                 return
-            if not record:
+            except OSError as error:
+                self.problem = f"/dev/kmsg: {error.strerror}"
                 return
-            header, _, text = record.decode(errors="replace").partition(";")
-            microseconds = [*header.split(","), "", ""][2]
-            seconds = int(microseconds) / 1e6 if microseconds.isdigit() else 0
-            line = f"[{seconds:12.6f}] " + text.partition("\n")[0]
-            self._count += 1
-            (self._first if len(self._first) < _LINES_KEPT else self._last).append(line)
+            if not chunk:
+                return
+            *lines, self._unfinished = (self._unfinished[-8192:] + chunk).split(b"\n")
+            for line in lines:
+                header, _, text = line.decode(errors="replace").partition(";")
+                _, sequence, microseconds, *_ = [*header.split(","), "", ""]
+                if sequence.isdecimal() and microseconds.isdecimal():
+                    yield Record(int(sequence), f"[{int(microseconds) / 1e6:12.6f}] {text}")
 
     def close(self) -> None:
         if self._file is not None:
             os.close(self._file)
+            self._file = None
 
-    def text(self) -> str:
-        self.catch_up()
-        dropped = self._count - len(self._first) - len(self._last)
-        gap = [f"({dropped} lines left out)"] if dropped else []
-        text = "\n".join([*self._first, *gap, *self._last])
-        return text or self._problem or "The kernel logged nothing during this load."
+
+def problem() -> str | None:
+    """Why this account cannot read the log. A container may be given an empty one."""
+    reader = KernelLogReader()
+    is_empty = next(reader.records(10), None) is None
+    reader.close()
+    return reader.problem or ("/dev/kmsg is empty" if is_empty else None)

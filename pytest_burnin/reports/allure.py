@@ -93,6 +93,7 @@ class AllureReport:
                 f"{_HELD[m.held]}: {_measured(m)}; gate is {text.limit_text(m)}"
                 for m in sorted(judged, key=lambda m: m.held is not False)
             ],
+            result.notes,
             [result.test.description] if result.test.description else [],
             [_measured(m) for m in result.measurements if not m.limit],
             text.caveats(self._run.plan),

@@ -60,6 +60,7 @@ def _case(result: Result, folder: Path) -> junitparser.TestCase:
         if measurement.limit:
             pairs.append((f"{measurement.name}.limit", text.limit_text(measurement)))
     pairs += [("signature", signature) for signature in text.signatures(result)]
+    pairs += [("note", note) for note in result.notes]
     if pairs := [*dict.fromkeys(pairs), *result.properties]:
         case.append(_properties(pairs))
 

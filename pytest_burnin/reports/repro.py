@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 _SCRIPT = """\
 #!/bin/sh
-# Runs one check again with the profile, seed and length of the run that wrote this file.
+# Runs the check again with the profile, seed and length of the run that wrote this file.
 # The results go to a new folder. Further arguments go to pytest; BURNIN_PYTHON picks the Python.
 set -eu
 work=$(mktemp -d "${{TMPDIR:-/tmp}}/burnin-repro.XXXXXX")
@@ -38,10 +39,11 @@ class Repro:
     options: list[str]
     profile_file: Path
     profile_yaml: str
+    selection_for: Callable[[str], str]  # what must run to reproduce a test
 
     def command(self, test_id: str) -> str:
         profile = ["--burnin-profile", str(self.profile_file)]
-        return shlex.join(["pytest", test_id, *self.options, *profile])
+        return shlex.join(["pytest", self.selection_for(test_id), *self.options, *profile])
 
     def script(self, test_id: str) -> str:
         end = "END_OF_PROFILE"
@@ -50,7 +52,7 @@ class Repro:
         return _SCRIPT.format(
             folder=shlex.quote(str(self.folder)),
             python=shlex.quote(self.python),
-            test=shlex.quote(test_id),
+            test=shlex.quote(self.selection_for(test_id)),
             options=shlex.join(self.options),
             profile=self.profile_yaml,
             end=end,

@@ -40,6 +40,7 @@ def _describe_target(run: Run, target: str) -> dict[str, Any]:
         "failures": _causes(run, target, "fail"),
         "errors": _causes(run, target, "error"),
         "not_checked": [asdict(gap) for gap in run.gaps(target)],
+        "notes": run.notes(target),
         "results": [
             {
                 "test": result.test.id,

@@ -12,6 +12,7 @@ from pytest_burnin.reports import text
 from pytest_burnin.results.run import Run
 
 _COLOURS = {"pass": "green", "fail": "red", "error": "yellow", "incomplete": "yellow"}
+_MOST_NOTES = 10
 
 
 class Line(NamedTuple):
@@ -48,6 +49,12 @@ def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
             yield Line("")
             yield Line(f"Not checked on {target}:")
             yield from (Line(f"  {gap}") for gap in gaps)
+        if notes := run.notes(target):
+            yield Line("")
+            yield Line(f"Notes on {target}:")
+            yield from (Line(f"  {text.printable(note)}") for note in notes[:_MOST_NOTES])
+            if len(notes) > _MOST_NOTES:
+                yield Line(f"  and {len(notes) - _MOST_NOTES} more, in summary.json")
     yield Line("")
     yield from (Line(note, "yellow") for note in text.caveats(run.plan))
     yield Line(f"Reports: {folder}/ (summary.json, junit.xml, evidence/)")

@@ -12,6 +12,10 @@ from pathlib import Path
 
 Store = Callable[[str, str, Iterable[bytes]], None]  # name, media type, content
 
+# Other code looks for these files.
+TELEMETRY_SUFFIX = "-telemetry.csv"
+CENSUS_FILE = "census.json"
+
 _CHUNK_BYTES = 2**20
 _LONGEST_NAME = 120
 

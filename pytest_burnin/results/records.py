@@ -16,6 +16,14 @@ class Reading:
 
     value: float
     explanation: str = ""
+    findings: tuple[Finding, ...] = ()  # reported in its place, with their own signatures
+
+
+@dataclass(frozen=True)
+class Unmeasured:
+    """Stands for a value that could not be read. It is an `error`, and never a zero."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Limit:
     min: float | None = None
     max: float | None = None
     below_peers: float | None = None  # per cent under the median of the other like parts
+    provisional: tuple[str, ...] = ()  # those of the three that nobody has confirmed
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,7 @@ class Result:
     servers: list[str] = field(default_factory=list)
     reason: str = ""  # why all of it, or some of it, was not judged
     findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # worth knowing, whatever the outcome
     measurements: list[Measurement] = field(default_factory=list)
     attachments: list[Attachment] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)

@@ -149,6 +149,10 @@ class Run:
                 gaps.append(Gap("not_applicable", what, result.reason))
         return list(dict.fromkeys(gaps))
 
+    def notes(self, target: str) -> list[str]:
+        results = self._results[target]
+        return [f"{r.test.gate or r.test.id}: {note}" for r in results for note in r.notes]
+
     def verdict(self, target: str) -> Verdict:
         outcomes = {result.outcome for result in self._results[target]}
         if "fail" in outcomes:

@@ -28,23 +28,26 @@ def gpus_in_sight(found: Mapping[str, Any]) -> int:
 def detect_profile(found: Mapping[str, Any]) -> Draft:
     if not gpus_in_sight(found):
         return Draft("cpu", Path())
-    models = {gpu["name"] for gpu in found["gpus"] if gpu.get("name")}
-    for name in shipped_profiles():
-        draft = Draft(name, Path())
-        if models and models <= set(draft.device.models or ()):
-            return draft
-    return Draft("generic-gpu", Path())
+    gpus, count = [gpu for gpu in found["gpus"] if gpu.get("name")], gpus_in_sight(found)
+    drafts = (Draft(name, Path()) for name in shipped_profiles())
+    fitting = [draft for draft in drafts if gpus and all(map(draft.device.fits, gpus))]
+    # Seven GPUs are a board of eight that has lost one, and must be judged as that.
+    systems = [d for d in fitting if (full := d.device.count) and full / 2 < count <= full]
+    parts = [draft for draft in fitting if not draft.device.count]
+    return next(iter(systems + parts), None) or Draft("generic-gpu", Path())
 
 
 def complete_device(draft: Draft, found: Mapping[str, Any]) -> None:
-    """Fill in the count and the number types, where the profile does not state them."""
-    device = draft.device
-    if device.kind == "cpu":
-        count, types = 1, types_of(None)
-    else:
-        count = gpus_in_sight(found) or 1
-        capabilities = [gpu["capability"] for gpu in found["gpus"] if gpu.get("capability")]
-        types = types_of(min(capabilities)) if capabilities else list(TYPE_NAMES)
-    draft.device = device.model_copy(
-        update={"count": device.count or count, "types": device.types or types}
-    )
+    """Fill in what the profile does not state."""
+    detected: dict[str, Any] = {"count": 1, "types": types_of(None)}
+    if draft.device.kind == "gpu":
+        gpus = found["gpus"]
+        capabilities = [gpu["capability"] for gpu in gpus if gpu.get("capability")]
+        detected = {
+            "count": gpus_in_sight(found) or 1,
+            "types": types_of(min(capabilities)) if capabilities else list(TYPE_NAMES),
+            "nvlinks": max((gpu["nvlinks"] for gpu in gpus), default=0),
+            "fabric": bool(found["nvswitches"]) or any(gpu["fabric"] for gpu in gpus),
+        }
+    unstated = {key: value for key, value in detected.items() if getattr(draft.device, key) is None}
+    draft.device = draft.device.model_copy(update=unstated)

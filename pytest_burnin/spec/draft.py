@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from pytest_burnin.spec import gates
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.gates import GateEntry
-from pytest_burnin.spec.layer import LENGTHS, CheckFile, Device, Layer, Level, validate
+from pytest_burnin.spec.layer import LENGTHS, CheckFile, Device, GateLayer, Layer, Level, validate
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.spec.yaml_file import YamlFile
 
@@ -74,10 +74,18 @@ class Draft:
     def where_gate_is_defined(self, name: str) -> str:
         return next(e.where for entries in self.gate_layers for e in entries if e.name == name)
 
+    def waive(self, reasons: Mapping[str, str]) -> None:
+        """By gate name."""
+        self.gate_layers.append(
+            [GateEntry(name, GateLayer(waived=why), self.name, {}) for name, why in reasons.items()]
+        )
+
     def freeze(self, from_markers: Sequence[GateEntry] = ()) -> Profile:
+        pins = {key: pin for s in self._sources for key, pin in s.layer.firmware.items()}
         return Profile(
             name=self.name,
             device=self.device,
+            firmware={key: versions for key, versions in pins.items() if versions},
             checks=self.checks,
             lengths={length: self._durations(length) for length in LENGTHS},
             gates=gates.resolve([from_markers, *self.gate_layers]),
@@ -165,10 +173,13 @@ def _read_chain(name: str, folder: Path, where: str) -> list[_Source]:
 
 def _refuse_blank_limits(file: YamlFile, layer: Layer) -> None:
     """YAML reads `min:` as null, which would silently lift an inherited limit."""
-    for name, gate in layer.gates.items():
-        for key in gate.model_fields_set:
-            if ("gates", name, key) in file.blanks:
-                raise SpecError(
-                    file.where(("gates", name, key)),
-                    f"'{key}' has no value; give one, or write null to remove the inherited one",
-                )
+    places: list[tuple[str, ...]] = [("firmware", key) for key in layer.firmware]
+    places += [
+        ("gates", name, key) for name, g in layer.gates.items() for key in g.model_fields_set
+    ]
+    for place in places:
+        if place in file.blanks:
+            raise SpecError(
+                file.where(place),
+                f"'{place[-1]}' has no value; give one, or write null to remove the inherited one",
+            )

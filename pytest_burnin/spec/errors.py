@@ -14,6 +14,8 @@ class SpecError(Exception):
 def likely_meant(word: str, known: Iterable[str], otherwise: str = "") -> str:
     """The nearest of `known` as a question; else `otherwise`, or all of them."""
     known = sorted(known)
+    if longer := [name for name in known if name.startswith(f"{word.lower()}-")]:
+        return f"did you mean {' or '.join(map(repr, longer))}?"
     if close := difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.65):
         return f"did you mean {close[0]!r}?"
     return otherwise or f"use one of: {', '.join(known)}"

@@ -9,10 +9,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from pytest_burnin.spec.errors import SpecError, likely_meant
-from pytest_burnin.spec.layer import GateLayer
+from pytest_burnin.spec.layer import LIMIT_KEYS, GateLayer
 from pytest_burnin.spec.profile import GateSpec
-
-_LIMITS = ("min", "max", "below_peers")
 
 
 @dataclass(frozen=True)
@@ -79,12 +77,26 @@ def _merge(name: str, entries: list[GateEntry], all_names: set[str]) -> GateSpec
                         f"wrong unit {written_unit!r}: {name} is measured in {unit}; "
                         f"give '{key}' in {unit}",
                     )
-        if given.keys() & _LIMITS:
-            merged["source"] = None  # an inherited source does not vouch for a new number
-        merged.update(given)
+        merged = {**merged, **given, **_standing(merged, given)}
     _require_whole(name, merged, entries[-1].where, all_names)
     percent = merged.get("below_peers")
     return GateSpec(**{**merged, "below_peers": percent and f"{percent}%"})
+
+
+def _standing(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Each limit's source, and which are provisional. Neither is inherited by a new number."""
+    limits = [key for key in LIMIT_KEYS if {**inherited, **given}.get(key) is not None]
+    new = [key for key in limits if key in given]
+    spoken_of = new or limits
+    sources, provisional = {}, []
+    for key in limits:
+        said = {} if key in new else dict(inherited)
+        said.update(given if key in spoken_of else {})
+        if source := (said.get("source") or {}).get(key):
+            sources[key] = source
+        if key in (said.get("provisional") or ()):
+            provisional.append(key)
+    return {"source": sources or None, "provisional": provisional or None}
 
 
 def _require_whole(name: str, gate: dict[str, Any], where: str, all_names: set[str]) -> None:
@@ -99,7 +111,8 @@ def _require_whole(name: str, gate: dict[str, Any], where: str, all_names: set[s
         fix = likely_meant(name, all_names - {name}, "")
         hint = f"; or {fix}" if fix.startswith("did you mean") else ""
         raise SpecError(where, f"gate {name!r} is new, so it needs a unit and a limit{hint}")
-    if not gate.get("waived") and all(gate.get(key) is None for key in _LIMITS):
+    needs_a_limit = not gate.get("waived") and not gate.get("optional")
+    if needs_a_limit and all(gate.get(key) is None for key in LIMIT_KEYS):
         raise SpecError(
             where, f"gate {name!r} has no limit; give it min, max or below_peers, or waive it"
         )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -15,12 +16,16 @@ from pydantic import (
     ValidationError,
 )
 
+from pytest_burnin.results.faults import Severity
 from pytest_burnin.spec.errors import SpecError, likely_meant
-from pytest_burnin.spec.units import Amount, Memory, Percent, Seconds
+from pytest_burnin.spec.units import Amount, Memory, Percent, Seconds, Watts
 
 Level = Literal["l10", "l11", "l12"]
 Length = Literal["smoke", "quick", "full"]
 TypeName = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"]
+LimitKey = Literal["min", "max", "below_peers"]
+Pinned = Literal["driver", "vbios", "inforom", "bios", "kernel"]
+LIMIT_KEYS: tuple[LimitKey, ...] = typing.get_args(LimitKey)
 LENGTHS: tuple[Length, ...] = typing.get_args(Length)
 TYPE_NAMES: tuple[TypeName, ...] = typing.get_args(TypeName)
 
@@ -30,6 +35,28 @@ Item = TypeVar("Item")
 Several = Annotated[
     list[Item], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
+
+Count = Annotated[int, Field(strict=True, ge=0, le=1024)]
+DcgmLevel = Annotated[int, Field(strict=True, ge=1, le=4)]
+
+
+def _for_every_limit(written: object) -> object:
+    return dict.fromkeys(LIMIT_KEYS, written) if isinstance(written, str) else written
+
+
+def _all_or_none(written: object) -> object:
+    return LIMIT_KEYS if written is True else () if written is False else written
+
+
+def _each_module_once(positions: dict[str, list[int]]) -> dict[str, list[int]]:
+    modules = [module for group in positions.values() for module in group]
+    if twice := [module for module in modules if modules.count(module) > 1]:
+        raise ValueError(f"module {twice[0]} is listed twice")
+    return positions
+
+
+Sources = Annotated[dict[LimitKey, Text], BeforeValidator(_for_every_limit)]
+Positions = Annotated[dict[Text, list[Count]], AfterValidator(_each_module_once)]
 
 
 class Strict(BaseModel):
@@ -43,6 +70,13 @@ class Device(Strict):
     count: Annotated[int, Field(strict=True, ge=1, le=1024)] | None = None
     models: Several[Text] | None = None
     types: Annotated[Several[TypeName], Field(min_length=1)] | None = None
+    nvlinks: Count | None = None  # on each GPU
+    fabric: bool | None = None  # its NVLinks go through switches, which Fabric Manager sets up
+    power_limit: Watts | None = None  # None: the GPU's default
+    positions: Positions | None = None  # module numbers that are cooled alike
+
+    def fits(self, gpu: Mapping[str, Any]) -> bool:
+        return bool({gpu.get("name"), gpu.get("pci_id")} & set(self.models or ()))
 
 
 class LengthLayer(Strict):
@@ -51,6 +85,14 @@ class LengthLayer(Strict):
     memory_patterns: Seconds | None = None
     memory_size: Memory | None = None
     retention_pause: Seconds | None = None
+    host_memory_size: Memory | None = None
+    pcie_copies: Seconds | None = None
+    pair_copies: Seconds | None = None
+    all_reduce: Seconds | None = None
+    power_steps: Seconds | None = None
+    power_step: Seconds | None = None
+    dcgm_level: DcgmLevel | None = None
+    sample_every: Seconds | None = None
     hang_after: Seconds | None = None
     check_timeout: Seconds | None = None
 
@@ -61,7 +103,10 @@ class GateLayer(Strict):
     min: Amount | None = None
     max: Amount | None = None
     below_peers: Percent | None = None
-    source: Text | None = None
+    source: Sources | None = None
+    provisional: Annotated[Several[LimitKey], BeforeValidator(_all_or_none)] | None = None
+    on_miss: Severity | None = None
+    optional: bool | None = None  # it may have no limit, and is then only recorded
     waived: Text | None = None
 
 
@@ -79,6 +124,7 @@ class Layer(Strict):
     name: Text | None = None
     extends: Text | None = None
     device: Device = Device()
+    firmware: dict[Pinned, Several[Text] | None] = Field(default_factory=dict)
     checks: dict[Level, Several[CheckEntry]] = Field(default_factory=dict)
     lengths: dict[Length, LengthLayer] = Field(default_factory=dict)
     gates: dict[str, GateLayer] = Field(default_factory=dict)
@@ -111,6 +157,8 @@ def validate(model: type[Model], data: Any, where: Callable[[Sequence[str | int]
         problem = f"{written!r} is not known here; {likely_meant(str(written), allowed)}"
     elif first["type"] == "value_error":
         problem = f"{key}: {first['ctx']['error']}"
+    elif place[:1] == ["firmware"] and len(place) > 1:
+        problem = f'{key}: put each version in quotes, as in {key}: "580.10"'
     elif key == "waived":
         problem = 'a waiver needs its reason, as in waived: "no such part in this design"'
     elif first["type"] in ("model_type", "dict_type"):

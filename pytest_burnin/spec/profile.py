@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
+from pytest_burnin.results.faults import Severity
 from pytest_burnin.results.records import Limit
-from pytest_burnin.spec.layer import CheckFile, Device, Length, Level, Strict
+from pytest_burnin.spec.layer import CheckFile, Device, Length, Level, LimitKey, Pinned, Strict
 from pytest_burnin.spec.units import Memory, Percent, Seconds
 
 
@@ -21,6 +22,14 @@ class Durations(Strict):
     memory_patterns: Seconds
     memory_size: Memory
     retention_pause: Seconds
+    host_memory_size: Memory
+    pcie_copies: Seconds
+    pair_copies: Seconds
+    all_reduce: Seconds
+    power_steps: Seconds
+    power_step: Seconds
+    dcgm_level: int
+    sample_every: Seconds
     hang_after: Seconds
     check_timeout: Seconds
 
@@ -31,17 +40,25 @@ class GateSpec(Strict):
     min: float | None = None
     max: float | None = None
     below_peers: Percent | None = None
-    source: str | None = None
+    source: dict[LimitKey, str] | None = None
+    provisional: list[LimitKey] | None = None
+    on_miss: Severity | None = None  # None: fail
+    optional: bool | None = None
     waived: str | None = None
 
     @property
     def limit(self) -> Limit:
-        return Limit(self.min, self.max, self.below_peers)
+        return Limit(self.min, self.max, self.below_peers, tuple(self.provisional or ()))
+
+    @property
+    def has_limit(self) -> bool:
+        return (self.min, self.max, self.below_peers) != (None, None, None)
 
 
 class Profile(Strict):
     name: str
     device: Device
+    firmware: dict[Pinned, list[str]]
     checks: dict[Level, list[CheckFile]]
     lengths: dict[Length, Durations]
     gates: dict[str, GateSpec]

@@ -49,6 +49,10 @@ def _percent(written: object) -> float:
     return percent
 
 
+def _watts(written: object) -> float:
+    return _scaled(written, {"W": 1, "": 1}, "700W")
+
+
 def _memory(written: object) -> float:
     if str(written).strip().endswith("%"):
         return _percent(written) / 100
@@ -69,6 +73,7 @@ def _write_memory(amount: float) -> str:
 
 Seconds = Annotated[float, BeforeValidator(_seconds), PlainSerializer(_write_seconds)]
 Percent = Annotated[float, BeforeValidator(_percent), PlainSerializer(lambda p: f"{p:.12g}%")]
+Watts = Annotated[float, BeforeValidator(_watts), PlainSerializer(lambda w: f"{w:.12g}W")]
 # A share of free memory if it is at most 1, else bytes.
 Memory = Annotated[float, BeforeValidator(_memory), PlainSerializer(_write_memory)]
 Amount = Annotated[Quantity, PlainValidator(_quantity)]

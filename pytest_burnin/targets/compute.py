@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_burnin.diagnosis import speed
 from pytest_burnin.diagnosis.mismatches import Mismatch, Way, describe_mismatch
 from pytest_burnin.diagnosis.vote import Tally, vote
+from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.diagnosis.wording import counted, number
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.profile import Durations
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+from pytest_burnin.targets.heat import degrees_above_peers
 
 _WORKLOADS = "pytest_burnin.workloads.compute"
 _SET_UP_SECONDS = 600.0
@@ -153,21 +155,28 @@ class Burn:
         self, gpus: Gpus, types: Sequence[str], durations: Durations, evidence: Evidence
     ) -> None:
         self._types: dict[str, TypeBurn] = {}
+        self._watched: PerGpu[Watched] = PerGpu()
+        self._device = gpus.access.device
         if not types:
             return
         seconds = durations.compute_per_type
-        results = gpus.run(
+        results, self._watched = gpus.load(
             f"{_WORKLOADS}:burn",
+            {"types": list(types), "seconds": seconds, "window": durations.speed_window},
             timeout=len(types) * (2 * seconds + _SET_UP_SECONDS),
             hang_after=durations.hang_after,
-            types=list(types),
-            seconds=seconds,
-            window=durations.speed_window,
         )
         for name in types:
             self._types[name] = TypeBurn(name, _of_type(results, name, name == types[-1]), evidence)
         if rows := [row for burn in self._types.values() for row in burn.speed_rows()]:
             evidence.table("burn-speed", rows)
+
+    def watched(self, read: Callable[[Watched], Any]) -> PerGpu[Any]:
+        return self._watched.map(read)
+
+    @property
+    def degrees_above_peers(self) -> PerGpu[Any]:
+        return degrees_above_peers(self._watched, self._device)
 
     def __getitem__(self, type_name: str) -> TypeBurn:
         if type_name not in self._types:

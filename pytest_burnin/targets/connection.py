@@ -27,18 +27,20 @@ class Connection:
         self._launcher = launcher
         self._agent: Child | None = None
         self._locks: dict[str, bool] = {}
+        self.watch: Message = {}  # its orders; an agent starts it before its next request
 
     def lock(self, names: dict[str, bool]) -> None:
         """Take locks, each shared or not. Every later request takes them again if need be."""
         if names.keys() - self._locks.keys():
-            self._exchange({"operation": "lock", "details": {}, "locks": {**self._locks, **names}})
+            locks = {**self._locks, **names}
+            self._exchange({"operation": "lock", "details": {}, "locks": locks, "watch": {}})
             self._locks.update(names)
 
     def call(
         self, operation: str, details: Message, on_event: Callable[[Message], None] | None = None
     ) -> Message:
         request = {"operation": operation, "details": details, "locks": self._locks}
-        return self._exchange(request, on_event)
+        return self._exchange({**request, "watch": self.watch}, on_event)
 
     def close(self) -> None:
         agent, self._agent = self._agent, None

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault
 from pytest_burnin.results.records import Reading
+from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.identity import describe_device, device_name
 from pytest_burnin.targets.load import Load, Workload
-from pytest_burnin.targets.server import Access
+from pytest_burnin.targets.load_faults import Coupling
+from pytest_burnin.targets.server import Access, discover
 
 Value = TypeVar("Value")
 Mapped = TypeVar("Mapped")
@@ -45,7 +48,10 @@ class Gpu:
     @property
     def fault(self) -> Fault | None:
         """What the driver held against this GPU when it was grabbed."""
-        if not (fault := self._identity.get("fault")):
+        return self.fault_from(self._identity.get("fault"))
+
+    def fault_from(self, fault: Message | None) -> Fault | None:
+        if not fault:
             return None
         kind = HardwareFault if fault["severity"] == "fail" else CannotJudge
         return kind(f"{self}: {fault['message']}", signature=fault["signature"], parts=[str(self)])
@@ -84,7 +90,7 @@ class PerGpu(dict[Gpu, Value | Fault]):
 
 class Gpus:
     def __init__(self, access: Access, gpus: Sequence[Gpu]) -> None:
-        self._access = access
+        self.access = access
         self._gpus = list(gpus)
 
     def __iter__(self) -> Iterator[Gpu]:
@@ -103,26 +109,52 @@ class Gpus:
         *,
         timeout: float | None = None,
         hang_after: float | None = None,
+        together: bool = False,
         **arguments: Any,
     ) -> PerGpu[Any]:
         """Run a top-level function in one process for each GPU, all started together.
 
         A GPU has hung if it gives no result in `timeout` seconds (default: the profile's
-        `check_timeout`), or reports no progress for `hang_after`.
+        `check_timeout`), or reports no progress for `hang_after`. Processes that work `together`
+        see all the GPUs, and are all stopped when one of them dies.
         """
-        load = Load(self._access, [gpu._identity for gpu in self], workload)
-        results = load.run(arguments, timeout or self._access.durations.check_timeout, hang_after)
-        return PerGpu((gpu, results[gpu.uuid]) for gpu in self)
+        coupling = Coupling.TOGETHER if together else Coupling.APART
+        return self.load(workload, arguments, timeout, hang_after, coupling)[0]
+
+    def load(
+        self,
+        workload: Workload,
+        arguments: Mapping[str, Any],
+        timeout: float | None = None,
+        hang_after: float | None = None,
+        coupling: Coupling = Coupling.APART,
+    ) -> tuple[PerGpu[Any], PerGpu[Watched]]:
+        """As `run`, with what the watch saw of each GPU."""
+        timeout = timeout or self.access.durations.check_timeout
+        identities = [gpu._identity for gpu in self]
+        load = Load(self.access, identities, workload, timeout, hang_after, coupling)
+        by_uuid = load.run(arguments)
+        results: PerGpu[Any] = PerGpu((gpu, by_uuid[gpu.uuid]) for gpu in self)
+        watched: PerGpu[Watched] = PerGpu(
+            (gpu, result if isinstance(result, Fault) else load.watched(gpu.uuid))
+            for gpu, result in results.items()
+        )
+        return results, watched
+
+    def processors(self, count: int) -> Gpus:
+        """The host's processor, as `count` devices."""
+        found = discover(self.access.connection, Device(kind="cpu", count=count))
+        return Gpus(self.access, [Gpu(self.access, each) for each in found["processors"]])
 
     def missing(self) -> Reading:
         """How many of the profile's GPUs the driver does not list."""
         if faults := [finding for gpu in self if gpu.fault for finding in gpu.fault.findings]:
             raise Fault.of(faults)
-        found, expected = self._access.found, self._access.device.count or 0
+        found, expected = self.access.found, self.access.device.count or 0
         listed, on_bus = len(found["gpus"]), found["on_bus"]
         if len(on_bus) > listed and len(on_bus) >= expected:
             unlisted = sorted(set(on_bus) - {gpu["pci"] for gpu in found["gpus"]})
-            host = self._access.connection.host
+            host = self.access.connection.host
             raise CannotJudge(
                 f"{host}: the driver does not list the GPU at {', '.join(unlisted)}, so it was "
                 "not tested; look at the kernel log or, if a container is meant to hide it, "

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_burnin.results.faults import CannotJudge, HardwareFault
+from pytest_burnin.targets import server
 from pytest_burnin.targets.gpus import Gpu, Gpus
+from pytest_burnin.targets.look import Look
 from pytest_burnin.targets.server import Access, Server
 
 
@@ -24,9 +26,18 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
         "devices", {"host": host, "software": found["software"], "devices": identities}
     )
     gpus = [Gpu(access, identity) for identity in identities]
+    chosen = [
+        gpu for gpu in found["gpus"] if access.chosen is None or gpu["index"] in access.chosen
+    ]
+    on_bus = found["on_bus"]
+    access.watch.start(
+        chosen, on_bus, access.profile, access.durations.sample_every, server.PROBE_SECONDS
+    )
+    if not gpus:
+        Look(Gpus(access, []))  # for what the kernel logged when the driver failed
     _require_the_profiles_gpus(access, gpus)
     if absent := [index for index in indices or () if index >= len(gpus)]:
-        kind = CannotJudge if absent[0] < len(found["on_bus"]) else HardwareFault
+        kind = CannotJudge if absent[0] < len(on_bus) else HardwareFault
         raise kind(
             f"{host}: there is no GPU {absent[0]}; the driver lists {len(gpus)}",
             signature="census.missing_gpus",
@@ -40,7 +51,8 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
 def _require_the_profiles_gpus(access: Access, gpus: list[Gpu]) -> None:
     """Another part's gates would condemn good hardware, or pass bad."""
     found, device = access.found, access.device
-    strangers = [g.model for g in gpus if device.models and g.model not in (None, *device.models)]
+    named = [gpu for gpu in found["gpus"] if gpu["name"]]
+    strangers = [gpu["name"] for gpu in named if device.models and not device.fits(gpu)]
     if not gpus:
         signature = "driver.broken"
         problem = (
@@ -49,7 +61,7 @@ def _require_the_profiles_gpus(access: Access, gpus: list[Gpu]) -> None:
         )
     elif strangers:
         signature = "setup.wrong_profile"
-        problem = f"the profile is for {' or '.join(device.models or ())}, not {strangers[0]}"
+        problem = f"the profile is for {(device.models or [''])[0]}, not {strangers[0]}"
     elif device.count and len(gpus) > device.count:
         signature = "setup.wrong_profile"
         problem = f"the profile is for {device.count} GPUs, and the server has {len(gpus)}"

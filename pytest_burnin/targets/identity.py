@@ -12,6 +12,8 @@ def device_name(identity: Mapping[str, Any]) -> str:
 
 def describe_device(host: str, identity: Mapping[str, Any]) -> str:
     """As in `gpu017 GPU 5 (module 3, serial 1652823054567, 0000:9b:00.0)`."""
+    if "label" in identity:
+        return f"{host} {identity['label']}"
     if identity["kind"] == "cpu":
         details = [identity["name"]]
     else:

@@ -5,22 +5,25 @@ from __future__ import annotations
 import inspect
 import json
 import sys
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pytest_burnin.diagnosis import endings
+from pytest_burnin.diagnosis.run_events import Charge
+from pytest_burnin.diagnosis.telemetry import Summary
+from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault, Finding
+from pytest_burnin.targets import server
 from pytest_burnin.targets.identity import describe_device, device_name
-from pytest_burnin.targets.server import PROBE_SECONDS, Access
+from pytest_burnin.targets.load_faults import Coupling, LoadFaults
+from pytest_burnin.targets.server import Access
+from pytest_burnin.targets.watch_evidence import attach_counters, attach_period
 
 Workload = Callable[..., Any] | str
 
 _START_SECONDS = 300.0  # importing torch from a network file system is slow
-# A crash is this GPU's own once another GPU has outlived it by this long.
-_OUTLIVED_SECONDS = 10.0
 
 
 def _address(workload: Workload) -> Message:
@@ -39,170 +42,136 @@ def _address(workload: Workload) -> Message:
 class Load:
     """Devices are identities, as the agent found them, and results are keyed by UUID."""
 
-    def __init__(self, access: Access, devices: Sequence[Message], workload: Workload) -> None:
+    def __init__(
+        self,
+        access: Access,
+        devices: Sequence[Message],
+        workload: Workload,
+        timeout: float,
+        hang_after: float | None,
+        coupling: Coupling,
+    ) -> None:
         self._access = access
         self._devices = {device["uuid"]: device for device in devices}
         self._address = _address(workload)
+        self._terms = {
+            "timeout": timeout,
+            "hang_after": hang_after,
+            "together": coupling is not Coupling.APART,
+        }
+        self._faults = LoadFaults(access, self._devices, coupling, hang_after or timeout)
         self._values: dict[str, Any] = {}
-        self._findings: dict[str, Finding] = {}
-        self._ended_at: dict[str, float] = {}
-        self._journalled: set[str] = set()
+        self._ended: set[str] = set()
         self._status: dict[str, str] = {}
         self._stages: dict[str, dict[str, Any]] = {uuid: {} for uuid in self._devices}
-        self._evidence_so_far: Message | None = None
+        self._seen: Message = {}  # the evidence so far, and then the reply
 
-    def run(
-        self, arguments: Mapping[str, Any], timeout: float, hang_after: float | None
-    ) -> dict[str, Any]:
+    def run(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A value or a `Fault` for each device."""
         try:
             json.dumps(arguments)
         except TypeError as error:
             raise TypeError(f"a workload's arguments must be JSON: {error}") from None
+        access, faults = self._access, self._faults
         for uuid, device in self._devices.items():
             if device.get("fault"):
-                self._blame(uuid, Finding(**device["fault"]))
+                faults.blame(uuid, Finding(**device["fault"]))
+        power_gate = access.profile.gates.get("setting.power_limit")
         request = {
-            "devices": [d for uuid, d in self._devices.items() if uuid not in self._findings],
+            **self._terms,
+            "devices": [d for uuid, d in self._devices.items() if uuid not in faults.findings],
             "workload": self._address,
             "arguments": arguments,
-            "seed": self._access.seed,
-            "timeout": timeout,
-            "hang_after": hang_after,
+            "seed": access.seed,
             "start_timeout": _START_SECONDS,
-            "probe_timeout": PROBE_SECONDS,
+            "probe_timeout": server.PROBE_SECONDS,
+            "power_limit": access.device.power_limit,
+            "holds_power_limit": bool(power_gate and not power_gate.waived),
         }
         try:
-            reply = self._access.connection.call("load", request, self._on_event)
-        except BaseException:  # Ctrl-C after a fault must still leave its logs
-            if self._evidence_so_far:
-                self._attach_evidence(self._evidence_so_far)
-            raise
-        self._weigh_snapshots(reply)
-        self._spare_if_all_alike()
-        self._journal(self._findings)
-        self._attach_evidence(reply)
+            self._seen = reply = access.connection.call("load", request, self._on_event)
+            access.watch.history.tally.loads += bool(self._ended)
+            access.watch.absorb(reply, reply["before"], reply["after"])
+            self._weigh_snapshots(reply)
+            faults.settle()
+        finally:  # Ctrl-C after a fault must still leave its logs
+            if self._seen:
+                self._attach_evidence()
         return {uuid: self._result(uuid) for uuid in self._devices}
 
+    def watched(self, uuid: str) -> Watched:
+        nothing: Message = {"counters": {}, "state": {}, "unread": {}}
+        before, after = (
+            self._seen[when]["gpus"].get(uuid, nothing) for when in ("before", "after")
+        )
+        return Watched(Summary(**self._seen["summaries"].get(uuid, {})), before, after)
+
     def _result(self, uuid: str) -> Any:
-        if uuid not in self._findings:
+        if uuid not in self._faults.findings:
             return self._values[uuid]
-        fault = Fault.of([self._findings[uuid]])
+        fault = Fault.of([self._faults.findings[uuid]])
         if uuid not in self._values:
             fault.finished = self._stages[uuid]
         return fault
-
-    def _about(self, uuid: str, finding: Finding) -> Finding:
-        part = describe_device(self._access.connection.host, self._devices[uuid])
-        return replace(finding, message=f"{part}: {finding.message}", parts=[part])
-
-    def _blame(self, uuid: str, finding: Finding) -> None:
-        self._findings[uuid] = self._about(uuid, finding)
-        if len(self._devices) == 1 or not endings.could_be_software(finding):
-            self._journal([uuid])
-
-    def _journal(self, uuids: Iterable[str]) -> None:
-        for uuid in uuids:
-            if uuid not in self._journalled and self._findings[uuid].severity == "fail":
-                self._journalled.add(uuid)
-                self._access.observer.fault(self._findings[uuid])
 
     def _on_event(self, event: Message) -> None:
         observer, uuid = self._access.observer, event.get("uuid", "")
         if event["event"] == "progress":
             self._status[uuid] = event["text"]
         elif event["event"] == "fault":
-            observer.fault(self._about(uuid, Finding("fail", event["signature"], event["message"])))
+            finding = Finding("fail", event["signature"], event["message"])
+            observer.fault(self._faults.about(uuid, finding))
+        elif event["event"] == "alarm":
+            self._faults.on_alarm(Charge(**event["charge"]))
         elif event["event"] == "finished":
             self._stages[uuid][event["stage"]] = event["value"]
         elif event["event"] == "evidence":
-            self._evidence_so_far = event
+            self._seen = event
         elif event["event"] == "ended":
             self._on_ending(uuid, event["ending"])
         else:
             observer.progress(self._describe_progress())
-            if len(self._ended_at) < len(self._devices):
-                long_ago = time.monotonic() - _OUTLIVED_SECONDS
-                self._journal(u for u in self._findings if self._ended_at.get(u, 0) < long_ago)
+            if len(self._ended) < len(self._devices):
+                self._faults.while_others_run()
 
     def _on_ending(self, uuid: str, ending: Message) -> None:
-        self._ended_at[uuid] = time.monotonic()
+        self._ended.add(uuid)
         doing = self._status.pop(uuid, None)
         if ending["kind"] == "returned":
             self._values[uuid] = ending["value"]
         else:
             shipped = self._address["module"].startswith("pytest_burnin.workloads.")
             finding = endings.explain(ending, shipped)
-            if doing and ending["kind"] != "fault":
+            if doing and ending["kind"] not in ("fault", "stopped"):
                 finding = replace(finding, message=f"{finding.message}; it was at: {doing}")
-            self._blame(uuid, finding)
+            self._faults.on_ending(uuid, finding)
 
     def _describe_progress(self) -> str:
         if not self._status:
             return str(self._address["name"])
         uuid = next(uuid for uuid in self._devices if uuid in self._status)
-        others = len(self._devices) - len(self._ended_at) - 1
+        others = len(self._devices) - len(self._ended) - 1
         more = f", and {others} more" if others else ""
         return f"{device_name(self._devices[uuid])}: {self._status[uuid]}{more}"
 
     def _weigh_snapshots(self, reply: Message) -> None:
-        """The driver's word that a GPU is broken outranks whatever its workload said."""
         for moment in ("before", "after"):
             for uuid, state in reply[moment]["gpus"].items():
-                known = self._findings.get(uuid)
-                if state["fault"] and state["fault"]["signature"] == "gpu.busy":
-                    self._stages[uuid] = {}  # their speeds were shared with someone else
-                if state["fault"] and (known is None or state["fault"]["severity"] == "fail"):
-                    finding = Finding(**state["fault"])
-                    if known and known.signature != finding.signature:
-                        earlier = known.message.removeprefix(f"{known.parts[0]}: ")
-                        finding = replace(finding, message=f"{finding.message}; {earlier}")
-                    elif known:
-                        continue
-                    self._blame(uuid, finding)
+                if fault := state["fault"]:
+                    if fault["severity"] == "error" and fault["signature"] != "driver.hung":
+                        self._stages[uuid] = {}  # their speeds were shared or capped
+                    self._faults.weigh(uuid, Finding(**fault))
 
-    def _spare_if_all_alike(self) -> None:
-        findings = self._findings
-        alike = len({finding.signature for finding in findings.values()}) == 1
-        if alike and len(findings) == len(self._devices) > 1 and not self._journalled:
-            for uuid, finding in findings.items():
-                if endings.could_be_software(finding):
-                    message = (
-                        f"{finding.message}; all {len(findings)} devices did the same, "
-                        "so the cause is not isolated"
-                    )
-                    findings[uuid] = replace(finding, severity="error", message=message)
-
-    def _attach_evidence(self, reply: Message) -> None:
-        evidence, name = self._access.observer.evidence, self._address["name"]
-        before, after = reply["before"], reply.get("after")
-        counters = _counter_rows("host", before["host"], after and after["host"])
-        for uuid, state in before["gpus"].items():
-            label = device_name(self._devices[uuid])
-            counters += _counter_rows(
-                label, state["counters"], after and after["gpus"][uuid]["counters"]
-            )
-        evidence.table(f"{name}-counters", counters)
-
+    def _attach_evidence(self) -> None:
+        evidence, name, seen = self._access.observer.evidence, self._address["name"], self._seen
+        attach_counters(evidence, name, seen["before"], seen.get("after"), self._devices)
         sections = []
         for uuid, device in self._devices.items():
             ending = "finished" if uuid in self._values else "cut short"
-            if uuid in self._findings:
-                ending = self._findings[uuid].message
-            printed = reply["logs"].get(uuid, "").rstrip() or "(printed nothing)"
+            if uuid in self._faults.findings:
+                ending = self._faults.findings[uuid].message
+            printed = seen["logs"].get(uuid, "").rstrip() or "(printed nothing)"
             title = describe_device(self._access.connection.host, device)
             sections.append(f"== {title}\n{printed}\n[{ending}]\n")
         evidence.text(f"{name}-workload.log", "\n".join(sections))
-        evidence.text(f"{name}-kernel.log", reply["kernel_log"])
-
-
-def _counter_rows(part: str, before: Message, after: Message | None) -> list[dict[str, object]]:
-    def shown(counters: Message | None, name: str) -> object:
-        if counters is None:
-            return "cut short"
-        return "not readable" if counters.get(name) is None else counters[name]
-
-    return [
-        {"part": part, "counter": name, "before": shown(before, name), "after": shown(after, name)}
-        for name in before
-    ]
+        attach_period(evidence, name, seen, self._devices)

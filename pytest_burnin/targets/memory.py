@@ -15,7 +15,9 @@ _LONGEST_PASS_SECONDS = 3600.0
 
 
 class MemoryTest:
-    def __init__(self, gpus: Gpus, durations: Durations, evidence: Evidence) -> None:
+    def __init__(
+        self, gpus: Gpus, durations: Durations, evidence: Evidence, signature: str = "memory.errors"
+    ) -> None:
         seconds, pause = durations.memory_patterns, durations.retention_pause
         self._results: PerGpu[dict[str, Any]] = gpus.run(
             "pytest_burnin.workloads.memory:check_memory",
@@ -24,6 +26,7 @@ class MemoryTest:
             amount=durations.memory_size,
             seconds=seconds,
             retention=pause,
+            signature=signature,
         )
         self._attach(evidence)
 

@@ -12,8 +12,9 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Finding
 from pytest_burnin.spec.layer import Device
-from pytest_burnin.spec.profile import Durations
+from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.connection import Connection
+from pytest_burnin.targets.watch import RunWatch
 
 PROBE_SECONDS = 60.0
 
@@ -39,15 +40,26 @@ def discover(connection: Connection, device: Device) -> Message:
     return connection.call("discover", details)
 
 
+def survey(connection: Connection, found: Message) -> Message:
+    uuids = [gpu["uuid"] for gpu in found["gpus"] if not gpu["fault"]]
+    return connection.call("survey", {"uuids": uuids, "timeout": PROBE_SECONDS})
+
+
 @dataclass(frozen=True)
 class Access:
     """What a server and its GPUs need in order to reach the hardware."""
 
     connection: Connection
     observer: Observer
-    device: Device
+    watch: RunWatch
+    profile: Profile
     durations: Durations
     seed: int
+    chosen: list[int] | None  # the GPUs under test; None for all
+
+    @property
+    def device(self) -> Device:
+        return self.profile.device
 
     @cached_property
     def found(self) -> Message:

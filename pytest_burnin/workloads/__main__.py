@@ -14,24 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_burnin.launch.messages import Message, Parent, encode
-from pytest_burnin.results.faults import CannotJudge, Fault
+from pytest_burnin.results.faults import Fault
 from pytest_burnin.workloads.reporter import Reporter
-
-
-def _prepare_device(kind: str) -> str:
-    """Start-up takes seconds and varies, so it is done before the barrier."""
-    import torch
-
-    if kind == "cpu":
-        torch.set_num_threads(len(os.sched_getaffinity(0)))
-        return "cpu"
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-        raise CannotJudge(
-            f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch",
-            signature="setup.no_cuda",
-        )
-    torch.zeros(1, device="cuda:0").item()
-    return "cuda:0"
 
 
 def _find_workload(address: dict[str, Any]) -> Callable[..., Any]:
@@ -48,18 +32,32 @@ def _find_workload(address: dict[str, Any]) -> Callable[..., Any]:
 
 
 def _run(parent: Parent, request: Message) -> Message:
+    from pytest_burnin.workloads.device import name_of, prepare  # here, since torch may not import
+
+    def barrier() -> float:
+        parent.send({"event": "ready"})
+        go = parent.receive()
+        if go is None:
+            os._exit(1)
+        return float(go["at"])
+
+    visible = request["ranks"] if request["together"] else 1
+    devices = [name_of(request["kind"], ordinal) for ordinal in range(visible)]
+    device = devices[request["rank"] if request["together"] else 0]
+    prepare(device)
     offered = {
-        "device": _prepare_device(request["kind"]),
+        "device": device,
+        "devices": devices,
+        "rank": request["rank"],
+        "ranks": request["ranks"],
         "seed": request["seed"],
         "scratch": request["scratch"],
-        "report": Reporter(parent.send),
+        "report": Reporter(parent.send, barrier),
     }
     workload = _find_workload(request["workload"])
     parameters = inspect.signature(workload).parameters
     arguments = {name: value for name, value in offered.items() if name in parameters}
-    parent.send({"event": "ready"})
-    if parent.receive() is None:
-        os._exit(1)
+    barrier()
     ending = {"kind": "returned", "value": workload(**{**arguments, **request["arguments"]})}
     encode(ending)  # so that a result that is not JSON is reported as the workload's mistake
     return ending

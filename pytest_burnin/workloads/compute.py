@@ -1,7 +1,8 @@
-"""The workloads behind `suites/l10/test_compute.py`."""
+"""The workloads behind `test_compute.py` and `test_power_steps.py`."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from pathlib import Path
@@ -20,6 +21,8 @@ from pytest_burnin.workloads.verified_load import VerifiedLoad, mismatch_of, ran
 ROUND_SECONDS = 15.0
 # The device idles while the host proves a known answer, so they are renewed seldom.
 KNOWN_ANSWER_LIFE_SECONDS = 600.0
+# Long steps take a supply through its whole range, and short ones outrun its regulation.
+_STEP_SHARES = (1, 1 / 8, 1 / 8, 1 / 8, 1 / 8)
 
 
 def burn(
@@ -45,8 +48,35 @@ def _burn_type(
         if time.monotonic() >= renew_at:
             load.renew_known_answers()
             renew_at = time.monotonic() + KNOWN_ANSWER_LIFE_SECONDS
+        report.phase(name)
         load.run_round(seconds / rounds)
-    return {**load.finish(), "software": _software(device)}
+    result = load.finish()
+    report.phase(None)
+    return {**result, "software": _software(device)}
+
+
+def step_power(
+    device: str, seed: int, report: Reporter, type_name: str, seconds: float, step: float
+) -> dict[str, Any]:
+    """Full load, then idle, on a timetable that every device shares."""
+    on, number_type = torch.device(device), NUMBER_TYPES[type_name]
+    shape = shape_for(type_name, on)
+    load = VerifiedLoad(number_type, shape, on, seed, step / 2, report, "steps.errors")
+    load.renew_known_answers()
+    load.begin_round()
+    edge = start = report.wait_for_others()
+    report.phase("steps")
+    for share in itertools.cycle(_STEP_SHARES):
+        load.repeat_for(edge + share * step - time.monotonic())
+        edge += 2 * share * step
+        while (left := edge - time.monotonic()) > 0:
+            report.progress("idle between steps")
+            time.sleep(min(left, 1))
+        if edge >= start + seconds:
+            break
+    report.phase(None)
+    load.end_round()
+    return load.finish()
 
 
 def _software(device: torch.device) -> str:

@@ -3,9 +3,44 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import time
 
 import torch
+
+from pytest_burnin.results.faults import CannotJudge
+
+
+def name_of(kind: str, ordinal: int) -> str:
+    return f"cuda:{ordinal}" if kind == "gpu" else "cpu"
+
+
+def prepare(name: str) -> None:
+    """Start-up takes seconds and varies, so it is done before the barrier."""
+    device = torch.device(name)
+    if device.type == "cpu":
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        return
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise CannotJudge(
+            f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch",
+            signature="setup.no_cuda",
+        )
+    select(device)
+    torch.zeros(1, device=device).item()
+
+
+def select(device: torch.device) -> None:
+    """Stamps and collectives go to the selected device."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def share_of_memory(device: torch.device, most: int, divisor: int) -> int:
+    """`most` bytes, halved until it is no more than that part of a GPU's memory."""
+    while most * divisor > torch.cuda.get_device_properties(device).total_memory:
+        most //= 2
+    return most
 
 
 def derive_seed(*parts: object) -> int:

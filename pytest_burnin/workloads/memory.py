@@ -1,4 +1,4 @@
-"""The workload behind `suites/l10/test_memory.py`."""
+"""The workload behind `test_memory.py` and `test_host_memory.py`."""
 
 from __future__ import annotations
 
@@ -27,19 +27,27 @@ _CHECKERBOARD = 0x5555555555555555
 
 
 def check_memory(
-    device: str, seed: int, report: Reporter, amount: float, seconds: float, retention: float
+    device: str,
+    seed: int,
+    report: Reporter,
+    amount: float,
+    seconds: float,
+    retention: float,
+    signature: str = "memory.errors",
 ) -> dict[str, Any]:
     """Repeat the patterns for `seconds`, at least once; then test retention, and time a copy."""
     on = torch.device(device)
     sweeper, note = choose_sweeper(on)
     free = memory_region.free_bytes(on)
     chunks = memory_region.allocate(on, memory_region.bytes_wanted(on, amount, free), free)
-    test = PatternTest(chunks, sweeper, seed, report)
+    test = PatternTest(chunks, sweeper, seed, report, signature)
     end = time.monotonic() + seconds
     passes = 0
     while not passes or time.monotonic() < end:
+        began, moved = time.monotonic(), test.bytes_moved
         for run_pattern in test.patterns().values():
             run_pattern(passes)
+        report.speed((test.bytes_moved - moved) / (time.monotonic() - began) / 1e9, "GB/s")
         passes += 1
     test.retention(retention)
     bandwidth = test.copy_bandwidth()
@@ -96,13 +104,19 @@ class PatternTest:
     """Each sweep covers the whole region before the next begins, so caches cannot hide a fault."""
 
     def __init__(
-        self, chunks: list[torch.Tensor], sweeper: Sweeper, seed: int, report: Reporter
+        self,
+        chunks: list[torch.Tensor],
+        sweeper: Sweeper,
+        seed: int,
+        report: Reporter,
+        signature: str = "memory.errors",
     ) -> None:
         firsts = itertools.accumulate((len(chunk) for chunk in chunks), initial=0)
         self._chunks = list(zip(firsts, chunks, strict=False))
         self._sweeper = sweeper
         self._seed = seed
         self._report = report
+        self._signature = signature
         self.byte_count = 8 * sum(len(chunk) for chunk in chunks)
         self.bytes_moved = 0
         self.words_checked: dict[str, int] = {}
@@ -200,4 +214,4 @@ class PatternTest:
             samples=samples,
         )
         self.bad_sweeps.append(sweep)
-        self._report.fault("memory.errors", describe_bad_sweep(sweep), sweep)
+        self._report.fault(self._signature, describe_bad_sweep(sweep), sweep)

@@ -12,8 +12,11 @@ _PROGRESS_INTERVAL_SECONDS = 0.5
 class Reporter:
     """Handed to a workload that has a parameter named `report`."""
 
-    def __init__(self, send: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, send: Callable[[dict[str, Any]], None], barrier: Callable[[], float] = time.monotonic
+    ) -> None:
         self._send = send
+        self._barrier = barrier
         self._last_progress = float("-inf")
 
     def progress(self, text: str) -> None:
@@ -22,6 +25,19 @@ class Reporter:
         if now - self._last_progress >= _PROGRESS_INTERVAL_SECONDS:
             self._last_progress = now
             self._send({"event": "progress", "text": text})
+
+    def phase(self, name: str | None) -> None:
+        """Label the telemetry from now on."""
+        self._send({"event": "phase", "name": name, "at": time.monotonic()})
+
+    def speed(self, value: float, unit: str) -> None:
+        """Add a point to the telemetry, and so to a failure's plot."""
+        self._send({"event": "speed", "speed": float(value), "unit": unit, "at": time.monotonic()})
+
+    def wait_for_others(self) -> float:
+        """Until every device that is still running has called this. All get the same
+        `time.monotonic()`."""
+        return self._barrier()
 
     def finished(self, stage: str, value: Any) -> None:
         """Hand over one stage's result, so that a crash in a later stage does not take it along."""

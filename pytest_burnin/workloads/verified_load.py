@@ -75,7 +75,9 @@ class VerifiedLoad:
         seed: int,
         window_seconds: float,
         report: Reporter,
+        signature: str | None = None,
     ) -> None:
+        """`signature` is that of a wrong product, if it is not the compute gate's."""
         select_arithmetic(number_type)
         self._type = number_type
         self._shape = shape
@@ -83,6 +85,7 @@ class VerifiedLoad:
         self._seed = seed
         self._window_seconds = window_seconds
         self._report = report
+        self._signature = signature
 
         self._outputs = output_types(number_type, device)
         widest = max(dtype.itemsize for dtype in self._outputs)
@@ -213,6 +216,7 @@ class VerifiedLoad:
     def _close_window(self) -> None:
         ended = time.monotonic() - self._began
         self._windows.append(Window(ended, self._busy_seconds, self._operations))
+        self._report.speed(self._windows[-1].tflops, "TFLOP/s")
         self._busy_seconds, self._operations = 0.0, 0
 
     def _diagnose(self, product: Product) -> None:
@@ -234,6 +238,5 @@ class VerifiedLoad:
         if self._wrong[way] <= _MISMATCHES_KEPT:
             mismatch = mismatch_of(found, way, self._type.name, self._seed, self._round)
             self._mismatches.append(mismatch)
-            self._report.fault(
-                f"compute.{way}.{self._type.name}", describe_mismatch(mismatch), mismatch
-            )
+            signature = self._signature or f"compute.{way}.{self._type.name}"
+            self._report.fault(signature, describe_mismatch(mismatch), mismatch)

@@ -1,15 +1,19 @@
-"""Sustained matrix products in every number type, each one checked bit for bit."""
+"""Sustained matrix products in every number type, each one checked bit for bit, and the heat and
+power that they bring."""
 
 import pytest
 
 from pytest_burnin import Burnin, Evidence, Gate, Gpus
+from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.targets.compute import Burn
 
 
 @pytest.fixture(scope="module")
 def burn(gpus: Gpus, burnin: Burnin, evidence: Evidence) -> Burn:
-    has = burnin.profile.device.types or ()
+    has = burnin.profile.device.types or []
     types = [name for name in burnin.selected_keys("compute.*") if name in has]
+    if burnin.selected_keys("thermal.*") or burnin.selected_keys("power.*"):
+        types = types or list(has)
     return Burn(gpus, types, burnin.durations, evidence)
 
 
@@ -43,3 +47,45 @@ def test_sustained_speed(burn: Burn, gate: Gate) -> None:
 def test_worst_window(burn: Burn, gate: Gate) -> None:
     """Speed in the slowest window of the load. Catches throttling that an average hides."""
     gate.check(burn[gate.key].worst_tflops, what=f"{gate.key} in its worst window")
+
+
+@pytest.mark.gate("thermal.core")
+def test_core_temperature(burn: Burn, gate: Gate) -> None:
+    """The highest that the watch saw during the load."""
+    gate.check(burn.watched(lambda seen: seen.highest("temperature")), what="at its core")
+
+
+@pytest.mark.gate("thermal.memory")
+def test_memory_temperature(burn: Burn, gate: Gate) -> None:
+    """The highest that the watch saw during the load."""
+    gate.check(burn.watched(lambda seen: seen.highest("memory_temperature")), what="in its memory")
+
+
+@pytest.mark.gate("thermal.above_peers")
+def test_no_gpu_is_far_hotter(burn: Burn, gate: Gate) -> None:
+    """Against the GPUs in the same position. Catches a badly seated heat sink."""
+    gate.check(burn.degrees_above_peers)
+
+
+@pytest.mark.gate("thermal.slowdown")
+def test_no_thermal_slowdown(burn: Burn, gate: Gate) -> None:
+    """Seconds for which heat held the clock down. The power cap is normal, and is not counted."""
+    gate.check(burn.watched(Watched.thermal_slowdown))
+
+
+@pytest.mark.gate("power.brake")
+def test_no_power_brake(burn: Burn, gate: Gate) -> None:
+    """Seconds for which the power supplies held the clock down."""
+    gate.check(burn.watched(Watched.power_brake))
+
+
+@pytest.mark.gate("power.hardware_slowdown")
+def test_no_lasting_hardware_slowdown(burn: Burn, gate: Gate) -> None:
+    """The longest stretch of hardware slowdown that neither heat nor the brake explains."""
+    gate.check(burn.watched(Watched.hardware_slowdown))
+
+
+@pytest.mark.gate("power.reached")
+def test_the_load_drew_full_power(burn: Burn, gate: Gate) -> None:
+    """Mean power in the hungriest number type, as a share of the limit."""
+    gate.check(burn.watched(Watched.power_reached))

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import psutil
 import yaml
+from hardware import Hardware
 
 from pytest_burnin.launch.launcher import local_host
 
@@ -22,6 +23,13 @@ BRIEF = {
     "memory_patterns": "1ms",
     "memory_size": "4MiB",
     "retention_pause": "1ms",
+    "host_memory_size": "4MiB",
+    "pcie_copies": "1s",
+    "pair_copies": "1ms",
+    "all_reduce": "1ms",
+    "power_steps": "1s",
+    "power_step": "1s",
+    "sample_every": "0.1s",
 }
 
 
@@ -63,6 +71,15 @@ class Outcome:
     def blamed(self):
         return {part.split(" (")[0] for f in self.target["failures"] for part in f["parts"]}
 
+    def causes(self):
+        """(verdict, signature, part), with the host and the part's details left out."""
+        return {
+            (kind, cause["signature"], part.removeprefix(HOST).split(" (")[0].strip())
+            for kind, key in (("fail", "failures"), ("error", "errors"))
+            for cause in self.target[key]
+            for part in cause["parts"]
+        }
+
     def junit(self, path=None):
         cases = ElementTree.parse(path or self.folder / "junit.xml").iter("testcase")
         return {_short(case.get("name")): case for case in cases}
@@ -75,7 +92,9 @@ class Outcome:
     def attachments(self, name):
         folder = self.folder / "allure-results"
         attached = self.allure()[name].get("attachments", [])
-        return {each["name"]: (folder / each["source"]).read_text() for each in attached}
+        return {
+            each["name"]: (folder / each["source"]).read_text(errors="replace") for each in attached
+        }
 
 
 def _short(test_id):
@@ -88,10 +107,11 @@ class Machine:
 
     def __init__(self, path, real=False):
         self.path = path / "work"
-        self._scratch = path
-        for folder in ("work", "locks", "root", "tmp"):
+        for folder in ("work", "locks", "tmp"):
             (path / folder).mkdir()
+        self.hardware = Hardware(path)
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # a run starts dozens of Pythons
         self.env.update(
             PYTHONPATH=os.pathsep.join([str(LAB), *filter(None, [os.environ.get("PYTHONPATH")])]),
             BURNIN_LOCK_DIR=str(path / "locks"),
@@ -99,7 +119,7 @@ class Machine:
             COLUMNS="200",
         )
         if not real:
-            self.env["LAB_ROOT"] = str(path / "root")
+            self.env["LAB_ROOT"] = str(self.hardware.root)
         self._real = real
         self._faults = []
         self._runs = 0
@@ -111,8 +131,10 @@ class Machine:
         file.write_text(textwrap.dedent(text))
         return file
 
-    def profile(self, extends="cpu", count=None, types=("fp32",), lengths=None, **rest):
-        device = {"types": list(types), **({"count": count} if count else {})}
+    def profile(
+        self, extends="cpu", count=None, types=("fp32",), lengths=None, device=None, **rest
+    ):
+        device = {"types": list(types), **({"count": count} if count else {}), **(device or {})}
         smoke = {**BRIEF, **(lengths or {})}
         data = {"extends": extends, "device": device, "lengths": {"smoke": smoke}, **rest}
         self.write("site.yaml", yaml.safe_dump(data))
@@ -126,19 +148,21 @@ class Machine:
         self.env["LAB_FAULTS"] = json.dumps(self._faults)
 
     def fit_gpus(self, library, count, on_bus=None, **settings):
-        """GPUs on the PCI bus, and the stand-in driver."""
-        cpus = sorted(os.sched_getaffinity(0))
-        for index in range(count if on_bus is None else on_bus):
-            device = self._scratch / f"root/sys/bus/pci/devices/0000:{0x9A + index:02x}:00.0"
-            device.mkdir(parents=True)
-            files = {"vendor": "0x10de", "class": "0x030200", "numa_node": index % 2}
-            for name, value in {**files, "local_cpulist": cpus[index % len(cpus)]}.items():
-                (device / name).write_text(f"{value}\n")
-        driver = self._scratch / "nvml"
-        driver.mkdir()
-        for name, value in {"count": count, **settings}.items():
-            (driver / name).write_text(str(value))
-        self.env.update(LD_LIBRARY_PATH=str(library), LAB_NVML=str(driver))
+        """GPUs on the PCI bus, the stand-in driver, and a host that keeps error counters."""
+        self.hardware.fit(count if on_bus is None else on_bus)
+        self.hardware.set(count=count, **settings)
+        self.env.update(
+            LD_LIBRARY_PATH=str(library),
+            LAB_NVML=str(self.hardware.driver),
+            PATH=f"{self.hardware.tools}:{self.env['PATH']}",
+        )
+        self.plant("pretend_cuda")
+
+    def gpu_profile(self, extends="hgx-h100", count=None, gates=None, **rest):
+        """A shipped profile without its speeds, which a processor cannot reach."""
+        speeds = ["compute.*tflops.*", "*.bandwidth", "pcie.*_to_*"]
+        lifted = {name: {"min": 1e-9, "below_peers": None} for name in speeds}
+        self.profile(extends, count, gates={**lifted, **(gates or {})}, **rest)
 
     def start(self, *arguments, **options):
         self._runs += 1

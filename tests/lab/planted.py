@@ -9,6 +9,7 @@ import mmap
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -104,6 +105,10 @@ def crash(patch, nth=5):
     on_products(patch, lambda _: os.kill(os.getpid(), signal.SIGSEGV), nth)
 
 
+def crash_when(patch, file):
+    on_products(patch, lambda _: os.path.exists(file) and os.kill(os.getpid(), signal.SIGSEGV))
+
+
 def crash_in(patch, dtype):
     on_products(patch, lambda product: product.dtype == getattr(torch, dtype) and os.abort())
 
@@ -127,10 +132,97 @@ def driver_error(patch, text, nth=5):
 
 
 def pretend_cuda(patch):
-    """Lets a workload that never touches the GPU start under the stand-in driver."""
-    zeros = torch.zeros
-    patch(torch.backends.cuda, "is_built", lambda: True)
-    patch(torch, "zeros", lambda *size, device=None, **kwargs: zeros(*size, **kwargs))
+    """Under the stand-in driver, the processor does each GPU's work, and the driver is told."""
+    from pytest_burnin.workloads import device
+
+    patch(device, "name_of", lambda _, ordinal: f"cpu:{ordinal}")
+    number = os.environ["BURNIN_DEVICE"].removeprefix("GPU-5ca1ab1e-")
+    holder, resting = (Path(os.environ["LAB_NVML"], f"{n}.{number}") for n in ("holder", "resting"))
+    holder.write_text(str(os.getpid()))
+    sleep = time.sleep
+
+    def rest(seconds):
+        resting.write_text("1")
+        sleep(seconds)
+        resting.unlink()
+
+    patch(time, "sleep", rest)
+
+
+def under_load(patch, files, nth=3, then=None):
+    """At the nth product, write these files of the lab, and `then` "hang" or "crash"."""
+
+    def happen(_):
+        for path, text in files.items():
+            with open(path, "a" if path.endswith("kmsg") else "w") as file:
+                file.write(str(text))
+        if then:
+            time.sleep(600) if then == "hang" else os.kill(os.getpid(), signal.SIGSEGV)
+
+    on_products(patch, happen, nth)
+
+
+def on_copies(patch, happen):
+    """Call `happen(source, target, tensor)` after each copy between the ends of a link.
+
+    An end is "host", or the number of a stand-in GPU.
+    """
+    from pytest_burnin.workloads import copies
+
+    ends, pinned = {}, copies.host_buffer
+    visible = [
+        int(uuid.rpartition("-")[2]) for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    ]
+    empty, copy = torch.empty, torch.Tensor.copy_
+
+    def allocate(*size, device=None, **kwargs):
+        tensor = empty(*size, device=device, **kwargs)
+        if getattr(device, "index", None) is not None:
+            ends[tensor.data_ptr()] = visible[device.index]
+        return tensor
+
+    def allocate_pinned(*arguments):
+        tensor = pinned(*arguments)
+        ends[tensor.data_ptr()] = "host"
+        return tensor
+
+    def copy_(target, source, **kwargs):
+        copy(target, source, **kwargs)
+        if kwargs.get("non_blocking"):
+            happen(ends.get(source.data_ptr()), ends.get(target.data_ptr()), target)
+        return target
+
+    patch(torch, "empty", allocate)
+    patch(copies, "host_buffer", allocate_pinned)
+    patch(torch.Tensor, "copy_", copy_)
+
+
+def bad_copies(patch, source=None, target=None, delay=None):
+    def happen(real_source, real_target, tensor):
+        if source in (None, real_source) and target in (None, real_target):
+            if delay:
+                time.sleep(delay)
+            else:
+                tensor[9] ^= 1 << 4
+
+    on_copies(patch, happen)
+
+
+def bad_all_reduce(patch, when):
+    """Damage this rank's values "before" or "after" the fourth sum, or "crash" or "hang" in it."""
+    count, real = itertools.count(), torch.distributed.all_reduce
+
+    def faulty(tensor, *args):
+        hit = when if tensor.dim() and next(count) == 3 else None
+        if hit in ("crash", "hang"):
+            time.sleep(600) if hit == "hang" else os.kill(os.getpid(), signal.SIGSEGV)
+        if hit == "before":
+            tensor[ELEMENT] += 1
+        real(tensor, *args)
+        if hit == "after":
+            as_integers(tensor)[ELEMENT] ^= 1
+
+    patch(torch.distributed, "all_reduce", faulty)
 
 
 def without_cuda(patch):

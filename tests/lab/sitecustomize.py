@@ -15,7 +15,7 @@ if module in ("pytest_burnin.agent", "pytest_burnin.probes") and "LAB_ROOT" in o
 
     host.ROOT = Path(os.environ["LAB_ROOT"])
 
-if module == "pytest_burnin.plugin.worker" and "LAB_PROBE_SECONDS" in os.environ:
+if module in ("pytest", "pytest_burnin.plugin.worker") and "LAB_PROBE_SECONDS" in os.environ:
     from pytest_burnin.targets import server
 
     server.PROBE_SECONDS = float(os.environ["LAB_PROBE_SECONDS"])  # a minute is too long to wait

@@ -8,6 +8,14 @@ lengths:
     memory_patterns: 2s
     memory_size: 256MiB
     retention_pause: 1s
+    host_memory_size: 256MiB
+    pcie_copies: 2s
+    pair_copies: 0.05s
+    all_reduce: 1s
+    power_steps: 6s
+    power_step: 1.5s
+    dcgm_level: 1
+    sample_every: 0.25s
     hang_after: 5m
     check_timeout: 10m
   quick:
@@ -16,6 +24,14 @@ lengths:
     memory_patterns: 3m
     memory_size: 1GiB
     retention_pause: 30s
+    host_memory_size: 1GiB
+    pcie_copies: 30s
+    pair_copies: 0.5s
+    all_reduce: 30s
+    power_steps: 1m
+    power_step: 5s
+    dcgm_level: 2
+    sample_every: 0.5s
     hang_after: 5m
     check_timeout: 30m
   full:
@@ -24,16 +40,36 @@ lengths:
     memory_patterns: 30m
     memory_size: 2GiB
     retention_pause: 5m
+    host_memory_size: 2GiB
+    pcie_copies: 10m
+    pair_copies: 10s
+    all_reduce: 5m
+    power_steps: 15m
+    power_step: 10s
+    dcgm_level: 3
+    sample_every: 1s
     hang_after: 5m
     check_timeout: 2h
 
 gates:
-  memory.errors: {level: l10, unit: words, max: 0}
+  # Only the site knows what it ordered. `burnin init` fills these in.
+  census.cpu_cores: {level: l10, unit: cores, optional: true}
+  census.host_memory: {level: l10, unit: GiB, optional: true}
+  census.nics: {level: l10, unit: NICs, optional: true}
+  census.drives: {level: l10, unit: drives, optional: true}
+  setting.firmware: {level: l10, unit: versions, max: 0, on_miss: error, source: &exact Correct hardware gives none}
+
+  all_reduce.errors: {level: l10, unit: sums, max: 0, source: *exact}
+  all_reduce.bandwidth: {level: l10, unit: GB/s, optional: true}
+  host.machine_checks: {level: l10, unit: events, max: 0, source: *exact}
+  host.memory_corrected: {level: l10, unit: errors/h, optional: true}
+
+  memory.errors: {level: l10, unit: words, max: 0, source: *exact}
   memory.bandwidth: {level: l10, unit: GB/s, min: 0.05, source: &loose Set so low that a busy laptop passes}
 
-  compute.repeat.*: {level: l10, unit: products, max: 0}
-  compute.known_answer.*: {level: l10, unit: products, max: 0}
-  compute.vote.*: {level: l10, unit: products, max: 0}
+  compute.repeat.*: {level: l10, unit: products, max: 0, source: *exact}
+  compute.known_answer.*: {level: l10, unit: products, max: 0, source: *exact}
+  compute.vote.*: {level: l10, unit: products, max: 0, source: *exact}
   compute.tflops.*: {level: l10, unit: TFLOP/s, min: 0.00001, source: *loose}
   compute.worst_tflops.*: {level: l10, unit: TFLOP/s, min: 0.000002, source: *loose}
 

@@ -1,4 +1,4 @@
-# Any NVIDIA GPU: right answers, and speed against the other GPUs. No absolute speeds.
+# Any NVIDIA GPU: health, right answers, and speed against the other GPUs. No absolute speeds.
 device: {kind: gpu}
 
 lengths:
@@ -8,6 +8,14 @@ lengths:
     memory_patterns: 2s
     memory_size: 4GiB
     retention_pause: 1s
+    host_memory_size: 256MiB
+    pcie_copies: 2s
+    pair_copies: 0.05s
+    all_reduce: 2s
+    power_steps: 6s
+    power_step: 1.5s
+    dcgm_level: 1
+    sample_every: 0.25s
     hang_after: 3m
     check_timeout: 10m
   quick:
@@ -16,6 +24,14 @@ lengths:
     memory_patterns: 3m
     memory_size: 97%
     retention_pause: 30s
+    host_memory_size: 16GiB
+    pcie_copies: 30s
+    pair_copies: 0.5s
+    all_reduce: 30s
+    power_steps: 1m
+    power_step: 5s
+    dcgm_level: 2
+    sample_every: 0.5s
     hang_after: 3m
     check_timeout: 30m
   full:
@@ -24,20 +40,88 @@ lengths:
     memory_patterns: 30m
     memory_size: 97%
     retention_pause: 5m
+    host_memory_size: 75%
+    pcie_copies: 10m
+    pair_copies: 10s
+    all_reduce: 15m
+    power_steps: 15m
+    power_step: 10s
+    dcgm_level: 3
+    sample_every: 1s
     hang_after: 3m
     check_timeout: 2h
 
 gates:
-  census.missing_gpus: {level: l10, unit: GPUs, max: 0}
-  memory.errors: {level: l10, unit: words, max: 0}
-  memory.bandwidth: {level: l10, unit: GB/s, below_peers: 10%}
+  census.missing_gpus: {level: l10, unit: GPUs, max: 0, source: &exact Correct hardware gives none}
+  census.gpu_memory: {level: l10, unit: GiB, below_peers: 2%, source: Parts of one model have the same memory}
+  census.lifetime_ecc: {level: l10, unit: errors, max: 0, provisional: true, source: "A new part should have none, but NVIDIA takes no return on a count"}
+  census.remapped_rows: {level: l10, unit: rows, max: 8, provisional: true, source: "One bank's spare rows, by NVIDIA's GPU Memory Error Management guide"}
+  census.lasting_faults: {level: l10, unit: flags, max: 0, source: &rma "NVIDIA's GPU Memory Error Management guide"}
+  census.nvlinks_down: {level: l10, unit: links, max: 0, source: *exact}
+  census.nvlink_speed: {level: l10, unit: GB/s, below_peers: 10%, source: Links of one model train to one speed}
+  # Only the site knows what it ordered. `burnin init` fills these in.
+  census.cpu_cores: {level: l10, unit: cores, optional: true}
+  census.host_memory: {level: l10, unit: GiB, optional: true}
+  census.nics: {level: l10, unit: NICs, optional: true}
+  census.drives: {level: l10, unit: drives, optional: true}
 
-  compute.repeat.*: {level: l10, unit: products, max: 0}
-  compute.known_answer.*: {level: l10, unit: products, max: 0}
-  compute.vote.*: {level: l10, unit: products, max: 0}
-  # Loose, because cards with their own fans differ more than modules on one baseboard do.
-  compute.tflops.*: {level: l10, unit: TFLOP/s, below_peers: 15%}
-  compute.worst_tflops.*: {level: l10, unit: TFLOP/s, below_peers: 25%}
+  setting.*: {level: l10, max: 0, on_miss: error, source: The server is tested as it will be used}
+  setting.ecc: {unit: GPUs}
+  setting.mig: {unit: GPUs}
+  setting.power_limit: {unit: GPUs}
+  setting.fabric_manager: {unit: GPUs}
+  setting.idle: {unit: processes}
+  setting.firmware: {unit: versions}
+
+  pcie.copy_errors: {level: l10, unit: copies, max: 0, source: *exact}
+  pcie.width: {level: l10, unit: lanes, optional: true, below_peers: 10%, provisional: true, source: &slots Slots may differ by design}
+  pcie.generation: {level: l10, unit: generation, optional: true, below_peers: 10%, provisional: true, source: *slots}
+  pcie.host_to_gpu: {level: l10, unit: GB/s, below_peers: 25%, provisional: true, source: *slots}
+  pcie.gpu_to_host: {level: l10, unit: GB/s, below_peers: 25%, provisional: true, source: *slots}
+
+  pairs.errors: {level: l10, unit: copies, max: 0, source: *exact}
+  pairs.bandwidth: {level: l10, unit: GB/s, optional: true}  # it depends on how the GPUs are wired
+  all_reduce.errors: {level: l10, unit: sums, max: 0, source: *exact}
+  all_reduce.bandwidth: {level: l10, unit: GB/s, optional: true}
+
+  memory.errors: {level: l10, unit: words, max: 0, source: *exact}
+  memory.bandwidth: {level: l10, unit: GB/s, below_peers: 10%, source: &peers "Wider than the 7% at which Azure's baselines reject a GPU, because cards differ more than modules"}
+  host.memory_errors: {level: l10, unit: words, max: 0, source: *exact}
+
+  thermal.core: {level: l10, unit: C, max: 92, provisional: true, source: Above the slowdown point of the A100 and H100}
+  thermal.memory: {level: l10, unit: C, optional: true}  # only HBM has a sensor
+  thermal.above_peers: {level: l10, unit: C, max: 15, provisional: true, source: Judgement}
+  thermal.slowdown: {level: l10, unit: s, max: 0, source: &slowed "nvml.h: the GPU was over its temperature or power limits"}
+  power.brake: {level: l10, unit: s, max: 0, source: *slowed}
+  power.hardware_slowdown: {level: l10, unit: s, max: 5, source: "nvml.h: it halves the clock, and may blip at a clock change"}
+  power.reached: {level: l10, unit: "%", min: 70, on_miss: error, source: "Judgement: dense random products reach the power cap"}
+  steps.errors: {level: l10, unit: products, max: 0, source: *exact}
+  steps.brake: {level: l10, unit: s, max: 0, source: *slowed}
+  steps.swing: {level: l10, unit: "%", min: 35, on_miss: error, source: "Judgement: an idle GPU draws about a fifth of its limit"}
+
+  dcgm.diag: {level: l10, unit: tests, optional: true}  # `max: 0` asks for it
+
+  xid.events: {level: l10, unit: events, max: 0, source: &clean A new server logs none under test}
+  sxid.events: {level: l10, unit: events, max: 0, source: *clean}
+  ecc.uncorrected: {level: l10, unit: errors, max: 0, source: *clean}
+  ecc.corrected: {level: l10, unit: errors, max: 0, source: *clean}
+  ecc.remap: {level: l10, unit: flags, max: 0, source: *rma}
+  ecc.sram: {level: l10, unit: flags, max: 0, source: *rma}
+  nvlink.faults: {level: l10, unit: events, max: 0, source: "DCGM's health watch fails any new recovery"}
+  nvlink.corrected: {level: l10, unit: errors/s, max: 100, source: "DCGM's health watch, for CRC errors"}
+  nvlink.bit_error_rate: {level: l10, unit: errors/bit, optional: true}  # from Blackwell on
+  pcie.replays: {level: l10, unit: replays/min, max: 31, source: "DCGM's health watch, at Gen5 x16"}
+  pcie.corrected: {level: l10, unit: errors/h, max: 100, provisional: true, source: Judgement}
+  pcie.uncorrected: {level: l10, unit: errors, max: 0, source: *clean}
+  host.machine_checks: {level: l10, unit: events, max: 0, source: *clean}
+  host.memory_corrected: {level: l10, unit: errors/h, max: 10, provisional: true, source: Judgement}
+  host.device_faults: {level: l10, unit: events, max: 0, source: *clean}
+
+  compute.repeat.*: {level: l10, unit: products, max: 0, source: *exact}
+  compute.known_answer.*: {level: l10, unit: products, max: 0, source: *exact}
+  compute.vote.*: {level: l10, unit: products, max: 0, source: *exact}
+  compute.tflops.*: {level: l10, unit: TFLOP/s, below_peers: 15%, source: *peers}
+  compute.worst_tflops.*: {level: l10, unit: TFLOP/s, below_peers: 25%, source: *peers}
 
   compute.repeat.fp64: {}
   compute.repeat.fp32: {}

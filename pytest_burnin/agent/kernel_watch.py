@@ -1,0 +1,62 @@
+"""Follows the kernel log, and tells the run's events from those before it."""
+
+from __future__ import annotations
+
+from pytest_burnin.diagnosis.kernel_events import diagnose_kernel_log
+from pytest_burnin.diagnosis.readability import no_kernel_log
+from pytest_burnin.diagnosis.run_events import RunEvents
+from pytest_burnin.formats.kernel_log import KernelLog
+from pytest_burnin.probes import host, kernel_log
+
+_READS_AT_ONCE = 2000
+_READS_OF_THE_BACKLOG = 2_000_000
+
+
+class KernelWatch:
+    """Keeps `events` up to date."""
+
+    def __init__(self, events: RunEvents) -> None:
+        self._events = events
+        self._reader = kernel_log.KernelLogReader()
+        self._parser = KernelLog(events.logged)
+        self.earlier: list[str] = []  # what the log held against the server before the run
+        if problem := kernel_log.problem():
+            events.log_problem = no_kernel_log(problem)
+        boot = host.read(host.ROOT / "proc/sys/kernel/random/boot_id")
+        if events.began is not None and boot != events.boot:
+            events.log_problem = "the server rebooted during the run, and its kernel log was lost"
+            events.began, events.read_to = 0, -1
+        events.boot = boot
+
+    def read_backlog(self) -> list[str]:
+        """The lines of this run that an earlier agent saw, or that came since."""
+        events, before, lines = self._events, KernelLog(), []
+        for record in self._reader.records(_READS_OF_THE_BACKLOG):
+            if events.began is None or record.sequence < events.began:
+                before.feed(record.line)
+                events.read_to = max(events.read_to, record.sequence)
+            else:
+                self._take(record)
+                lines.append(record.line)
+        if events.began is None:
+            events.began = events.read_to + 1
+        self.earlier = [finding.message for finding in diagnose_kernel_log(before).findings]
+        return lines
+
+    def new_lines(self) -> list[str]:
+        records = list(self._reader.records(_READS_AT_ONCE))
+        for record in records:
+            self._take(record)
+        if self._reader.problem:
+            self._events.log_problem = no_kernel_log(self._reader.problem)
+        return [record.line for record in records]
+
+    def _take(self, record: kernel_log.Record) -> None:
+        events = self._events
+        if record.sequence <= events.read_to:
+            return
+        self._parser.feed(record.line)
+        if record.sequence > events.read_to + 1 or self._parser.overflowed:
+            lost = "the kernel log overflowed, so events may be missing; find what floods it"
+            events.log_problem = events.log_problem or lost
+        events.read_to, events.logged = record.sequence, self._parser.events

@@ -1,0 +1,26 @@
+"""The counters and state of the host and its GPUs, at one moment."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.probes import host_counters
+from pytest_burnin.results.faults import Finding
+
+
+def take_snapshot(supervisor: Supervisor, uuids: Sequence[str], timeout: float) -> Message:
+    """Each GPU has its own probe, so that one that hangs the driver does not silence the others."""
+    answers = supervisor.probe([{"snapshot": uuid} for uuid in uuids], timeout)
+    gpus = {
+        uuid: _unanswered(answer) if isinstance(answer, Finding) else answer
+        for uuid, answer in zip(uuids, answers, strict=True)
+    }
+    return {"at": time.monotonic(), "host": host_counters.snapshot(), "gpus": gpus}
+
+
+def _unanswered(why: Finding) -> Message:
+    fault = {"severity": why.severity, "signature": why.signature, "message": why.message}
+    return {"counters": {}, "state": {}, "unread": {}, "fault": fault}

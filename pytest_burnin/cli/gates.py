@@ -1,0 +1,79 @@
+"""`burnin gates`."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pytest_burnin.cli.refusal import refusing_bad_input
+from pytest_burnin.reports.text import printable
+
+_LEGEND = (
+    "fail: the part goes to repair. error: a person must look, and nothing is condemned. "
+    "Neither is a pass."
+)
+_SIGNATURES = ("For the supplier", "For the customer")
+_WIDTH_IN_A_FILE = 150
+
+
+def print_gates(
+    profile: Annotated[
+        str | None,
+        typer.Argument(help="A shipped profile, a file, or a run's folder. Default: detected."),
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown, with what each gate checks.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the resolved profile.")] = False,
+) -> None:
+    """Print the gates that a run would judge, with their limits and sources."""
+    # Imported late, so that the other commands do not wait for pytest.
+    from pytest_burnin.plugin.resolving import Resolved
+    from pytest_burnin.reports.gate_table import HEADINGS, gate_rows, terms
+
+    if profile and (frozen := Path(profile, "profile.yaml")).is_file():
+        profile = str(frozen)
+    with refusing_bad_input():
+        resolved = Resolved(profile)
+    found = resolved.profile
+    if as_json:
+        typer.echo(json.dumps({**found.as_data(), "hash": found.hash}, indent=2))
+        return
+    title = f"Acceptance gates: profile {found.name}{'' if profile else ' (detected)'}"
+    preamble = [f"SHA-256: {found.hash}", *terms(found), _LEGEND]
+    rows = gate_rows(found, resolved.descriptions)
+    if markdown:
+        _print_markdown(title, preamble, [(*HEADINGS, "What it checks"), *rows])
+    else:
+        _print_text(title, preamble, [HEADINGS, *(row[: len(HEADINGS)] for row in rows)])
+    for party in _SIGNATURES:
+        typer.echo(f"\n{party}: {'_' * 32}  Date: {'_' * 12}")
+
+
+def _print_text(title: str, preamble: list[str], rows: list[tuple[str, ...]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in rows[0]:
+        table.add_column(heading, overflow="fold", max_width=34 if heading == "Gate" else None)
+    for gates, *rest in rows[1:]:
+        table.add_row(*(Text(printable(cell)) for cell in (gates.replace(",", ", "), *rest)))
+    typer.echo(printable("\n".join([title, *preamble, ""])))
+    Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_FILE).print(table)
+
+
+def _print_markdown(title: str, preamble: list[str], rows: list[tuple[str, ...]]) -> None:
+    def plain(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(printable(text).split()))
+
+    lines = [f"# {plain(title)}", "", *(f"- {plain(line)}" for line in preamble), ""]
+    for row in [rows[0], ("---",) * len(rows[0]), *rows[1:]]:
+        lines.append(f"| {' | '.join(map(plain, row))} |")
+    typer.echo("\n".join(lines))

@@ -1,0 +1,25 @@
+"""Which GPUs a GPU's temperature can fairly be compared with. Rear modules do run hotter."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from pytest_burnin.results.records import Reading
+
+
+def above_peers(
+    temperature: float,
+    module: int | None,
+    others: Sequence[tuple[int | None, float]],
+    positions: Mapping[str, Sequence[int]],
+) -> Reading:
+    """`others` are the module and temperature of each other GPU of the model; at least one."""
+    position = next((name for name, modules in positions.items() if module in modules), None)
+    peers = [value for other, value in others if position and other in positions[position]]
+    whom = f"the other {position} modules"
+    if not peers:  # whichever row it is in, it should be no hotter than the rear one
+        ranked = sorted((value for _, value in others), reverse=True)
+        peers, whom = ranked[: max(1, len(ranked) // 2)], "the hotter half of the others"
+    excess = temperature - statistics.median(peers)
+    return Reading(excess, f"it reached {temperature:g} C, {excess:g} C above {whom}")

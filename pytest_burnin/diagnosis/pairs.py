@@ -1,0 +1,31 @@
+"""Finds the fewest parts that explain the bad cells of a matrix of pairs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable
+from typing import TypeVar
+
+Part = TypeVar("Part", bound=Hashable)
+Pair = tuple[Part, Part]
+
+
+def blame_pairs(
+    pairs: Collection[Pair[Part]], bad: Collection[Pair[Part]]
+) -> tuple[dict[Part, list[Pair[Part]]], list[Pair[Part]]]:
+    """The parts to blame, with their bad pairs; and the bad pairs that no part explains.
+
+    A part is blamed if more than half of its row, or of its column, is bad. That takes two
+    pairs, since one cannot say which of its ends is at fault, and a good pair to stand against.
+    """
+    blamed: dict[Part, list[Pair[Part]]] = {}
+    left, unexplained = list(pairs), [pair for pair in pairs if pair in bad]
+    while unexplained and len(unexplained) < len(left):
+        lengths = Counter((end, pair[end]) for pair in left for end in (0, 1))
+        lines = Counter((end, pair[end]) for pair in unexplained for end in (0, 1))
+        (end, part), count = lines.most_common(1)[0]
+        if count < 2 or 2 * count <= lengths[end, part]:
+            break
+        blamed[part] = [pair for pair in unexplained if part in pair]
+        left, unexplained = ([p for p in each if part not in p] for each in (left, unexplained))
+    return blamed, unexplained

@@ -1,0 +1,73 @@
+"""Why a value could not be read, and which gates this account therefore cannot judge."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+NOT_SUPPORTED = "the driver does not report it for this GPU"
+NO_PERMISSION = "reading it needs root"
+TOO_OLD = "the driver, or nvidia-ml-py, is too old to report it"
+NO_EDAC = "the kernel keeps no EDAC counters; load the EDAC module for this processor"
+NO_AER = "the kernel keeps no AER counters; the firmware or a hypervisor may own them"
+
+# Any other reason may be a symptom, and is never waived.
+_LASTING = (NOT_SUPPORTED, NO_PERMISSION, TOO_OLD)
+_GATES_THAT_READ = {
+    "ecc_on": ["setting.ecc"],
+    "power_limit": ["setting.power_limit", "power.reached", "steps.swing"],
+    "default_power_limit": ["setting.power_limit"],
+    "processes": ["setting.idle"],
+    "memory_bytes": ["census.gpu_memory"],
+    "ecc_uncorrected_ever": ["census.lifetime_ecc"],
+    "ecc_uncorrected": ["ecc.uncorrected"],
+    "ecc_corrected": ["ecc.corrected"],
+    "remapped_rows": ["census.remapped_rows", "census.lasting_faults", "ecc.remap"],
+    "sram_threshold_exceeded": ["ecc.sram"],
+    "pcie_replays": ["pcie.replays"],
+    "pcie_width": ["pcie.width"],
+    "pcie_generation": ["pcie.generation"],
+    "temperature": ["thermal.core", "thermal.above_peers"],
+    "memory_temperature": ["thermal.memory"],
+    "power": ["power.reached", "steps.swing"],
+    "clock_reasons": ["thermal.slowdown", "power.brake", "power.hardware_slowdown", "steps.brake"],
+}
+_WITH_NVLINKS = {
+    "nvlinks_up": ["census.nvlinks_down"],
+    "nvlink_speed": ["census.nvlink_speed"],
+    "nvlink_bit_error_rate": ["nvlink.bit_error_rate"],
+    "nvlink_flaps.0": ["nvlink.faults"],
+    "nvlink_corrected.0": ["nvlink.corrected"],
+}
+
+
+def no_kernel_log(problem: str) -> str:
+    return f"the kernel log cannot be read ({problem}); run as root, or with CAP_SYSLOG"
+
+
+def unjudgeable(survey: Mapping[str, Any], has_nvlinks: bool) -> dict[str, str]:
+    """The reason, by gate. `survey` is the agent's."""
+    reasons = {}
+    working = [gpu for gpu in survey["gpus"].values() if not gpu["fault"]]
+    for key, gates in {**_GATES_THAT_READ, **(_WITH_NVLINKS if has_nvlinks else {})}.items():
+        whys = [gpu["unread"].get(key) for gpu in working]
+        if whys and all(why in _LASTING for why in whys):
+            reasons.update(dict.fromkeys(gates, whys[0]))
+
+    kept = {name.partition(".")[0] for name in survey["host"]["counters"]}
+    if "edac_corrected" not in kept:
+        reasons["host.memory_corrected"] = NO_EDAC
+    if "aer_corrected" not in kept:
+        reasons["pcie.corrected"] = NO_AER
+    if problem := survey["kernel_log_problem"]:
+        needs_the_log = {
+            "host.device_faults": True,
+            "sxid.events": has_nvlinks,
+            "xid.events": not survey["hears_xids"],
+            "host.machine_checks": "machine_checks" not in kept,
+            "pcie.uncorrected": "aer_uncorrected" not in kept,
+        }
+        reasons |= {gate: no_kernel_log(problem) for gate, does in needs_the_log.items() if does}
+    if not survey["has_dcgm"]:
+        reasons["dcgm.diag"] = "dcgmi is not on the PATH"
+    return reasons

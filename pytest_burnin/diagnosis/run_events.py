@@ -1,0 +1,110 @@
+"""What the kernel and the driver reported during a run, and whom each event is charged to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pytest_burnin.diagnosis.kernel_events import judge_events
+from pytest_burnin.formats.kernel_log import KernelEvent
+from pytest_burnin.results.faults import Severity
+
+_GATE_BY_KIND = {
+    "xid": "xid.events",
+    "xid_cut_short": "xid.events",
+    "gpu_lost": "xid.events",
+    "gpu_not_initialised": "xid.events",
+    "sxid": "sxid.events",
+    "pcie_uncorrected": "pcie.uncorrected",
+    "nic_overheated": "host.device_faults",
+    "nic_unhealthy": "host.device_faults",
+    "drive_lost": "host.device_faults",
+}
+_CORRECTED = {"memory_corrected", "pcie_corrected"}
+
+
+@dataclass(frozen=True)
+class Charge:
+    gate: str
+    severity: Severity
+    signature: str
+    message: str
+    uuid: str | None  # of the GPU, if it is one of ours
+    part: str  # else the part, or "" for the host itself
+    foreign: bool = False  # of a GPU that this run does not test
+    lines: int = 1
+
+
+@dataclass
+class RunEvents:
+    """Passed from one agent of a run to the next, so that none forgets or counts twice."""
+
+    boot: str | None = None
+    began: int | None = None  # the sequence number of the kernel log's first record in the run
+    read_to: int = -1
+    log_problem: str | None = None  # why the log does not cover the whole run
+    logged: list[KernelEvent] = field(default_factory=list)
+    heard: list[KernelEvent] = field(default_factory=list)  # through NVML's events
+    deaf: dict[str, str] = field(default_factory=dict)  # why not, by UUID
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> RunEvents:
+        events = {key: [KernelEvent(**e) for e in data[key]] for key in ("logged", "heard")}
+        return cls(**{**data, **events})
+
+    def merged(self, later: RunEvents) -> RunEvents:
+        return replace(
+            later,
+            began=later.began if self.began is None or self.boot != later.boot else self.began,
+            read_to=max(self.read_to, later.read_to) if self.boot == later.boot else later.read_to,
+            log_problem=self.log_problem or later.log_problem,
+            logged=_fullest([*self.logged, *later.logged]),
+            heard=_fullest([*self.heard, *later.heard]),
+            deaf={**self.deaf, **later.deaf},
+        )
+
+    def charges(self, gpus: Sequence[Mapping[str, Any]], foreign: Collection[str]) -> list[Charge]:
+        """`foreign` holds the PCI addresses of the GPUs that are not under test."""
+        in_the_log = {event.key for event in self.logged}
+        events = [*self.logged, *(event for event in self.heard if event.key not in in_the_log)]
+        # Firmware reports a corrected error twice, and those are judged by their rate.
+        only_echoes = any(event.kind in _CORRECTED for event in events)
+        owners = {
+            _slot(address): gpu["uuid"]
+            for key in ("pci_port", "pci")
+            for gpu in gpus
+            if (address := gpu.get(key))
+        }
+        not_ours = set(map(_slot, foreign))
+        charges = []
+        for event, severity, signature, noun, message in judge_events(events):
+            if severity is None or (event.kind == "hardware_error" and only_echoes):
+                continue
+            address = None if noun == "host" else event.address
+            charges.append(
+                Charge(
+                    _GATE_BY_KIND.get(event.kind, "host.machine_checks"),
+                    severity,
+                    signature,
+                    message,
+                    owners.get(address or ""),
+                    f"{noun} {address}" if address else "",
+                    address in not_ours,
+                    event.lines,
+                )
+            )
+        return charges
+
+
+def _slot(address: str) -> str:
+    """The kernel log leaves out the function."""
+    return address.partition(".")[0]
+
+
+def _fullest(events: Iterable[KernelEvent]) -> list[KernelEvent]:
+    kept: dict[object, KernelEvent] = {}
+    for event in events:
+        if event.key not in kept or event.lines > kept[event.key].lines:
+            kept[event.key] = event
+    return list(kept.values())

@@ -1,0 +1,108 @@
+"""Folds a stream of samples into a series to draw and figures to judge, in bounded memory."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Bits of NVML's clock event reasons. The power cap, 0x4, is normal under load.
+THERMAL, BRAKE, HARDWARE = 0x20 | 0x40, 0x80, 0x8
+_REASON_NAMES = {0x4: "power cap", THERMAL: "thermal", BRAKE: "power brake", HARDWARE: "hardware"}
+
+_MOST_INTERVALS = 512
+_MOST_PHASES = 64
+_JUDGED = ("temperature", "memory_temperature", "power", "pcie_width", "pcie_generation")
+# A wide interval keeps its worst reading, so that a spike survives three days of folding.
+_FOLD: dict[str, Callable[[Any, Any], Any]] = {
+    "temperature": max,
+    "memory_temperature": max,
+    "power": operator.add,
+    "power_samples": operator.add,
+    "clock": min,
+    "clock_reasons": operator.or_,
+    "speed": min,
+    "unit": lambda _, later: later,
+    "phase": lambda _, later: later,
+}
+
+
+def _fold(cell: dict[str, Any], later: Mapping[str, Any]) -> None:
+    if later.get("unit") and (later["unit"], later.get("phase")) != cell.get("speed_of"):
+        cell.pop("speed", None)  # speeds of different work cannot be compared
+        cell["speed_of"] = (later["unit"], later.get("phase"))
+    for key, combine in _FOLD.items():
+        if (value := later.get(key)) is not None:
+            cell[key] = combine(cell[key], value) if key in cell else value
+
+
+class Series:
+    """A row for each device and interval. The interval doubles whenever there are too many."""
+
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
+        self._cells: dict[tuple[int, str], dict[str, Any]] = {}
+
+    def add(self, seconds: float, device: str, values: Mapping[str, Any]) -> None:
+        while seconds >= _MOST_INTERVALS * self._interval:
+            self._interval *= 2
+            narrow, self._cells = self._cells, {}
+            for (place, name), cell in sorted(narrow.items()):
+                _fold(self._cells.setdefault((place // 2, name), {}), cell)
+        cell = self._cells.setdefault((int(seconds / self._interval), device), {})
+        _fold(cell, {**values, "power_samples": None if values.get("power") is None else 1})
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "seconds": round(place * self._interval, 2),
+                "device": device,
+                "phase": cell.get("phase"),
+                "temperature_c": cell.get("temperature"),
+                "memory_temperature_c": cell.get("memory_temperature"),
+                "power_w": round(cell["power"] / cell["power_samples"])
+                if "power" in cell
+                else None,
+                "clock_mhz": cell.get("clock"),
+                "speed": float(f"{cell['speed']:.4g}") if "speed" in cell else None,
+                "speed_unit": cell.get("unit"),
+                "slowed_by": " + ".join(
+                    name
+                    for bits, name in _REASON_NAMES.items()
+                    if cell.get("clock_reasons", 0) & bits
+                ),
+            }
+            for (place, device), cell in sorted(self._cells.items())
+        ]
+
+
+@dataclass
+class Summary:
+    """One GPU's samples over one load. A span is [lowest, highest, sum, count]."""
+
+    spans: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # "" is the whole load
+    samples_with_reasons: int = 0
+    thermal_seconds: float = 0
+    brake_seconds: float = 0
+    hardware_seconds: float = 0  # of the current stretch
+    longest_hardware_seconds: float = 0
+    longest_silence: float = 0
+
+    def add(self, sample: Mapping[str, Any], phase: str | None, interval: float) -> None:
+        has_room = phase in self.spans or len(self.spans) <= _MOST_PHASES
+        for name in ("", phase) if phase and has_room else ("",):
+            spans = self.spans.setdefault(name, {})
+            for key in _JUDGED:
+                if (value := sample.get(key)) is not None:
+                    low, high, total, count = spans.get(key, (value, value, 0, 0))
+                    spans[key] = [min(low, value), max(high, value), total + value, count + 1]
+        if (reasons := sample.get("clock_reasons")) is not None:
+            self.samples_with_reasons += 1
+            self.thermal_seconds += interval * bool(reasons & THERMAL)
+            self.brake_seconds += interval * bool(reasons & BRAKE)
+            unexplained = reasons & HARDWARE and not reasons & (THERMAL | BRAKE)
+            self.hardware_seconds = self.hardware_seconds + interval if unexplained else 0
+            self.longest_hardware_seconds = max(
+                self.longest_hardware_seconds, self.hardware_seconds
+            )

@@ -1,0 +1,46 @@
+"""The profile that a run would freeze, with the limits on its checks' markers merged in."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import os
+
+import pytest
+
+from pytest_burnin.plugin.collection import parameter
+from pytest_burnin.plugin.entry import HEAD
+from pytest_burnin.plugin.suites import installed_suites
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.profile import Profile
+
+
+class Resolved:
+    profile: Profile
+    descriptions: dict[str, str]  # by gate, in the order of a run
+
+    def __init__(self, name: str | None) -> None:
+        """Collects the level and runs nothing. `name` is as for --burnin-profile."""
+        arguments = [str(installed_suites() / "l10"), "--collect-only", "-qq", "--color=no"]
+        arguments += ["-p", "no:cacheprovider", "-o", "addopts="]
+        arguments += [f"--burnin-profile={name}"] if name else []
+        printed, complaint = io.StringIO(), io.StringIO()
+        os.environ.pop("PYTEST_ADDOPTS", None)
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(complaint):
+            code = pytest.main(arguments, plugins=[self])
+        if code:
+            details = printed.getvalue().strip() if "Error" in printed.getvalue() else ""
+            problem = complaint.getvalue().strip().removeprefix("ERROR: ")
+            raise SpecError("burnin gates", f"{problem}\n{details}".strip())
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        head = session.config.pluginmanager.get_plugin(HEAD)
+        if profile := getattr(head, "profile", None):
+            self.profile = profile
+        self.descriptions = {
+            gate: " ".join((inspect.getdoc(getattr(item, "function", None)) or "").split())
+            for item in session.items
+            if (gate := parameter(item, "gate"))
+        }

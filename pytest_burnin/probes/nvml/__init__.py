@@ -1,0 +1,1 @@
+"""GPUs as the driver sees them. What cannot be read is None, never zero."""

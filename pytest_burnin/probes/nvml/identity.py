@@ -1,0 +1,52 @@
+"""Which GPUs there are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pynvml
+
+from pytest_burnin.probes import host
+from pytest_burnin.probes.nvml import nvlink
+from pytest_burnin.probes.nvml.reader import Reader, text
+
+
+def _pci_address(info: Any) -> str:
+    """As sysfs and lspci write it. NVML uses capitals and an eight-digit domain."""
+    domain, _, rest = text(info.busId).lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"
+
+
+def _identity(index: int) -> dict[str, Any]:
+    gpu = Reader(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
+    pci = gpu.get("PciInfo")
+    address = pci and _pci_address(pci)
+    numa_node, cpus = host.locality(address) if address else (None, [])
+    identity = {
+        "kind": "gpu",
+        "index": index,
+        "uuid": gpu.get("UUID", then=text) or f"unknown-{index}",
+        "name": gpu.get("Name", then=text),
+        "serial": gpu.get("Serial", then=text),
+        "module": gpu.get("ModuleId") or None,  # cards say 0
+        "pci": address,
+        "pci_id": pci and f"{pci.pciDeviceId & 0xFFFF:04x}:{pci.pciDeviceId >> 16:04x}",
+        "pci_port": address and host.port_above(address),
+        "vbios": gpu.get("VbiosVersion", then=text),
+        "inforom": gpu.get("InforomImageVersion", then=text),
+        "capability": gpu.get("CudaComputeCapability", then=list),
+        "nvlinks": sum(state in nvlink.UP for state in nvlink.states(gpu)),
+        "fabric": bool(nvlink.fabric(gpu)),
+        "numa_node": numa_node,
+        "cpus": cpus,
+    }
+    return {**identity, "fault": gpu.fault}
+
+
+def discover() -> dict[str, Any]:
+    try:
+        pynvml.nvmlInit()
+        gpus = [_identity(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return {"gpus": gpus, "driver": text(pynvml.nvmlSystemGetDriverVersion())}
+    except pynvml.NVMLError as error:
+        return {"gpus": [], "driver_error": str(error)}

@@ -1,0 +1,76 @@
+"""One GPU's counters, which only rise, and its state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pynvml
+
+from pytest_burnin.probes.nvml import nvlink, sampler
+from pytest_burnin.probes.nvml.reader import Reader, text
+
+_RECOVERY_ACTION = 230
+# Before this driver, ids 269 to 271 were other fields.
+_FIRST_DRIVER_WITH_SLOWDOWN_TIMES = 590
+_SLOWDOWN_TIMES = {"software_thermal_s": 269, "hardware_thermal_s": 270, "brake_s": 271}
+
+
+def snapshot(uuid: str) -> dict[str, Any]:
+    gpu = Reader.of(uuid)
+    state = {**_settings(gpu), **_memory_health(gpu), **nvlink.link_state(gpu)}
+    state |= sampler.readings(gpu)
+    counters = {**_counters(gpu), **nvlink.counters(gpu, state["nvlinks_up"] or [])}
+    return {"counters": counters, "state": state, "unread": gpu.unread, "fault": gpu.fault}
+
+
+def _thousandths(value: int) -> int:
+    return round(value / 1000)
+
+
+def _counters(gpu: Reader) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, kind in (("ecc_corrected", 0), ("ecc_uncorrected", 1)):
+        for suffix, span in (("", pynvml.NVML_VOLATILE_ECC), ("_ever", pynvml.NVML_AGGREGATE_ECC)):
+            found |= gpu.noted(name + suffix, gpu.get("TotalEccErrors", kind, span))
+    found |= gpu.noted("pcie_replays", gpu.get("PcieReplayCounter"))
+    found |= gpu.noted("energy_j", gpu.get("TotalEnergyConsumption", then=_thousandths))
+    driver = text(gpu.call(pynvml.nvmlSystemGetDriverVersion) or "").partition(".")[0]
+    if driver.isdigit() and int(driver) >= _FIRST_DRIVER_WITH_SLOWDOWN_TIMES:
+        for name, field in _SLOWDOWN_TIMES.items():
+            nanoseconds = gpu.field(field)
+            found[name] = nanoseconds and nanoseconds / 1e9
+    return found
+
+
+def _settings(gpu: Reader) -> dict[str, Any]:
+    calls = {
+        "ecc_on": ("EccMode", lambda modes: bool(modes[0])),
+        "ecc_on_after_reset": ("EccMode", lambda modes: bool(modes[1])),
+        "mig_on": ("MigMode", lambda modes: bool(modes[0])),
+        "mig_on_after_reset": ("MigMode", lambda modes: bool(modes[1])),
+        "power_limit": ("EnforcedPowerLimit", _thousandths),
+        "default_power_limit": ("PowerManagementDefaultLimit", _thousandths),
+        "memory_bytes": ("MemoryInfo", lambda memory: memory.total),
+        "processes": ("ComputeRunningProcesses", lambda found: [each.pid for each in found]),
+    }
+    found = {"fabric": nvlink.fabric(gpu)}
+    for key, (name, then) in calls.items():
+        found |= gpu.noted(key, gpu.get(name, then=then))
+    return found
+
+
+def _memory_health(gpu: Reader) -> dict[str, Any]:
+    """The flags have the names that `nvidia-smi -q -x` gives them."""
+    rows = gpu.get("RemappedRows")
+    found = gpu.noted("remapped_rows", rows and rows[0] + rows[1])
+    found |= gpu.noted("remapped_row_pending", rows and bool(rows[2]))
+    found |= gpu.noted("remapped_row_failure", rows and bool(rows[3]))
+    sram = gpu.fill("SramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
+    found |= gpu.noted("sram_threshold_exceeded", sram and bool(sram.bThresholdExceeded))
+    repairs = gpu.get("RepairStatus")
+    action = gpu.field(_RECOVERY_ACTION)
+    return found | {
+        "channel_repair_pending": repairs and bool(repairs[0]),
+        "tpc_repair_pending": repairs and bool(repairs[1]),
+        "reset_required": None if action is None else bool(action),
+    }

@@ -1,0 +1,75 @@
+"""A profile's gates as rows that a customer could sign."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from pytest_burnin.diagnosis.limits import clauses
+from pytest_burnin.diagnosis.wording import counted, duration
+from pytest_burnin.reports.text import fold_names
+from pytest_burnin.spec.profile import GateSpec, Profile
+
+HEADINGS = ("Gate", "Limit", "A miss is", "Source")
+
+
+class Row(NamedTuple):
+    gate: str
+    limit: str
+    miss: str
+    source: str
+    description: str
+
+
+def gate_rows(profile: Profile, descriptions: Mapping[str, str]) -> list[Row]:
+    """A row for each limit. Gates of one family that say the same share theirs."""
+    alike: dict[tuple[str, str, tuple[str, str, str]], list[str]] = defaultdict(list)
+    for name in {**descriptions, **profile.gates}:
+        family, _, key = name.rpartition(".")
+        lacks_the_type = family.startswith("compute.") and key not in (profile.device.types or ())
+        limits = [("not applicable", "", "")] if lacks_the_type else _limits(profile.gates[name])
+        for limit in limits:
+            alike[family, descriptions.get(name, ""), limit].append(name)
+    return [
+        Row(fold_names(names), *limit, description)
+        for (_, description, limit), names in alike.items()
+    ]
+
+
+def _limits(gate: GateSpec) -> list[tuple[str, str, str]]:
+    if gate.waived:
+        return [("waived", "", gate.waived)]
+    rows: list[tuple[str, str, str]] = []
+    for key, clause in clauses(gate.limit).items():
+        provisional = key in gate.limit.provisional
+        rows.append(
+            (
+                clause if key == "below_peers" else f"{clause} {gate.unit}",
+                "error: provisional" if provisional else gate.on_miss or "fail",
+                {str(k): source for k, source in (gate.source or {}).items()}.get(key, ""),
+            )
+        )
+    return rows or [("none set", "", "")]
+
+
+def terms(profile: Profile) -> list[str]:
+    """What the gates are for, and how long the loads run."""
+    device, full = profile.device, profile.lengths["full"]
+    models = " or ".join(model for model in device.models or () if ":" not in model)
+    equipment = [f"{device.count} x {models or str(device.kind).upper()}"]
+    equipment += [f"{counted(device.nvlinks, 'NVLink')} each"] if device.nvlinks else []
+    equipment += [f"limited to {device.power_limit:g} W"] if device.power_limit else []
+    loads = {
+        f"compute in each of {', '.join(device.types or ())}": full.compute_per_type,
+        "memory patterns": full.memory_patterns,
+        "all-reduce": full.all_reduce,
+    }
+    if device.kind == "gpu":
+        loads |= {"PCIe copies": full.pcie_copies, "power steps": full.power_steps}
+    lines = [
+        f"Server: {', '.join(equipment)}",
+        f"A full run: {'; '.join(f'{duration(time)} of {load}' for load, time in loads.items())}",
+    ]
+    pins = [f"{key} {' or '.join(versions)}" for key, versions in profile.firmware.items()]
+    return lines + [f"Pinned: {'; '.join(pins)}"] * bool(pins)

@@ -1,0 +1,13 @@
+# One compute tray of a GB200 NVL72 rack: two superchips, with four GPUs.
+extends: gb200
+
+device: {count: 4, fabric: true}
+
+gates:
+  pairs.bandwidth:
+    min: 550
+    below_peers: 15%
+    provisional: min
+    source: {min: "60% of 18 links of 50 GB/s", below_peers: The switches give every pair the same links}
+  all_reduce.bandwidth: {min: 450, provisional: true, source: "Half of 18 links of 50 GB/s"}
+  dcgm.diag: {max: 0, source: "Vendors ask for DCGM's diagnostic with a return"}

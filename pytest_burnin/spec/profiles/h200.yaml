@@ -1,0 +1,39 @@
+# The H200 SXM module.
+extends: generic-gpu
+
+device:
+  models: [NVIDIA H200, "10de:2335"]
+  types: [fp64, fp32, tf32, fp16, bf16, fp8, int8]
+  nvlinks: 18
+
+gates:
+  census.gpu_memory: {min: 118, source: "90% of the datasheet's 141 GB, since ECC and the driver take some"}
+  memory.bandwidth:
+    min: 3600
+    below_peers: 7%
+    source: {min: "75% of the datasheet's 4,800 GB/s; a healthy copy reaches about 90%", below_peers: As for compute}
+  pcie.width: {min: 16, source: &link "lspci on an H100 reports Gen5 x16, and the H200 has the same processor"}
+  pcie.generation: {min: 5, source: *link}
+  pcie.host_to_gpu: {min: 48, source: &copies "Azure's node health checks"}
+  pcie.gpu_to_host: {min: 48, source: *copies}
+  census.nvlink_speed: {min: 25, source: "nvidia-smi reports 26.562 on Hopper"}
+  thermal.core: {max: 87, source: "Maximum operating temperature, from nvidia-smi's margins"}
+  thermal.memory: {max: 95, provisional: true, source: "The A100's limit"}
+
+  compute.tflops.*: {below_peers: 7%, source: &azure "Azure's SKU baselines reject a GPU that is 7% slow"}
+  compute.tflops.fp64: {min: 41, source: &steady "80% of what this load sustained on one H200"}
+  compute.tflops.fp32: {min: 39, source: *steady}
+  compute.tflops.tf32: {min: 275, source: *steady}
+  compute.tflops.fp16: {min: 500, source: *steady}
+  compute.tflops.bf16: {min: 520, source: *steady}
+  compute.tflops.fp8: {min: 930, source: *steady}
+  compute.tflops.int8: {min: 700, source: *steady}
+
+  compute.worst_tflops.*: {below_peers: 15%, source: Twice the steady margin}
+  compute.worst_tflops.fp64: {min: 36, source: &worst "70% of what this load sustained on one H200"}
+  compute.worst_tflops.fp32: {min: 34, source: *worst}
+  compute.worst_tflops.tf32: {min: 240, source: *worst}
+  compute.worst_tflops.fp16: {min: 440, source: *worst}
+  compute.worst_tflops.bf16: {min: 455, source: *worst}
+  compute.worst_tflops.fp8: {min: 820, source: *worst}
+  compute.worst_tflops.int8: {min: 620, source: *worst}

@@ -1,0 +1,12 @@
+# An HGX or DGX board of eight A100s with 40 GB.
+extends: a100-sxm-40
+
+device: {count: 8, fabric: true}
+
+gates:
+  pairs.bandwidth:
+    min: 235
+    below_peers: 15%
+    source: {min: "Azure's node health checks", below_peers: The switches give every pair the same links}
+  all_reduce.bandwidth: {min: 200, provisional: true, source: "Under Azure's floor of 228, which was set with nccl-tests"}
+  dcgm.diag: {max: 0, source: "Vendors ask for DCGM's diagnostic with a return"}

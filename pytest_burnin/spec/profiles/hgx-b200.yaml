@@ -1,0 +1,13 @@
+# An HGX or DGX board of eight B200s.
+extends: b200
+
+device: {count: 8, fabric: true}
+
+gates:
+  pairs.bandwidth:
+    min: 550
+    below_peers: 15%
+    provisional: min
+    source: {min: "60% of 18 links of 50 GB/s", below_peers: The switches give every pair the same links}
+  all_reduce.bandwidth: {min: 550, provisional: true, source: "80% of the 682 by ring in stas00/ml-engineering"}
+  dcgm.diag: {max: 0, source: "Vendors ask for DCGM's diagnostic with a return"}

@@ -1,0 +1,52 @@
+"""NVIDIA's own diagnostic, whose output vendors want with a return."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from pytest_burnin.diagnosis.tool_runs import diagnose_dcgm
+from pytest_burnin.formats.dcgm import DcgmDiag, listed_gpus
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding
+from pytest_burnin.results.records import Reading
+from pytest_burnin.targets.gpus import Gpus
+from pytest_burnin.targets.look import Look
+from pytest_burnin.targets.server import Server
+
+_SECONDS_BY_LEVEL = {1: 600, 2: 1800, 3: 2 * 3600, 4: 6 * 3600}
+
+
+def failed_dcgm_tests(gpus: Gpus) -> dict[Any, Any]:
+    """By GPU; those that name no GPU are under None."""
+    server, level = Server(gpus.access), gpus.access.durations.dcgm_level
+    readings: dict[Any, Any] = dict(Look(gpus).other_users())
+    fit = {gpu.uuid: gpu for gpu, reading in readings.items() if not isinstance(reading, Fault)}
+    if not fit:
+        return readings
+    # DCGM numbers the GPUs in its own way.
+    listed = listed_gpus(server.run("dcgmi", "discovery", "-l").stdout)
+    by_id = {number: fit[uuid] for number, uuid in listed.items() if uuid in fit}
+    if unlisted := [gpu.name for gpu in fit.values() if gpu not in by_id.values()]:
+        raise CannotJudge(f"DCGM does not list {', '.join(unlisted)}", signature="dcgm.not_run")
+    command = ("dcgmi", "diag", "-r", str(level), "-i", ",".join(map(str, by_id)), "-j")
+    ran = server.run(*command, timeout=_SECONDS_BY_LEVEL[level], check=False)
+    Look(gpus, history_as="run")
+
+    output = DcgmDiag()
+    for line in f"{ran.stdout}\n{ran.stderr}".splitlines():
+        output.feed(line)
+    output.close()
+    found: dict[Any, list[Finding]] = defaultdict(list)
+    for finding in diagnose_dcgm(output).findings:
+        gpu = next((g for n, g in by_id.items() if finding.parts == [f"GPU {n}"]), None)
+        message = finding.message.partition(": ")[2] if gpu else finding.message
+        found[gpu].append(replace(finding, message=message))
+    if not found:
+        if ran.returncode:
+            problem = f"dcgmi exited with status {ran.returncode}, but named no failed test"
+            found[None].append(Finding("error", "dcgm.not_run", problem))
+        for number, gpu in by_id.items():
+            if not output.passed_a_test(number):
+                found[gpu].append(Finding("error", "dcgm.not_run", "DCGM ran no test on it"))
+    return readings | {part: Reading(len(f), findings=tuple(f)) for part, f in found.items()}

@@ -1,0 +1,130 @@
+"""Verified traffic among a server's GPUs: every pair, and an all-reduce."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from pytest_burnin.diagnosis.wording import counted, number
+from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+from pytest_burnin.targets.load_faults import Coupling
+
+_SET_UP_SECONDS = 600.0
+
+
+def _require_two(gpus: Gpus) -> None:
+    if len(gpus) < 2:
+        raise NotApplicable("it takes two GPUs")
+
+
+def _raise_faults(results: PerGpu[Any]) -> None:
+    if faults := [f for v in results.values() if isinstance(v, Fault) for f in v.findings]:
+        raise Fault.of(faults)
+
+
+class PairCopies:
+    def __init__(self, gpus: Gpus) -> None:
+        _require_two(gpus)
+        durations = gpus.access.durations
+        self._results, _ = gpus.load(
+            "pytest_burnin.workloads.copies:pair_copies",
+            {"seconds": durations.pair_copies},
+            timeout=2 * len(gpus) ** 2 * durations.pair_copies + _SET_UP_SECONDS,
+            hang_after=durations.hang_after,
+            coupling=Coupling.ONE_DRIVES_ALL,
+        )
+        by_uuid = {gpu.uuid: gpu for gpu in gpus}
+        driven: list[dict[str, Any]] = next(
+            filter(None, self._results.without_faults().values()), []
+        )
+        routes = {(by_uuid[route["from"]], by_uuid[route["to"]]): route for route in driven}
+        working = self._results.without_faults().keys()
+        self._routes = {pair: route for pair, route in routes.items() if set(pair) <= working}
+        self._has_fabric = gpus.access.device.fabric
+        if routes:
+            gpus.access.observer.evidence.table("pair-matrix", _matrix(routes))
+
+    @property
+    def wrong(self) -> dict[Any, Any]:
+        return self._cells(
+            lambda route: Reading(
+                route["wrong"],
+                f"{route['wrong']:,} of {counted(route['copies'], 'transfer')} arrived wrong; "
+                f"{route['damage']}",
+            )
+        )
+
+    @property
+    def speed(self) -> dict[Any, Any]:
+        routes = self._routes.values()
+        if self._has_fabric and routes and not any(route["direct"] for route in routes):
+            raise CannotJudge(
+                "no GPU can reach another directly, so the copies went through the host; "
+                "look at Fabric Manager",
+                signature="pairs.no_peer_access",
+            )
+        return self._cells(lambda route: route["speed"])
+
+    def _cells(self, read: Callable[[dict[str, Any]], Any]) -> dict[Any, Any]:
+        """A value for each pair, and a fault for each GPU that has one."""
+        faults = {gpu: v for gpu, v in self._results.items() if isinstance(v, Fault)}
+        return {**{pair: read(route) for pair, route in self._routes.items()}, **faults}
+
+
+def _matrix(routes: dict[tuple[Gpu, Gpu], dict[str, Any]]) -> list[dict[str, object]]:
+    gpus = list(dict.fromkeys(source for source, _ in routes))
+
+    def cell(route: dict[str, Any] | None) -> str:
+        if route is None:
+            return ""
+        return number(route["speed"]) + f" ({route['wrong']} wrong)" * bool(route["wrong"])
+
+    return [{"GB/s from": a.name, **{b.name: cell(routes.get((a, b))) for b in gpus}} for a in gpus]
+
+
+class AllReduce:
+    def __init__(self, gpus: Gpus) -> None:
+        device, durations = gpus.access.device, gpus.access.durations
+        self._is_whole = len(gpus) == device.count
+        if device.kind == "cpu" and device.count == 1:
+            gpus = gpus.processors(2)
+        _require_two(gpus)
+        self._results, _ = gpus.load(
+            "pytest_burnin.workloads.all_reduce:all_reduce",
+            {"seconds": durations.all_reduce, "meeting": f"all-reduce-{uuid.uuid4().hex}"},
+            timeout=durations.all_reduce + _SET_UP_SECONDS,
+            hang_after=durations.hang_after,
+            coupling=Coupling.TOGETHER,
+        )
+
+    @property
+    def checked(self) -> int | None:
+        return min((r["sums"] for r in self._results.without_faults().values()), default=None)
+
+    @property
+    def wrong(self) -> Any:
+        """A sum that one rank spoils reaches the others, so only a lone witness is blamed."""
+        results = self._results.without_faults()
+        damaged = {gpu: result["damage"] for gpu, result in results.items() if result["damage"]}
+        if len(damaged) == 1 and len(results) > 2:
+            alone = "it alone got a wrong sum from the all-reduce"
+            return self._results.map(
+                lambda r: Reading(bool(r["damage"]), f"{alone}: {r['damage']}")
+            )
+        if damaged:
+            seen = f"{len(damaged)} of {len(results)} ranks got a wrong sum from the all-reduce"
+            first = next(iter(damaged.values()))
+            return Reading(1, f"{seen}, and which one spoilt it is not isolated: {first}")
+        _raise_faults(self._results)
+        return 0
+
+    @property
+    def bus_bandwidth(self) -> float | Unmeasured:
+        _raise_faults(self._results)
+        if not self._is_whole:
+            raise NotApplicable("its limit is for all of the server's GPUs")
+        speeds = [result["speed"] for result in self._results.without_faults().values()]
+        return Unmeasured("a wrong sum ended it early") if None in speeds else float(min(speeds))

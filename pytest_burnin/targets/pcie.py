@@ -1,0 +1,44 @@
+"""Verified copies between the host and each GPU, and the link as it was under that traffic."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.gpus import Gpus, PerGpu
+
+_SET_UP_SECONDS = 600.0
+_WAYS = {"host_to_gpu": "host to GPU", "gpu_to_host": "GPU to host"}
+
+
+class HostCopies:
+    def __init__(self, gpus: Gpus) -> None:
+        durations = gpus.access.durations
+        self._results, self._watched = gpus.load(
+            "pytest_burnin.workloads.copies:host_copies",
+            {"seconds": durations.pcie_copies},
+            timeout=durations.pcie_copies + _SET_UP_SECONDS,
+            hang_after=durations.hang_after,
+        )
+
+    def link(self, key: str) -> PerGpu[float | Unmeasured]:
+        """The lowest `width` or `generation` seen."""
+        return self._watched.map(lambda seen: seen.lowest(f"pcie_{key}", "traffic"))
+
+    def speed(self, way: str) -> PerGpu[float]:
+        return self._results.map(lambda result: float(result[way]["speed"]))
+
+    @property
+    def wrong(self) -> PerGpu[Reading]:
+        return self._results.map(_wrong_copies)
+
+
+def _wrong_copies(result: dict[str, Any]) -> Reading:
+    sentences = [
+        f"{route['wrong']:,} of {counted(route['copies'], 'transfer')} from {words} arrived "
+        f"wrong; {route['damage']}"
+        for way, words in _WAYS.items()
+        if (route := result[way])["wrong"]
+    ]
+    return Reading(sum(route["wrong"] for route in result.values()), "; ".join(sentences))

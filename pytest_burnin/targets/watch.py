@@ -1,0 +1,77 @@
+"""The worker's side of the watch: what it has seen so far in this run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+
+from pytest_burnin.diagnosis.run_events import Charge, RunEvents
+from pytest_burnin.diagnosis.tally import Tally
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.spec.profile import Profile
+from pytest_burnin.targets.connection import Connection
+from pytest_burnin.targets.identity import describe_device
+
+HOST = "host"  # its name in a tally
+
+
+@dataclass
+class History:
+    """Goes to the head after each load, so that the run's next worker starts from it."""
+
+    events: RunEvents = field(default_factory=RunEvents)
+    tally: Tally = field(default_factory=Tally)
+
+
+class RunWatch:
+    def __init__(
+        self, connection: Connection, history: History, on_change: Callable[[History], None]
+    ) -> None:
+        self.history = history
+        self.gpus: dict[str, Message] = {}  # identities, by UUID
+        self.earlier: list[str] = []
+        self.readings = 0  # how often the hardware has been read or loaded
+        self._connection = connection
+        self._on_change = on_change
+        self._foreign: list[str] = []
+
+    def start(
+        self,
+        gpus: Sequence[Message],
+        on_bus: Sequence[str],
+        profile: Profile,
+        interval: float,
+        probe_timeout: float,
+    ) -> None:
+        self.gpus = {gpu["uuid"]: gpu for gpu in gpus}
+        self._foreign = sorted(set(on_bus) - {gpu["pci"] for gpu in gpus})
+        self._connection.watch = {
+            "gpus": list(gpus),
+            "foreign": self._foreign,
+            "interval": interval,
+            "probe_timeout": probe_timeout,
+            "at_zero": [name for name, g in profile.gates.items() if g.max == 0 and not g.waived],
+            "events": asdict(self.history.events),
+        }
+
+    def absorb(self, report: Mapping[str, Message], *snapshots: Message) -> None:
+        history = self.history
+        history.events = history.events.merged(RunEvents.from_json(report["events"]))
+        self.earlier = list(report["earlier"])
+        self.readings += 1
+        for snapshot in snapshots:
+            for part, found in {HOST: snapshot["host"], **snapshot["gpus"]}.items():
+                history.tally.add(part, found["counters"], snapshot["at"])
+        self._connection.watch["events"] = asdict(history.events)
+        self._on_change(history)
+
+    def charges(self) -> list[Charge]:
+        return self.history.events.charges(list(self.gpus.values()), self._foreign)
+
+    def finding_for(self, charge: Charge) -> Finding:
+        host = self._connection.host
+        part = f"{host} {charge.part}".strip()
+        if charge.uuid:
+            part = describe_device(host, self.gpus[charge.uuid])
+        return Finding(charge.severity, charge.signature, f"{part}: {charge.message}", [part])

@@ -1,0 +1,57 @@
+"""Attaches what the watch saw."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, Evidence
+from pytest_burnin.targets.identity import device_name
+
+
+def attach_period(
+    evidence: Evidence, name: str, period: Message, devices: Mapping[str, Message]
+) -> None:
+    """`devices` are identities, by UUID."""
+    rows = [
+        {**row, "device": device_name(devices[row["device"]])}
+        for row in period["telemetry"]
+        if row["device"] in devices
+    ]
+    if rows:
+        evidence.table(name + TELEMETRY_SUFFIX, rows)
+    evidence.text(f"{name}-kernel.log", period["kernel_log"])
+
+
+def attach_counters(
+    evidence: Evidence,
+    name: str,
+    before: Message,
+    after: Message | None,
+    devices: Mapping[str, Message],
+) -> None:
+    """`before` and `after` are snapshots."""
+    rows = _rows("host", before["host"], after and after["host"])
+    for uuid, state in before["gpus"].items():
+        rows += _rows(device_name(devices[uuid]), state, after and after["gpus"][uuid])
+    evidence.table(f"{name}-counters", rows)
+
+
+def _rows(part: str, before: Message, after: Message | None) -> list[dict[str, object]]:
+    first, last = _values(before), after and _values(after)
+
+    def shown(values: Message | None, name: str) -> object:
+        if values is None:
+            return "cut short"
+        return "not readable" if values.get(name) is None else values[name]
+
+    return [
+        {"part": part, "counter": name, "before": shown(first, name), "after": shown(last, name)}
+        for name in {**first, **(last or {})}
+        # A host has hundreds of PCI devices and DIMMs.
+        if part != "host" or "." not in name or first.get(name) or (last or {}).get(name)
+    ]
+
+
+def _values(part: Message) -> Message:
+    return {**part["counters"], **part["state"]}

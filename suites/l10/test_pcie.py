@@ -1,0 +1,29 @@
+"""Each GPU's link to the host, under verified copies from and to pinned memory."""
+
+import pytest
+
+from pytest_burnin import Gate, Gpus
+from pytest_burnin.targets.pcie import HostCopies
+
+
+@pytest.fixture(scope="module")
+def copies(gpus: Gpus) -> HostCopies:
+    return HostCopies(gpus)
+
+
+@pytest.mark.gate("pcie.copy_errors")
+def test_host_copies_arrive_whole(copies: HostCopies, gate: Gate) -> None:
+    """Every copy to and from the host is compared, bit for bit, where it arrives."""
+    gate.check(copies.wrong)
+
+
+@pytest.mark.gate("pcie.width", "pcie.generation")
+def test_link_under_traffic(copies: HostCopies, gate: Gate) -> None:
+    """The lowest that the link showed while it carried copies. An idle link slows on purpose."""
+    gate.check(copies.link(gate.key), what="on its PCIe link under traffic")
+
+
+@pytest.mark.gate("pcie.host_to_gpu", "pcie.gpu_to_host")
+def test_host_copy_speed(copies: HostCopies, gate: Gate) -> None:
+    """Timed one GPU at a time, since GPUs can share a link to the processor."""
+    gate.check(copies.speed(gate.key), what=gate.key.replace("_", " ").replace("gpu", "GPU"))

@@ -1,0 +1,108 @@
+"""The files that stand in for a server's /sys, /dev/kmsg, driver state and vendor tools."""
+
+import itertools
+import os
+import sys
+import textwrap
+
+AER = {"correctable": "COR", "fatal": "FATAL", "nonfatal": "NONFATAL"}
+DCGMI = """
+    import json, os, sys
+    def setting(name):
+        path = os.path.join(os.environ["LAB_NVML"], name)
+        return open(path).read() if os.path.exists(path) else None
+    count = int(setting("count"))
+    if sys.argv[1] == "discovery":  # in the opposite order to NVML's
+        for number in range(count):
+            print(f"| {number}      | Name: NVIDIA H100 80GB HBM3 |")
+            print(f"|        | Device UUID: GPU-5ca1ab1e-{count - 1 - number} |")
+    elif setting("dcgm_output"):
+        sys.exit(setting("dcgm_output"))
+    else:
+        results = [
+            {"entity_group": "GPU", "entity_id": int(n), "status": setting(f"dcgm.{n}") or "Pass"}
+            for n in sys.argv[sys.argv.index("-i") + 1].split(",")
+        ]
+        category = {"category": "Hardware", "tests": [{"name": "memory", "results": results}]}
+        print(json.dumps({"DCGM Diagnostic": {"test_categories": [category]}}, indent=1))
+"""
+
+
+def uuid(gpu):
+    return f"GPU-5ca1ab1e-{gpu}"
+
+
+def address(gpu):
+    return f"0000:{0x9A + gpu:02x}:00.0"
+
+
+def port(gpu):
+    return f"0000:{0x40 + gpu:02x}:01.0"
+
+
+def xid(gpu, code, text="pid=1, name=python, and so on"):
+    return f"NVRM: Xid (PCI:{address(gpu)[:-2]}): {code}, {text}"
+
+
+class Hardware:
+    def __init__(self, path):
+        self.root, self.driver, self.tools = path / "root", path / "nvml", path / "bin"
+        self.kmsg = self.root / "dev/kmsg"
+        self._sequence = itertools.count()
+        self.driver.mkdir()
+        self.put(self.kmsg, self.records("Linux version 6.8.0"))
+
+    def put(self, path, text):
+        file = self.root / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(str(text))
+
+    def records(self, *lines):
+        numbered = zip(lines, self._sequence, strict=False)
+        return "".join(f"4,{n},{n}000000,-;{line}\n SUBSYSTEM=pci\n" for line, n in numbered)
+
+    def log(self, *lines):
+        with self.kmsg.open("a") as file:
+            file.write(self.records(*lines))
+
+    def set(self, settings=(), **more):
+        for path, value in self.files({**dict(settings), **more}).items():
+            self.put(path, value)
+
+    def files(self, settings=(), log=(), sysfs=()):
+        """For the `under_load` fault. See nvml_stand_in.c for the settings."""
+        files = {str(self.driver / name): value for name, value in dict(settings).items()}
+        files |= {str(self.root / "sys" / name): value for name, value in dict(sysfs).items()}
+        return ({str(self.kmsg): self.records(*log)} if log else {}) | files
+
+    def pci_device(self, path, vendor, device_class, **files):
+        folder = self.root / "sys/devices/pci0000:00" / path
+        files |= {f"aer_dev_{name}": f"RxErr 0\nTOTAL_ERR_{total} 0" for name, total in AER.items()}
+        for name, value in {"vendor": vendor, "class": device_class, **files}.items():
+            self.put(folder / name, f"{value}\n")
+        (self.root / "sys/bus/pci/devices").mkdir(parents=True, exist_ok=True)
+        (self.root / "sys/bus/pci/devices" / folder.name).symlink_to(folder)
+
+    def fit(self, gpus):
+        cpus = sorted(os.sched_getaffinity(0))
+        for gpu in range(gpus):
+            locality = {"numa_node": gpu % 2, "local_cpulist": cpus[gpu % len(cpus)]}
+            self.pci_device(port(gpu), "0x1000", "0x060400")
+            self.pci_device(f"{port(gpu)}/{address(gpu)}", "0x10de", "0x030200", **locality)
+        for nic in range(2):
+            self.pci_device(f"0000:1{nic}:00.0", "0x15b3", "0x020700")
+        for cpu in range(8):
+            self.put(
+                f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list",
+                f"{cpu % 4},{cpu % 4 + 4}",
+            )
+        for drive in ("nvme0n1", "nvme0c0n1", "nvme1n1", "loop0"):
+            self.put(f"sys/block/{drive}/size", 1000)
+        for name, value in {"label": "CPU0_A1", "ce_count": 0, "ue_count": 0}.items():
+            self.put(f"sys/devices/system/edac/mc/mc0/dimm0/dimm_{name}", value)
+        self.put("proc/meminfo", f"MemTotal: {2015 * 2**20} kB\n")
+        self.put("proc/interrupts", " MCE:   0   0   Machine check exceptions\n")
+        self.put("sys/class/dmi/id/bios_version", "2.10\n")
+        for name, source in {"dcgmi": DCGMI, "nvidia-smi": "print('==NVSMI LOG==')"}.items():
+            self.put(self.tools / name, f"#!{sys.executable}\n{textwrap.dedent(source)}")
+            (self.tools / name).chmod(0o755)

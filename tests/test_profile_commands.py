@@ -1,0 +1,95 @@
+"""`burnin init` and `burnin gates`."""
+
+import json
+import sys
+
+import pytest
+import yaml
+from machine import BRIEF
+
+CENSUS = "suites/l10/test_census.py"
+
+
+@pytest.fixture
+def burnin(machine):
+    command = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
+    return lambda *arguments: machine.finish(machine.spawn([*command, *map(str, arguments)]))
+
+
+def test_a_profile_from_a_good_server_holds_there_and_catches_what_differs(machine, nvml, burnin):
+    machine.fit_gpus(nvml, 8, error_SramEccErrorStatus=4)
+    made = burnin("init")
+    assert (made.code, "WAIVED, so never judged: ecc.sram" in made.text) == (0, True)
+    profile = yaml.safe_load((machine.path / "site.yaml").read_text())
+    assert (profile["extends"], profile["firmware"]["bios"]) == ("hgx-h100", ["2.10"])
+    assert machine.run(CENSUS).code == 0
+
+    machine.hardware.set({"vbios.3": 61})
+    machine.hardware.put("sys/block/nvme1n1/size", 0)
+    machine.hardware.put("proc/meminfo", f"MemTotal: {(2015 - 64) * 2**20} kB")
+    assert machine.run(CENSUS).causes() == {
+        ("error", "setting.firmware", "GPU 3"),
+        ("fail", "census.drives", ""),
+        ("fail", "census.host_memory", ""),
+    }
+    again = burnin("init")
+    assert (again.code, "never overwritten" in again.text) == (4, True)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"count": 8, "lost.2": 1}, {"count": 7}, {"count": 8, "init_error": 9}]
+)
+def test_a_broken_server_is_no_model(machine, nvml, burnin, settings):
+    machine.fit_gpus(nvml, **settings)
+    refused = burnin("init")
+    assert (refused.code, "no known-good server" in refused.text) == (4, True)
+    assert not (machine.path / "site.yaml").exists()
+
+
+def test_speeds_come_from_a_run_that_was_long_enough_and_passed(machine, burnin):
+    machine.write(
+        "site.yaml",
+        yaml.safe_dump({"extends": "cpu", "lengths": {"smoke": BRIEF, "quick": dict(BRIEF)}}),
+    )
+    selection = (CENSUS, "suites/l10/test_memory.py")
+    quick = machine.run(*selection, "--burnin-length=quick")
+    assert burnin("init", "learnt.yaml", "--from", quick.folder).code == 0
+    gate = json.loads(burnin("gates", "learnt.yaml", "--json").text)["gates"]["memory.bandwidth"]
+    measured = quick.target["results"][-1]["measurements"][0]["value"]
+    assert gate["min"] == pytest.approx(max(0.05, 0.9 * measured), rel=0.01)
+
+    smoke = burnin("init", "-", "--from", machine.run(CENSUS).folder)
+    assert "No speeds were taken" in smoke.text
+    machine.plant("aliased_page")
+    for folder, words in ((machine.run(*selection).folder, "verdict is fail"), (".", "no run's")):
+        refused = burnin("init", "-", "--from", folder)
+        assert (refused.code, words in refused.text) == (4, True)
+
+
+def test_the_table_has_the_runs_hash_every_limits_source_and_the_markers_gates(machine, burnin):
+    machine.checks(
+        "@pytest.mark.gate('nvme.read', min=5, unit='GB/s')\ndef test_a(gate): gate.check(6)"
+    )
+    gates = {
+        "memory.errors": {"waived": "[red]a | b <i>"},
+        "memory.bandwidth": {"min": 3, "provisional": True, "source": "A guess"},
+    }
+    machine.profile(checks={"l10": ["test_site.py"]}, gates=gates)
+    run = machine.run("test_site.py")
+    for name in ("site.yaml", run.folder):
+        rows = [" ".join(line.split()) for line in burnin("gates", name).text.splitlines()]
+        assert f"SHA-256: {run.summary['profile']['hash']}" in rows
+        assert "nvme.read at least 5 GB/s fail" in rows
+        assert "memory.bandwidth at least 3 GB/s error: provisional A guess" in rows
+        assert "memory.errors waived [red]a | b <i>" in rows
+    assert r"| waived |  | \[red\]a \| b \<i\> |" in burnin("gates", "site.yaml", "--markdown").text
+
+
+def test_gates_refuses_a_bad_profile_with_its_line(machine, burnin):
+    machine.write("p.yaml", "extends: hgx-h100\ngates:\n  pcie.widht: {min: 8}")
+    refused = burnin("gates", "p.yaml")
+    assert (refused.code, "p.yaml:3" in refused.text, "pcie.width" in refused.text) == (
+        4,
+        True,
+        True,
+    )
