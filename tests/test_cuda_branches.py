@@ -9,10 +9,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from pytest_burnin import CannotJudge
-from pytest_burnin.workloads import bits, memory_region
+from pytest_burnin.workloads import bits, copies, memory_region
+from pytest_burnin.workloads.all_reduce import Sums
+from pytest_burnin.workloads.device import share_of_memory
 from pytest_burnin.workloads.known_answer import KnownAnswer
 from pytest_burnin.workloads.memory import PatternTest, choose_sweeper
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply
+from pytest_burnin.workloads.patterns import TorchSweeper
 from pytest_burnin.workloads.reporter import Reporter
 from pytest_burnin.workloads.shapes import shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad
@@ -30,6 +33,9 @@ class NoFaults(FakeTensorMode):
     def dispatch(self, func, types, args=(), kwargs=None):
         if func is aten._local_scalar_dense.default:
             return False
+        if func is aten.equal.default:
+            assert len({(tensor.device, tensor.shape) for tensor in args}) == 1
+            return True
         if func is aten._scaled_mm.out:  # only the form without `out` has a fake kernel
             kwargs = dict(kwargs)
             out = kwargs.pop("out")
@@ -71,7 +77,7 @@ def fake_h100(monkeypatch):
     _unit_scale.cache_clear()
     with NoFaults(allow_non_fake_inputs=True), WithoutDeviceGuard():
         generator = torch.Generator
-        monkeypatch.setattr(torch, "Generator", lambda _: generator())
+        monkeypatch.setattr(torch, "Generator", lambda _=None: generator())
         yield
     _unit_scale.cache_clear()
 
@@ -106,6 +112,29 @@ def test_memory_falls_back_to_torch_when_triton_cannot_run(fake_h100):
         run_pattern(0)
     assert test.copy_bandwidth() == 2**23 / 1e-3 / 1e9
     assert len(test.words_checked) == 5
+
+
+def test_copies_at_full_size(fake_h100, monkeypatch):
+    selected = []
+    monkeypatch.setattr(torch.cuda, "set_device", selected.append)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: True)
+    monkeypatch.setattr(TorchSweeper, "sweep", lambda *_: None)  # tested above, and slow here
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,GPU-b")
+    ways = copies.host_copies("cuda:0", 1, 0, 1, SILENT, 0)
+    assert {way["speed"] for way in ways.values()} == {2**28 / 1e-3 / 1e9}
+    selected.clear()
+    routes = copies.pair_copies(["cuda:0", "cuda:1"], 1, 0, SILENT, 1e-9)
+    assert [(r["from"], r["to"], r["speed"]) for r in routes] == [
+        ("GPU-a", "GPU-b", 2**30 / 1e-3 / 1e9),
+        ("GPU-b", "GPU-a", 2**30 / 1e-3 / 1e9),
+    ]
+    assert selected[-1] == torch.device("cuda:1"), "a copy is timed on its source"
+
+
+def test_sums_at_full_size(fake_h100):
+    sums = Sums(CUDA, share_of_memory(CUDA, 8 * GIB, 3), 8, 1)
+    sums.refill(3, 0)
+    assert (sums.values.shape.numel(), sums.values.device, sums.damage()) == (2 * GIB, CUDA, None)
 
 
 def test_97_percent_of_a_gpu_is_taken(fake_h100):

@@ -1,5 +1,7 @@
 """Whole burn-ins on this machine's NVIDIA GPUs."""
 
+import csv
+import io
 import re
 import signal
 import sys
@@ -21,6 +23,19 @@ def test_a_flipped_bit_fails_the_gpu_by_its_address(machine):
     assert "row 3, column 5" in failure["message"]
     assert re.search(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.0\)", failure["parts"][0])
     assert "temperature" in run.attachments("test_products_repeat[bf16]")["burn-counters.csv"]
+
+
+def test_the_watch_samples_a_real_load(machine):
+    lengths = {"compute_per_type": "3s", "power_step": "1.5s"}
+    machine.profile("generic-gpu", types=["bf16"], lengths=lengths)
+    run = machine.run(
+        "suites/l10", "-k", "drew_full_power or steep or core_temp", "--burnin-gpus=0"
+    )
+    assert set(run.outcomes.values()) == {"pass"}
+    telemetry = run.attachments("test_core_temperature[core]")["burn-telemetry.csv"]
+    rows = [row for row in csv.DictReader(io.StringIO(telemetry)) if row["phase"] == "bf16"]
+    for column in ("temperature_c", "power_w", "clock_mhz", "speed"):
+        assert any(row[column] for row in rows)
 
 
 def test_a_workload_sees_only_its_own_gpu_and_its_own_bad_kernel_condemns_nothing(machine):
