@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from hardware import address
+from hardware import address, xid
 from machine import HOST
 
 CENSUS = "suites/l10/test_census.py"
@@ -36,11 +36,16 @@ def test_the_profile_is_detected_and_a_healthy_census_holds(
     assert has_fp8 == (settings.get("model") not in (A100, OTHER))
 
 
-def test_a_board_that_lost_a_gpu_before_boot_is_not_taken_for_a_smaller_one(machine, nvml):
-    machine.fit_gpus(nvml, 7)
+@pytest.mark.parametrize(("count", "switches"), [(7, 0), (4, 1)])
+def test_a_board_that_lost_gpus_before_boot_is_not_taken_for_a_smaller_one(
+    machine, nvml, count, switches
+):
+    machine.fit_gpus(nvml, count)
+    for _ in range(switches):
+        machine.hardware.pci_device("0000:05:00.0", "0x10de", "0x068000")
     run = machine.run("suites/l10")
     assert run.causes() == {("fail", "census.missing_gpus", "")}
-    assert "the profile expects 8 GPUs, and 7 are there" in run.text
+    assert f"the profile expects 8 GPUs, and {count} are there" in run.text
 
 
 def test_each_fault_names_its_gpu_and_no_load_follows(machine, nvml):
@@ -106,9 +111,10 @@ def test_a_wrong_setting_is_an_error_that_names_its_fix(machine, nvml):
         ("error", "setting.firmware", ""),
         ("error", "setting.fabric_manager", "GPU 5"),
         ("error", "census.nvlinks_down", "GPU 5"),
+        ("error", "fabric.unhealthy", "GPU 5"),
     }
     fixes = (
-        "-e 1",
+        "-e 1 -i GPU-5ca1ab1e-0",
         "-mig 0",
         "-pl 700",
         "process 4242",
@@ -124,6 +130,22 @@ def test_a_power_limit_that_the_profile_states_is_right(machine, nvml):
     machine.hardware.set({"power_limit.1": 700})
     machine.gpu_profile("h100-sxm", device={"power_limit": "500 W"})
     assert machine.run(CENSUS).causes() == {("error", "setting.power_limit", "GPU 1")}
+
+
+def test_links_down_on_every_gpu_blame_the_board_and_an_earlier_failed_remap_lasts(machine, nvml):
+    machine.fit_gpus(nvml, 8)
+    machine.hardware.set({f"field165.{gpu}.{link}": 0 for gpu in range(8) for link in range(4)})
+    machine.hardware.log(xid(3, 64), xid(4, 48))
+    run = machine.run(CENSUS)
+    assert run.causes() == {("fail", "census.nvlinks_down", ""), ("fail", "xid.64", "GPU 3")}
+    assert "look at the NVSwitches and the baseboard first" in run.text
+
+
+def test_a_card_with_no_bridge_is_not_condemned(machine, nvml):
+    machine.fit_gpus(nvml, 3)
+    machine.hardware.set({"field165.2": 0})
+    machine.gpu_profile("generic-gpu", device={"fabric": False})
+    assert ("error", "census.nvlinks_down", "GPU 2") in machine.run(CENSUS).causes()
 
 
 def test_without_fabric_manager_an_a100_board_is_not_condemned(machine, nvml):
@@ -207,6 +229,7 @@ def test_detection_waives_nothing_that_may_be_a_symptom(machine, nvml, settings)
 def test_detection_waives_what_the_host_does_not_show(machine, nvml):
     machine.fit_gpus(nvml, 8)
     machine.hardware.kmsg.write_text("")
+    machine.hardware.set(error_RegisterEvents=NOT_SUPPORTED)  # but Xids are never waived
     (machine.hardware.tools / "dcgmi").unlink()
     machine.env["PATH"] = str(machine.hardware.tools)
     shutil.rmtree(machine.hardware.root / "sys/devices/system/edac")

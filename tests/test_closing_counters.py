@@ -1,13 +1,21 @@
 """Xids and error counters, judged over the whole run."""
 
 import json
+import signal
 
 import pytest
 from hardware import address, port, uuid, xid
 from machine import HOST
 
+from pytest_burnin.diagnosis.run_events import RunEvents
+from pytest_burnin.formats.kernel_log import KernelLog
+
 CLOSING = "suites/l10/test_counters.py"
 B200 = 2
+LOGGED = "mce: [Hardware Error]: Machine check events logged"
+BANK = "mce: [Hardware Error]: CPU 0: Machine Check: 0 Bank 7: "
+CORRECTED_EDAC = "EDAC MC0: 1 CE memory read error"
+CORRECTED_AER = "pcieport 0000:00:01.1: PCIe Bus Error: severity=Corrected"
 # One brief load, and then things happen to the server while it is idle.
 HAPPENS = """
     import json
@@ -48,6 +56,42 @@ def test_xids_are_classified_and_consequences_blame_no_further_gpu(closing):
     assert list(run.outcomes).index("test_load") < list(run.outcomes).index("test_no_xid[events]")
 
 
+def test_an_allowance_covers_no_hardware_xid_and_hides_nothing(machine, closing):
+    machine.gpu_profile(gates={"xid.events": {"max": 1}})
+    run = closing(log=[xid(0, 48), xid(3, 13)])
+    assert run.causes() == {("fail", "xid.48", "GPU 0")}
+    assert f"tolerated: {HOST} GPU 3" in run.text
+
+
+def test_a_slowdown_in_any_load_counts_and_a_part_that_vanishes_too(machine, nvml):
+    machine.fit_gpus(nvml, 2, reasons=0x80)
+    machine.hardware.set({"reasons.1": 0xA0})
+    machine.gpu_profile("h100-sxm")
+    machine.checks("""
+        def rest(): time.sleep(1)
+
+        def test_load(gpus):
+            gpus.run(rest)
+            os.unlink(os.environ["LAB_ROOT"] + "/sys/bus/pci/devices/0000:10:00.0")
+    """)
+    assert machine.run("test_site.py", CLOSING).causes() == {
+        ("fail", "slowdown.thermal", "GPU 1"),
+        ("fail", "slowdown.brake", ""),
+        ("fail", "host.part_vanished", "NIC 0000:10:00.0"),
+    }
+
+
+def test_an_interrupt_keeps_what_the_watch_had_seen(machine, nvml):
+    machine.fit_gpus(nvml, 1, reasons=0x80)
+    machine.gpu_profile("h100-sxm", lengths={"power_steps": "10m"})
+    head = machine.start("suites/l10/test_power_steps.py", CLOSING)
+    assert any("GPU 0: " in line for line in head.stdout)
+    head.send_signal(signal.SIGINT)
+    run = machine.finish(head)
+    assert (run.code, run.signatures()) == (2, {"slowdown.brake"})
+    assert "step_power-plot.png" in run.attachments("fault_seen[slowdown.brake]")
+
+
 def test_each_gpu_counter_that_rose_blames_its_gpu(machine, closing):
     machine.hardware.set({"corrected": 5, "replays": 1000, "field163": 70_000})
     run = closing(
@@ -84,7 +128,8 @@ def test_each_gpu_counter_that_rose_blames_its_gpu(machine, closing):
 def test_blackwell_has_its_own_link_counters(machine, closing):
     machine.hardware.set(model=B200)
     machine.gpu_profile("hgx-b200")
-    rates = {"field220.3.0": 2 << 8 | 9, "field220.4.0": 3 << 8 | 14}
+    machine.hardware.set({"error_field208.6": 4})
+    rates = {"field220.3.0": 2 << 8 | 9, "field220.4.0": 3 << 8 | 14, "fabric_health.7": 0x11A9}
     run = closing(
         {"field215.0.4": 1, "field221.1.0": 7, "field219.2.9": 10**6, "field219.5.0": 9, **rates}
     )
@@ -93,6 +138,8 @@ def test_blackwell_has_its_own_link_counters(machine, closing):
         ("fail", "nvlink.uncorrected", "GPU 1"),
         ("fail", "nvlink.corrected", "GPU 2"),
         ("fail", "nvlink.bit_error_rate", "GPU 3"),
+        ("error", "nvlink.faults.unmeasured", "GPU 6"),
+        ("error", "fabric.unhealthy", "GPU 7"),
     }
 
 
@@ -114,6 +161,7 @@ def test_the_hosts_errors_name_their_parts(closing):
             "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12020, Fatal, Link 62 egress error",
             "mce: [Hardware Error]: CPU 3: Machine Check Exception: 5 Bank 4: b200000000070f0f",
             "nvme nvme1: controller is down; will reset: CSTS=0xffffffff",
+            f"pcieport {port(4)}: PCIe Bus Error: severity=Uncorrected (Fatal)",
         ],
         sysfs={
             f"{dimm}/dimm_ce_count": 400,
@@ -127,6 +175,7 @@ def test_the_hosts_errors_name_their_parts(closing):
         ("fail", "sxid.12020", "NVSwitch 0000:05:00"),
         ("fail", "host.machine_check", ""),
         ("fail", "drive.lost", ""),
+        ("fail", "pcie.uncorrected", "GPU 4"),
         ("fail", "host.memory_uncorrected", "DIMM CPU0_A1"),
         ("error", "host.memory_corrected", "DIMM CPU0_A1"),
         ("error", "pcie.corrected", "GPU 2"),
@@ -135,9 +184,51 @@ def test_the_hosts_errors_name_their_parts(closing):
 
 
 def test_a_few_corrected_errors_and_their_echo_in_the_log_pass(closing):
-    log = ["mce: [Hardware Error]: Machine check events logged", "EDAC MC0: 1 CE memory read error"]
+    log = [LOGGED, CORRECTED_EDAC]
     run = closing(log=log, sysfs={"devices/system/edac/mc/mc0/dimm0/dimm_ce_count": 2})
     assert (run.code, run.outcomes["test_host_corrected_errors[memory_corrected]"]) == (0, "pass")
+
+
+@pytest.mark.parametrize(
+    ("lines", "signatures"),
+    [
+        ([LOGGED], {"host.hardware_error"}),
+        ([LOGGED, CORRECTED_AER], {"host.hardware_error"}),
+        ([LOGGED, BANK + "8c00004000010090", CORRECTED_EDAC], set()),
+        ([LOGGED, BANK + "8c00004000010135", CORRECTED_EDAC], {"host.processor_error"}),
+        (["{1}[Hardware Error]:   aer_uncor_severity: 0x00462030", CORRECTED_AER], set()),
+        (
+            ["{1}[Hardware Error]:   section_type: general processor error", CORRECTED_AER],
+            {"host.processor_error"},
+        ),
+    ],
+)
+def test_a_corrected_error_excuses_only_its_own_echo(lines, signatures):
+    log = KernelLog()
+    for line in lines:
+        log.feed(line)
+    assert {
+        charge.signature for charge in RunEvents(logged=log.events).charges([], [])
+    } == signatures
+
+
+def test_a_burst_within_a_long_load_is_seen(machine, nvml):
+    """The watch's own counts find it; over the whole load, the rate is a fraction of the limit."""
+    machine.fit_gpus(nvml, 2)
+    limit = {"nvlink.corrected": {"max": 400}}
+    machine.gpu_profile("h100-sxm", gates=limit, lengths={"sample_every": "10ms"})
+    machine.checks("""
+        def burst():
+            time.sleep(4)
+            with open(os.environ["LAB_NVML"] + "/field163.0.5", "w") as file:
+                file.write("3000")
+            time.sleep(4)
+
+        def test_load(gpus): gpus[0].run(burst)
+    """)
+    assert machine.run("suites/l10/test_census.py", "test_site.py", CLOSING).causes() == {
+        ("fail", "nvlink.corrected", "GPU 0")
+    }
 
 
 def test_without_a_kernel_log_nvmls_events_are_used_and_with_neither_it_is_an_error(

@@ -170,7 +170,7 @@ def test_every_form_of_kernel_log(prefix):
         (["EDAC MC0: 1 CE memory read error"], []),
         (
             ["pcieport 0000:00:03.0: PCIe Bus Error: severity=Uncorrected (Fatal)"],
-            [("fail", "pcie.uncorrected", "PCI device 0000:00:03")],
+            [("fail", "pcie.uncorrected", "PCI device 0000:00:03.0")],
         ),
     ],
 )

@@ -1,7 +1,7 @@
 """PCIe, traffic among GPUs, host memory, heat, power and DCGM, on stand-in servers."""
 
 import pytest
-from hardware import uuid
+from hardware import address, uuid
 from machine import HOST
 
 NVLINK = "suites/l10/test_nvlink.py"
@@ -27,6 +27,16 @@ def test_pcie_is_read_under_traffic_and_its_copies_are_verified_both_ways(machin
     assert "failing bits 0x0000000000000010; first at offset 0x48" in run.text
 
 
+def test_slow_host_copies_condemn_only_a_gpu_whose_copies_were_bound_to_its_node(machine, nvml):
+    machine.fit_gpus(nvml, 2)
+    machine.hardware.put(f"sys/bus/pci/devices/{address(1)}/numa_node", -1)
+    machine.gpu_profile("h100-sxm", gates={"pcie.host_to_gpu": {"min": 1e6}})
+    assert machine.run("suites/l10/test_pcie.py", "-k", "copy_speed").causes() == {
+        ("fail", "pcie.host_to_gpu", "GPU 0"),
+        ("error", "pcie.host_to_gpu", "GPU 1"),
+    }
+
+
 def test_a_bad_row_of_the_pair_matrix_blames_one_gpu_and_a_bad_cell_neither_end(machine, nvml):
     machine.fit_gpus(nvml, 4)
     floor = {"pairs.bandwidth": {"min": 0.015, "below_peers": None}}
@@ -48,7 +58,7 @@ def test_a_bad_row_of_the_pair_matrix_blames_one_gpu_and_a_bad_cell_neither_end(
     [
         ("before", "fail", {("all_reduce.errors", "")}, "3 of 3 ranks got a wrong sum"),
         ("after", "fail", {("all_reduce.errors", "CPU 1")}, "it alone got a wrong sum"),
-        ("crash", "fail", {("load.crashed", "CPU 1")}, "Segmentation fault"),
+        ("crash", "error", set(), "Segmentation fault"),
         ("hang", "error", set(), "which GPU caused it is not isolated"),
     ],
 )
@@ -146,4 +156,5 @@ def test_power_steps_are_verified_and_catch_a_brake_between_samples(machine, nvm
 )
 def test_dcgm_is_joined_on_uuid_and_silence_is_no_pass(machine, nvml, settings, causes):
     machine.fit_gpus(nvml, 8, **settings)
+    machine.gpu_profile(lengths={"dcgm_level": 2})
     assert machine.run("suites/l10/test_dcgm.py").causes() == causes

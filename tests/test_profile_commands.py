@@ -21,7 +21,7 @@ def test_a_profile_from_a_good_server_holds_there_and_catches_what_differs(machi
     made = burnin("init")
     assert (made.code, "WAIVED, so never judged: ecc.sram" in made.text) == (0, True)
     profile = yaml.safe_load((machine.path / "site.yaml").read_text())
-    assert (profile["extends"], profile["firmware"]["bios"]) == ("hgx-h100", ["2.10"])
+    assert (profile["extends"], profile["firmware"]["bios"]) == ("hgx-h100", "2.10")
     assert machine.run(CENSUS).code == 0
 
     machine.hardware.set({"vbios.3": 61})
@@ -37,13 +37,26 @@ def test_a_profile_from_a_good_server_holds_there_and_catches_what_differs(machi
 
 
 @pytest.mark.parametrize(
-    "settings", [{"count": 8, "lost.2": 1}, {"count": 7}, {"count": 8, "init_error": 9}]
+    "settings",
+    [
+        {"count": 8, "lost.2": 1},
+        {"count": 7},
+        {"count": 8, "remap_failed.1": 1},
+        {"count": 8, "init_error": 9},
+    ],
 )
 def test_a_broken_server_is_no_model(machine, nvml, burnin, settings):
     machine.fit_gpus(nvml, **settings)
     refused = burnin("init")
     assert (refused.code, "no known-good server" in refused.text) == (4, True)
     assert not (machine.path / "site.yaml").exists()
+
+
+def test_a_wrong_setting_or_an_odd_vbios_is_not_made_the_rule(machine, nvml, burnin):
+    machine.fit_gpus(nvml, 3, **{"vbios.0": 99, "power_limit": 400})
+    made = burnin("init")
+    assert (made.code, made.text.count("WARNING")) == (0, 4)
+    assert "96.00.99" not in (machine.path / "site.yaml").read_text()
 
 
 def test_speeds_come_from_a_run_that_was_long_enough_and_passed(machine, burnin):
@@ -53,7 +66,8 @@ def test_speeds_come_from_a_run_that_was_long_enough_and_passed(machine, burnin)
     )
     selection = (CENSUS, "suites/l10/test_memory.py")
     quick = machine.run(*selection, "--burnin-length=quick")
-    assert burnin("init", "learnt.yaml", "--from", quick.folder).code == 0
+    made = burnin("init", "learnt.yaml", "--from", quick.folder)
+    assert (made.code, "got no floor: all_reduce.bandwidth, compute" in made.text) == (0, True)
     gate = json.loads(burnin("gates", "learnt.yaml", "--json").text)["gates"]["memory.bandwidth"]
     measured = quick.target["results"][-1]["measurements"][0]["value"]
     assert gate["min"] == pytest.approx(max(0.05, 0.9 * measured), rel=0.01)

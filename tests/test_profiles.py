@@ -116,6 +116,8 @@ def test_a_profile_overrides_a_markers_limit_but_not_its_unit(freeze):
         ("extends: h200\ndevice: {positions: {a: [1, 2], b: [2]}}", 2, "module 2 is listed twice"),
         ("extends: h200\ndevice: {power_limit: 0.7kW}", 2, "like 700W"),
         (f"{GATES}  {BF16}: {{provisional: mni}}", 3, "is not known here"),
+        ("extends: h200\nfirmware: {driver: []}", 2, "one or more versions"),
+        (f"{GATES}  thermal.core: {{provisional: [min]}}", 3, "give that limit beside it"),
         ("extends: p.yaml", 1, "cycle: p.yaml -> p.yaml"),
         ("extends: cpu\ngates:\n\ta: 1", 3, "use spaces, not tabs"),
         ("gates: {}", 1, "start it with 'extends:'"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pytest_burnin.agent.recording import Recording
-from pytest_burnin.diagnosis.heat import above_peers
+from pytest_burnin.diagnosis.heat import above_peers, rows_of
 from pytest_burnin.diagnosis.pairs import blame_pairs
 from pytest_burnin.diagnosis.tally import HOUR, MINUTE, Tally
 from pytest_burnin.reports import plot
@@ -65,8 +65,8 @@ def test_the_plot_picks_out_the_failing_gpu():
         image = matplotlib.image.imread(io.BytesIO(plot.draw(by_device, picked, r"a$\bad$")))
         return ((image[..., 0] > 0.8) & (image[..., 1] < 0.2)).sum()
 
-    assert red_pixels(["GPU 1"]) > 1000
-    assert red_pixels([]) == 0
+    assert red_pixels({"GPU 1": "GPU 1 (module 7)"}) > 1000
+    assert red_pixels({}) == 0
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,11 @@ def test_without_positions_a_rear_module_is_not_hot_for_being_at_the_rear():
     others = [(None, degrees) for degrees in (58, 59, 60, 60, 77, 78, 79)]
     assert above_peers(80, None, others, {}).value == 2
     assert above_peers(96, None, others, {}).value == 18
+
+
+def test_rows_are_learnt_only_where_the_temperatures_show_two():
+    assert rows_of({1: 60, 2: 75, 3: 62, 4: 77}) == {"front": [1, 3], "rear": [2, 4]}
+    assert rows_of({1: 60, 2: 61, 3: 62, 4: 77}) is None
 
 
 def test_a_burst_is_not_diluted_and_one_error_is_not_inflated():

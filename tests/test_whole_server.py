@@ -27,15 +27,15 @@ def test_a_healthy_eight_gpu_server_passes_every_gate_cheapest_first(machine, nv
         " ".join(modules)
         == "census pcie nvlink memory host_memory power_steps compute dcgm counters"
     )
-    assert "before the run, and not charged to it: GPU 0000:9c:00: Xid 79" in run.text
+    assert f"before the run, and not charged to it: {HOST} GPU 2 (module 6" in run.text
     assert not machine.processes()
 
 
 def test_a_gpu_that_falls_off_the_bus_is_blamed_alone_with_all_its_evidence(machine, nvml):
     machine.fit_gpus(nvml, 3)
     machine.gpu_profile(count=3, lengths={"compute_per_type": "4s"})
-    lines = [xid(1, 79, "GPU has fallen off the bus."), xid(0, 45), xid(0, 154), xid(2, 45)]
-    files = machine.hardware.files({"lost.1": 1}, log=lines)
+    lines = [xid(1, 79, "GPU has fallen off the bus."), xid(0, 45), xid(0, 154), xid(2, 74)]
+    files = machine.hardware.files({"lost.1": 1, "field230.0": 2}, log=lines)
     machine.plant("under_load", on=uuid(1), files=files, nth=20, then="hang")
     machine.plant("crash_when", on=uuid(2), file=str(machine.hardware.driver / "lost.1"))
     run = machine.run("suites/l10/test_compute.py", "suites/l10/test_counters.py")
@@ -43,6 +43,7 @@ def test_a_gpu_that_falls_off_the_bus_is_blamed_alone_with_all_its_evidence(mach
         ("fail", "xid.79", "GPU 1"),
         ("fail", "gpu.lost", "GPU 1"),
         ("error", "load.crashed", "GPU 2"),
+        ("error", "gpu.recovery_required", "GPU 0"),
         ("error", "compute.no_vote", "GPU 0"),
     }
     assert f"that may follow from xid.79 on {HOST} GPU 1 (module 7" in run.text

@@ -48,9 +48,9 @@ class Agent:
         }
         return operations[request["operation"]](**request["details"])
 
-    def _look(self, uuids: list[str], timeout: float, with_history: bool) -> Message:
+    def _look(self, gpus: list[Message], timeout: float, with_history: bool) -> Message:
         assert self._watch
-        snapshot = take_snapshot(self._supervisor, uuids, timeout)
+        snapshot = take_snapshot(self._supervisor, gpus, timeout)
         return {"snapshot": snapshot, **self._watch.report(with_history)}
 
     def _load(self, **request: object) -> Message:

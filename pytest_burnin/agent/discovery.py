@@ -54,14 +54,10 @@ def discover(supervisor: Supervisor, processors: int, with_driver: bool, timeout
     }
 
 
-def survey(supervisor: Supervisor, uuids: list[str], timeout: float) -> Message:
+def survey(supervisor: Supervisor, gpus: list[Message], timeout: float) -> Message:
     """What this account can read, found by trying."""
-    snapshot = take_snapshot(supervisor, uuids, timeout)
-    working = [uuid for uuid, gpu in snapshot["gpus"].items() if not gpu["fault"]]
-    answers = supervisor.probe([{"xid_events": uuid} for uuid in working[:1]], timeout)
     return {
-        **snapshot,
-        "hears_xids": all(isinstance(answer, Finding) or answer["hears"] for answer in answers),
+        **take_snapshot(supervisor, gpus, timeout),
         "kernel_log_problem": kernel_log.problem(),
         "has_dcgm": bool(shutil.which("dcgmi")),
     }

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from pytest_burnin.diagnosis.kernel_events import diagnose_kernel_log
 from pytest_burnin.diagnosis.readability import no_kernel_log
 from pytest_burnin.diagnosis.run_events import RunEvents
-from pytest_burnin.formats.kernel_log import KernelLog
+from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
 from pytest_burnin.probes import host, kernel_log
 
 _READS_AT_ONCE = 2000
@@ -19,7 +18,7 @@ class KernelWatch:
         self._events = events
         self._reader = kernel_log.KernelLogReader()
         self._parser = KernelLog(events.logged)
-        self.earlier: list[str] = []  # what the log held against the server before the run
+        self.earlier: list[KernelEvent] = []  # from before the run
         if problem := kernel_log.problem():
             events.log_problem = no_kernel_log(problem)
         boot = host.read(host.ROOT / "proc/sys/kernel/random/boot_id")
@@ -40,7 +39,7 @@ class KernelWatch:
                 lines.append(record.line)
         if events.began is None:
             events.began = events.read_to + 1
-        self.earlier = [finding.message for finding in diagnose_kernel_log(before).findings]
+        self.earlier = before.events
         return lines
 
     def new_lines(self) -> list[str]:

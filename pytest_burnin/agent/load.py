@@ -62,7 +62,12 @@ class _Alarms:
             if (key := (charge.signature, charge.uuid, charge.part)) not in self._sounded:
                 self._sounded.add(key)
                 self._supervisor.emit({"event": "alarm", "charge": asdict(charge)})
-                self._stop_for(charge, now)
+                if charge.uuid:
+                    self._watch.add_sample(
+                        charge.uuid, time.monotonic(), {"fault": charge.signature}
+                    )
+                if charge.ends_the_load:
+                    self._stop_for(charge, now)
 
     def _stop_for(self, charge: Charge, now: float) -> None:
         hit = [rank for rank in self._ranks if rank.uuid == charge.uuid]
@@ -95,19 +100,21 @@ def _run_together(
 
 def _snapshot(supervisor: Supervisor, request: Message, ours: Sequence[int] = ()) -> Message:
     """A GPU's `fault` is whatever makes a load on it pointless, or its result worthless."""
-    uuids = [device["uuid"] for device in request["devices"] if device["kind"] == "gpu"]
-    snapshot = take_snapshot(supervisor, uuids, request["probe_timeout"])
-    for gpu in snapshot["gpus"].values():
-        if not gpu["fault"] and (unfit := _unfit(gpu["state"], request, ours)):
+    gpus = [device for device in request["devices"] if device["kind"] == "gpu"]
+    snapshot = take_snapshot(supervisor, gpus, request["probe_timeout"])
+    for uuid, gpu in snapshot["gpus"].items():
+        if not gpu["fault"] and (unfit := _unfit(uuid, gpu["state"], request, ours)):
             gpu["fault"] = {"severity": "error", "signature": unfit[0], "message": unfit[1]}
     return snapshot
 
 
-def _unfit(state: Message, request: Message, ours: Sequence[int]) -> tuple[str, str] | None:
+def _unfit(
+    uuid: str, state: Message, request: Message, ours: Sequence[int]
+) -> tuple[str, str] | None:
     if state["mig_on"]:
-        return "setting.mig", settings.MIG_IS_ON
+        return "setting.mig", settings.wrong_mig(uuid, state) or ""
     if others := [pid for pid in state["processes"] or () if pid not in ours]:
         return "gpu.busy", settings.in_use(others)
     # A GPU that is capped would be condemned as slow.
-    changed = settings.changed_power_limit(state, request["power_limit"])
+    changed = settings.changed_power_limit(uuid, state, request["power_limit"])
     return ("setting.power_limit", changed) if changed and request["holds_power_limit"] else None

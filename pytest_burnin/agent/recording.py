@@ -16,6 +16,7 @@ class Recording:
         self.summaries: dict[str, Summary] = defaultdict(Summary)
         self._interval = interval
         self._began = time.monotonic()
+        self._began_by_the_clock = time.time()
         self._series = Series(interval)
         self._first_lines: list[str] = []
         self._last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
@@ -24,7 +25,7 @@ class Recording:
     def add_sample(self, uuid: str, at: float, sample: Message, phase: str | None) -> None:
         if at >= self._began:
             self._series.add(at - self._began, uuid, {**sample, "phase": phase})
-            if "speed" not in sample:
+            if "clock_reasons" in sample:
                 self.summaries[uuid].add(sample, phase, self._interval)
 
     def add_line(self, line: str) -> None:
@@ -39,4 +40,4 @@ class Recording:
         if log_problem:
             lines.append(f"({log_problem})")
         text = "\n".join(lines) or "The kernel logged nothing in this period."
-        return {"telemetry": self._series.rows(), "kernel_log": text}
+        return {"telemetry": self._series.rows(self._began_by_the_clock), "kernel_log": text}

@@ -11,12 +11,12 @@ from pytest_burnin.probes import host_counters
 from pytest_burnin.results.faults import Finding
 
 
-def take_snapshot(supervisor: Supervisor, uuids: Sequence[str], timeout: float) -> Message:
+def take_snapshot(supervisor: Supervisor, identities: Sequence[Message], timeout: float) -> Message:
     """Each GPU has its own probe, so that one that hangs the driver does not silence the others."""
-    answers = supervisor.probe([{"snapshot": uuid} for uuid in uuids], timeout)
+    answers = supervisor.probe([{"snapshot": gpu} for gpu in identities], timeout)
     gpus = {
-        uuid: _unanswered(answer) if isinstance(answer, Finding) else answer
-        for uuid, answer in zip(uuids, answers, strict=True)
+        gpu["uuid"]: _unanswered(answer) if isinstance(answer, Finding) else answer
+        for gpu, answer in zip(identities, answers, strict=True)
     }
     return {"at": time.monotonic(), "host": host_counters.snapshot(), "gpus": gpus}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -10,13 +11,15 @@ from dataclasses import asdict
 from pytest_burnin.agent.kernel_watch import KernelWatch
 from pytest_burnin.agent.recording import Recording
 from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.diagnosis.alarms import alarms
 from pytest_burnin.diagnosis.run_events import Charge, RunEvents
+from pytest_burnin.diagnosis.tally import HOST, SAMPLES_FOR_EACH_COUNT, Tally
+from pytest_burnin.diagnosis.telemetry import SLOWDOWNS
 from pytest_burnin.formats.kernel_log import KernelLog
 from pytest_burnin.launch.child import Stopwatch
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.probes import host_counters
 from pytest_burnin.results.clock import timestamp
-
-_TOO_NEAR_SHUTDOWN = 2  # degrees, in two samples running
 
 
 class _Sampler:
@@ -24,7 +27,7 @@ class _Sampler:
         self.gpu = gpu
         self.uuid: str = gpu["uuid"]
         self.child = supervisor.start_resident([sys.executable, "-m", "pytest_burnin.probes"])
-        self.child.send({"follow": self.uuid, "interval": interval})
+        self.child.send({"follow": gpu, "interval": interval})
         self.silence = Stopwatch()
         self.latest: Message | None = None
 
@@ -38,6 +41,8 @@ class Watch:
         self._kernel = KernelWatch(self.events)
         self._whole_run = Recording(orders["interval"])
         self._recordings = [self._whole_run]
+        self._tally = Tally()  # for the rates between the worker's snapshots
+        self._count_host_at = 0.0
         self._phases: dict[str, tuple[str | None, float]] = {}
         self._from_samples: dict[tuple[str, str], Charge] = {}
         self._before_the_load: set[Charge] = set()
@@ -62,6 +67,9 @@ class Watch:
         for line in self._kernel.new_lines():
             for recording in self._recordings:
                 recording.add_line(line)
+        if (now := time.monotonic()) >= self._count_host_at:
+            self._count_host_at = now + SAMPLES_FOR_EACH_COUNT * self._orders["interval"]
+            self._tally.add(HOST, host_counters.snapshot()["counters"], now)
         for sampler in self._samplers:
             silence = sampler.silence.seconds()
             for recording in self._recordings:
@@ -78,15 +86,27 @@ class Watch:
     def _take(self, sampler: _Sampler, message: Message) -> None:
         if message["event"] == "deaf":
             self.events.deaf[sampler.uuid] = message["reason"]
+        elif message["event"] == "counters":
+            self._tally.add(sampler.uuid, message["counters"], message["at"])
         elif message["event"] == "xid":
             where, code = sampler.gpu["pci"], message["code"]
             self._heard.feed(f"Xid (PCI:{where}): {code}, from NVML's events at {timestamp()}")
             self.events.heard = self._heard.events
         else:
             self.add_sample(sampler.uuid, message["at"], message["sample"])
-            for charge in _alarming(sampler, message):
+            for charge in alarms(
+                sampler.uuid, sampler.latest or {}, message["sample"], message["fault"]
+            ):
                 self._from_samples.setdefault((sampler.uuid, charge.signature), charge)
+            self._count_slowdowns(sampler.uuid, message["sample"]["clock_reasons"])
             sampler.silence, sampler.latest = Stopwatch(), message["sample"]
+
+    def _count_slowdowns(self, uuid: str, reasons: int | None) -> None:
+        slowed = self.events.slowed
+        for kind, (bits, _) in SLOWDOWNS.items():
+            if reasons is not None:
+                seconds = self._orders["interval"] * bool(reasons & bits)
+                slowed[f"{kind} {uuid}"] = slowed.get(f"{kind} {uuid}", 0) + seconds
 
     def add_sample(self, uuid: str, at: float, sample: Message) -> None:
         phase, since = self._phases.get(uuid, (None, 0))
@@ -125,22 +145,9 @@ class Watch:
 
     def report(self, with_history: bool = False) -> Message:
         self.update()
-        report = {"events": asdict(self.events), "earlier": self._kernel.earlier}
+        report = {
+            "events": asdict(self.events),
+            "earlier": [asdict(event) for event in self._kernel.earlier],
+            "peaks": self._tally.peaks(),
+        }
         return report | (self._whole_run.evidence(self.events.log_problem) if with_history else {})
-
-
-def _alarming(sampler: _Sampler, message: Message) -> Iterator[Charge]:
-    def charge(gate: str, signature: str, text: str) -> Charge:
-        return Charge(gate, "fail", signature, text, sampler.uuid, "")
-
-    now, before, fault = message["sample"], sampler.latest or {}, message["fault"]
-    if fault and fault["severity"] == "fail":
-        yield charge("", fault["signature"], fault["message"])
-    margins = [sample.get("to_shutdown") for sample in (before, now)]
-    if all(margin is not None and margin <= _TOO_NEAR_SHUTDOWN for margin in margins):
-        text = f"it reached {now['temperature']} C, at the edge of thermal shutdown"
-        yield charge("", "thermal.shutdown", f"{text}, so its load was stopped; check its cooling")
-    was, errors = before.get("ecc_uncorrected"), now["ecc_uncorrected"]
-    if was is not None and errors is not None and errors > was:
-        text = f"its count of uncorrected ECC errors rose to {errors} under load"
-        yield charge("ecc.uncorrected", "ecc.uncorrected", text)

@@ -22,7 +22,7 @@ _LEGEND = (
     "Neither is a pass."
 )
 _SIGNATURES = ("For the supplier", "For the customer")
-_WIDTH_IN_A_FILE = 150
+_WIDTH_IN_A_FILE = 160
 
 
 def print_gates(
@@ -30,9 +30,7 @@ def print_gates(
         str | None,
         typer.Argument(help="A shipped profile, a file, or a run's folder. Default: detected."),
     ] = None,
-    markdown: Annotated[
-        bool, typer.Option("--markdown", help="Print Markdown, with what each gate checks.")
-    ] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the resolved profile.")] = False,
 ) -> None:
     """Print the gates that a run would judge, with their limits and sources."""
@@ -54,7 +52,7 @@ def print_gates(
     if markdown:
         _print_markdown(title, preamble, [(*HEADINGS, "What it checks"), *rows])
     else:
-        _print_text(title, preamble, [HEADINGS, *(row[: len(HEADINGS)] for row in rows)])
+        _print_text(title, preamble, [HEADINGS, *rows])
     for party in _SIGNATURES:
         typer.echo(f"\n{party}: {'_' * 32}  Date: {'_' * 12}")
 
@@ -62,9 +60,14 @@ def print_gates(
 def _print_text(title: str, preamble: list[str], rows: list[tuple[str, ...]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in rows[0]:
-        table.add_column(heading, overflow="fold", max_width=34 if heading == "Gate" else None)
-    for gates, *rest in rows[1:]:
-        table.add_row(*(Text(printable(cell)) for cell in (gates.replace(",", ", "), *rest)))
+        table.add_column(heading, overflow="fold", max_width=56 if heading == "Gate" else None)
+    described = ""
+    for gates, *rest, description in rows[1:]:
+        first = Text(printable(gates.replace(",", ", ")), style="bold")
+        if description != described:
+            described = description
+            first.append(printable(f"\n{description}").rstrip(), style="not bold dim")
+        table.add_row(first, *(Text(printable(cell)) for cell in rest))
     typer.echo(printable("\n".join([title, *preamble, ""])))
     Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_FILE).print(table)
 

@@ -5,31 +5,35 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections import defaultdict
+import subprocess
+import sys
+import tempfile
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from pytest_burnin.diagnosis.heat import rows_of
 from pytest_burnin.diagnosis.wording import number
-from pytest_burnin.launch.launcher import LocalLauncher, local_host
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.reports.text import fold_names
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import CENSUS_FILE
 from pytest_burnin.results.journal import FILE_NAME, read_journal
 from pytest_burnin.results.run import Run
-from pytest_burnin.spec.detection import gpus_in_sight
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.census import host_figures, host_versions
-from pytest_burnin.targets.fitting import fit_profile
+from pytest_burnin.targets.identity import describe_device
 
 _MEMORY_MARGIN = 0.99  # the kernel reserves a little more or less; one DIMM in 64 is 1.6%
 _SPEED_MARGIN = 0.9
 _SPEED_UNITS = ("TFLOP/s", "GB/s")
+_ONLY_WARNINGS = ("setting.", "census.lifetime_ecc", "census.remapped_rows")
 
 
 @dataclass
@@ -54,20 +58,42 @@ def _dump(value: object, flow: bool | None) -> str:
 
 
 def from_this_server() -> Starter:
-    host = local_host()
-    draft, found = fit_profile(host, LocalLauncher(), None)
-    states = [*found["gpus"], *found["survey"]["gpus"].values()]
-    problems = [state["fault"]["message"] for state in states if state["fault"]]
-    if gpus_in_sight(found) and len(found["gpus"]) < max(draft.device.count or 0, 1):
-        listed = f"the driver lists {len(found['gpus'])} of {draft.device.count} GPUs"
-        problems.append(f"{listed} ({found.get('driver_error', 'look at the kernel log')})")
-    if problems:
-        raise SpecError(host, f"this is no known-good server; a GPU is unusable: {problems[0]}")
-    starter = _from_census(f"{host} on {timestamp()[:10]}", draft.name, draft.freeze(), found)
+    """By the census itself, so that no rule of a good server is written twice."""
+    with tempfile.TemporaryDirectory(prefix="burnin-init-") as work:
+        folder, census = Path(work, "run"), installed_suites() / "l10/test_census.py"
+        ran = subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", census, f"--burnin-out={folder}"],
+            cwd=work,
+            env={**os.environ, "PYTEST_ADDOPTS": ""},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if not (folder / FILE_NAME).exists():
+            raise SpecError("the census could not run", (ran.stderr or ran.stdout).strip())
+        run = read_journal(folder)
+        (host,) = run.targets
+        findings = [cause.finding for cause in run.causes(host)]
+        for finding in findings:
+            if finding.severity == "fail" or not finding.signature.startswith(_ONLY_WARNINGS):
+                raise SpecError("this is no known-good server", finding.message)
+        origin = f"{host} on {timestamp()[:10]}"
+        starter = _from_census(origin, run.plan.profile, *_read_census(run, folder))
+    starter.remarks += [f"WARNING: {finding.message}" for finding in findings]
     starter.remarks.append(
         "Speeds are the shipped profile's. For your own, pass a quick or full run to --from."
     )
     return starter
+
+
+def _read_census(run: Run, folder: Path) -> tuple[Profile, Message]:
+    files = (file for result in run.results(run.targets[0]) for file in result.attachments)
+    try:
+        path = next(folder / file.path for file in files if file.name == CENSUS_FILE)
+        found = json.loads(path.read_text())
+    except (StopIteration, OSError, ValueError):
+        raise SpecError(str(folder), "it holds no census; use a run of all of suites/l10") from None
+    return Draft(os.path.abspath(folder / "profile.yaml"), Path(), str(folder)).freeze(), found
 
 
 def from_run(folder: Path, beside: Path) -> Starter:
@@ -81,19 +107,9 @@ def from_run(folder: Path, beside: Path) -> Starter:
     if (verdict := run.verdict(target)) in ("fail", "error"):
         cause = run.causes(target)[0].finding.signature
         raise SpecError(str(folder), f"its verdict is {verdict} ({cause}); use a run that passed")
-    files = (file for result in run.results(target) for file in result.attachments)
-    path = next((folder / file.path for file in files if file.name == CENSUS_FILE), None)
-    try:
-        found = json.loads(path.read_text()) if path else None
-    except (OSError, ValueError):
-        found = None
-    if not found:
-        raise SpecError(str(folder), "it holds no census; use a run of all of suites/l10")
-
-    frozen = folder / "profile.yaml"
-    profile = Draft(os.path.abspath(frozen), Path(), where=str(folder)).freeze()
+    profile, found = _read_census(run, folder)
     is_shipped = profile.name in shipped_profiles() and not profile.checks
-    base = profile.name if is_shipped else os.path.relpath(frozen, beside)
+    base = profile.name if is_shipped else os.path.relpath(folder / "profile.yaml", beside)
     origin = f"a {run.plan.length} run on {target} on {timestamp(run.plan.started)[:10]}"
     starter = _from_census(origin, base, profile, found)
     if not is_shipped:
@@ -104,6 +120,13 @@ def from_run(folder: Path, beside: Path) -> Starter:
         )
     else:
         starter.data["gates"] |= _speed_floors(run, profile, origin)
+        left_out = (gap.what for gap in run.gaps(target) if gap.kind == "left_out")
+        if unset := [n for n in left_out if n in profile.gates and _is_a_speed(n, profile)]:
+            starter.remarks.append(
+                f"The run left these out, so they got no floor: {fold_names(unset)}"
+            )
+        if not profile.device.positions and (rows := _positions(run, target, found)):
+            starter.data["device"]["positions"] = rows
     return starter
 
 
@@ -114,9 +137,11 @@ def _from_census(origin: str, base: str, profile: Profile, found: Message) -> St
     )
     if is_gpu and not profile.device.models:
         device["models"] = sorted({gpu["name"] for gpu in found["gpus"]})
-    versions = {key: {host_versions(found)[key]} for key in ("driver", "bios")}
-    versions |= {key: {gpu[key] for gpu in found["gpus"]} for key in ("vbios", "inforom")}
-    pins = {key: sorted(map(str, seen)) for key, seen in versions.items() if seen and all(seen)}
+    versions = {key: [host_versions(found)[key]] for key in ("driver", "bios")}
+    versions |= {key: [gpu[key] for gpu in found["gpus"]] for key in ("vbios", "inforom")}
+    pins = {
+        k: Counter(seen).most_common(1)[0][0] for k, seen in versions.items() if seen and all(seen)
+    }
 
     gates: dict[str, Any] = {}
     for key, value in host_figures(found["host"]).items():
@@ -126,6 +151,9 @@ def _from_census(origin: str, base: str, profile: Profile, found: Message) -> St
     waived = {name: gate.waived for name, gate in profile.gates.items() if gate.waived}
     gates |= {name: {"waived": reason} for name, reason in waived.items()}
     starter = Starter(origin, {"extends": base, "device": device, "firmware": pins, "gates": gates})
+    for key, seen in versions.items():
+        if key in pins and len(set(seen)) > 1:
+            starter.remarks.append(f"WARNING: its GPUs differ in {key}; the commonest is pinned.")
     if waived:
         starter.remarks.append(
             f"WAIVED, so never judged: {fold_names(waived)}. Each line gives its reason; "
@@ -134,17 +162,28 @@ def _from_census(origin: str, base: str, profile: Profile, found: Message) -> St
     return starter
 
 
+def _positions(run: Run, target: str, found: Message) -> dict[str, list[int]] | None:
+    modules = {describe_device(target, gpu): gpu["module"] for gpu in found["gpus"]}
+    results = (result for result in run.results(target) if result.test.gate == "thermal.core")
+    measurements = (each for result in results for each in result.measurements)
+    return rows_of({modules[m.part]: m.value for m in measurements if modules.get(m.part)})
+
+
+def _is_a_speed(name: str, profile: Profile) -> bool:
+    return profile.gates[name].unit in _SPEED_UNITS and not name.startswith("census.")
+
+
 def _speed_floors(run: Run, profile: Profile, origin: str) -> dict[str, Any]:
     measured: dict[str, list[float]] = defaultdict(list)
     for result in (result for target in run.targets for result in run.results(target)):
         for each in result.measurements:
-            if each.name == result.test.gate and each.unit in _SPEED_UNITS:
+            if each.name == result.test.gate and _is_a_speed(each.name, profile):
                 measured[each.name].append(each.value)
     floors = {}
     for name, values in measured.items():
         gate, floor = profile.gates[name], float(number(_SPEED_MARGIN * min(values)))
         is_firm = gate.min is not None and "min" not in gate.limit.provisional
-        if not name.startswith("census.") and not (is_firm and floor <= (gate.min or 0)):
+        if not is_firm or floor > (gate.min or 0):
             source = f"{_SPEED_MARGIN:.0%} of the slowest in {origin}"
             floors[name] = {"min": int(floor) if floor.is_integer() else floor, "source": source}
     return floors

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from pytest_burnin.results.records import Reading
 
+_DEGREES_BETWEEN_ROWS = 5
+
 
 def above_peers(
     temperature: float,
@@ -23,3 +25,14 @@ def above_peers(
         peers, whom = ranked[: max(1, len(ranked) // 2)], "the hotter half of the others"
     excess = temperature - statistics.median(peers)
     return Reading(excess, f"it reached {temperature:g} C, {excess:g} C above {whom}")
+
+
+def rows_of(temperatures: Mapping[int, float]) -> dict[str, list[int]] | None:
+    """A good server's modules as two equal rows, if its temperatures fall apart that way."""
+    ranked = sorted(temperatures, key=temperatures.__getitem__)
+    half, odd = divmod(len(ranked), 2)
+    if half < 2 or odd:
+        return None
+    gap = temperatures[ranked[half]] - temperatures[ranked[half - 1]]
+    rows = {"front": sorted(ranked[:half]), "rear": sorted(ranked[half:])}
+    return rows if gap >= _DEGREES_BETWEEN_ROWS else None

@@ -20,7 +20,18 @@ _OTHER: dict[str, tuple[Severity | None, str, str, str]] = {
     "memory_uncorrected": ("fail", "host.memory_uncorrected", "host", "uncorrected memory error"),
     "machine_check": ("fail", "host.machine_check", "host", "uncorrected machine check"),
     "hardware_error": ("error", "host.hardware_error", "host", "a hardware error, maybe corrected"),
+    "firmware_report": (
+        "error",
+        "host.hardware_error",
+        "host",
+        "a hardware error, maybe corrected",
+    ),
+    "processor_error": ("error", "host.processor_error", "host", "a corrected processor error"),
     "drive_lost": ("fail", "drive.lost", "drive", "its controller stopped answering"),
+    "drive_error": ("fail", "drive.medium_error", "drive", "it could not read its own data"),
+    "drive_timeout": ("error", "drive.timeout", "drive", "its controller timed out and was reset"),
+    "slot_emptied": ("error", "pcie.link_down", "PCI device", "a hot-plug slot lost its link"),
+    "processor_overheated": ("error", "host.overheated", "host", "a processor was slowed by heat"),
     "xid_cut_short": ("error", "output.incomplete", "GPU", "an Xid whose code is cut off"),
     "log_unreadable": ("error", "output.incomplete", "host", "the kernel log could not be read"),
     "pcie_uncorrected": ("fail", "pcie.uncorrected", "PCI device", "uncorrected PCIe error"),
@@ -60,18 +71,21 @@ def judge_events(events: Sequence[KernelEvent]) -> Iterator[Judged]:
     hardware_cause = any(_origin_as_a_cause(event) == "hardware" for event in events)
     with_own_cause = {event.address for event in events if _origin_as_a_cause(event)}
     lost_with_xid = {e.address for e in events if (e.kind, e.code) == ("xid", _FELL_OFF_THE_BUS)}
-    a_gpu_is_lost = False
+    lost: set[str | None] = set()
     for event in events:
         if event.kind == "gpu_lost" and event.address in lost_with_xid:
             continue
         if event.kind == "xid":
             has_a_cause = hardware_cause or event.address in with_own_cause
             severity, signature, noun, meaning = _judge_xid(event, has_a_cause)
+            if event.code in xids.LINK_ERRORS and lost and event.address not in lost:
+                severity, meaning = None, f"Xid {event.code}: a link failed after a GPU was lost"
         elif event.kind == "sxid":
-            severity, signature, noun, meaning = _judge_sxid(event, a_gpu_is_lost)
+            severity, signature, noun, meaning = _judge_sxid(event, bool(lost))
         else:
             severity, signature, noun, meaning = _OTHER[event.kind]
-        a_gpu_is_lost |= signature in ("gpu.lost", f"xid.{_FELL_OFF_THE_BUS}")
+        if signature in ("gpu.lost", f"xid.{_FELL_OFF_THE_BUS}"):
+            lost.add(event.address)
 
         lines = f"{event.lines:,} lines, first" if event.lines > 1 else "logged"
         yield Judged(event, severity, signature, noun, f"{meaning} [{lines}: {event.first_line}]")

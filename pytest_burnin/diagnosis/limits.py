@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.wording import number, number_apart_from, spelled
+from pytest_burnin.diagnosis.wording import number, number_apart_from, spelled, with_unit
 from pytest_burnin.results.records import Limit
 
 
@@ -51,14 +51,14 @@ def _misses(
     ):
         if broken:
             shown = number_apart_from(value, getattr(limit, key))
-            sentence = f"{shown} {unit} {what}, gate is {clauses(limit)[key]}{others}"
+            sentence = f"{with_unit(shown, unit)} {what}, gate is {clauses(limit)[key]}{others}"
             yield Miss(False, sentence, key in limit.provisional)
     if limit.below_peers is not None and peers and (median := statistics.median(peers)) > 0:
         shortfall = 100 * (median - value) / median
         if shortfall > limit.below_peers:
             yield Miss(
                 True,
-                f"{number(value)} {unit} {what}, "
+                f"{with_unit(number(value), unit)} {what}, "
                 f"{number_apart_from(shortfall, limit.below_peers)}% below its peers, "
                 f"gate is at most {number(limit.below_peers, 12)}%{others}",
                 "below_peers" in limit.provisional,

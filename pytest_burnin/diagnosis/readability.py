@@ -30,13 +30,22 @@ _GATES_THAT_READ = {
     "temperature": ["thermal.core", "thermal.above_peers"],
     "memory_temperature": ["thermal.memory"],
     "power": ["power.reached", "steps.swing"],
-    "clock_reasons": ["thermal.slowdown", "power.brake", "power.hardware_slowdown", "steps.brake"],
+    "clock_reasons": [
+        "thermal.slowdown",
+        "power.brake",
+        "power.hardware_slowdown",
+        "steps.brake",
+        "steps.hardware_slowdown",
+        "slowdown.thermal",
+        "slowdown.brake",
+    ],
 }
 _WITH_NVLINKS = {
     "nvlinks_up": ["census.nvlinks_down"],
     "nvlink_speed": ["census.nvlink_speed"],
     "nvlink_bit_error_rate": ["nvlink.bit_error_rate"],
     "nvlink_flaps.0": ["nvlink.faults"],
+    "nvlink_uncorrected.0": ["nvlink.faults"],
     "nvlink_corrected.0": ["nvlink.corrected"],
 }
 
@@ -63,7 +72,6 @@ def unjudgeable(survey: Mapping[str, Any], has_nvlinks: bool) -> dict[str, str]:
         needs_the_log = {
             "host.device_faults": True,
             "sxid.events": has_nvlinks,
-            "xid.events": not survey["hears_xids"],
             "host.machine_checks": "machine_checks" not in kept,
             "pcie.uncorrected": "aer_uncorrected" not in kept,
         }

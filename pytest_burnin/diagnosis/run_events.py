@@ -20,8 +20,16 @@ _GATE_BY_KIND = {
     "nic_overheated": "host.device_faults",
     "nic_unhealthy": "host.device_faults",
     "drive_lost": "host.device_faults",
+    "drive_error": "host.device_faults",
+    "drive_timeout": "host.device_faults",
+    "slot_emptied": "host.device_faults",
+    "processor_overheated": "host.device_faults",
 }
-_CORRECTED = {"memory_corrected", "pcie_corrected"}
+# A corrected error is also announced in these vaguer words, and is judged by its rate.
+_ECHOES = {
+    "hardware_error": {"memory_corrected"},
+    "firmware_report": {"memory_corrected", "pcie_corrected"},
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Charge:
     part: str  # else the part, or "" for the host itself
     foreign: bool = False  # of a GPU that this run does not test
     lines: int = 1
+    ends_the_load: bool = True
 
 
 @dataclass
@@ -47,6 +56,7 @@ class RunEvents:
     logged: list[KernelEvent] = field(default_factory=list)
     heard: list[KernelEvent] = field(default_factory=list)  # through NVML's events
     deaf: dict[str, str] = field(default_factory=dict)  # why not, by UUID
+    slowed: dict[str, float] = field(default_factory=dict)  # seconds, as in "brake <UUID>"
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> RunEvents:
@@ -62,24 +72,25 @@ class RunEvents:
             logged=_fullest([*self.logged, *later.logged]),
             heard=_fullest([*self.heard, *later.heard]),
             deaf={**self.deaf, **later.deaf},
+            slowed=self.slowed
+            | {k: max(v, self.slowed.get(k, 0)) for k, v in later.slowed.items()},
         )
 
     def charges(self, gpus: Sequence[Mapping[str, Any]], foreign: Collection[str]) -> list[Charge]:
         """`foreign` holds the PCI addresses of the GPUs that are not under test."""
         in_the_log = {event.key for event in self.logged}
         events = [*self.logged, *(event for event in self.heard if event.key not in in_the_log)]
-        # Firmware reports a corrected error twice, and those are judged by their rate.
-        only_echoes = any(event.kind in _CORRECTED for event in events)
+        kinds = {event.kind for event in events}
         owners = {
-            _slot(address): gpu["uuid"]
-            for key in ("pci_port", "pci")
+            address: gpu["uuid"]
             for gpu in gpus
-            if (address := gpu.get(key))
+            for address in (gpu.get("pci_port"), gpu["pci"], _slot(gpu["pci"] or ""))
+            if address
         }
-        not_ours = set(map(_slot, foreign))
+        not_ours = {*foreign, *map(_slot, foreign)}
         charges = []
         for event, severity, signature, noun, message in judge_events(events):
-            if severity is None or (event.kind == "hardware_error" and only_echoes):
+            if severity is None or kinds & _ECHOES.get(event.kind, set()):
                 continue
             address = None if noun == "host" else event.address
             charges.append(
@@ -98,7 +109,7 @@ class RunEvents:
 
 
 def _slot(address: str) -> str:
-    """The kernel log leaves out the function."""
+    """An Xid leaves out the function."""
     return address.partition(".")[0]
 
 

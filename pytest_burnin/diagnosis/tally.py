@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 SECOND, MINUTE, HOUR = 1, 60, 3600
+SAMPLES_FOR_EACH_COUNT = 60  # the watch reads the counters this much less often
+HOST = "host"  # its name in a tally
 
 
 @dataclass
@@ -19,19 +21,28 @@ class Counter:
     current: bool = True  # it was in its part's latest snapshot
     was_reset: bool = False
     peaks: dict[int, float] = field(default_factory=dict)  # by unit of time
+    windows: dict[int, tuple[float, float]] = field(
+        default_factory=dict
+    )  # rise and time at opening
 
     def add(self, value: float, at: float) -> None:
         self.was_reset |= value < self.last
-        rise = value if value < self.last else value - self.last
-        for unit in (SECOND, MINUTE, HOUR) if rise else ():
-            self.peaks[unit] = max(self.peaks.get(unit, 0), _rate(rise, at - self.at, unit))
-        self.rise += rise
+        self.rise += value if value < self.last else value - self.last
+        for unit in (SECOND, MINUTE, HOUR):
+            risen, opened = self.windows.get(unit, (0, self.since))
+            if self.rise > risen:
+                self.raise_peak(unit, _rate(self.rise - risen, at - opened, unit))
+            if at - opened >= unit:
+                self.windows[unit] = (self.rise, at)
         self.last, self.at, self.current = value, at, True
         self.readings += 1
 
+    def raise_peak(self, unit: int, rate: float) -> None:
+        self.peaks[unit] = max(self.rate(unit), rate)
+
     def rate(self, unit: int) -> float:
-        """Over the run or over its worst load, so that quiet hours do not dilute a burst."""
-        return max(self.peaks.get(unit, 0), _rate(self.rise, self.at - self.since, unit))
+        """In its worst window, so that quiet hours do not dilute a burst."""
+        return self.peaks.get(unit, 0)
 
 
 def _rate(rise: float, seconds: float, unit: int) -> float:
@@ -53,6 +64,20 @@ class Tally:
                 known[name].add(value, at)
             elif value is not None:
                 known[name] = Counter(value, value, at, at)
+
+    def peaks(self) -> list[tuple[str, str, int, float]]:
+        return [
+            (part, name, unit, rate)
+            for part, counters in self.parts.items()
+            for name, counter in counters.items()
+            for unit, rate in counter.peaks.items()
+        ]
+
+    def raise_peaks(self, peaks: Iterable[tuple[str, str, int, float]]) -> None:
+        """To those of a tally that looked more often."""
+        for part, name, unit, rate in peaks:
+            if counter := self.parts.get(part, {}).get(name):
+                counter.raise_peak(unit, rate)
 
     def of_kind(self, part: str, kind: str) -> dict[str, Counter]:
         """`nvlink_flaps.7` is of kind `nvlink_flaps`, and is listed under `7`."""

@@ -7,8 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_burnin.results.clock import timestamp
+
 # Bits of NVML's clock event reasons. The power cap, 0x4, is normal under load.
 THERMAL, BRAKE, HARDWARE = 0x20 | 0x40, 0x80, 0x8
+SLOWDOWNS = {
+    "thermal": (THERMAL, "heat slowed it for {}; check its cooling"),
+    "brake": (BRAKE, "its power brake was on for {}; check the power supplies"),
+}
 _REASON_NAMES = {0x4: "power cap", THERMAL: "thermal", BRAKE: "power brake", HARDWARE: "hardware"}
 
 _MOST_INTERVALS = 512
@@ -25,6 +31,7 @@ _FOLD: dict[str, Callable[[Any, Any], Any]] = {
     "speed": min,
     "unit": lambda _, later: later,
     "phase": lambda _, later: later,
+    "fault": lambda first, _: first,
 }
 
 
@@ -53,10 +60,12 @@ class Series:
         cell = self._cells.setdefault((int(seconds / self._interval), device), {})
         _fold(cell, {**values, "power_samples": None if values.get("power") is None else 1})
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self, began: float) -> list[dict[str, Any]]:
+        """`began` is a Unix time."""
         return [
             {
                 "seconds": round(place * self._interval, 2),
+                "time": timestamp(began + place * self._interval),
                 "device": device,
                 "phase": cell.get("phase"),
                 "temperature_c": cell.get("temperature"),
@@ -72,6 +81,7 @@ class Series:
                     for bits, name in _REASON_NAMES.items()
                     if cell.get("clock_reasons", 0) & bits
                 ),
+                "fault": cell.get("fault"),
             }
             for (place, device), cell in sorted(self._cells.items())
         ]

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_burnin.diagnosis.telemetry import Summary
-from pytest_burnin.diagnosis.wording import duration, number
+from pytest_burnin.diagnosis.telemetry import SLOWDOWNS, Summary
+from pytest_burnin.diagnosis.wording import brief_duration, duration
 from pytest_burnin.results.records import Reading, Unmeasured
 
 _LONGEST_SILENCE_SECONDS = 30.0
-_THERMAL_TIMES = ("software_thermal_s", "hardware_thermal_s")
+# The totals that later drivers keep, which miss nothing between samples.
+SLOWDOWN_TIMES = {"thermal": ("software_thermal_s", "hardware_thermal_s"), "brake": ("brake_s",)}
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class Watched:
         return span if isinstance(span, Unmeasured) else span[0]
 
     def thermal_slowdown(self) -> Reading | Unmeasured:
-        seconds = max(self.summary.thermal_seconds, *map(self._rise, _THERMAL_TIMES))
-        peak = self.highest("temperature")
-        at = "" if isinstance(peak, Unmeasured) else f", at up to {peak:g} C"
-        return self._slowdown(seconds, f"heat slowed it for {{}}{at}; check its cooling")
+        return self._total("thermal", self.summary.thermal_seconds)
 
     def power_brake(self) -> Reading | Unmeasured:
-        seconds = max(self.summary.brake_seconds, self._rise("brake_s"))
-        return self._slowdown(seconds, "its power brake was on for {}; check the power supplies")
+        return self._total("brake", self.summary.brake_seconds)
+
+    def _total(self, kind: str, sampled: float) -> Reading | Unmeasured:
+        seconds = max(sampled, *map(self._rise, SLOWDOWN_TIMES[kind]))
+        return self._slowdown(seconds, SLOWDOWNS[kind][1])
 
     def hardware_slowdown(self) -> Reading | Unmeasured:
         text = "hardware slowdown stayed on for {}; check its power and cooling"
@@ -65,8 +66,7 @@ class Watched:
     def _slowdown(self, seconds: float, sentence: str) -> Reading | Unmeasured:
         if not seconds and (self._fell_silent or not self.summary.samples_with_reasons):
             return self._why_not("clock_reasons")
-        shown = duration(seconds) if seconds >= 10 else f"{number(seconds, 2)}s"
-        return Reading(seconds, sentence.format(shown))
+        return Reading(seconds, sentence.format(brief_duration(seconds)))
 
     def _rise(self, counter: str) -> float:
         before, after = (moment["counters"].get(counter) for moment in (self.before, self.after))

@@ -8,9 +8,9 @@ _SMALL_NUMBERS = ["no", "one", "two", "three", "four", "five", "six", "seven", "
 
 
 def number(value: float, digits: int = 3) -> str:
-    """`digits` significant digits, all of the whole part, and never an exponent."""
-    if value == 0 or not math.isfinite(value):
-        return f"{value:g}"
+    """`digits` significant digits, all of the whole part, and no exponent unless it is tiny."""
+    if abs(value) < 1e-5 or not math.isfinite(value):
+        return f"{value:.{digits}g}"
     decimals = max(0, digits - 1 - math.floor(math.log10(abs(value))))
     text = f"{value:.{decimals}f}"
     return text.rstrip("0").rstrip(".") if "." in text else text
@@ -38,6 +38,14 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h{minute:02}m"
     return f"{minute}m{second:02}s" if minute else f"{second}s"
+
+
+def brief_duration(seconds: float) -> str:
+    return duration(seconds) if seconds >= 10 else f"{number(seconds, 2)}s"
+
+
+def with_unit(amount: str, unit: str) -> str:
+    return f"Gen{amount}" if unit == "Gen" else f"{amount} {unit}"
 
 
 def size(byte_count: int) -> str:

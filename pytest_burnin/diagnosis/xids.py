@@ -24,6 +24,7 @@ _MEMORY = "reset the GPU, then read its row-remap and SRAM flags, which decide a
 _VENDOR = "send nvidia-bug-report.sh output to the vendor"
 _LINK = "reset the GPU, and check both ends of the link"
 NVLINK_5 = range(144, 151)  # the line itself says whether it is fatal
+LINK_ERRORS = (74, 136, 155, *NVLINK_5)
 
 _CATALOG: list[tuple[Iterable[int], Xid]] = [
     ([13], Xid("engine exception, usually the application's", "unclear", _RERUN)),

@@ -97,8 +97,9 @@ class DcgmDiag(Parser):
     def complete(self) -> bool:
         return not self._table_open and not self._damaged and bool(self.tests or self._json)
 
-    def passed_a_test(self, gpu: int) -> bool:
-        passes = [test.gpus["pass"] for test in self.tests if "pass" in test.gpus]
+    def passed_a_test(self, gpu: int, of_hardware: bool) -> bool:
+        tests = (t for t in self.tests if not of_hardware or t.category.lower() != "deployment")
+        passes = [test.gpus["pass"] for test in tests if "pass" in test.gpus]
         return any(gpu in named or not named for named in passes)
 
     def feed(self, line: str) -> None:

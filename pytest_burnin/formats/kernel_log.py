@@ -37,16 +37,25 @@ _OTHER_EVENTS = {
         r"|Memory failure: 0x",
         "memory_corrected": r"EDAC .{0,80}?\bCE\b",
         "pcie_uncorrected": r"(PCIe Bus Error: severity=|AER: (Multiple )?)Uncorrect"
-        r"|DPC: containment event|AER: device recovery failed|aer_uncor_severity",
+        r"|DPC: containment event|AER: device recovery failed"
+        r"|\.\d: (AER: )?aer_uncor_severity",
         "pcie_corrected": r"PCIe Bus Error: severity=Correct",
         # Bit 61 of a bank's status says that the error was not corrected.
         "machine_check": r"Hardware Error\]: .{0,80}?(Machine Check Exception|Uncorrected"
         r"|System Fatal|\|UE\||severity: (fatal|recov)|Bank \d{1,3}: [2367abef][0-9a-f]{15})",
+        # A status that ends in 0x80 to 0xff is a memory controller's.
+        "processor_error": r"Hardware Error\]: .{0,80}?(section_type: .{0,20}?processor"
+        r"|Bank \d{1,3}: [0-9a-f]{12}(?![01]0[89a-f])[0-9a-f]{4}|cache level: L[12])",
+        "firmware_report": r"\}\[Hardware Error\]",
         "hardware_error": r"\[Hardware Error\]",
         "nic_overheated": r"mlx\d_core .{0,120}?High [Tt]emperature",
         "nic_unhealthy": r"mlx\d_core .{0,120}?(health compromised|health recovery failed"
         r"|Fatal error \d)",
         "drive_lost": r"nvme.{0,20}?controller is down",
+        "drive_error": r"critical medium error, dev",
+        "drive_timeout": r"nvme.{0,80}?timeout, reset controller",
+        "slot_emptied": r"pciehp.{0,60}?: (Link Down|Card not present)",
+        "processor_overheated": r"(Core|Package) temperature (is )?above threshold",
         "kernel_panic": r"Kernel panic - not syncing|(soft|hard) (lockup|LOCKUP) (- CPU|on cpu)",
     }.items()
 }
@@ -58,7 +67,7 @@ class KernelEvent:
 
     kind: str  # "xid", "sxid", or a key of `_OTHER_EVENTS`
     code: int | None
-    address: str | None  # domain:bus:device, as sysfs writes them
+    address: str | None  # as sysfs writes it; only a PCIe error's has a function
     first_line: str
     lines: int = 0
     fatal: bool = False  # the driver's own word
@@ -93,6 +102,10 @@ class KernelLog(Parser):
         "mlx4_core",
         "mlx5_core",
         "controller is down",
+        "medium error",
+        "reset controller",
+        "pciehp",
+        "above threshold",
         "Kernel panic",
         "lockup",
         "LOCKUP",
@@ -133,7 +146,8 @@ class KernelLog(Parser):
         if kind := next((k for k, pattern in _OTHER_EVENTS.items() if pattern.search(line)), None):
             address = self._gpu_spoken_of if kind == "gpu_lost" else None
             if match := _PCI_FUNCTION.search(line):
-                address = match["address"]
+                # Root ports can differ in their function alone.
+                address = match[0] if kind.startswith("pcie_") else match["address"]
             self._add(kind, None, address, line)
 
     def _add(self, kind: str, code: int | None, address: str | None, line: str) -> None:

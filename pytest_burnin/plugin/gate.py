@@ -81,6 +81,8 @@ class Gate:
     def check_pairs(self, values: Mapping[Any, Any], *, what: str | None = None) -> None:
         """As `check`, for values by (source, target). A bad row or column blames its one part."""
         measured, findings = self._sort(dict(values), what)
+        if odd := [v.part for v in measured if not isinstance(v.part, tuple) or len(v.part) != 2]:
+            raise TypeError(f"check_pairs() takes keys of (source, target), not {odd[0]!r}")
         cells: dict[Any, _Value] = {value.part: value for value in measured}
         misses = {
             pair: miss
@@ -183,6 +185,9 @@ class Gate:
         miss = self._miss(value, peers)
         held = miss is None if limits.can_judge(self.limit, peers) else None
         measurement = self._measurement(value.part, value.reading.value, held)
+        if not miss and value.reading.value:
+            part = self._describe(value.part)
+            self.note(*(f"tolerated: {part}: {each.message}" for each in value.reading.findings))
         return measurement, self._missed(value.part, value.reading, miss) if miss else []
 
     def _missed(self, part: object, reading: Reading, miss: limits.Miss) -> list[Finding]:

@@ -92,14 +92,19 @@ class Recorder:
     def _plots(self, result: Result) -> Iterator[Attachment]:
         """Each is drawn once, however many gates of a load the same devices miss."""
         test = result.test
-        parts = [f"{part} " for finding in result.findings for part in finding.parts]
+        parts = dict.fromkeys(part for finding in result.findings for part in finding.parts)
         for file in result.attachments:
             if not file.name.endswith(TELEMETRY_SUFFIX):
                 continue
             load = file.name.removesuffix(TELEMETRY_SUFFIX)
             try:
                 telemetry = plot.read_telemetry(self._folder / file.path)
-                picked = [d for d in telemetry if any(f"{test.target} {d} " in p for p in parts)]
+                picked = {
+                    device: part.removeprefix(f"{test.target} ")
+                    for part in parts
+                    for device in telemetry
+                    if f"{part} ".startswith(f"{test.target} {device} ")
+                }
                 if not picked and result.outcome == "error":
                     continue
                 if (key := (file.path, *picked)) not in self._drawn:

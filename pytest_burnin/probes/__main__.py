@@ -7,16 +7,11 @@ import os
 
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.probes.nvml import identity, sampler, snapshot
-from pytest_burnin.probes.nvml.reader import Reader
 
 
 def _start_cuda() -> Message:
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     return {"status": ctypes.CDLL("libcuda.so.1").cuInit(0)}
-
-
-def _can_hear_xids(uuid: str) -> Message:
-    return {"hears": bool(sampler.listen_for_xids(Reader.of(uuid)))}
 
 
 def main() -> None:
@@ -27,8 +22,6 @@ def main() -> None:
             parent.send(message)
     elif "snapshot" in request:
         parent.send(snapshot.snapshot(request["snapshot"]))
-    elif "xid_events" in request:
-        parent.send(_can_hear_xids(request["xid_events"]))
     elif "start_cuda" in request:
         parent.send(_start_cuda())
     elif request:

@@ -109,6 +109,12 @@ def numa_nodes() -> dict[int, list[int]]:
 def available_memory() -> int:
     """Bytes, within the limit of any cgroup that a container or Slurm has put us in."""
     room = [int(psutil.virtual_memory().available)]
+    # Each node gives an equal share. Those with no CPUs, as a GB200's HBM, give none.
+    nodes = numa_nodes()
+    for node in nodes:
+        meminfo = read(ROOT / f"sys/devices/system/node/node{node}/meminfo") or ""
+        if free := re.findall(r" (?:MemFree|Active\(file\)|Inactive\(file\)): +(\d+) kB", meminfo):
+            room.append(len(nodes) * 1024 * sum(map(int, free)))
     for line in (read(ROOT / "proc/self/cgroup") or "").splitlines():
         _, controllers, own = [*line.split(":", 2), "", ""][:3]
         if controllers not in ("", "memory"):

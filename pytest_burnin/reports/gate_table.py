@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from pytest_burnin.diagnosis.limits import clauses
-from pytest_burnin.diagnosis.wording import counted, duration
+from pytest_burnin.diagnosis.wording import counted, duration, with_unit
 from pytest_burnin.reports.text import fold_names
 from pytest_burnin.spec.profile import GateSpec, Profile
 
@@ -42,10 +42,11 @@ def _limits(gate: GateSpec) -> list[tuple[str, str, str]]:
         return [("waived", "", gate.waived)]
     rows: list[tuple[str, str, str]] = []
     for key, clause in clauses(gate.limit).items():
+        words, _, amount = clause.rpartition(" ")
         provisional = key in gate.limit.provisional
         rows.append(
             (
-                clause if key == "below_peers" else f"{clause} {gate.unit}",
+                clause if key == "below_peers" else f"{words} {with_unit(amount, gate.unit)}",
                 "error: provisional" if provisional else gate.on_miss or "fail",
                 {str(k): source for k, source in (gate.source or {}).items()}.get(key, ""),
             )
@@ -72,4 +73,8 @@ def terms(profile: Profile) -> list[str]:
         f"A full run: {'; '.join(f'{duration(time)} of {load}' for load, time in loads.items())}",
     ]
     pins = [f"{key} {' or '.join(versions)}" for key, versions in profile.firmware.items()]
-    return lines + [f"Pinned: {'; '.join(pins)}"] * bool(pins)
+    rows = [
+        f"{name} {', '.join(map(str, group))}" for name, group in (device.positions or {}).items()
+    ]
+    lines += [f"Module positions: {'; '.join(rows)}"] * bool(rows)
+    return [*lines, f"Pinned firmware: {'; '.join(pins) or 'none'}"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ _PANELS = {
     "memory_temperature_c": "Memory, °C",
     "power_w": "Power, W",
     "clock_mhz": "Clock, MHz",
-    "speed": "Speed",
 }
+_TIME_SCALES = ((3600, "Hours"), (60, "Minutes"), (1, "Seconds"))
+_MOST_SPEEDS = 3
+_MOST_MARKS = 5
 # Told apart by width too, for a print in grey.
 _PICKED_COLOURS = ("#d62728", "#1f77b4", "#9467bd", "#ff7f0e")
 _OTHERS = {"color": "#999999", "linewidth": 0.8, "zorder": 2}
@@ -32,53 +34,62 @@ def read_telemetry(path: Path) -> dict[str, list[Row]]:
     return by_device
 
 
-def draw(by_device: dict[str, list[Row]], picked: Collection[str], title: str) -> bytes:
-    """A PNG."""
+def draw(by_device: dict[str, list[Row]], picked: Mapping[str, str], title: str) -> bytes:
+    """A PNG. `picked` has the failing devices, each with its name in full."""
     from matplotlib.figure import Figure  # a second to import, which a pass need not pay
 
     rows = [row for device_rows in by_device.values() for row in device_rows]
-    columns = [column for column in _PANELS if any(row[column] for row in rows)] or ["speed"]
+    wanted = [
+        (column, "", label) for column, label in _PANELS.items() if any(r[column] for r in rows)
+    ]
+    units = dict.fromkeys(row["speed_unit"] for row in rows if row["speed"])
+    wanted += [("speed", unit, f"Speed, {unit}") for unit in list(units)[:_MOST_SPEEDS]]
     span = max(float(row["seconds"]) for row in rows)
-    scale, unit = (
-        (3600, "Hours") if span > 7200 else (60, "Minutes") if span > 300 else (1, "Seconds")
-    )
+    scale, times = next(pair for pair in _TIME_SCALES if span >= 3 * pair[0] or pair[0] == 1)
 
-    figure = Figure(figsize=(9, 1.2 + 1.5 * len(columns)), layout="constrained")
-    panels = figure.subplots(len(columns), sharex=True, squeeze=False)[:, 0]
+    figure = Figure(figsize=(9, 1.6 + 1.5 * len(wanted)), layout="constrained")
+    panels = figure.subplots(max(1, len(wanted)), sharex=True, squeeze=False)[:, 0]
     styles = _styles(by_device, picked)
-    for panel, column in zip(panels, columns, strict=True):
+    for panel, (column, unit, label) in zip(panels, wanted, strict=False):
         for device, device_rows in by_device.items():
-            known = [row for row in device_rows if row[column]]
-            times = [float(row["seconds"]) / scale for row in known]
+            known = [row for row in device_rows if row[column] and unit in ("", row["speed_unit"])]
+            xs = [float(row["seconds"]) / scale for row in known]
             marker = "." if len(known) < 20 else ""
-            panel.plot(
-                times, [float(row[column]) for row in known], marker=marker, **styles[device]
-            )
-        units = dict.fromkeys(row["speed_unit"] for row in rows if row["speed_unit"])
-        label = ",\n".join([_PANELS[column], *(units if column == "speed" else ())])
+            panel.plot(xs, [float(row[column]) for row in known], marker=marker, **styles[device])
         panel.set_ylabel(label, parse_math=False)
         panel.grid(alpha=0.25)
-        if column in ("power_w", "clock_mhz", "speed"):
+        if "temperature" not in column:
             panel.set_ylim(0, 1.08 * panel.get_ylim()[1])
     _mark_phases(panels, max(by_device.values(), key=len), scale)
-    panels[-1].set_xlabel(unit)
+    _mark_faults(panels, rows, scale)
+    panels[-1].set_xlabel(f"{times} from about {min(row['time'] for row in rows)}")
     lines = {line.get_label(): line for line in panels[0].lines if line.get_label()[0] != "_"}
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=8, frameon=False)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle(title, parse_math=False)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=100)
     return image.getvalue()
 
 
-def _styles(devices: Collection[str], picked: Collection[str]) -> dict[str, dict[str, Any]]:
-    styles = {
-        device: {**_OTHERS, "label": "the others" if picked else "each device"}
-        for device in devices
-    }
-    for place, device in enumerate(picked):
+def _styles(devices: Collection[str], picked: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    rest = {**_OTHERS, "label": "the others" if picked else "each device"}
+    styles = dict.fromkeys(devices, rest)
+    for place, (device, name) in enumerate(picked.items()):
         colour = _PICKED_COLOURS[place % len(_PICKED_COLOURS)]
-        styles[device] = {"color": colour, "linewidth": 2, "zorder": 3, "label": device}
+        styles[device] = {"color": colour, "linewidth": 2, "zorder": 3, "label": name}
     return styles
+
+
+def _mark_faults(panels: Any, rows: list[Row], scale: float) -> None:
+    in_order = sorted((row for row in rows if row["fault"]), key=lambda row: float(row["seconds"]))
+    for place, row in enumerate(in_order[:_MOST_MARKS]):
+        at = float(row["seconds"]) / scale
+        for panel in panels:
+            panel.axvline(at, color="black", linewidth=1, linestyle=":", zorder=4)
+        label, within = f"{row['device']}: {row['fault']} ", panels[0].get_xaxis_transform()
+        panels[0].text(
+            at, 0.85 - 0.14 * place, label, transform=within, size=8, ha="right", parse_math=False
+        )
 
 
 def _mark_phases(panels: Any, rows: list[Row], scale: float) -> None:

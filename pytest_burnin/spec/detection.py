@@ -31,8 +31,13 @@ def detect_profile(found: Mapping[str, Any]) -> Draft:
     gpus, count = [gpu for gpu in found["gpus"] if gpu.get("name")], gpus_in_sight(found)
     drafts = (Draft(name, Path()) for name in shipped_profiles())
     fitting = [draft for draft in drafts if gpus and all(map(draft.device.fits, gpus))]
-    # Seven GPUs are a board of eight that has lost one, and must be judged as that.
-    systems = [d for d in fitting if (full := d.device.count) and full / 2 < count <= full]
+    # Seven GPUs are a board of eight that has lost one, and NVSwitches come only on such a board.
+    systems = [
+        draft
+        for draft in fitting
+        if (full := draft.device.count)
+        and (full / 2 < count <= full or (found["nvswitches"] and len(found["on_bus"]) < full))
+    ]
     parts = [draft for draft in fitting if not draft.device.count]
     return next(iter(systems + parts), None) or Draft("generic-gpu", Path())
 

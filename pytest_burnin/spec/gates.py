@@ -78,6 +78,12 @@ def _merge(name: str, entries: list[GateEntry], all_names: set[str]) -> GateSpec
                         f"give '{key}' in {unit}",
                     )
         merged = {**merged, **given, **_standing(merged, given)}
+        named = given.get("provisional") or ()
+        if len(named) < len(LIMIT_KEYS) and set(named) - set(merged["provisional"] or ()):
+            raise SpecError(
+                entry.lines["provisional"],
+                f"'provisional' names {', '.join(named)}; give that limit beside it",
+            )
     _require_whole(name, merged, entries[-1].where, all_names)
     percent = merged.get("below_peers")
     return GateSpec(**{**merged, "below_peers": percent and f"{percent}%"})

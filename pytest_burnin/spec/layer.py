@@ -124,7 +124,9 @@ class Layer(Strict):
     name: Text | None = None
     extends: Text | None = None
     device: Device = Device()
-    firmware: dict[Pinned, Several[Text] | None] = Field(default_factory=dict)
+    firmware: dict[Pinned, Annotated[Several[Text], Field(min_length=1)] | None] = Field(
+        default_factory=dict
+    )
     checks: dict[Level, Several[CheckEntry]] = Field(default_factory=dict)
     lengths: dict[Length, LengthLayer] = Field(default_factory=dict)
     gates: dict[str, GateLayer] = Field(default_factory=dict)
@@ -158,7 +160,7 @@ def validate(model: type[Model], data: Any, where: Callable[[Sequence[str | int]
     elif first["type"] == "value_error":
         problem = f"{key}: {first['ctx']['error']}"
     elif place[:1] == ["firmware"] and len(place) > 1:
-        problem = f'{key}: put each version in quotes, as in {key}: "580.10"'
+        problem = f'{key}: give one or more versions, each in quotes, as in {key}: "580.10"'
     elif key == "waived":
         problem = 'a waiver needs its reason, as in waived: "no such part in this design"'
     elif first["type"] in ("model_type", "dict_type"):

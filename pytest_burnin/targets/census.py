@@ -13,6 +13,7 @@ from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets import server
 from pytest_burnin.targets.gpus import Gpus, PerGpu
 from pytest_burnin.targets.look import REMAP_FLAGS, SRAM_FLAG, Look
+from pytest_burnin.targets.shared_faults import SWITCHES, as_one_if_shared
 
 _CUDA_SYSTEM_NOT_READY = 802
 
@@ -75,7 +76,7 @@ class Census:
         return self._look.flags(*REMAP_FLAGS, SRAM_FLAG)
 
     @property
-    def nvlinks_down(self) -> PerGpu[Reading | Unmeasured]:
+    def nvlinks_down(self) -> Any:
         self._look.require_nvlinks()
         expected = self._access.device.nvlinks or 0
         states = [found["state"] for found in self._look.states.without_faults().values()]
@@ -90,11 +91,14 @@ class Census:
         def down(up: list[int]) -> Reading:
             missing = ", ".join(str(link) for link in range(expected) if link not in up)
             message = f"{len(up)} of its {expected} NVLinks are up; down: {missing}; "
-            message += doubt or "reseat it, and look at the far end"
-            finding = Finding("error" if doubt else "fail", "census.nvlinks_down", message)
+            may_lack_a_bridge = not up and not self._access.device.fabric
+            excuse = doubt or may_lack_a_bridge * "if it has no bridge, set device.nvlinks to 0"
+            message += excuse or "reseat it, and look at the far end"
+            finding = Finding("error" if excuse else "fail", "census.nvlinks_down", message)
             return Reading(max(0, expected - len(up)), findings=(finding,))
 
-        return self._look.each("nvlinks_up", down)
+        readings = self._look.each("nvlinks_up", down)
+        return readings if doubt else as_one_if_shared(readings, SWITCHES)
 
     @property
     def nvlink_speed(self) -> PerGpu[float | Unmeasured]:
@@ -103,7 +107,9 @@ class Census:
 
     @property
     def ecc_off(self) -> PerGpu[Reading | Unmeasured]:
-        return self._look.where("ecc_on", lambda state: _wrong_if(settings.wrong_ecc(state)))
+        return self._look.where(
+            "ecc_on", lambda state: _wrong_if(settings.wrong_ecc(state["uuid"], state))
+        )
 
     @property
     def mig_on(self) -> PerGpu[Reading | Unmeasured]:
@@ -111,7 +117,7 @@ class Census:
             state = found["state"]
             if state["mig_on"] is None and not settings.lacks_mig(found["unread"]["mig_on"]):
                 return Unmeasured(found["unread"]["mig_on"])
-            return _wrong_if(settings.wrong_mig(state))
+            return _wrong_if(settings.wrong_mig(found["uuid"], state))
 
         return self._look.states.map(read)
 
@@ -126,7 +132,7 @@ class Census:
         def read(state: Message) -> Reading | Unmeasured:
             if not (wanted or state["default_power_limit"]):
                 return Unmeasured("its default is not reported; state device.power_limit")
-            return _wrong_if(settings.changed_power_limit(state, wanted))
+            return _wrong_if(settings.changed_power_limit(state["uuid"], state, wanted))
 
         return self._look.where("power_limit", read)
 
@@ -136,8 +142,11 @@ class Census:
             raise NotApplicable("the profile has no NVLink switches")
         fabrics = self._look.states.map(lambda found: found["state"]["fabric"])
         if any(fabrics.without_faults().values()):
-            unknown = {"state": 0}
-            return fabrics.map(lambda fabric: _wrong_if(settings.unregistered(fabric or unknown)))
+            return fabrics.map(lambda fabric: fabric or {"state": 0}).map(
+                lambda fabric: _wrong_if(
+                    settings.unregistered(fabric) or settings.unhealthy(fabric)
+                )
+            )
         # An A100 does not register, but CUDA refuses to start until its switches are set up.
         cuda = self._access.connection.call("start_cuda", {"timeout": server.PROBE_SECONDS})
         if cuda.get("status") == _CUDA_SYSTEM_NOT_READY:

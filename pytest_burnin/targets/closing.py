@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pytest_burnin.diagnosis import readability
-from pytest_burnin.diagnosis.tally import HOUR, MINUTE, SECOND, Counter
-from pytest_burnin.diagnosis.wording import counted, number
+from pytest_burnin.diagnosis.link_faults import link_faults
+from pytest_burnin.diagnosis.tally import HOST, HOUR, MINUTE, SECOND, Counter
+from pytest_burnin.diagnosis.telemetry import SLOWDOWNS
+from pytest_burnin.diagnosis.watched import SLOWDOWN_TIMES
+from pytest_burnin.diagnosis.wording import brief_duration, counted, number
+from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
 from pytest_burnin.targets.identity import device_name
 from pytest_burnin.targets.look import REMAP_FLAGS, SRAM_FLAG, Look
-from pytest_burnin.targets.watch import HOST
+from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, SWITCHES, as_one_if_shared
 
 _WAS_RESET = Unmeasured(
     "its counters were cleared during the run, by a GPU reset or a driver reload, so errors may "
@@ -38,7 +43,10 @@ class Closing:
         return self._tally.loads > 0
 
     def notes_on_the_log(self) -> list[str]:
-        notes = [f"before the run, and not charged to it: {line}" for line in self._watch.earlier]
+        notes = [
+            f"before the run, and not charged to it: {self._watch.finding_for(charge).message}"
+            for charge in self._watch.earlier
+        ]
         notes += [
             f"of a GPU that was not under test: {charge.part}: {charge.message}"
             for charge in self._watch.charges()
@@ -55,7 +63,7 @@ class Closing:
         for gpu, state in self._look.states.items():
             deaf = self._events.deaf.get(gpu.uuid)
             if findings := found.pop(self._part(gpu), None):
-                readings[gpu] = _counted(findings)
+                readings[gpu] = self._never_tolerated(gpu, findings) or _counted(findings)
             elif problem and deaf and not isinstance(state, Fault):
                 readings[gpu] = Unmeasured(f"{problem}; nor are there NVML events ({deaf})")
             else:
@@ -71,7 +79,28 @@ class Closing:
 
     @property
     def device_faults(self) -> dict[Any, Any]:
-        return self._or_zero(self._logged("host.device_faults"), has_counters=False)
+        found = self._logged("host.device_faults")
+        for part, counter in self._tally.of_kind(HOST, "present").items():
+            if not counter.current:
+                found[part].append(Finding("fail", "host.part_vanished", "it vanished in the run"))
+        return self._or_zero(found, has_counters=False)
+
+    def slowdown(self, kind: str) -> Any:
+        """Seconds of `thermal` or `brake` slowdown under any load, or none."""
+
+        def read(found: Message) -> Reading | Unmeasured:
+            uuid = found["uuid"]
+            if (sampled := self._events.slowed.get(f"{kind} {uuid}")) is None:
+                return Unmeasured(found["unread"].get("clock_reasons", "it was never sampled"))
+            totals = (self._tally.parts[uuid].get(name) for name in SLOWDOWN_TIMES[kind])
+            seconds = max([sampled, *(total.rise for total in totals if total)])
+            return Reading(
+                seconds, SLOWDOWNS[kind][1].format(f"{brief_duration(seconds)} of the run")
+            )
+
+        return as_one_if_shared(
+            self._look.states.map(read), SUPPLIES if kind == "brake" else COOLING
+        )
 
     @property
     def machine_checks(self) -> dict[Any, Any]:
@@ -135,50 +164,50 @@ class Closing:
         return self._look.each("nvlink_bit_error_rate")
 
     @property
-    def nvlink_faults(self) -> PerGpu[Any]:
+    def nvlink_faults(self) -> Any:
         self._look.require_nvlinks()
-        doubt = self._look.a_gpu_is_broken
-        hint = "another GPU is broken, which may be why" if doubt else "look at both of its ends"
 
         def read(gpu: Gpu, flaps: _Counters) -> Reading:
-            up = self._look.snapshot["gpus"][gpu.uuid]["state"]["nvlinks_up"]
+            state = self._look.snapshot["gpus"][gpu.uuid]["state"]
             errors = self._tally.of_kind(gpu.uuid, "nvlink_uncorrected")
-            seen = [("down", n, "went down") for n in flaps if up is not None and int(n) not in up]
-            for signature, noun, counters in (
-                ("flap", "recovery event", flaps),
-                ("uncorrected", "uncorrected error", errors),
-            ):
-                risen = ((link, int(c.rise)) for link, c in counters.items() if c.rise)
-                seen += [(signature, link, f"had {counted(rise, noun)}") for link, rise in risen]
-            return _counted(
-                [
-                    Finding(
-                        "error" if doubt else "fail",
-                        f"nvlink.{signature}",
-                        f"NVLink {link} {what} during the run; {hint}",
-                    )
-                    for signature, link, what in seen
-                ]
-            )
+            return _counted(link_faults(state, flaps, errors, self._look.a_gpu_is_broken))
 
-        return self._each_gpu("nvlink_flaps", read, any_is_a_fault=True)
+        faults = self._each_gpu("nvlink_flaps", read, True, also="nvlink_uncorrected")
+        return as_one_if_shared(faults, SWITCHES)
 
     def _each_gpu(
-        self, kind: str, read: Callable[[Gpu, _Counters], Any], any_is_a_fault: bool = False
+        self,
+        kind: str,
+        read: Callable[[Gpu, _Counters], Any],
+        any_is_a_fault: bool = False,
+        also: str = "",
     ) -> PerGpu[Any]:
-        """`read` of each GPU's counters, unless they do not span the run and show no fault."""
+        """`read` of each GPU's counters, unless they do not span the run and show no fault.
+
+        Counters of the kind `also` must span it too, where the GPU has them.
+        """
         readings: PerGpu[Any] = PerGpu(self._look.states)
         for gpu, state in self._look.states.without_faults().items():
             counters = self._tally.of_kind(gpu.uuid, kind)
             readings[gpu] = reading = read(gpu, counters) if counters else Reading(0)
             if any_is_a_fault and reading.value:
                 continue
+            needed = [*counters.values(), *self._tally.of_kind(gpu.uuid, also).values()]
+            whys = [
+                why for name, why in state["unread"].items() if name.split(".")[0] in (kind, also)
+            ]
             if self._tally.was_reset(gpu.uuid):
                 readings[gpu] = _WAS_RESET
-            elif not counters or not all(c.current and c.readings > 1 for c in counters.values()):
-                whys = (why for name, why in state["unread"].items() if name.split(".")[0] == kind)
-                readings[gpu] = Unmeasured(next(whys, "it could not be read throughout the run"))
+            elif whys or not counters or not all(c.current and c.readings > 1 for c in needed):
+                readings[gpu] = Unmeasured([*whys, "it could not be read throughout the run"][0])
         return readings
+
+    @staticmethod
+    def _never_tolerated(gpu: Gpu, xids: Sequence[Finding]) -> Fault | None:
+        """An allowance is for the Xids that an application can cause."""
+        if all(xid.severity != "fail" for xid in xids):
+            return None
+        return Fault.of([replace(x, message=f"{gpu}: {x.message}", parts=[str(gpu)]) for x in xids])
 
     def _part(self, gpu: Gpu) -> str:
         return str(gpu).removeprefix(f"{self._host} ")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from pytest_burnin.targets.server import Server
 _SECONDS_BY_LEVEL = {1: 600, 2: 1800, 3: 2 * 3600, 4: 6 * 3600}
 
 
-def failed_dcgm_tests(gpus: Gpus) -> dict[Any, Any]:
+def failed_dcgm_tests(gpus: Gpus, note: Callable[..., None]) -> dict[Any, Any]:
     """By GPU; those that name no GPU are under None."""
     server, level = Server(gpus.access), gpus.access.durations.dcgm_level
     readings: dict[Any, Any] = dict(Look(gpus).other_users())
@@ -38,7 +39,9 @@ def failed_dcgm_tests(gpus: Gpus) -> dict[Any, Any]:
         output.feed(line)
     output.close()
     found: dict[Any, list[Finding]] = defaultdict(list)
-    for finding in diagnose_dcgm(output).findings:
+    diagnosis = diagnose_dcgm(output)
+    note(*(f"in DCGM's numbering, {line}" for line in diagnosis.notes))
+    for finding in diagnosis.findings:
         gpu = next((g for n, g in by_id.items() if finding.parts == [f"GPU {n}"]), None)
         message = finding.message.partition(": ")[2] if gpu else finding.message
         found[gpu].append(replace(finding, message=message))
@@ -47,6 +50,6 @@ def failed_dcgm_tests(gpus: Gpus) -> dict[Any, Any]:
             problem = f"dcgmi exited with status {ran.returncode}, but named no failed test"
             found[None].append(Finding("error", "dcgm.not_run", problem))
         for number, gpu in by_id.items():
-            if not output.passed_a_test(number):
-                found[gpu].append(Finding("error", "dcgm.not_run", "DCGM ran no test on it"))
+            if not output.passed_a_test(number, of_hardware=level > 1):
+                found[gpu].append(Finding("error", "dcgm.not_run", "DCGM skipped its tests"))
     return readings | {part: Reading(len(f), findings=tuple(f)) for part, f in found.items()}

@@ -16,6 +16,9 @@ def degrees_above_peers(watched: PerGpu[Watched], device: Device) -> PerGpu[Any]
     readings: PerGpu[Any] = watched.map(lambda seen: seen.highest("temperature"))
     known = {g: t for g, t in readings.without_faults().items() if not isinstance(t, Unmeasured)}
     for gpu, temperature in known.items():
+        if device.positions and not any(gpu.module in row for row in device.positions.values()):
+            readings[gpu] = Unmeasured(f"device.positions does not list its module, {gpu.module}")
+            continue
         others = [(g.module, t) for g, t in known.items() if g != gpu and g.model == gpu.model]
         readings[gpu] = (
             above_peers(temperature, gpu.module, others, device.positions or {})

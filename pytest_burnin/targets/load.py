@@ -90,10 +90,14 @@ class Load:
         }
         try:
             self._seen = reply = access.connection.call("load", request, self._on_event)
-            access.watch.history.tally.loads += bool(self._ended)
+            kinds = {self._devices[uuid]["kind"] for uuid in self._ended}
+            access.watch.history.tally.loads += access.device.kind in kinds
             access.watch.absorb(reply, reply["before"], reply["after"])
             self._weigh_snapshots(reply)
             faults.settle()
+        except BaseException:
+            faults.on_interrupt()
+            raise
         finally:  # Ctrl-C after a fault must still leave its logs
             if self._seen:
                 self._attach_evidence()

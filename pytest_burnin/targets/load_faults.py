@@ -37,6 +37,7 @@ class LoadFaults:
         self._hang = hang
         self._endings: dict[str, tuple[Finding, float]] = {}  # those still open to doubt
         self._alarms: list[tuple[Finding, float]] = []
+        self._for_later_gates: list[Finding] = []
         self._alarmed: set[str] = set()
         self._journalled: set[str] = set()
 
@@ -52,6 +53,9 @@ class LoadFaults:
 
     def on_alarm(self, charge: Charge) -> None:
         finding = self._access.watch.finding_for(charge)
+        if not charge.ends_the_load:
+            self._for_later_gates.append(finding)
+            return
         self._alarms.append((finding, time.monotonic()))
         if not charge.foreign:
             self._access.observer.fault(finding)
@@ -59,6 +63,11 @@ class LoadFaults:
             self._alarmed.add(charge.uuid)
             self._endings.pop(charge.uuid, None)
             self.findings[charge.uuid] = finding
+
+    def on_interrupt(self) -> None:
+        """The gates that would have weighed these will not run."""
+        for finding in self._for_later_gates:
+            self._access.observer.fault(finding)
 
     def on_ending(self, uuid: str, finding: Finding) -> None:
         if uuid in self._alarmed:
@@ -102,7 +111,8 @@ class LoadFaults:
         self._journal(self.findings)
 
     def _could_be_a_partners(self, finding: Finding) -> bool:
-        return self._coupling is Coupling.ONE_DRIVES_ALL or finding.signature == endings.HUNG
+        """NCCL aborts a good rank when another one dies."""
+        return self._coupling is Coupling.ONE_DRIVES_ALL or endings.could_be_software(finding)
 
     def _amend(self, uuid: str, part: str | None, finding: Finding, why: str) -> None:
         severity = "error" if endings.could_be_software(finding) else finding.severity

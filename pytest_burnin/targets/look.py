@@ -20,8 +20,10 @@ REMAP_FLAGS = (
     "channel_repair_pending",
     "tpc_repair_pending",
     "reset_required",
+    "recovery_required",
 )
 SRAM_FLAG = "sram_threshold_exceeded"
+_LASTING_XIDS = ("xid.64", "xid.157", "xid.161")  # a remap or a retirement that failed
 
 
 class Look:
@@ -30,7 +32,9 @@ class Look:
         self.gpus = gpus
         access, watch = gpus.access, gpus.access.watch
         details = {
-            "uuids": [gpu.uuid for gpu in gpus if gpu.uuid in watch.gpus and not gpu.fault],
+            "gpus": [
+                watch.gpus[gpu.uuid] for gpu in gpus if gpu.uuid in watch.gpus and not gpu.fault
+            ],
             "timeout": server.PROBE_SECONDS,
             "with_history": bool(history_as),
         }
@@ -39,8 +43,8 @@ class Look:
         watch.absorb(reply, self.snapshot)
         if history_as:
             attach_period(access.observer.evidence, history_as, reply, watch.gpus)
-        if watch.earlier:
-            access.observer.evidence.text("kernel-events-before-the-run", "\n".join(watch.earlier))
+        if earlier := [watch.finding_for(charge).message for charge in watch.earlier]:
+            access.observer.evidence.text("kernel-events-before-the-run", "\n".join(earlier))
         self.states: PerGpu[Message] = PerGpu(
             (gpu, self._state_of(gpu)) for gpu in gpus if gpu.uuid in watch.gpus
         )
@@ -49,7 +53,7 @@ class Look:
         if gpu.fault:
             return gpu.fault
         state: Message = self.snapshot["gpus"][gpu.uuid]
-        return gpu.fault_from(state["fault"]) or state
+        return gpu.fault_from(state["fault"]) or {**state, "uuid": gpu.uuid}
 
     def each(self, key: str, then: Callable[[Any], Any] = float) -> PerGpu[Any]:
         """`then` of a counter or a piece of state."""
@@ -59,7 +63,7 @@ class Look:
         """`then` of all of a GPU's values, if `key` could be read."""
 
         def read(found: Message) -> Any:
-            values = {**found["counters"], **found["state"]}
+            values = {**found["counters"], **found["state"], "uuid": found["uuid"]}
             return Unmeasured(found["unread"][key]) if values[key] is None else then(values)
 
         return self.states.map(read)
@@ -69,12 +73,24 @@ class Look:
 
         def count(found: Message) -> Reading | Unmeasured:
             state = found["state"]
-            findings = tuple(Finding("fail", *FLAGS[name]) for name in names if state[name])
+            findings = tuple(self._finding_for(name) for name in names if state[name])
+            if "remapped_row_failure" in names and not state["remapped_row_failure"]:
+                findings += tuple(
+                    Finding("fail", charge.signature, f"before the run: {charge.message}")
+                    for charge in self.gpus.access.watch.earlier
+                    if charge.uuid == found["uuid"] and charge.signature in _LASTING_XIDS
+                )
             if not findings and state[names[0]] is None:
                 return Unmeasured(found["unread"][names[0]])
             return Reading(len(findings), findings=findings)
 
         return self.states.map(count)
+
+    def _finding_for(self, flag: str) -> Finding:
+        if flag == "recovery_required" or (flag == "reset_required" and self.a_gpu_is_broken):
+            asked = "the driver asks for a reset or a reboot, maybe for another part's fault"
+            return Finding("error", "gpu.recovery_required", f"{asked}; reboot and run again")
+        return Finding("fail", *FLAGS[flag])
 
     def other_users(self) -> PerGpu[int]:
         """Zero for each GPU that is ours alone, and a fault for the others."""

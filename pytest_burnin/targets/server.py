@@ -41,8 +41,8 @@ def discover(connection: Connection, device: Device) -> Message:
 
 
 def survey(connection: Connection, found: Message) -> Message:
-    uuids = [gpu["uuid"] for gpu in found["gpus"] if not gpu["fault"]]
-    return connection.call("survey", {"uuids": uuids, "timeout": PROBE_SECONDS})
+    gpus = [gpu for gpu in found["gpus"] if not gpu["fault"]]
+    return connection.call("survey", {"gpus": gpus, "timeout": PROBE_SECONDS})
 
 
 @dataclass(frozen=True)

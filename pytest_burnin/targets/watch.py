@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 
 from pytest_burnin.diagnosis.run_events import Charge, RunEvents
-from pytest_burnin.diagnosis.tally import Tally
+from pytest_burnin.diagnosis.tally import HOST, Tally
+from pytest_burnin.formats.kernel_log import KernelEvent
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.identity import describe_device
-
-HOST = "host"  # its name in a tally
 
 
 @dataclass
@@ -30,7 +29,7 @@ class RunWatch:
     ) -> None:
         self.history = history
         self.gpus: dict[str, Message] = {}  # identities, by UUID
-        self.earlier: list[str] = []
+        self.earlier: list[Charge] = []  # from before the run
         self.readings = 0  # how often the hardware has been read or loaded
         self._connection = connection
         self._on_change = on_change
@@ -51,23 +50,33 @@ class RunWatch:
             "foreign": self._foreign,
             "interval": interval,
             "probe_timeout": probe_timeout,
-            "at_zero": [name for name, g in profile.gates.items() if g.max == 0 and not g.waived],
+            "at_zero": [
+                name
+                for name, g in profile.gates.items()
+                if (g.max == 0 or name == "xid.events") and not g.waived
+            ],
             "events": asdict(self.history.events),
         }
 
-    def absorb(self, report: Mapping[str, Message], *snapshots: Message) -> None:
+    def absorb(self, report: Message, *snapshots: Message) -> None:
         history = self.history
         history.events = history.events.merged(RunEvents.from_json(report["events"]))
-        self.earlier = list(report["earlier"])
+        self.earlier = self._charges_of(
+            RunEvents(logged=[KernelEvent(**e) for e in report["earlier"]])
+        )
         self.readings += 1
         for snapshot in snapshots:
             for part, found in {HOST: snapshot["host"], **snapshot["gpus"]}.items():
                 history.tally.add(part, found["counters"], snapshot["at"])
+        history.tally.raise_peaks(report["peaks"])
         self._connection.watch["events"] = asdict(history.events)
         self._on_change(history)
 
     def charges(self) -> list[Charge]:
-        return self.history.events.charges(list(self.gpus.values()), self._foreign)
+        return self._charges_of(self.history.events)
+
+    def _charges_of(self, events: RunEvents) -> list[Charge]:
+        return events.charges(list(self.gpus.values()), self._foreign)
 
     def finding_for(self, charge: Charge) -> Finding:
         host = self._connection.host

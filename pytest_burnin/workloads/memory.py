@@ -41,6 +41,7 @@ def check_memory(
     free = memory_region.free_bytes(on)
     chunks = memory_region.allocate(on, memory_region.bytes_wanted(on, amount, free), free)
     test = PatternTest(chunks, sweeper, seed, report, signature)
+    report.phase("patterns")
     end = time.monotonic() + seconds
     passes = 0
     while not passes or time.monotonic() < end:

@@ -6,6 +6,7 @@ import pytest
 from pytest_burnin import Burnin, Evidence, Gate, Gpus
 from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.targets.compute import Burn
+from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, as_one_if_shared
 
 
 @pytest.fixture(scope="module")
@@ -70,13 +71,13 @@ def test_no_gpu_is_far_hotter(burn: Burn, gate: Gate) -> None:
 @pytest.mark.gate("thermal.slowdown")
 def test_no_thermal_slowdown(burn: Burn, gate: Gate) -> None:
     """Seconds for which heat held the clock down. The power cap is normal, and is not counted."""
-    gate.check(burn.watched(Watched.thermal_slowdown))
+    gate.check(as_one_if_shared(burn.watched(Watched.thermal_slowdown), COOLING))
 
 
 @pytest.mark.gate("power.brake")
 def test_no_power_brake(burn: Burn, gate: Gate) -> None:
     """Seconds for which the power supplies held the clock down."""
-    gate.check(burn.watched(Watched.power_brake))
+    gate.check(as_one_if_shared(burn.watched(Watched.power_brake), SUPPLIES))
 
 
 @pytest.mark.gate("power.hardware_slowdown")

@@ -32,6 +32,12 @@ def test_no_sxid(run: Closing, gate: Gate) -> None:
     check_since_the_start(run, gate, run.sxids)
 
 
+@pytest.mark.gate("slowdown.thermal", "slowdown.brake")
+def test_never_slowed(run: Closing, gate: Gate) -> None:
+    """Seconds for which heat or the power supplies held a clock down, under any load or none."""
+    check_since_the_start(run, gate, run.slowdown(gate.key))
+
+
 @pytest.mark.gate("ecc.uncorrected", "ecc.corrected")
 def test_no_ecc_error(run: Closing, gate: Gate) -> None:
     """ECC errors in each GPU during the run."""
@@ -58,7 +64,7 @@ def test_nvlinks_held(run: Closing, gate: Gate) -> None:
 
 @pytest.mark.gate("nvlink.corrected")
 def test_nvlink_corrected_errors(run: Closing, gate: Gate) -> None:
-    """The rate on each GPU's worst link, during its worst load."""
+    """The rate on each GPU's worst link, at its worst."""
     check_since_the_start(run, gate, run.nvlink_corrected)
 
 
@@ -70,7 +76,7 @@ def test_nvlink_bit_error_rate(run: Closing, gate: Gate) -> None:
 
 @pytest.mark.gate("pcie.replays")
 def test_pcie_replays(run: Closing, gate: Gate) -> None:
-    """Packets that each GPU's PCIe link had to send again, during its worst load."""
+    """Packets that each GPU's PCIe link had to send again, at its worst."""
     check_since_the_start(run, gate, run.pcie_replays, what="on its PCIe link")
 
 
@@ -100,5 +106,5 @@ def test_host_corrected_errors(run: Closing, gate: Gate) -> None:
 
 @pytest.mark.gate("host.device_faults")
 def test_nics_and_drives_held(run: Closing, gate: Gate) -> None:
-    """No NIC overheated or stopped answering, and no drive's controller went down."""
+    """No NIC or drive vanished, stopped answering or lost data, and nothing else overheated."""
     check_since_the_start(run, gate, run.device_faults)

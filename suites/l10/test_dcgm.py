@@ -11,4 +11,4 @@ def test_dcgm_diagnostic(gpus: Gpus, gate: Gate) -> None:
     """`dcgmi diag` passes. Its output is attached, since vendors want it for a return."""
     if gate.limit.max is None:
         raise NotApplicable("the profile sets no limit")
-    gate.check(failed_dcgm_tests(gpus))
+    gate.check(failed_dcgm_tests(gpus, gate.note))

@@ -5,6 +5,7 @@ import pytest
 from pytest_burnin import Gate, Gpus
 from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.targets.power_steps import PowerSteps
+from pytest_burnin.targets.shared_faults import SUPPLIES, as_one_if_shared
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,13 @@ def test_products_survive_the_steps(steps: PowerSteps, gate: Gate) -> None:
 @pytest.mark.gate("steps.brake")
 def test_no_power_brake_in_the_steps(steps: PowerSteps, gate: Gate) -> None:
     """The supplies never have to ask a GPU to slow down."""
-    gate.check(steps.watched.map(Watched.power_brake))
+    gate.check(as_one_if_shared(steps.watched.map(Watched.power_brake), SUPPLIES))
+
+
+@pytest.mark.gate("steps.hardware_slowdown")
+def test_no_lasting_slowdown_in_the_steps(steps: PowerSteps, gate: Gate) -> None:
+    """The longest stretch of hardware slowdown that neither heat nor the brake explains."""
+    gate.check(steps.watched.map(Watched.hardware_slowdown))
 
 
 @pytest.mark.gate("steps.swing")

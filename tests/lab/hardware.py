@@ -24,7 +24,9 @@ DCGMI = """
             for n in sys.argv[sys.argv.index("-i") + 1].split(",")
         ]
         category = {"category": "Hardware", "tests": [{"name": "memory", "results": results}]}
-        print(json.dumps({"DCGM Diagnostic": {"test_categories": [category]}}, indent=1))
+        software = {"name": "software", "results": [{**r, "status": "Pass"} for r in results]}
+        categories = [{"category": "Deployment", "tests": [software]}, category]
+        print(json.dumps({"DCGM Diagnostic": {"test_categories": categories}}, indent=1))
 """
 
 
@@ -37,7 +39,7 @@ def address(gpu):
 
 
 def port(gpu):
-    return f"0000:{0x40 + gpu:02x}:01.0"
+    return f"0000:40:01.{gpu}"
 
 
 def xid(gpu, code, text="pid=1, name=python, and so on"):

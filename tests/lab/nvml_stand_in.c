@@ -80,7 +80,12 @@ static nvmlReturn_t open_gpu(int number, nvmlDevice_t *device) {
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
   return open_gpu(OF_HOST("reversed", 0) ? OF_HOST("count", 0) - 1 - index : index, device);
 }
+nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *address, nvmlDevice_t *device) {
+  return open_gpu(strtol(strchr(address, ':') + 1, NULL, 16) - 0x9A, device);
+}
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
+  for (int any = 0; any < OF_HOST("count", 0); any++) /* as nvml.h warns */
+    if (of_link("lost", any, -1, 0)) return NVML_ERROR_GPU_IS_LOST;
   return open_gpu(atoi(strrchr(uuid, '-') + 1), device);
 }
 
@@ -112,6 +117,7 @@ CALL(GpuFabricInfoV, nvmlGpuFabricInfoV_t *info)
   if (MODEL == A100 || MODEL == OTHER) return NVML_ERROR_NOT_SUPPORTED;
   if (info->version != nvmlGpuFabricInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
   ((nvmlGpuFabricInfo_v2_t *)info)->state = SETTING("fabric_state", 3);
+  ((nvmlGpuFabricInfo_v2_t *)info)->healthMask = SETTING("fabric_health", 0x11AA);
 END
 
 CALL(TotalEccErrors, nvmlMemoryErrorType_t type, nvmlEccCounterType_t span, unsigned long long *n)

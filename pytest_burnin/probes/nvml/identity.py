@@ -35,7 +35,7 @@ def _identity(index: int) -> dict[str, Any]:
         "vbios": gpu.get("VbiosVersion", then=text),
         "inforom": gpu.get("InforomImageVersion", then=text),
         "capability": gpu.get("CudaComputeCapability", then=list),
-        "nvlinks": sum(state in nvlink.UP for state in nvlink.states(gpu)),
+        "nvlinks": len(nvlink.links_up(gpu)),
         "fabric": bool(nvlink.fabric(gpu)),
         "numa_node": numa_node,
         "cpus": cpus,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
+from pytest_burnin.diagnosis import readability
 from pytest_burnin.probes.nvml.reader import Reader
 
-UP = (1, 2)  # active, or asleep to save power
+_UP = (1, 2)  # active, or asleep to save power
 
 _COMMON_SPEED, _LINK_COUNT, _SPEED, _STATE, _EFFECTIVE_BER = 90, 91, 164, 165, 220
 _MOST_LINKS_WITHOUT_A_COUNT = 18
@@ -15,7 +17,7 @@ _FROM_BLACKWELL = {"corrected": (219,), "flaps": (215,), "uncorrected": (*range(
 _BY_THE_OLDER_CALL = {"corrected": (0, 2, 3), "flaps": (1,)}
 
 
-def states(gpu: Reader) -> list[int | None]:
+def _states(gpu: Reader) -> list[int | None]:
     count = gpu.field(_LINK_COUNT)
     links = range(_MOST_LINKS_WITHOUT_A_COUNT if count is None else count)
     found = [
@@ -27,17 +29,23 @@ def states(gpu: Reader) -> list[int | None]:
     return found
 
 
+def links_up(gpu: Reader) -> list[int]:
+    return [link for link, state in enumerate(_states(gpu)) if state in _UP]
+
+
 def fabric(gpu: Reader) -> dict[str, int] | None:
     """None unless the GPU registers with Fabric Manager, as it does from Hopper on."""
     info = gpu.fill("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v2_t")
     info = info or gpu.fill("GpuFabricInfo", "c_nvmlGpuFabricInfo_t")
-    return {"state": info.state, "status": info.status} if info and info.state else None
+    if not info or not info.state:
+        return None
+    return {"state": info.state, "status": info.status, "health": getattr(info, "healthMask", 0)}
 
 
 def link_state(gpu: Reader) -> dict[str, Any]:
-    found = states(gpu)
+    found = _states(gpu)
     unreadable = None in found or (not found and gpu.field(_LINK_COUNT) is None)
-    up = [link for link, state in enumerate(found) if state in UP]
+    up = [link for link, state in enumerate(found) if state in _UP]
     state = gpu.noted("nvlinks_up", None if unreadable else up)
     # A link that is asleep may give no speed.
     speeds = [speed for speed in gpu.fields([(_SPEED, link) for link in up]) if speed]
@@ -59,25 +67,27 @@ def counters(gpu: Reader, links: list[int]) -> dict[str, int | None]:
     """As in `nvlink_flaps.7`."""
     found: dict[str, int | None] = {}
     for link in links:
-        sums = _link_counters(gpu, link)
-        for kind in {**_THROUGH_HOPPER, **sums}:
-            found |= gpu.noted(f"nvlink_{kind}.{link}", sums.get(kind))
+        for kind, total in _link_counters(gpu, link):
+            found |= gpu.noted(f"nvlink_{kind}.{link}", total)
     return found
 
 
-def _link_counters(gpu: Reader, link: int) -> dict[str, int | None]:
+def _link_counters(gpu: Reader, link: int) -> Iterator[tuple[str, int | None]]:
     for generation in (_THROUGH_HOPPER, _FROM_BLACKWELL):
         if gpu.field((generation["flaps"][0], link)) is not None:
-            return {
-                kind: _total(gpu.fields([(field, link) for field in fields]))
-                for kind, fields in generation.items()
-            }
-    return {
-        kind: _total([gpu.get("NvLinkErrorCounter", link, counter) for counter in kinds])
-        for kind, kinds in _BY_THE_OLDER_CALL.items()
-    }
+            for kind, fields in generation.items():
+                yield kind, _total(gpu, (gpu.field((field, link)) for field in fields))
+            return
+    for kind, kinds in _BY_THE_OLDER_CALL.items():
+        yield kind, _total(gpu, (gpu.get("NvLinkErrorCounter", link, each) for each in kinds))
 
 
-def _total(values: list[int | None]) -> int | None:
-    known = [value for value in values if value is not None]
+def _total(gpu: Reader, reads: Iterator[int | None]) -> int | None:
+    """Of those that the driver keeps. One that failed for another reason would skew the sum."""
+    known = []
+    for value in reads:
+        if value is not None:
+            known.append(value)
+        elif gpu.last_problem not in (readability.NOT_SUPPORTED, readability.TOO_OLD):
+            return None
     return sum(known) if known else None

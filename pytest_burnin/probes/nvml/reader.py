@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pynvml
@@ -45,9 +45,12 @@ class Reader:
         self.handle = self.call(open_handle, essential=True)
 
     @classmethod
-    def of(cls, uuid: str) -> Reader:
+    def of(cls, identity: Mapping[str, Any]) -> Reader:
+        """By address, because asking by UUID says "lost" of every GPU once any one is."""
         pynvml.nvmlInit()
-        return cls(lambda: pynvml.nvmlDeviceGetHandleByUUID(uuid))
+        if address := identity["pci"]:
+            return cls(lambda: pynvml.nvmlDeviceGetHandleByPciBusId(address))
+        return cls(lambda: pynvml.nvmlDeviceGetHandleByUUID(identity["uuid"]))
 
     def get(self, name: str, *args: Any, then: Callable[[Any], Any] = _as_it_is) -> Any:
         """`nvmlDeviceGet<name>`, or None."""

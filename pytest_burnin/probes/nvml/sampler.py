@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import pynvml
 
+from pytest_burnin.diagnosis.tally import SAMPLES_FOR_EACH_COUNT
+from pytest_burnin.probes.nvml import nvlink
 from pytest_burnin.probes.nvml.reader import Reader
 
 _MEMORY_TEMPERATURE, _INSTANT_POWER, _SHUTDOWN_OFFSET = 82, 186, 193
@@ -21,9 +24,8 @@ def readings(gpu: Reader) -> dict[str, Any]:
     found |= gpu.noted("power", milliwatts and round(milliwatts / 1000))
     found |= gpu.noted("clock", gpu.get("ClockInfo", pynvml.NVML_CLOCK_SM))
     reasons = gpu.get("CurrentClocksEventReasons")
-    found |= gpu.noted(
-        "clock_reasons", gpu.get("CurrentClocksThrottleReasons") if reasons is None else reasons
-    )
+    reasons = gpu.get("CurrentClocksThrottleReasons") if reasons is None else reasons
+    found |= gpu.noted("clock_reasons", reasons)
     found |= gpu.noted("pcie_width", gpu.get("CurrPcieLinkWidth"))
     return found | gpu.noted("pcie_generation", gpu.get("CurrPcieLinkGeneration"))
 
@@ -39,7 +41,7 @@ def _degrees_to_shutdown(gpu: Reader, temperature: int | None) -> int | None:
     return int(threshold - temperature)
 
 
-def listen_for_xids(gpu: Reader) -> Any:
+def _listen_for_xids(gpu: Reader) -> Any:
     def register() -> Any:
         events = pynvml.nvmlEventSetCreate()
         pynvml.nvmlDeviceRegisterEvents(gpu.handle, pynvml.nvmlEventTypeXidCriticalError, events)
@@ -48,15 +50,20 @@ def listen_for_xids(gpu: Reader) -> Any:
     return gpu.handle and gpu.call(register)
 
 
-def follow(uuid: str, interval: float) -> Iterator[dict[str, Any]]:
-    gpu = Reader.of(uuid)
-    events = listen_for_xids(gpu)
+def follow(identity: dict[str, Any], interval: float) -> Iterator[dict[str, Any]]:
+    gpu = Reader.of(identity)
+    events = _listen_for_xids(gpu)
     if not events:
         yield {"event": "deaf", "reason": gpu.last_problem}
-    while True:
+    for count in itertools.count():
+        if count % SAMPLES_FOR_EACH_COUNT == 0:
+            counters = {"pcie_replays": gpu.get("PcieReplayCounter")}
+            counters |= nvlink.counters(gpu, nvlink.links_up(gpu))
+            yield {"event": "counters", "at": time.monotonic(), "counters": counters}
         at, sample = time.monotonic(), readings(gpu)
         sample["to_shutdown"] = _degrees_to_shutdown(gpu, sample["temperature"])
         sample["ecc_uncorrected"] = gpu.get("TotalEccErrors", 1, pynvml.NVML_VOLATILE_ECC)
+        sample["ecc_corrected"] = gpu.get("TotalEccErrors", 0, pynvml.NVML_VOLATILE_ECC)
         yield {"event": "sample", "at": at, "sample": sample, "fault": gpu.fault}
         due = max(at + interval, time.monotonic() + interval / 4)
         while events and (left := due - time.monotonic()) > 0:

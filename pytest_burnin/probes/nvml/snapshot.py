@@ -10,13 +10,14 @@ from pytest_burnin.probes.nvml import nvlink, sampler
 from pytest_burnin.probes.nvml.reader import Reader, text
 
 _RECOVERY_ACTION = 230
+_RESETS_OF_ONE_GPU = (1, 4, 6)  # the others, such as a reboot, are asked of every GPU
 # Before this driver, ids 269 to 271 were other fields.
 _FIRST_DRIVER_WITH_SLOWDOWN_TIMES = 590
 _SLOWDOWN_TIMES = {"software_thermal_s": 269, "hardware_thermal_s": 270, "brake_s": 271}
 
 
-def snapshot(uuid: str) -> dict[str, Any]:
-    gpu = Reader.of(uuid)
+def snapshot(identity: dict[str, Any]) -> dict[str, Any]:
+    gpu = Reader.of(identity)
     state = {**_settings(gpu), **_memory_health(gpu), **nvlink.link_state(gpu)}
     state |= sampler.readings(gpu)
     counters = {**_counters(gpu), **nvlink.counters(gpu, state["nvlinks_up"] or [])}
@@ -72,5 +73,6 @@ def _memory_health(gpu: Reader) -> dict[str, Any]:
     return found | {
         "channel_repair_pending": repairs and bool(repairs[0]),
         "tpc_repair_pending": repairs and bool(repairs[1]),
-        "reset_required": None if action is None else bool(action),
+        "reset_required": None if action is None else action in _RESETS_OF_ONE_GPU,
+        "recovery_required": None if action is None else action not in (0, *_RESETS_OF_ONE_GPU),
     }

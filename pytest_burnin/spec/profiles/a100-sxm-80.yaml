@@ -26,7 +26,7 @@ gates:
   compute.tflops.bf16: {min: 140, provisional: true, source: *steady}
   compute.tflops.int8: {min: 280, provisional: true, source: *steady}
 
-  compute.worst_tflops.*: {below_peers: 15%, source: Twice the steady margin}
+  compute.worst_tflops.*: {below_peers: 15%, source: Twice the margin for sustained speed}
   compute.worst_tflops.fp64: {min: 6.8, provisional: true, source: &worst "35% of the datasheet's dense rate"}
   compute.worst_tflops.fp32: {min: 6.8, provisional: true, source: *worst}
   compute.worst_tflops.tf32: {min: 55, provisional: true, source: *worst}

@@ -57,7 +57,7 @@ gates:
   census.host_memory: {level: l10, unit: GiB, optional: true}
   census.nics: {level: l10, unit: NICs, optional: true}
   census.drives: {level: l10, unit: drives, optional: true}
-  setting.firmware: {level: l10, unit: versions, max: 0, on_miss: error, source: &exact Correct hardware gives none}
+  setting.firmware: {level: l10, unit: versions off their pins, max: 0, on_miss: error, source: &exact Correct hardware gives none}
 
   all_reduce.errors: {level: l10, unit: sums, max: 0, source: *exact}
   all_reduce.bandwidth: {level: l10, unit: GB/s, optional: true}

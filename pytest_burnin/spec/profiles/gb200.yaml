@@ -9,8 +9,8 @@ device:
 gates:
   census.gpu_memory: {min: 155, source: "90% of the datasheet's 186 GB, since ECC and the driver take some"}
   memory.bandwidth: {min: 4800, provisional: true, source: "60% of the datasheet's 8,000 GB/s"}
-  pcie.width: {below_peers: null}
-  pcie.generation: {below_peers: null}
+  pcie.width: {min: null}
+  pcie.generation: {min: null, below_peers: null}
   pcie.host_to_gpu: {min: 100, provisional: true, source: &copies "Half of an unconfirmed 190 to 210 GB/s"}
   pcie.gpu_to_host: {min: 100, provisional: true, source: *copies}
   census.nvlink_speed: {min: 50, source: "nvidia-smi reports 53.125 on Blackwell"}
@@ -26,7 +26,7 @@ gates:
   compute.tflops.fp8: {min: 2200, provisional: true, source: *steady}
   compute.tflops.int8: {min: 2200, provisional: true, source: *steady}
 
-  compute.worst_tflops.*: {below_peers: 15%, source: Twice the steady margin}
+  compute.worst_tflops.*: {below_peers: 15%, source: Twice the margin for sustained speed}
   compute.worst_tflops.fp64: {min: 14, provisional: true, source: &worst "35% of the datasheet's dense rate"}
   compute.worst_tflops.fp32: {min: 28, provisional: true, source: *worst}
   compute.worst_tflops.tf32: {min: 440, provisional: true, source: *worst}

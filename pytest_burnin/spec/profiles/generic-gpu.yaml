@@ -66,16 +66,16 @@ gates:
   census.drives: {level: l10, unit: drives, optional: true}
 
   setting.*: {level: l10, max: 0, on_miss: error, source: The server is tested as it will be used}
-  setting.ecc: {unit: GPUs}
-  setting.mig: {unit: GPUs}
-  setting.power_limit: {unit: GPUs}
-  setting.fabric_manager: {unit: GPUs}
-  setting.idle: {unit: processes}
-  setting.firmware: {unit: versions}
+  setting.ecc: {unit: GPUs with ECC off}
+  setting.mig: {unit: GPUs with MIG on}
+  setting.power_limit: {unit: changed limits}
+  setting.fabric_manager: {unit: GPUs left out}
+  setting.idle: {unit: other processes}
+  setting.firmware: {unit: versions off their pins}
 
   pcie.copy_errors: {level: l10, unit: copies, max: 0, source: *exact}
-  pcie.width: {level: l10, unit: lanes, optional: true, below_peers: 10%, provisional: true, source: &slots Slots may differ by design}
-  pcie.generation: {level: l10, unit: generation, optional: true, below_peers: 10%, provisional: true, source: *slots}
+  pcie.width: {level: l10, unit: lanes, optional: true, min: 16, provisional: true, source: &slots Slots may differ by design}
+  pcie.generation: {level: l10, unit: Gen, optional: true, min: 3, below_peers: 10%, provisional: true, source: *slots}
   pcie.host_to_gpu: {level: l10, unit: GB/s, below_peers: 25%, provisional: true, source: *slots}
   pcie.gpu_to_host: {level: l10, unit: GB/s, below_peers: 25%, provisional: true, source: *slots}
 
@@ -90,19 +90,22 @@ gates:
 
   thermal.core: {level: l10, unit: C, max: 92, provisional: true, source: Above the slowdown point of the A100 and H100}
   thermal.memory: {level: l10, unit: C, optional: true}  # only HBM has a sensor
-  thermal.above_peers: {level: l10, unit: C, max: 15, provisional: true, source: Judgement}
-  thermal.slowdown: {level: l10, unit: s, max: 0, source: &slowed "nvml.h: the GPU was over its temperature or power limits"}
-  power.brake: {level: l10, unit: s, max: 0, source: *slowed}
-  power.hardware_slowdown: {level: l10, unit: s, max: 5, source: "nvml.h: it halves the clock, and may blip at a clock change"}
-  power.reached: {level: l10, unit: "%", min: 70, on_miss: error, source: "Judgement: dense random products reach the power cap"}
+  thermal.above_peers: {level: l10, unit: C, max: 15, provisional: true, source: An estimate; no limit is published}
+  thermal.slowdown: {level: l10, unit: s, max: 0, source: &hot "nvml.h: the GPU or its memory was over its temperature limit"}
+  power.brake: {level: l10, unit: s, max: 0, source: &brake "nvml.h: the power supply asked the GPU to slow down"}
+  power.hardware_slowdown: {level: l10, unit: s, max: 5, source: &lasts "nvml.h: it halves the clock, and may blip at a clock change"}
+  power.reached: {level: l10, unit: "%", min: 70, on_miss: error, source: "An estimate: dense random products reach the power cap"}
   steps.errors: {level: l10, unit: products, max: 0, source: *exact}
-  steps.brake: {level: l10, unit: s, max: 0, source: *slowed}
-  steps.swing: {level: l10, unit: "%", min: 35, on_miss: error, source: "Judgement: an idle GPU draws about a fifth of its limit"}
+  steps.brake: {level: l10, unit: s, max: 0, source: *brake}
+  steps.hardware_slowdown: {level: l10, unit: s, max: 5, source: *lasts}
+  steps.swing: {level: l10, unit: "%", min: 35, on_miss: error, source: "An estimate: an idle GPU draws about a fifth of its limit"}
 
   dcgm.diag: {level: l10, unit: tests, optional: true}  # `max: 0` asks for it
 
   xid.events: {level: l10, unit: events, max: 0, source: &clean A new server logs none under test}
   sxid.events: {level: l10, unit: events, max: 0, source: *clean}
+  slowdown.thermal: {level: l10, unit: s, max: 0, source: *hot}
+  slowdown.brake: {level: l10, unit: s, max: 0, source: *brake}
   ecc.uncorrected: {level: l10, unit: errors, max: 0, source: *clean}
   ecc.corrected: {level: l10, unit: errors, max: 0, source: *clean}
   ecc.remap: {level: l10, unit: flags, max: 0, source: *rma}
@@ -111,10 +114,10 @@ gates:
   nvlink.corrected: {level: l10, unit: errors/s, max: 100, source: "DCGM's health watch, for CRC errors"}
   nvlink.bit_error_rate: {level: l10, unit: errors/bit, optional: true}  # from Blackwell on
   pcie.replays: {level: l10, unit: replays/min, max: 31, source: "DCGM's health watch, at Gen5 x16"}
-  pcie.corrected: {level: l10, unit: errors/h, max: 100, provisional: true, source: Judgement}
+  pcie.corrected: {level: l10, unit: errors/h, max: 100, provisional: true, source: An estimate; no limit is published}
   pcie.uncorrected: {level: l10, unit: errors, max: 0, source: *clean}
   host.machine_checks: {level: l10, unit: events, max: 0, source: *clean}
-  host.memory_corrected: {level: l10, unit: errors/h, max: 10, provisional: true, source: Judgement}
+  host.memory_corrected: {level: l10, unit: errors/h, max: 10, provisional: true, source: An estimate; no limit is published}
   host.device_faults: {level: l10, unit: events, max: 0, source: *clean}
 
   compute.repeat.*: {level: l10, unit: products, max: 0, source: *exact}

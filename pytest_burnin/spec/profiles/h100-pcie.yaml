@@ -11,8 +11,8 @@ gates:
   memory.bandwidth: {min: 1200, provisional: true, source: "60% of the datasheet's 2,000 GB/s"}
   pcie.width: {min: 16, source: &link "lspci on an H100 reports Gen5 x16; Gen4 allows for the slot"}
   pcie.generation: {min: 4, source: *link}
-  pcie.host_to_gpu: {min: 21, source: &copies "Azure's node health checks, for Gen4 x16"}
-  pcie.gpu_to_host: {min: 21, source: *copies}
+  pcie.host_to_gpu: {min: 21, provisional: true, source: &copies "Azure's floor for the A100, also Gen4 x16"}
+  pcie.gpu_to_host: {min: 21, provisional: true, source: *copies}
   thermal.memory: {max: 95, provisional: true, source: "The A100's limit"}
 
   compute.tflops.fp64: {min: 23, provisional: true, source: &steady "45% of the datasheet's dense rate"}

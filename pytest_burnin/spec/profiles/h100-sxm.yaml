@@ -12,7 +12,7 @@ gates:
   memory.bandwidth:
     min: 2500
     below_peers: 7%
-    source: {min: "75% of the datasheet's 3,350 GB/s; a healthy copy reaches about 90%", below_peers: As for compute}
+    source: {min: "75% of the datasheet's 3,350 GB/s; a healthy copy reaches about 90%", below_peers: "The 7% at which Azure's baselines reject a slow GPU"}
   pcie.width: {min: 16, source: &link "lspci on an H100 reports Gen5 x16"}
   pcie.generation: {min: 5, source: *link}
   pcie.host_to_gpu: {min: 48, source: &copies "Azure's node health checks"}
@@ -30,7 +30,7 @@ gates:
   compute.tflops.fp8: {min: 930, provisional: true, source: *steady}
   compute.tflops.int8: {min: 700, provisional: true, source: *steady}
 
-  compute.worst_tflops.*: {below_peers: 15%, source: Twice the steady margin}
+  compute.worst_tflops.*: {below_peers: 15%, source: Twice the margin for sustained speed}
   compute.worst_tflops.fp64: {min: 36, provisional: true, source: &worst "70% of what this load sustained on one H200 (same processor, 700 W)"}
   compute.worst_tflops.fp32: {min: 34, provisional: true, source: *worst}
   compute.worst_tflops.tf32: {min: 240, provisional: true, source: *worst}

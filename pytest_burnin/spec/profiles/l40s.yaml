@@ -11,8 +11,8 @@ gates:
   memory.bandwidth: {min: 510, provisional: true, source: "60% of the datasheet's 860 GB/s"}
   pcie.width: {min: 16, source: &link "Resellers' copies of the L40S datasheet"}
   pcie.generation: {min: 4, source: *link}
-  pcie.host_to_gpu: {min: 21, source: &copies "Azure's node health checks, for Gen4 x16"}
-  pcie.gpu_to_host: {min: 21, source: *copies}
+  pcie.host_to_gpu: {min: 21, provisional: true, source: &copies "Azure's floor for the A100, also Gen4 x16"}
+  pcie.gpu_to_host: {min: 21, provisional: true, source: *copies}
   pcie.replays: {max: 16, source: "DCGM's health watch, at Gen4 x16"}
 
   compute.tflops.fp32: {min: 27, provisional: true, source: &steady "30% of the datasheet's dense rate, since it is held back by power"}

@@ -1,0 +1,27 @@
+"""A fault that every GPU shows is the server's, and condemns none of them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from pytest_burnin.results.records import Reading
+from pytest_burnin.targets.gpus import PerGpu
+
+SWITCHES = "the NVSwitches and the baseboard"
+SUPPLIES = "the power supplies"
+COOLING = "the fans, the coolant and the room"
+
+
+def as_one_if_shared(readings: PerGpu[Any], suspects: str) -> Any:
+    """`readings` count something that should be zero."""
+    counted = {gpu: r for gpu, r in readings.items() if isinstance(r, Reading) and r.value}
+    if len(counted) < max(2, len(readings)):
+        return readings
+    gpu, worst = max(counted.items(), key=lambda item: item[1].value)
+    opening = (
+        f"all {len(counted)} GPUs show this, so the part is not isolated; "
+        f"look at {suspects} first. {gpu.name}: "
+    )
+    findings = tuple(replace(f, message=opening + f.message) for f in worst.findings)
+    return Reading(worst.value, opening + worst.explanation, findings)
