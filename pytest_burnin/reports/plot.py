@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -53,9 +54,11 @@ def draw(by_device: dict[str, list[Row]], picked: Mapping[str, str], title: str)
     for panel, (column, unit, label) in zip(panels, wanted, strict=False):
         for device, device_rows in by_device.items():
             known = [row for row in device_rows if row[column] and unit in ("", row["speed_unit"])]
-            xs = [float(row["seconds"]) / scale for row in known]
-            marker = "." if len(known) < 20 else ""
-            panel.plot(xs, [float(row[column]) for row in known], marker=marker, **styles[device])
+            # Speeds of different work are not joined.
+            for _, group in itertools.groupby(known, lambda row: unit and row["phase"]):
+                points = [(float(row["seconds"]) / scale, float(row[column])) for row in group]
+                marker = "." if len(points) < 20 else ""
+                panel.plot(*zip(*points, strict=True), marker=marker, **styles[device])
         panel.set_ylabel(label, parse_math=False)
         panel.grid(alpha=0.25)
         if "temperature" not in column:
@@ -88,7 +91,14 @@ def _mark_faults(panels: Any, rows: list[Row], scale: float) -> None:
             panel.axvline(at, color="black", linewidth=1, linestyle=":", zorder=4)
         label, within = f"{row['device']}: {row['fault']} ", panels[0].get_xaxis_transform()
         panels[0].text(
-            at, 0.85 - 0.14 * place, label, transform=within, size=8, ha="right", parse_math=False
+            at,
+            0.85 - 0.14 * place,
+            label,
+            transform=within,
+            size=8,
+            ha="right",
+            bbox={"color": "white", "alpha": 0.8, "pad": 1},
+            parse_math=False,
         )
 
 

@@ -25,7 +25,7 @@ class HostCopies:
 
     def link(self, key: str) -> PerGpu[float | Unmeasured]:
         """The lowest `width` or `generation` seen."""
-        return self._watched.map(lambda seen: seen.lowest(f"pcie_{key}", "traffic"))
+        return self._watched.map(lambda seen: seen.lowest(f"pcie_{key}", "host copies"))
 
     def speed(self, way: str) -> PerGpu[Any]:
         speeds: PerGpu[Any] = self._results.map(lambda result: float(result[way]["speed"]))

@@ -124,7 +124,7 @@ def host_copies(
 
     both_ways()  # wakes the link, which is slower while idle
     end = report.wait_for_others() + seconds
-    report.phase("traffic")
+    report.phase("host copies")
     while (now := time.monotonic()) < end:
         while time.monotonic() < min(end, now + _SPEED_INTERVAL_SECONDS):
             both_ways()
@@ -167,6 +167,7 @@ def pair_copies(
     pairs = itertools.permutations(range(len(gpus)), 2)
     routes = {(a, b): Route(ends[a], ends[b], gpus[a]) for a, b in pairs}
     visits = math.ceil(seconds / _LONGEST_VISIT_SECONDS)
+    report.phase("pair copies")
     for _ in range(visits):
         for (a, b), route in routes.items():
             end, least = time.monotonic() + seconds / visits, route.copies + _COPIES_TIMED

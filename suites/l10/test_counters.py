@@ -22,14 +22,14 @@ def check_since_the_start(run: Closing, gate: Gate, values: Any, what: str | Non
 @pytest.mark.gate("xid.events")
 def test_no_xid(run: Closing, gate: Gate) -> None:
     """The driver reported no Xid during the run, in the kernel log or through NVML's events."""
-    gate.note(*run.notes_on_the_log())
-    check_since_the_start(run, gate, run.xids)
+    gate.note(*run.kernel.notes_on_the_log())
+    check_since_the_start(run, gate, run.kernel.xids)
 
 
 @pytest.mark.gate("sxid.events")
 def test_no_sxid(run: Closing, gate: Gate) -> None:
     """No NVSwitch reported an error during the run."""
-    check_since_the_start(run, gate, run.sxids)
+    check_since_the_start(run, gate, run.kernel.sxids)
 
 
 @pytest.mark.gate("slowdown.thermal", "slowdown.brake")
@@ -83,28 +83,28 @@ def test_pcie_replays(run: Closing, gate: Gate) -> None:
 @pytest.mark.gate("pcie.corrected")
 def test_pcie_corrected_errors(run: Closing, gate: Gate) -> None:
     """The rate that AER counted for each PCI device."""
-    check_since_the_start(run, gate, run.pcie_corrected)
+    check_since_the_start(run, gate, run.kernel.pcie_corrected)
 
 
 @pytest.mark.gate("pcie.uncorrected")
 def test_no_uncorrected_pcie_error(run: Closing, gate: Gate) -> None:
     """On any PCI device, by AER's counters and the kernel log."""
-    check_since_the_start(run, gate, run.pcie_uncorrected)
+    check_since_the_start(run, gate, run.kernel.pcie_uncorrected)
 
 
 @pytest.mark.gate("host.machine_checks")
 def test_no_machine_check(run: Closing, gate: Gate) -> None:
     """The host's processors and memory had no uncorrected error."""
-    check_since_the_start(run, gate, run.machine_checks)
+    check_since_the_start(run, gate, run.kernel.machine_checks)
 
 
 @pytest.mark.gate("host.memory_corrected")
 def test_host_corrected_errors(run: Closing, gate: Gate) -> None:
     """The rate that EDAC counted for each DIMM."""
-    check_since_the_start(run, gate, run.memory_corrected)
+    check_since_the_start(run, gate, run.kernel.memory_corrected)
 
 
 @pytest.mark.gate("host.device_faults")
 def test_nics_and_drives_held(run: Closing, gate: Gate) -> None:
     """No NIC or drive vanished, stopped answering or lost data, and nothing else overheated."""
-    check_since_the_start(run, gate, run.device_faults)
+    check_since_the_start(run, gate, run.kernel.device_faults)

@@ -14,6 +14,7 @@ from pytest_burnin.probes.nvml import nvlink
 from pytest_burnin.probes.nvml.reader import Reader
 
 _MEMORY_TEMPERATURE, _INSTANT_POWER, _SHUTDOWN_OFFSET = 82, 186, 193
+_IDLE, _SOFTWARE_THERMAL = 0x1, 0x20
 _LOWEST_BELIEVABLE_SHUTDOWN = 70
 
 
@@ -25,6 +26,8 @@ def readings(gpu: Reader) -> dict[str, Any]:
     found |= gpu.noted("clock", gpu.get("ClockInfo", pynvml.NVML_CLOCK_SM))
     reasons = gpu.get("CurrentClocksEventReasons")
     reasons = gpu.get("CurrentClocksThrottleReasons") if reasons is None else reasons
+    if reasons and reasons & _IDLE:  # software holds nothing back on a GPU that has no work
+        reasons &= ~_SOFTWARE_THERMAL
     found |= gpu.noted("clock_reasons", reasons)
     found |= gpu.noted("pcie_width", gpu.get("CurrPcieLinkWidth"))
     return found | gpu.noted("pcie_generation", gpu.get("CurrPcieLinkGeneration"))
