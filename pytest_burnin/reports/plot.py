@@ -7,6 +7,7 @@ import io
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def draw(by_device: dict[str, list[Row]], picked: Mapping[str, str], title: str)
         for device, device_rows in by_device.items():
             known = [row for row in device_rows if row[column] and unit in ("", row["speed_unit"])]
             # Speeds of different work are not joined.
-            for _, group in itertools.groupby(known, lambda row: unit and row["phase"]):
+            for _, group in itertools.groupby(known, itemgetter("phase" if unit else "device")):
                 points = [(float(row["seconds"]) / scale, float(row[column])) for row in group]
                 marker = "." if len(points) < 20 else ""
                 panel.plot(*zip(*points, strict=True), marker=marker, **styles[device])
