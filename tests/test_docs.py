@@ -4,6 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
+from pytest_burnin.spec.inventory import read_inventory
+
 CHECKOUT = Path(__file__).parent.parent
 
 
@@ -21,6 +23,12 @@ def test_the_example_checks_run(machine):
         "test_scratch_space[free]": "pass",
         "test_sorting[misplaced]": "pass",
     }
+
+
+def test_the_example_inventories_are_accepted(machine):
+    whole, *launchers = blocks("docs/inventory.md", "yaml")
+    for text in (whole, *(f'{launcher}servers: ["gpu[1-5]"]' for launcher in launchers)):
+        assert len(read_inventory(machine.write("cluster.yaml", text)).servers) == 5
 
 
 def test_the_example_profile_is_accepted(machine):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.util
 import platform
 import shutil
+import tempfile
 from importlib import metadata
+from pathlib import Path
 
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
@@ -60,7 +63,16 @@ def survey(supervisor: Supervisor, gpus: list[Message], timeout: float) -> Messa
         **take_snapshot(supervisor, gpus, timeout),
         "kernel_log_problem": kernel_log.problem(),
         "has_dcgm": bool(shutil.which("dcgmi")),
+        "has_nvidia_smi": bool(shutil.which("nvidia-smi")),
+        "torch_has_cuda": _torch_has_cuda(),
+        "free_bytes": shutil.disk_usage(tempfile.gettempdir()).free,
     }
+
+
+def _torch_has_cuda() -> bool:
+    """By its files, since importing it takes seconds."""
+    found = importlib.util.find_spec("torch")
+    return bool(found and found.origin and any(Path(found.origin).parent.glob("lib/*torch_cuda*")))
 
 
 def start_cuda(supervisor: Supervisor, timeout: float) -> Message:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import shlex
 import socket
 import sys
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from pytest_burnin.spec.inventory import LauncherSpec
 
 
 class Launcher(Protocol):
@@ -24,6 +29,43 @@ class LocalLauncher:
 
     def command(self, host: str, argv: Sequence[str]) -> list[str]:
         return list(argv)
+
+
+@dataclass(frozen=True)
+class SshLauncher:
+    """OpenSSH, with the user's own configuration and host-key checks."""
+
+    python: str
+    options: Sequence[str] = ()
+
+    def command(self, host: str, argv: Sequence[str]) -> list[str]:
+        # For each of ssh's options, the first value wins. A login starts in the home folder.
+        never_ask = ["-T", "-o", "BatchMode=yes"]
+        patience = ["-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=15"]
+        remote = shlex.join([argv[0].removeprefix("~/"), *argv[1:]])
+        return ["ssh", *never_ask, *self.options, *patience, "--", host, remote]
+
+
+@dataclass(frozen=True)
+class CommandLauncher:
+    """The user's own words, such as `kubectl exec -i {host} --`. No shell reads them."""
+
+    python: str
+    template: Sequence[str]
+
+    def command(self, host: str, argv: Sequence[str]) -> list[str]:
+        return [*(word.replace("{host}", host) for word in self.template), *argv]
+
+
+def launcher_for(spec: LauncherSpec) -> Launcher:
+    if spec.kind == "local":
+        return CommandLauncher(spec.python, ()) if spec.python else LocalLauncher()
+    python = spec.python or "python3"
+    return (
+        SshLauncher(python, spec.options)
+        if spec.kind == "ssh"
+        else CommandLauncher(python, spec.command)
+    )
 
 
 def module_command(launcher: Launcher, host: str, module: str) -> list[str]:

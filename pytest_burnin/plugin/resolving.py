@@ -32,7 +32,7 @@ class Resolved:
         if code:
             details = printed.getvalue().strip() if "Error" in printed.getvalue() else ""
             problem = complaint.getvalue().strip().removeprefix("ERROR: ")
-            raise SpecError("burnin gates", f"{problem}\n{details}".strip())
+            raise SpecError("the profile was refused", f"{problem}\n{details}".strip())
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

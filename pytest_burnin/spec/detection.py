@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_burnin.spec.draft import Draft, shipped_profiles
-from pytest_burnin.spec.layer import TYPE_NAMES, TypeName
+from pytest_burnin.spec.layer import TYPE_NAMES, Device, TypeName
 
 _CPU_TYPES: list[TypeName] = ["fp64", "fp32", "fp16", "bf16", "int8"]
 _FIRST_CAPABILITY_WITH = {"tf32": (8, 0), "bf16": (8, 0), "int8": (8, 0), "fp8": (8, 9)}
@@ -42,10 +42,10 @@ def detect_profile(found: Mapping[str, Any]) -> Draft:
     return next(iter(systems + parts), None) or Draft("generic-gpu", Path())
 
 
-def complete_device(draft: Draft, found: Mapping[str, Any]) -> None:
-    """Fill in what the profile does not state."""
+def completed_device(device: Device, found: Mapping[str, Any]) -> Device:
+    """With what the profile does not state filled in."""
     detected: dict[str, Any] = {"count": 1, "types": types_of(None)}
-    if draft.device.kind == "gpu":
+    if device.kind == "gpu":
         gpus = found["gpus"]
         capabilities = [gpu["capability"] for gpu in gpus if gpu.get("capability")]
         detected = {
@@ -54,5 +54,5 @@ def complete_device(draft: Draft, found: Mapping[str, Any]) -> None:
             "nvlinks": max((gpu["nvlinks"] for gpu in gpus), default=0),
             "fabric": bool(found["nvswitches"]) or any(gpu["fabric"] for gpu in gpus),
         }
-    unstated = {key: value for key, value in detected.items() if getattr(draft.device, key) is None}
-    draft.device = draft.device.model_copy(update=unstated)
+    unstated = {key: value for key, value in detected.items() if getattr(device, key) is None}
+    return device.model_copy(update=unstated)

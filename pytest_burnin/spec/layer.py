@@ -150,9 +150,11 @@ def validate(model: type[Model], data: Any, where: Callable[[Sequence[str | int]
     key = next((str(step) for step in reversed(place) if isinstance(step, str)), "the file")
     written = first["input"]
     if first["type"] in ("extra_forbidden", "invalid_key"):
-        parent = _MODEL_UNDER[place[0]] if len(place) > 1 else model
+        parent: Any = model
+        if len(place) > 1:
+            parent = _MODEL_UNDER.get(place[0]) or model.model_fields[str(place[0])].annotation
         problem = f"unknown key {place[-1]!r}; {likely_meant(str(place[-1]), parent.model_fields)}"
-        if len(place) == 1 and "." in key:
+        if model is Layer and len(place) == 1 and "." in key:
             problem = f"unknown key {key!r}; if it is a gate, indent it under 'gates:'"
     elif first["type"] == "literal_error":
         allowed = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")

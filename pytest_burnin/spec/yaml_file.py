@@ -18,7 +18,7 @@ _MOST_VALUES = 200_000  # with aliases expanded
 _DEEPEST = 20
 
 
-def _decode(raw: bytes) -> str:
+def decode(raw: bytes) -> str:
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = raw.decode("utf-16", errors="replace")
     else:
@@ -30,8 +30,19 @@ def _decode(raw: bytes) -> str:
     return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Reads 007, 1E5 and no as they were written."""
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in known if tag.endswith((":null", ":merge"))]
+    for first, known in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
 class YamlFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, as_text: bool = False) -> None:
+        self._loader = _TextLoader if as_text else yaml.SafeLoader
         self.path = path
         self.blanks: set[Place] = set()  # keys that are followed by nothing at all
         self._lines: dict[Place, int] = {}
@@ -43,7 +54,7 @@ class YamlFile:
             raise SpecError(str(path), f"cannot be read: {error.strerror}") from None
         if len(raw) > _MOST_BYTES:
             raise SpecError(str(path), f"is larger than {_MOST_BYTES // 2**20} MiB")
-        self.data = self._parse(_decode(raw))
+        self.data = self._parse(decode(raw))
 
     def where(self, place: Sequence[str | int] = ()) -> str:
         """`file:line` of `place`, or of the nearest thing around it."""
@@ -54,7 +65,7 @@ class YamlFile:
 
     def _parse(self, text: str) -> Any:
         try:
-            loader = yaml.SafeLoader(text)
+            loader = self._loader(text)
             root = loader.get_single_node()
             if root is None:
                 return None

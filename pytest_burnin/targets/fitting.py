@@ -7,7 +7,7 @@ import contextlib
 from pytest_burnin.diagnosis.readability import unjudgeable
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.spec.detection import complete_device, detect_profile
+from pytest_burnin.spec.detection import completed_device, detect_profile
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.connection import Connection
@@ -19,7 +19,7 @@ def fit_profile(host: str, launcher: Launcher, named: Draft | None) -> tuple[Dra
     with contextlib.closing(Connection(host, launcher)) as connection:
         found = discover(connection, named.device if named else Device())
         draft = named or detect_profile(found)
-        complete_device(draft, found)
+        draft.device = completed_device(draft.device, found)
         if not named:
             found["survey"] = survey(connection, found)
             has_nvlinks = bool(draft.device.nvlinks) and draft.device.count != 1

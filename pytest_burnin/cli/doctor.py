@@ -1,0 +1,79 @@
+"""`burnin doctor`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_burnin.cli.refusal import refusing_bad_input
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.launch.launcher import launcher_for, local_host
+from pytest_burnin.reports.text import fold_names, printable
+from pytest_burnin.spec.draft import Draft
+from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.spec.inventory import (
+    Delivered,
+    Inventory,
+    LauncherSpec,
+    inventory_of_hosts,
+    read_inventory,
+)
+from pytest_burnin.spec.profile import Profile
+from pytest_burnin.targets.checkup import check_up
+
+
+def doctor(
+    inventory: Annotated[
+        Path | None, typer.Argument(help="YAML, CSV or xlsx. Default: this machine.")
+    ] = None,
+    hosts: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Only these, like gpu[001-004].")
+    ] = None,
+    profile: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="In place of the inventory's.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say, for every server, what would waste a night's run. It loads and changes nothing.
+
+    Exits with 0 if all are ready, 1 if some are not, and 4 for bad input.
+    """
+    with refusing_bad_input():
+        fleet = _fleet(inventory, hosts)
+        named = profile or fleet.profile
+        resolved = _resolve(named) if named else None
+    names = [server.host for server in fleet.servers]
+    problems = check_up(names, launcher_for(fleet.launcher), resolved)
+    troubled = {host for each in problems.values() for host in each}
+    ready = [host for host in names if host not in troubled]
+    widest_first = sorted(problems.items(), key=lambda item: -len(item[1]))
+    if as_json:
+        listed = [{**problem._asdict(), "hosts": each} for problem, each in widest_first]
+        typer.echo(json.dumps({"ready": ready, "problems": listed}, indent=2))
+    else:
+        for problem, each in widest_first:
+            gates = f"{fold_names(problem.gates)} cannot be judged: " if problem.gates else ""
+            typer.echo(printable(f"{fold(each)}: {gates}{problem.message}"))
+        summary = f"Ready: {len(ready):,} of {counted(len(names), 'server')}"
+        typer.secho(summary, fg="yellow" if troubled else "green")
+    raise typer.Exit(1 if troubled else 0)
+
+
+def _fleet(path: Path | None, hosts: str | None) -> Inventory:
+    if path:
+        whole = read_inventory(path)
+        return whole if hosts is None else whole.only(hosts, "--hosts")
+    if hosts is not None:
+        return inventory_of_hosts(hosts, "--hosts")
+    return Inventory([Delivered(local_host(), {})], LauncherSpec(kind="local"))
+
+
+def _resolve(name: str) -> Profile:
+    """With its markers' gates, and with nothing of the device taken from this machine."""
+    from pytest_burnin.plugin.resolving import Resolved
+
+    stated = Draft(name, Path(), "the profile").device
+    return Resolved(name).profile.model_copy(update={"device": stated})

@@ -1,0 +1,112 @@
+"""What would waste a night's run, from one look at each server."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pytest_burnin.diagnosis import readability, settings
+from pytest_burnin.spec.layer import Device
+from pytest_burnin.spec.profile import Profile
+
+_LEAST_FREE_BYTES = 2**30
+_ANY_GPU = "<GPU>"
+
+Facts = Mapping[str, Any]  # the agent's discovery, with its survey under "survey"
+
+
+class Problem(NamedTuple):
+    """It names no host, so that like problems fold into one."""
+
+    signature: str
+    message: str
+    gates: tuple[str, ...] = ()  # those that it keeps from being judged
+
+
+def problems_of(found: Facts, profile: Profile, device: Device) -> list[Problem]:
+    """`device` is the profile's, completed for this server."""
+    problems = [*_of_the_software(found, device), *_unjudgeable(found, profile, device)]
+    if device.kind == "gpu":
+        problems += _of_the_gpus(found, profile, device)
+    return list(dict.fromkeys(problems))
+
+
+def _of_the_software(found: Facts, device: Device) -> Iterator[Problem]:
+    survey = found["survey"]
+    if not found["software"]["torch"]:
+        yield Problem("setup.no_torch", "torch is not installed; install the package with pip")
+    elif device.kind == "gpu" and not survey["torch_has_cuda"]:
+        yield Problem("setup.no_cuda", "torch was built without CUDA; install a CUDA build")
+    if device.kind == "gpu" and not survey["has_nvidia_smi"]:
+        yield Problem("setup.no_tool", "nvidia-smi is not on the PATH; failures would lack it")
+    if survey["free_bytes"] < _LEAST_FREE_BYTES:
+        yield Problem("setup.no_space", "its temporary folder has under 1 GiB free; make room")
+
+
+def _unjudgeable(found: Facts, profile: Profile, device: Device) -> Iterator[Problem]:
+    has_nvlinks = bool(device.nvlinks) and device.count != 1
+    by_reason = defaultdict(list)
+    for name, reason in readability.unjudgeable(found["survey"], has_nvlinks).items():
+        if (gate := profile.gates.get(name)) and gate.has_limit and not gate.waived:
+            by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        yield Problem("gate.unmeasured", reason, tuple(names))
+
+
+def _of_the_gpus(found: Facts, profile: Profile, device: Device) -> Iterator[Problem]:
+    gpus = found["gpus"]
+    if not gpus:
+        why = found.get("driver_error", "it found none")
+        yield Problem("driver.broken", f"the NVIDIA driver lists no GPU ({why}); try nvidia-smi")
+    elif len(gpus) != device.count:
+        expected = f"the driver lists {len(gpus)} GPUs, and the profile is for {device.count}"
+        yield Problem("census.missing_gpus", f"{expected}; look at the kernel log")
+    for gpu in gpus:
+        if gpu["name"] and device.models and not device.fits(gpu):
+            yield Problem("setup.wrong_profile", f"the profile is not for the {gpu['name']}")
+        seen = found["survey"]["gpus"].get(gpu["uuid"], gpu)
+        if fault := seen["fault"]:
+            yield Problem(fault["signature"], f"GPU {gpu['index']}: {fault['message']}")
+            continue
+        state = seen["state"]
+        wrong = {
+            "setting.idle": state["processes"] and "a GPU is in use; stop what nvidia-smi lists",
+            "setting.mig": settings.wrong_mig(_ANY_GPU, state),
+            "setting.ecc": state["ecc_on"] is not None and settings.wrong_ecc(_ANY_GPU, state),
+            "setting.power_limit": settings.changed_power_limit(
+                _ANY_GPU, state, device.power_limit
+            ),
+            "setting.fabric_manager": state["fabric"] and settings.unregistered(state["fabric"]),
+        }
+        for name, message in wrong.items():
+            if message and not profile.gates[name].waived:
+                yield Problem(name, message)
+
+
+def _versions(found: Facts) -> dict[str, set[str]]:
+    software = found["software"]
+    seen = {key: {software[key]} for key in ("driver", "kernel", "torch")}
+    seen |= {key: {gpu[key] for gpu in found["gpus"]} for key in ("vbios", "inforom")}
+    return {
+        key: set(filter(None, each))
+        for key, each in {**seen, "bios": {found["host"]["bios"]}}.items()
+    }
+
+
+def odd_versions(
+    fleet: Mapping[str, Facts], pins: Mapping[Any, list[str]]
+) -> Iterator[tuple[str, Problem]]:
+    """By host: against the pins, or else the commonest among servers with the same GPUs."""
+    alike: dict[object, dict[str, dict[str, set[str]]]] = defaultdict(dict)
+    for host, found in fleet.items():
+        alike[frozenset(filter(None, (g["name"] for g in found["gpus"])))][host] = _versions(found)
+    for group in alike.values():
+        for key in next(iter(group.values())):
+            counts = Counter(version for each in group.values() for version in sorted(each[key]))
+            wanted = pins.get(key) or [version for version, _ in counts.most_common(1)]
+            whose = "the profile pins" if key in pins else "the commonest is"
+            for host, versions in group.items():
+                for version in sorted(versions[key] - set(wanted)):
+                    said = f"its {key} is {version}, and {whose} {' or '.join(wanted)}"
+                    yield host, Problem("setting.firmware", f"{said}; install that")

@@ -1,0 +1,139 @@
+"""The inventory: what was delivered, and how to reach it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from pytest_burnin.spec import host_lists
+from pytest_burnin.spec.draft import shipped_profiles
+from pytest_burnin.spec.errors import SpecError, likely_meant
+from pytest_burnin.spec.layer import Strict, Text, validate
+from pytest_burnin.spec.sheet import HOST_COLUMNS, Row, column_name, read_sheet
+from pytest_burnin.spec.yaml_file import YamlFile
+
+Words = Annotated[
+    list[str],
+    BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
+]
+
+
+class LauncherSpec(Strict):
+    kind: Literal["ssh", "local", "command"] = "ssh"
+    python: Text | None = None
+    options: Words = Field(default_factory=list)  # of ssh
+    command: Words = Field(default_factory=list)  # with {host} in it
+
+
+class _File(Strict):
+    profile: Text | None = None
+    launcher: Annotated[
+        LauncherSpec, BeforeValidator(lambda v: {"kind": v} if isinstance(v, str) else v)
+    ] = LauncherSpec()
+    servers: Any = None
+
+
+@dataclass(frozen=True)
+class Delivered:
+    host: str
+    attributes: dict[str, str]  # such as rack and pallet
+
+
+@dataclass(frozen=True)
+class Inventory:
+    servers: list[Delivered]
+    launcher: LauncherSpec
+    profile: str | None = None  # a shipped name, or an absolute path
+
+    def only(self, host_list: str, where: str) -> Inventory:
+        known = {server.host.lower(): server for server in self.servers}
+        wanted = dict.fromkeys(host.lower() for host in _expand(host_list, where))
+        if strangers := [host for host in wanted if host not in known]:
+            raise SpecError(where, f"the inventory has no {host_lists.fold(strangers)}")
+        return Inventory([known[host] for host in wanted], self.launcher, self.profile)
+
+
+def inventory_of_hosts(host_list: str, where: str) -> Inventory:
+    return Inventory(_servers([Row(where, host_list, {})], where), LauncherSpec())
+
+
+def read_inventory(path: Path) -> Inventory:
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        return Inventory(_servers(read_sheet(path), str(path)), LauncherSpec())
+    file = YamlFile(path, as_text=True)
+    written = validate(_File, file.data, file.where)
+    if isinstance(written.servers, str):
+        rows = read_sheet(path.parent / os.path.expanduser(written.servers))
+    else:
+        rows = _listed(file, written.servers)
+    servers = _servers(rows, file.where(("servers",)))
+    _require_a_way_to_each(written.launcher, len(servers), file.where(("launcher",)))
+    profile = written.profile
+    if profile and profile not in shipped_profiles():
+        profile = os.path.abspath(path.parent / os.path.expanduser(profile))
+    return Inventory(servers, written.launcher, profile)
+
+
+def _listed(file: YamlFile, entries: object) -> Iterator[Row]:
+    example = '- {hosts: "gpu[001-004]", rack: r01}'
+    if not isinstance(entries, list):
+        raise SpecError(file.where(("servers",)), f"'servers' must name a sheet, or list {example}")
+    for index, entry in enumerate(entries):
+        where = file.where(("servers", index))
+        if isinstance(entry, str):
+            entry = {"hosts": entry}
+        if not isinstance(entry, dict):
+            raise SpecError(where, f"write a server like {example}")
+        values = {column_name(str(key)): value for key, value in entry.items() if value is not None}
+        if not (key := next((name for name in HOST_COLUMNS if name in values), None)):
+            fix = likely_meant(
+                next(iter(values), ""), ["host", "hosts"], f"write it like {example}"
+            )
+            raise SpecError(where, f"this server has no host; {fix}")
+        hosts = values.pop(key)
+        if isinstance(hosts, list) and all(isinstance(host, str) for host in hosts):
+            hosts = ",".join(hosts)
+        if nested := [k for k, v in {key: hosts, **values}.items() if not isinstance(v, str)]:
+            raise SpecError(where, f"{nested[0]} must be one value; put a host list in quotes")
+        yield Row(where, hosts, values)
+
+
+def _expand(host_list: str, where: str) -> list[str]:
+    try:
+        return host_lists.expand(host_list)
+    except ValueError as error:
+        raise SpecError(where, str(error)) from None
+
+
+def _servers(rows: Iterable[Row], where: str) -> list[Delivered]:
+    servers: list[Delivered] = []
+    first_given: dict[str, str] = {}
+    for row in rows:
+        for host in _expand(row.hosts, row.where):
+            if earlier := first_given.get(host.lower()):
+                raise SpecError(row.where, f"{host} is listed twice; it is first at {earlier}")
+            first_given[host.lower()] = row.where
+            servers.append(Delivered(host, row.attributes))
+        if len(servers) > host_lists.MOST_SERVERS:
+            raise SpecError(row.where, f"the limit is {host_lists.MOST_SERVERS:,} servers")
+    if not servers:
+        raise SpecError(where, "it lists no server")
+    return servers
+
+
+def _require_a_way_to_each(launcher: LauncherSpec, count: int, where: str) -> None:
+    """One machine must not answer for many."""
+    for key, kind in (("options", "ssh"), ("command", "command")):
+        if getattr(launcher, key) and launcher.kind != kind:
+            raise SpecError(where, f"'{key}' is for a launcher of kind {kind}, not {launcher.kind}")
+    if launcher.kind == "local" and count > 1:
+        raise SpecError(where, f"the local launcher reaches one server, not {count}; use ssh")
+    names_the_host = any("{host}" in word for word in launcher.command)
+    if launcher.kind == "command" and not names_the_host and (count > 1 or not launcher.command):
+        raise SpecError(where, "give a 'command' with {host} in it, as: docker exec -i {host}")

@@ -1,0 +1,156 @@
+"""A delivery sheet, as CSV or xlsx, read as text with the place of each row."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.yaml_file import decode
+
+# The most telling first: a "server" or "name" column may hold something else.
+HOST_COLUMNS = (
+    *("hostname", "hostnames", "host_name", "host", "hosts", "fqdn"),
+    *("node_name", "nodename", "server_name", "servername", "node", "nodes", "server", "name"),
+)
+_USUAL_NAMES = {
+    **dict.fromkeys(("rack_id", "rack_name", "rack_no", "rack_number"), "rack"),
+    **dict.fromkeys(("pallet_id", "pallet_no", "pallet_number"), "pallet"),
+    **dict.fromkeys(("serial_number", "serial_no", "s_n", "sn"), "serial"),
+    "power_feed": "feed",
+}
+_MOST_BYTES = 32 * 2**20
+_MOST_UNPACKED_BYTES = 256 * 2**20
+_MOST_CELLS = 5_000_000
+_MOST_TITLE_ROWS = 50
+
+_Line = tuple[str, list[str]]  # where it is, and its cells
+
+
+class Row(NamedTuple):
+    where: str
+    hosts: str
+    attributes: dict[str, str]
+
+
+def column_name(written: str) -> str:
+    name = re.sub(r"[\W_]+", "_", written.lower()).strip("_")
+    return _USUAL_NAMES.get(name, name)
+
+
+def read_sheet(path: Path) -> Iterator[Row]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise SpecError(str(path), f"cannot be read: {error.strerror}") from None
+    if len(raw) > _MOST_BYTES:
+        raise SpecError(str(path), f"is larger than {_MOST_BYTES // 2**20} MiB")
+    if raw.startswith(b"\xd0\xcf\x11\xe0"):
+        raise SpecError(str(path), "is an old or encrypted Excel file; save it as .xlsx or CSV")
+    tables = _worksheets(path, raw) if raw.startswith(b"PK\x03\x04") else [_csv(path, raw)]
+    # Every worksheet is read: a server that is left out is never tested.
+    headed = [table[at:] for table in tables if (at := _header_of(table)) is not None]
+    if not headed:
+        raise SpecError(str(path), "has no host column; head it host, hostname, node or server")
+    for table in headed:
+        yield from _rows(table)
+
+
+def _header_of(lines: Sequence[_Line]) -> int | None:
+    """A title may use a host column's name too, but it has fewer cells."""
+    widths = {
+        at: sum(map(bool, cells))
+        for at, (_, cells) in enumerate(lines[:_MOST_TITLE_ROWS])
+        if set(map(column_name, cells)) & set(HOST_COLUMNS)
+    }
+    return next((at for at, width in widths.items() if width > 1), next(iter(widths), None))
+
+
+def _rows(lines: Sequence[_Line]) -> Iterator[Row]:
+    (header_at, header), *body = lines
+    columns = [column_name(cell) for cell in header]
+    if twice := [name for name in columns if name and columns.count(name) > 1]:
+        raise SpecError(header_at, f"two columns are called {twice[0]!r}; rename one")
+    host_column = next(name for name in HOST_COLUMNS if name in columns)
+    for where, cells in body:
+        is_a_remark = cells[0].startswith("#") and not any(cells[1:])
+        if cells == header or is_a_remark:
+            continue
+        if any(cells[len(columns) :]):
+            raise SpecError(where, "it has more cells than the header; quote a cell with a comma")
+        values = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
+        if host_column not in values:
+            raise SpecError(where, f"its {host_column} cell is empty; fill it, or remove the row")
+        yield Row(where, values.pop(host_column), values)
+
+
+def _csv(path: Path, raw: bytes) -> list[_Line]:
+    text = decode(raw)
+
+    def split(separator: str, strict: bool = False) -> Iterator[_Line]:
+        lines = io.StringIO(text, newline="")
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+        starts = 1
+        try:
+            for cells in reader:
+                if any(cells := [cell.strip() for cell in cells]):
+                    yield f"{path}:{starts}", cells
+                starts = reader.line_num + 1
+        except csv.Error as error:
+            raise SpecError(f"{path}:{starts}", f"not valid CSV: {error}") from None
+
+    def header_width(separator: str) -> int:
+        top = [line for _, line in zip(range(_MOST_TITLE_ROWS), split(separator), strict=False)]
+        return 0 if (at := _header_of(top)) is None else len(top[at][1])
+
+    # Strictly, or a quotation mark that is never closed would swallow the rows after it.
+    return list(split(max(",;\t|", key=header_width), strict=True))
+
+
+def _worksheets(path: Path, raw: bytes) -> list[list[_Line]]:
+    import openpyxl  # slow to import, and seldom needed
+
+    try:
+        unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist())
+        if unpacked > _MOST_UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to more than {_MOST_UNPACKED_BYTES // 2**20} MiB")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about styles and extensions
+            book = openpyxl.load_workbook(io.BytesIO(raw), data_only=True)
+    except Exception as error:  # a damaged file raises almost anything
+        raise SpecError(str(path), f"cannot be read as .xlsx: {error}") from None
+    return [_lines_of(path, sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"]
+
+
+def _lines_of(path: Path, sheet: Any) -> list[_Line]:
+    if sheet.max_row * sheet.max_column > _MOST_CELLS:
+        raise SpecError(f"{path}, {sheet.title}", f"has over {_MOST_CELLS:,} cells; save it as CSV")
+    rows = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows()]
+    filled = [any(cells) for cells in rows]
+    for merged in sheet.merged_cells.ranges:  # as one rack beside several servers
+        for cells in rows[merged.min_row : merged.max_row]:
+            cells[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
+    return [
+        (f"{path}, {sheet.title}, row {at + 1}", cells)
+        for at, cells in enumerate(rows)
+        if filled[at]
+    ]
+
+
+def _cell_text(cell: Any) -> str:
+    """As the spreadsheet shows it, so that 7 in the format 000 is 007."""
+    value = cell.value
+    if isinstance(value, datetime):
+        return value.isoformat().removesuffix("T00:00:00")
+    if type(value) in (int, float) and value % 1 == 0:
+        width = len(cell.number_format) if set(cell.number_format) == {"0"} else 0
+        return str(int(value)).zfill(width)
+    return "" if value is None else str(value).strip()

@@ -1,0 +1,101 @@
+"""`burnin doctor`, through a real sshd and on stand-in GPU servers."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hardware import Hardware
+from machine import LAB
+
+BURNIN = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
+
+
+@pytest.fixture
+def hosts(need, tmp_path):
+    """The name of the head's network namespace, and its ssh configuration."""
+    for program in ("ip", "ssh", "/usr/sbin/sshd"):
+        need(program)
+    lab = [f"burnin{os.getpid()}", tmp_path / "hosts"]
+    try:
+        up = subprocess.run([LAB / "hosts.sh", "up", *lab], capture_output=True, text=True)
+        if up.returncode:
+            why = f"the lab of hosts needs root: {up.stderr.strip()}"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+        yield f"{lab[0]}-head", lab[1] / "ssh_config"
+    finally:
+        subprocess.run([LAB / "hosts.sh", "down", *lab], capture_output=True)
+
+
+def test_over_real_ssh_like_problems_fold_into_one_line(machine, hosts):
+    head, config = hosts
+
+    def doctor(python=sys.executable, options=""):
+        launcher = {"python": python, "options": f"-F {config} {options}"}
+        inventory = {"profile": "site.yaml", "launcher": launcher, "servers": ["n[1-3]"]}
+        machine.write("c.yaml", yaml.safe_dump(inventory))
+        command = ["ip", "netns", "exec", head, *BURNIN, "doctor", "c.yaml"]
+        return machine.finish(machine.spawn(command))
+
+    machine.profile(gates={"host.machine_checks": {"waived": "a lab"}})
+    healthy = doctor()
+    assert (healthy.code, healthy.text) == (0, "Ready: 3 of 3 servers\n")
+    assert doctor(python="/no/python").text.startswith("n[1-3]: /no/python lacks pytest-burnin;")
+    strangers = doctor(options="-o UserKnownHostsFile=/dev/null")
+    assert strangers.text.startswith("n[1-3]: Host key verification failed")
+
+    for host in ("n2", "n3"):
+        subprocess.run(["ip", "-n", head, "link", "set", f"to-{host}", "down"], check=True)
+    cut = doctor(options="-o ConnectTimeout=2")
+    assert cut.code == 1
+    assert cut.text.startswith("n[2-3]: ssh: connect to host <host> port 22: ")
+    assert cut.text.endswith("Ready: 1 of 3 servers\n")
+    assert subprocess.check_output(["ip", "netns", "pids", head]) == b""
+
+
+def test_each_gpu_servers_problems_are_named_with_their_fix(machine, nvml, tmp_path):
+    machine.fit_gpus(nvml, 2)
+    faults = {
+        "g1": {},
+        "g2": {"busy.1": 1, "error_SramEccErrorStatus": 4},
+        "g3": {"vbios.0": 61, "ecc": 0, "error_SramEccErrorStatus": 4},
+        "g4": {"init_error": 9},
+        "g5": {"lost.1": 1},
+    }
+    for host, settings in faults.items():
+        (tmp_path / host).mkdir()
+        Hardware(tmp_path / host).set(settings, count=2)
+    command = ["env", f"LAB_NVML={tmp_path}/{{host}}/nvml"]
+    launcher = {"kind": "command", "command": command, "python": sys.executable}
+    machine.write("c.yaml", yaml.safe_dump({"launcher": launcher, "servers": ["g[1-5]"]}))
+    run = machine.finish(
+        machine.spawn([*BURNIN, "doctor", "c.yaml", "--profile=h100-sxm", "--json"])
+    )
+    found = {p["signature"]: p for p in json.loads(run.text)["problems"]}
+    found.pop("setup.no_cuda", None)  # which depends on the torch that is installed here
+    assert {signature: problem["hosts"] for signature, problem in found.items()} == {
+        "gate.unmeasured": ["g2", "g3"],
+        "setting.idle": ["g2"],
+        "setting.ecc": ["g3"],
+        "setting.firmware": ["g3"],
+        "driver.broken": ["g4"],
+        "gpu.lost": ["g5"],
+    }
+    assert found["gate.unmeasured"]["gates"] == ["ecc.sram"]
+    assert (
+        "is 96.00.61.00.01, and the commonest is 96.00.74" in found["setting.firmware"]["message"]
+    )
+    assert not machine.processes()
+
+
+def test_a_torch_without_cuda_and_another_version_are_found(machine, nvml):
+    machine.fit_gpus(nvml, 1)
+    machine.write("other/torch/__init__.py", "")
+    machine.env["PYTHONPATH"] += f":{machine.path / 'other'}"
+    assert "built without CUDA" in machine.finish(machine.spawn([*BURNIN, "doctor"])).text
+    machine.write(
+        "other/pytest_burnin-0.0.1.dist-info/METADATA", "Name: pytest-burnin\nVersion: 0.0.1"
+    )
+    assert "it has pytest-burnin 0.0.1" in machine.finish(machine.spawn([*BURNIN, "doctor"])).text
