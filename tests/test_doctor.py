@@ -1,24 +1,28 @@
-"""`burnin doctor`, through a real sshd and on stand-in GPU servers."""
+"""`burnin doctor`, through a real sshd and a real Slurm, and on stand-in GPU servers."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import yaml
 from hardware import Hardware
-from machine import LAB
+from machine import LAB, wait_until
 
 BURNIN = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
 
 
 @pytest.fixture
-def hosts(need, tmp_path):
+def hosts(need):
     """The name of the head's network namespace, and its ssh configuration."""
     for program in ("ip", "ssh", "/usr/sbin/sshd"):
         need(program)
-    lab = [f"burnin{os.getpid()}", tmp_path / "hosts"]
+    folder = Path(tempfile.mkdtemp(prefix="burnin-lab-", dir="/tmp"))  # short, for Slurm's sockets
+    lab = [f"burnin{os.getpid()}", folder]
     try:
         up = subprocess.run([LAB / "hosts.sh", "up", *lab], capture_output=True, text=True)
         if up.returncode:
@@ -27,6 +31,7 @@ def hosts(need, tmp_path):
         yield f"{lab[0]}-head", lab[1] / "ssh_config"
     finally:
         subprocess.run([LAB / "hosts.sh", "down", *lab], capture_output=True)
+        shutil.rmtree(folder)
 
 
 def test_over_real_ssh_like_problems_fold_into_one_line(machine, hosts):
@@ -53,6 +58,38 @@ def test_over_real_ssh_like_problems_fold_into_one_line(machine, hosts):
     assert cut.text.startswith("n[2-3]: ssh: connect to host <host> port 22: ")
     assert cut.text.endswith("Ready: 1 of 3 servers\n")
     assert subprocess.check_output(["ip", "netns", "pids", head]) == b""
+
+
+def test_through_real_slurm_inside_an_allocation_and_outside(machine, hosts, need):
+    head, folder = hosts[0], hosts[1].parent
+    for program in ("srun", "/usr/sbin/slurmctld", "/usr/sbin/slurmd", "/usr/sbin/munged"):
+        need(program)
+    with (folder / "start.log").open("w") as log:
+        start = [LAB / "hosts.sh", "slurm", head.removesuffix("-head"), folder]
+        subprocess.run(start, check=True, stdout=log, stderr=log)
+    machine.env["SLURM_CONF"] = str(folder / "slurm.conf")
+
+    def on_head(*command):
+        return machine.finish(machine.spawn(["ip", "netns", "exec", head, *command])).text
+
+    wait_until(lambda: on_head("sinfo", "-hN", "-pgpu", "-o%T").split() == ["idle"] * 3)
+    machine.profile(gates={"host.machine_checks": {"waived": "a lab"}})
+    launcher = {"kind": "slurm", "partition": "gpu", "python": sys.executable}
+    inventory = {"profile": "site.yaml", "launcher": launcher, "servers": ["n[1-4]"]}
+    machine.write("c.yaml", yaml.safe_dump(inventory))
+    doctor = [*BURNIN, "doctor", "c.yaml"]
+
+    on_head("scontrol", "update", "nodename=n2", "state=drain", "reason=xid 79")
+    lines = on_head(*doctor).splitlines()
+    assert lines[0].startswith("n2: Slurm has it as drained (xid 79), and would queue for ever")
+    assert lines[1:] == ["n4: Slurm has no such node in partition gpu", "Ready: 2 of 4 servers"]
+    jobs = on_head("scontrol", "--oneliner", "show", "job").splitlines()
+    assert len(jobs) == 2
+    for words in ("JobState=COMPLETED", "OverSubscribe=NO", "NumCPUs=4", "gpu:2"):
+        assert all(words in job for job in jobs), words
+
+    inside = on_head("salloc", "--quiet", "-pgpu", "-wn1,n3", "-N2", "--exclusive", *doctor)
+    assert inside == "n[2,4]: it is not in this Slurm allocation\nReady: 2 of 4 servers\n"
 
 
 def test_each_gpu_servers_problems_are_named_with_their_fix(machine, nvml, tmp_path):

@@ -45,8 +45,9 @@ def doctor(
         fleet = _fleet(inventory, hosts)
         named = profile or fleet.profile
         resolved = _resolve(named) if named else None
+        launcher = launcher_for(fleet.launcher)
     names = [server.host for server in fleet.servers]
-    problems = check_up(names, launcher_for(fleet.launcher), resolved)
+    problems = check_up(names, launcher, resolved)
     troubled = {host for each in problems.values() for host in each}
     ready = [host for host in names if host not in troubled]
     widest_first = sorted(problems.items(), key=lambda item: -len(item[1]))

@@ -21,8 +21,16 @@ class Launcher(Protocol):
     def command(self, host: str, argv: Sequence[str]) -> list[str]:
         """A command whose standard input and output are those of `argv` on `host`."""
 
+    def obstacle(self, host: str) -> str | None:
+        """Why `host` cannot be reached, where that is known without trying."""
 
-class LocalLauncher:
+
+class _NoForesight:
+    def obstacle(self, host: str) -> str | None:
+        return None
+
+
+class LocalLauncher(_NoForesight):
     @property
     def python(self) -> str:
         return sys.executable
@@ -32,7 +40,7 @@ class LocalLauncher:
 
 
 @dataclass(frozen=True)
-class SshLauncher:
+class SshLauncher(_NoForesight):
     """OpenSSH, with the user's own configuration and host-key checks."""
 
     python: str
@@ -47,7 +55,7 @@ class SshLauncher:
 
 
 @dataclass(frozen=True)
-class CommandLauncher:
+class CommandLauncher(_NoForesight):
     """The user's own words, such as `kubectl exec -i {host} --`. No shell reads them."""
 
     python: str
@@ -61,6 +69,13 @@ def launcher_for(spec: LauncherSpec) -> Launcher:
     if spec.kind == "local":
         return CommandLauncher(spec.python, ()) if spec.python else LocalLauncher()
     python = spec.python or "python3"
+    if spec.kind == "slurm":
+        from pytest_burnin.launch.slurm import SlurmLauncher
+
+        placement = spec.model_dump(
+            include={"partition", "account", "reservation"}, exclude_none=True
+        )
+        return SlurmLauncher(python, placement, spec.options)
     return (
         SshLauncher(python, spec.options)
         if spec.kind == "ssh"

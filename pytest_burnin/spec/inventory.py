@@ -23,12 +23,21 @@ Words = Annotated[
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
 ]
 
+_KINDS_THAT_TAKE = {
+    "options": ("ssh", "slurm"),
+    "command": ("command",),
+    **dict.fromkeys(("partition", "account", "reservation"), ("slurm",)),
+}
+
 
 class LauncherSpec(Strict):
-    kind: Literal["ssh", "local", "command"] = "ssh"
+    kind: Literal["ssh", "slurm", "local", "command"] = "ssh"
     python: Text | None = None
-    options: Words = Field(default_factory=list)  # of ssh
+    options: Words = Field(default_factory=list)  # of ssh or srun
     command: Words = Field(default_factory=list)  # with {host} in it
+    partition: Text | None = None
+    account: Text | None = None
+    reservation: Text | None = None
 
 
 class _File(Strict):
@@ -129,9 +138,12 @@ def _servers(rows: Iterable[Row], where: str) -> list[Delivered]:
 
 def _require_a_way_to_each(launcher: LauncherSpec, count: int, where: str) -> None:
     """One machine must not answer for many."""
-    for key, kind in (("options", "ssh"), ("command", "command")):
-        if getattr(launcher, key) and launcher.kind != kind:
-            raise SpecError(where, f"'{key}' is for a launcher of kind {kind}, not {launcher.kind}")
+    for key, kinds in _KINDS_THAT_TAKE.items():
+        if getattr(launcher, key) and launcher.kind not in kinds:
+            right = " or ".join(kinds)
+            raise SpecError(
+                where, f"'{key}' is for a launcher of kind {right}, not {launcher.kind}"
+            )
     if launcher.kind == "local" and count > 1:
         raise SpecError(where, f"the local launcher reaches one server, not {count}; use ssh")
     names_the_host = any("{host}" in word for word in launcher.command)

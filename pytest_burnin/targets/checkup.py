@@ -64,6 +64,8 @@ def check_up(
 
 
 def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem:
+    if obstacle := launcher.obstacle(host):
+        return Problem("server.unreachable", obstacle)
     with contextlib.closing(Connection(host, launcher)) as connection:
         try:
             found = discover(connection, device)
