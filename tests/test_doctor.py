@@ -11,9 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from hardware import Hardware
-from machine import LAB, wait_until
-
-BURNIN = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
+from machine import BURNIN, LAB, wait_until
 
 
 @pytest.fixture

@@ -97,6 +97,16 @@ def test_a_killed_head_leaves_no_load_and_its_journal_keeps_the_fault(machine):
     run = read_journal(head.folder)
     assert run.verdict(HOST) == "fail"
     assert [result.outcome for result in run.results(HOST)] == ["pass", "fail", "error", "error"]
+    for _ in range(2):  # the second time must double nothing
+        machine.env["PATH"] = ""
+        rebuilt = machine.burnin("report", head.folder)
+    rebuilt.folder = head.folder
+    assert (rebuilt.code, rebuilt.verdict, rebuilt.summary["stopped"]) == (
+        1,
+        "fail",
+        "the run did not end",
+    )
+    assert len(list(head.folder.glob("allure-results/*-result.json"))) == len(rebuilt.junit()) == 4
 
 
 @pytest.mark.parametrize(

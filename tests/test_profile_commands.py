@@ -1,7 +1,6 @@
 """`burnin init` and `burnin gates`."""
 
 import json
-import sys
 
 import pytest
 import yaml
@@ -12,8 +11,7 @@ CENSUS = "suites/l10/test_census.py"
 
 @pytest.fixture
 def burnin(machine):
-    command = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
-    return lambda *arguments: machine.finish(machine.spawn([*command, *map(str, arguments)]))
+    return machine.burnin
 
 
 def test_a_profile_from_a_good_server_holds_there_and_catches_what_differs(machine, nvml, burnin):

@@ -15,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from pytest_burnin.cli.refusal import read_run
 from pytest_burnin.diagnosis.heat import rows_of
 from pytest_burnin.diagnosis.wording import number
 from pytest_burnin.launch.messages import Message
@@ -97,12 +98,7 @@ def _read_census(run: Run, folder: Path) -> tuple[Profile, Message]:
 
 
 def from_run(folder: Path, beside: Path) -> Starter:
-    try:
-        run = read_journal(folder)
-    except OSError:
-        raise SpecError(str(folder), f"it is no run's folder: it has no {FILE_NAME}") from None
-    except (ValueError, KeyError) as error:
-        raise SpecError(str(folder), f"its journal is damaged: {error}") from None
+    run = read_run(folder)
     target = run.targets[0]
     if (verdict := run.verdict(target)) in ("fail", "error"):
         cause = run.causes(target)[0].finding.signature

@@ -11,9 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_burnin.reports.allure import AllureReport
-from pytest_burnin.reports.junit import write_junit
-from pytest_burnin.reports.summary import write_summary
+from pytest_burnin.reports.files import write_reports
 from pytest_burnin.results.journal import read_journal
 from pytest_burnin.results.run import Run
 
@@ -74,9 +72,7 @@ class Outputs:
 
     def write(self, folder: Path) -> Run:
         run = read_journal(folder)
-        write_summary(run, folder / "summary.json")
-        write_junit(run, folder, folder / "junit.xml")
-        AllureReport(run, folder, folder / "allure-results").write()
+        write_reports(run, folder)
         if self._junit and self._junit != folder / "junit.xml":
             shutil.copyfile(folder / "junit.xml", self._junit)
         if self._allure and self._allure != folder / "allure-results":

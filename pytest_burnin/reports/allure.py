@@ -7,6 +7,7 @@ import html
 import json
 import re
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from allure_commons import model2
@@ -15,7 +16,7 @@ from allure_commons.logger import AllureFileLogger
 from pytest_burnin.diagnosis.wording import number
 from pytest_burnin.reports import text
 from pytest_burnin.results.records import Attachment, Measurement, Outcome, Result, Step
-from pytest_burnin.results.run import Run
+from pytest_burnin.results.run import StoredRun
 
 _STATUS: dict[Outcome, str] = {
     "pass": "passed",
@@ -32,24 +33,32 @@ _NEXT_STEP = {
 _HELD = {True: "Held", False: "MISSED", None: "Not judged"}
 
 
-class AllureReport:
-    def __init__(self, run: Run, folder: Path, destination: Path) -> None:
-        self._run = run
-        self._folder = folder
-        self._destination = destination
-        self._logger = AllureFileLogger(destination)
+def write_allure(runs: Sequence[StoredRun], destination: Path) -> None:
+    logger = AllureFileLogger(destination)
+    for stored in runs:
+        _RunWriter(stored, logger).write()
+    results = [r for run, _, _ in runs for target in run.targets for r in run.results(target)]
+    (destination / "categories.json").write_text(json.dumps(_categories(results), indent=2))
+    lines = [line for stored in runs for line in _environment(stored)]
+    (destination / "environment.properties").write_text("".join(lines))
+
+
+class _RunWriter:
+    def __init__(self, stored: StoredRun, logger: AllureFileLogger) -> None:
+        self._run, self._folder, label = stored
+        # Allure would fold a rerun over an earlier failure of the same name.
+        self._suffix = f" ({label})" if label else ""
+        self._logger = logger
         self._sources: dict[str, str] = {}
 
     def write(self) -> None:
-        results = [result for target in self._run.targets for result in self._run.results(target)]
-        for result in results:
-            self._logger.report_result(self._test_result(result))
-        self._write_categories(results)
-        self._write_environment()
+        for target in self._run.targets:
+            for result in self._run.results(target):
+                self._logger.report_result(self._test_result(result))
 
     def _test_result(self, result: Result) -> model2.TestResult:
         plan, test = self._run.plan, result.test
-        test_id = text.printable(test.id)
+        test_id = text.printable(test.id) + self._suffix
         history = hashlib.sha256(test_id.encode()).hexdigest()
         labels = {
             "parentSuite": plan.level.upper(),
@@ -122,39 +131,40 @@ class AllureReport:
             self._logger.report_attached_file(self._folder / path, self._sources[path])
         return self._sources[path]
 
-    def _write_categories(self, results: list[Result]) -> None:
-        seen = {(r.outcome, signature) for r in results for signature in text.signatures(r)}
-        categories = [
-            {
-                "name": f"{outcome}: {signature}",
-                "matchedStatuses": [_STATUS[outcome]],
-                "traceRegex": rf"[\s\S]*\nsignature: {re.escape(signature)}\n[\s\S]*",
-            }
-            for outcome, signature in sorted(seen)
-        ]
-        (self._destination / "categories.json").write_text(json.dumps(categories, indent=2))
 
-    def _write_environment(self) -> None:
-        plan = self._run.plan
-        facts = {f"verdict.{target}": self._run.verdict(target) for target in self._run.targets}
-        facts_of_run = {
-            "stopped": self._run.stopped,  # the overview shows only the first five
-            "note": " ".join(text.caveats(plan)),
-            "length": plan.length,
-            "profile": f"{plan.profile} ({plan.profile_hash[:12]})",
-            "seed": str(plan.seed),
+def _categories(results: list[Result]) -> list[dict[str, object]]:
+    seen = {(r.outcome, signature) for r in results for signature in text.signatures(r)}
+    return [
+        {
+            "name": f"{outcome}: {signature}",
+            "matchedStatuses": [_STATUS[outcome]],
+            "traceRegex": rf"[\s\S]*\nsignature: {re.escape(signature)}\n[\s\S]*",
         }
-        unchecked = {
-            f"not_checked.{target}": "; ".join(text.gap_lines(self._run.gaps(target)))
-            for target in self._run.targets
-        }
-        # A JSON string's escapes are also those of a Java properties file.
-        lines = [
-            f"{key}={json.dumps(value)[1:-1]}\n"
-            for key, value in {**facts, **facts_of_run, **unchecked}.items()
-            if value
-        ]
-        (self._destination / "environment.properties").write_text("".join(lines))
+        for outcome, signature in sorted(seen)
+    ]
+
+
+def _environment(stored: StoredRun) -> list[str]:
+    run, plan = stored.run, stored.run.plan
+    prefix = f"{stored.label.replace(' ', '_')}." if stored.label else ""
+    facts = {f"verdict.{target}": run.verdict(target) for target in run.targets}
+    facts_of_run = {
+        "stopped": run.stopped,  # the overview shows only the first five
+        "note": " ".join(text.caveats(plan)),
+        "length": plan.length,
+        "profile": f"{plan.profile} ({plan.profile_hash[:12]})",
+        "seed": str(plan.seed),
+    }
+    unchecked = {
+        f"not_checked.{target}": "; ".join(text.gap_lines(run.gaps(target)))
+        for target in run.targets
+    }
+    # A JSON string's escapes are also those of a Java properties file.
+    return [
+        f"{prefix}{key}={json.dumps(value)[1:-1]}\n"
+        for key, value in {**facts, **facts_of_run, **unchecked}.items()
+        if value
+    ]
 
 
 def _measured(measurement: Measurement) -> str:

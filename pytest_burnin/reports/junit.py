@@ -11,20 +11,22 @@ from pytest_burnin.diagnosis.wording import number
 from pytest_burnin.reports import text
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.records import Result
-from pytest_burnin.results.run import Run
+from pytest_burnin.results.run import Run, StoredRun
 
 
-def write_junit(run: Run, folder: Path, path: Path) -> None:
+def write_junit(runs: Iterable[StoredRun], path: Path) -> None:
     xml = junitparser.JUnitXml("burn-in")
-    for target in run.targets:
-        xml.add_testsuite(_suite(run, target, folder))
+    for run, folder, label in runs:
+        for target in run.targets:
+            # Not add_testsuite(), which compares with every suite so far.
+            xml.append(_suite(run, target, folder, f" ({label})" if label else ""))
     xml.update_statistics()
     xml.write(str(path), pretty=True)
 
 
-def _suite(run: Run, target: str, folder: Path) -> junitparser.TestSuite:
+def _suite(run: Run, target: str, folder: Path, suffix: str) -> junitparser.TestSuite:
     plan = run.plan
-    suite = junitparser.TestSuite(f"{plan.level}.{target}")
+    suite = junitparser.TestSuite(f"{plan.level}.{target}{suffix}")
     suite.hostname, suite.timestamp = target, timestamp(plan.started)
     facts = [
         ("verdict", run.verdict(target)),
@@ -37,7 +39,7 @@ def _suite(run: Run, target: str, folder: Path) -> junitparser.TestSuite:
         *(("not_checked", line) for line in text.gap_lines(run.gaps(target))),
     ]
     suite.append(_properties(facts))
-    suite.add_testcases([_case(result, folder) for result in run.results(target)])
+    suite.add_testcases([_case(result, folder, suffix) for result in run.results(target)])
     return suite
 
 
@@ -48,10 +50,10 @@ def _properties(pairs: Iterable[tuple[str, str]]) -> junitparser.Properties:
     return properties
 
 
-def _case(result: Result, folder: Path) -> junitparser.TestCase:
+def _case(result: Result, folder: Path, suffix: str) -> junitparser.TestCase:
     module, _, name = text.printable(result.test.id).partition("::")
     class_name = module.removesuffix(".py").strip("/").replace("/", ".")
-    case = junitparser.TestCase(name, class_name, round(result.stop - result.start, 3))
+    case = junitparser.TestCase(name + suffix, class_name, round(result.stop - result.start, 3))
 
     pairs = [("gate", result.test.gate)] if result.test.gate else []
     for measurement in result.measurements:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from pytest_burnin.reports.text import caveats
@@ -14,9 +12,9 @@ from pytest_burnin.results.run import Run
 FORMAT = 1
 
 
-def write_summary(run: Run, path: Path) -> None:
+def summarise(run: Run) -> dict[str, Any]:
     plan = run.plan
-    summary = {
+    return {
         "format": FORMAT,
         "level": plan.level,
         "length": plan.length,
@@ -29,7 +27,6 @@ def write_summary(run: Run, path: Path) -> None:
         "notes": caveats(plan),
         "targets": {target: _describe_target(run, target) for target in run.targets},
     }
-    path.write_text(json.dumps(summary, indent=2) + "\n")
 
 
 def _describe_target(run: Run, target: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pytest_burnin.results.faults import Finding
@@ -162,3 +163,9 @@ class Run:
         if "pass" not in outcomes or any(gap.kind == "left_out" for gap in self.gaps(target)):
             return "incomplete"
         return "pass"
+
+
+class StoredRun(NamedTuple):
+    run: Run
+    folder: Path
+    label: str = ""  # tells it from the others in a merged report

@@ -17,6 +17,7 @@ from pytest_burnin.launch.launcher import local_host
 
 HOST = local_host()
 LAB = Path(__file__).parent
+BURNIN = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
 BRIEF = {
     "compute_per_type": "0.3s",
     "speed_window": "0.05s",
@@ -189,6 +190,9 @@ class Machine:
 
     def run(self, *arguments):
         return self.finish(self.start(*arguments))
+
+    def burnin(self, *arguments):
+        return self.finish(self.spawn([*BURNIN, *map(str, arguments)]))
 
     def plain_pytest(self, *arguments):
         return self.finish(self.spawn([sys.executable, "-m", "pytest", *arguments]))

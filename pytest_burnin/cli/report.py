@@ -1,0 +1,93 @@
+"""`burnin report`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_burnin.cli.refusal import read_run, refusing_bad_input
+from pytest_burnin.reports.files import merged_verdicts, write_merged_reports, write_reports
+from pytest_burnin.reports.terminal import closing_lines
+from pytest_burnin.reports.text import printable
+from pytest_burnin.results.run import StoredRun
+from pytest_burnin.spec.errors import SpecError
+
+_DEFAULT_OUT = Path("burnin-report")
+
+
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The runs' folders.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="A new folder for a merged report. Default: burnin-report"
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print summary.json.")] = False,
+) -> None:
+    """Make one run's reports again from its journal, or merge those of several runs.
+
+    Exits with 0 if no server failed or errored, 1 if one did, and 4 for bad input.
+    """
+    with refusing_bad_input():
+        distinct = {folder.resolve(): folder for folder in folders}.values()
+        found = sorted(((read_run(f), f) for f in distinct), key=lambda pair: pair[0].plan.started)
+        merging = len(found) > 1 or out is not None
+        runs = [
+            StoredRun(run, folder, f"run {n}" * merging) for n, (run, folder) in enumerate(found, 1)
+        ]
+        destination = (out or _DEFAULT_OUT) if merging else runs[0].folder
+        try:
+            if merging:
+                _make_empty(destination)
+                write_merged_reports(runs, destination)
+            else:
+                write_reports(runs[0].run, destination)
+        except OSError as error:
+            raise SpecError(str(destination), f"cannot be written: {error.strerror}") from None
+    page = _build_page(destination)
+    verdicts = merged_verdicts(runs)
+    if as_json:
+        typer.echo((destination / "summary.json").read_text(), nl=False)
+    elif merging:
+        for stored in runs:
+            typer.echo(printable(f"{stored.label}: {stored.folder} ({stored.run.plan.length})"))
+        for level, by_target in verdicts.items():
+            for target, verdict in by_target.items():
+                typer.echo(printable(f"{level.upper()} {target}: {verdict.upper()}"))
+        typer.echo(f"Reports: {destination}/ (summary.json, junit.xml, allure-results/)")
+    else:
+        for line in closing_lines(runs[0].run, destination):
+            typer.secho(line.text, fg=line.colour)
+    typer.echo(page, err=as_json)
+    seen = {verdict for by_target in verdicts.values() for verdict in by_target.values()}
+    raise typer.Exit(1 if seen & {"fail", "error"} else 0)
+
+
+def _make_empty(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise SpecError(str(folder), "it is not empty, and is never overwritten; give a new --out")
+
+
+def _build_page(folder: Path) -> str:
+    """A line that says where the page is, or why there is none."""
+    if not shutil.which("allure"):
+        return "No page was built: allure is not on the PATH."
+    results, page = (folder.absolute() / name for name in ("allure-results", "allure-report"))
+    ran = subprocess.run(
+        ["allure", "generate", results, "--clean", "--single-file", "-o", page],
+        env={**os.environ, "ALLURE_NO_ANALYTICS": "true"},
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if ran.returncode:
+        return printable(f"No page was built: {(ran.stderr or ran.stdout).strip()[-300:]}")
+    return f"Page: {folder / 'allure-report/index.html'}"
