@@ -1,14 +1,14 @@
 """Xids and error counters, judged over the whole run."""
 
 import json
-import signal
 
 import pytest
 from hardware import address, port, uuid, xid
-from machine import HOST
+from machine import HOST, wait_until
 
 from pytest_burnin.diagnosis.run_events import RunEvents
 from pytest_burnin.formats.kernel_log import KernelLog
+from pytest_burnin.results.journal import read_journal
 
 CLOSING = "suites/l10/test_counters.py"
 B200 = 2
@@ -81,15 +81,15 @@ def test_a_slowdown_in_any_load_counts_and_a_part_that_vanishes_too(machine, nvm
     }
 
 
-def test_an_interrupt_keeps_what_the_watch_had_seen(machine, nvml):
+def test_a_killed_run_keeps_what_the_watch_had_seen(machine, nvml):
     machine.fit_gpus(nvml, 1, reasons=0x80)
     machine.gpu_profile("h100-sxm", lengths={"power_steps": "10m"})
     head = machine.start("suites/l10/test_power_steps.py", CLOSING)
     assert any("GPU 0: " in line for line in head.stdout)
-    head.send_signal(signal.SIGINT)
-    run = machine.finish(head)
-    assert (run.code, run.signatures()) == (2, {"slowdown.brake"})
-    assert "step_power-plot.png" in run.attachments("fault_seen[slowdown.brake]")
+    head.kill()
+    wait_until(lambda: not machine.processes(), seconds=15)
+    causes = read_journal(head.folder).causes(HOST)
+    assert [cause.finding.signature for cause in causes] == ["slowdown.brake", "run.cut_short"]
 
 
 def test_each_gpu_counter_that_rose_blames_its_gpu(machine, closing):
@@ -161,6 +161,8 @@ def test_the_hosts_errors_name_their_parts(closing):
             "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12020, Fatal, Link 62 egress error",
             "mce: [Hardware Error]: CPU 3: Machine Check Exception: 5 Bank 4: b200000000070f0f",
             "nvme nvme1: controller is down; will reset: CSTS=0xffffffff",
+            "critical medium error, dev nvme0n1, sector 8",
+            "critical medium error, dev sr0, sector 8",
             f"pcieport {port(4)}: PCIe Bus Error: severity=Uncorrected (Fatal)",
         ],
         sysfs={
@@ -175,6 +177,7 @@ def test_the_hosts_errors_name_their_parts(closing):
         ("fail", "sxid.12020", "NVSwitch 0000:05:00"),
         ("fail", "host.machine_check", ""),
         ("fail", "drive.lost", ""),
+        ("fail", "drive.medium_error", "drive nvme0n1"),
         ("fail", "pcie.uncorrected", "GPU 4"),
         ("fail", "host.memory_uncorrected", "DIMM CPU0_A1"),
         ("error", "host.memory_corrected", "DIMM CPU0_A1"),

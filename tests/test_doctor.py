@@ -97,7 +97,7 @@ def test_each_gpu_servers_problems_are_named_with_their_fix(machine, nvml, tmp_p
         "g2": {"busy.1": 1, "error_SramEccErrorStatus": 4},
         "g3": {"vbios.0": 61, "ecc": 0, "error_SramEccErrorStatus": 4},
         "g4": {"init_error": 9},
-        "g5": {"lost.1": 1},
+        "g5": {"lost.1": 1, "remap_failed.0": 1},
     }
     for host, settings in faults.items():
         (tmp_path / host).mkdir()
@@ -117,6 +117,7 @@ def test_each_gpu_servers_problems_are_named_with_their_fix(machine, nvml, tmp_p
         "setting.firmware": ["g3"],
         "driver.broken": ["g4"],
         "gpu.lost": ["g5"],
+        "remap.failed": ["g5"],
     }
     assert found["gate.unmeasured"]["gates"] == ["ecc.sram"]
     assert (

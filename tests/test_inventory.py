@@ -8,7 +8,7 @@ from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory import Delivered, read_inventory
 
 ROWS = [
-    ["Serial Number", "Host Name", "RACK", "Pallet ID"],
+    ["Serial Number", "Host Name (FQDN)", "RACK", "Pallet ID"],
     ["1E5", "gpu[01-02]", "Halle Süd", "007"],
     ["1652823054567", "gpu03", "Halle Süd", "no"],
 ]
@@ -32,14 +32,15 @@ def read(tmp_path):
 @pytest.mark.parametrize("separator", [",", ";", "\t", "|", ", "])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_csv_however_it_was_saved(read, separator, encoding):
-    rows = [["Hosts"], ["Delivery 4, week 2"], [], ROWS[0], ROWS[1], [""] * 4, ROWS[0], ROWS[2]]
+    rows = [["Hosts"], ["Name", "Delivery 4"], [], ROWS[0], ROWS[1], [""] * 4, ROWS[0], ROWS[2]]
     inventory = read("d.csv", "\r\n".join(map(separator.join, rows)).encode(encoding))
     assert (inventory.servers, inventory.launcher.kind) == (SERVERS, "ssh")
 
 
 def test_a_workbook_with_numbers_merged_cells_and_several_sheets(tmp_path):
     book = openpyxl.Workbook()
-    book.active.append(["Packing list"])
+    book.active.append(["Name", "Phone"])
+    book.active.append(["Reception", "0"])
     first, second = book.create_sheet("A"), book.create_sheet("B")
     for row in (
         ["Delivery"],
@@ -54,11 +55,17 @@ def test_a_workbook_with_numbers_merged_cells_and_several_sheets(tmp_path):
     for row in (ROWS[0], [1652823054567.0, *ROWS[2][1:]]):
         second.append(row)
     book.save(tmp_path / "d.xlsx")
-    assert read_inventory(tmp_path / "d.xlsx").servers == SERVERS
+    inventory = read_inventory(tmp_path / "d.xlsx")
+    assert (inventory.servers, len(inventory.remarks)) == (SERVERS, 1)
 
     second.append(["x", "GPU01"])
     book.save(tmp_path / "d.xlsx")
     with pytest.raises(SpecError, match=r"B, row 3: GPU01 is listed twice; .* A, row 4"):
+        read_inventory(tmp_path / "d.xlsx")
+
+    second["B3"] = '="gpu"&4'
+    book.save(tmp_path / "d.xlsx")
+    with pytest.raises(SpecError, match="formulas have no values"):
         read_inventory(tmp_path / "d.xlsx")
 
 
@@ -95,6 +102,9 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("d.csv", "host,rack\ngpu1,r1,gpu2", "more cells than the header"),
         ("d.csv", 'host,rack\ngpu1,"r1\ngpu2,r1', "d.csv:2: not valid CSV"),
         ("d.csv", "host,Rack,rack id\ngpu1,a,b", "two columns are called 'rack'"),
+        ("d.csv", "host\ng1\nnode,x\ng3", "more cells than the header"),
+        ("d.csv", "host,rack\ng1,r1\nTotal,1", "looks like a total"),
+        ("c.yaml", "servers: [{host: a, hosts: b}]", "keep one"),
         ("d.csv", "gpu1,r1", "has no host column"),
         ("d.csv", "host,rack\n", "lists no server"),
         ("d.csv", "host\ngpu[1-1000000000]", "1,000,000,000 hosts; the limit is 100,000"),

@@ -115,6 +115,8 @@ def test_heat_and_power_under_the_compute_load(machine, nvml):
         ("error", "thermal.above_peers", "GPU 0"),
         ("fail", "thermal.core", "GPU 1"),
         ("fail", "thermal.slowdown", "GPU 1"),
+        ("fail", "slowdown.thermal", "GPU 1"),  # the watch's own, whose gate was left out
+        ("fail", "slowdown.brake", "GPU 2"),
         ("fail", "power.brake", "GPU 2"),
         ("fail", "power.hardware_slowdown", "GPU 3"),
         ("error", "power.reached", "GPU 4"),

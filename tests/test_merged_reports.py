@@ -31,14 +31,37 @@ def test_a_rerun_hides_no_failure_in_junit_the_summary_or_the_allure_page(machin
         assert (refused.code, words in refused.text) == (4, True)
 
 
-def test_an_error_that_a_later_run_cleared_is_no_longer_the_verdict(machine):
+def test_only_a_pass_that_is_as_long_clears_an_error(machine):
+    gates = {
+        name: {"waived": "not today"}
+        for name in ("compute.*", "memory.*", "all_reduce.*", "host.*")
+    }
+    machine.profile(checks={"l10": ["test_site.py"]}, gates=gates)
     machine.checks("def test_disk(): open('mended')")
-    broken = machine.run("test_site.py")
+    broken = machine.run("suites/l10", "--burnin-length=quick")
     machine.write("mended", "")
-    later = machine.run("test_site.py")
+    shorter, as_long = (
+        machine.run("suites/l10", f"--burnin-length={n}") for n in ("smoke", "quick")
+    )
     machine.env["PATH"] = ""
-    merged = machine.burnin("report", broken.folder, later.folder, "--out", "both")
-    summary = json.loads((machine.path / "both/summary.json").read_text())
-    assert (merged.code, summary["levels"]) == (0, {"l10": {HOST: "incomplete"}})
-    assert [run["targets"][HOST]["verdict"] for run in summary["runs"]] == ["error", "incomplete"]
-    assert "allure is not on the PATH" in merged.text
+    for later, code, verdict in ((shorter, 1, "error"), (as_long, 0, "pass")):
+        merged = machine.burnin("report", broken.folder, later.folder, "--out", verdict)
+        summary = json.loads((machine.path / verdict / "summary.json").read_text())
+        assert (merged.code, summary["levels"]) == (code, {"l10": {HOST: verdict}})
+        assert "No GPU was tested" in merged.text
+        assert "allure is not on the PATH" in merged.text
+
+
+def test_a_damaged_journal_keeps_its_other_results_and_is_no_pass(machine):
+    machine.checks("def test_a(): pass\ndef test_b(): pass")
+    run = machine.run("test_site.py")
+    journal = run.folder / "journal.jsonl"
+    plan, first, second, end = journal.read_bytes().splitlines(keepends=True)
+    machine.env["PATH"] = ""
+    for lines, signature in (
+        ([second], "run.cut_short"),
+        ([first, b"\0\xff\n", b"[]\n", second], "journal.damaged"),
+    ):
+        journal.write_bytes(b"".join([plan, *lines, end]))
+        assert machine.burnin("report", run.folder).code == 1
+        assert (run.signatures("errors"), run.outcomes["test_b"]) == ({signature}, "pass")

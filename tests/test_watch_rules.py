@@ -96,6 +96,13 @@ def test_without_positions_a_rear_module_is_not_hot_for_being_at_the_rear():
     assert above_peers(96, None, others, {}).value == 18
 
 
+def test_a_burst_that_straddles_the_hour_is_whole():
+    tally = Tally()
+    for minute in range(70):
+        tally.add("part", {"errors": 90 * min(max(minute - 59, 0), 2)}, minute * MINUTE)
+    assert tally.parts["part"]["errors"].rate(HOUR) == 180
+
+
 def test_rows_are_learnt_only_where_the_temperatures_show_two():
     assert rows_of({1: 60, 2: 75, 3: 62, 4: 77}) == {"front": [1, 3], "rear": [2, 4]}
     assert rows_of({1: 60, 2: 61, 3: 62, 4: 77}) is None

@@ -46,6 +46,8 @@ def doctor(
         named = profile or fleet.profile
         resolved = _resolve(named) if named else None
         launcher = launcher_for(fleet.launcher)
+    for remark in fleet.remarks:
+        typer.echo(printable(remark), err=True)
     names = [server.host for server in fleet.servers]
     problems = check_up(names, launcher, resolved)
     troubled = {host for each in problems.values() for host in each}

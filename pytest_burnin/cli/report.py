@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ import typer
 from pytest_burnin.cli.refusal import read_run, refusing_bad_input
 from pytest_burnin.reports.files import merged_verdicts, write_merged_reports, write_reports
 from pytest_burnin.reports.terminal import closing_lines
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.text import caveats, printable
 from pytest_burnin.results.run import StoredRun
 from pytest_burnin.spec.errors import SpecError
 
@@ -56,7 +57,11 @@ def report(
         typer.echo((destination / "summary.json").read_text(), nl=False)
     elif merging:
         for stored in runs:
-            typer.echo(printable(f"{stored.label}: {stored.folder} ({stored.run.plan.length})"))
+            counts = Counter(map(stored.run.verdict, stored.run.targets))
+            said = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+            typer.echo(printable(f"{stored.label}: {stored.folder}: {said}"))
+            for caveat in caveats(stored.run.plan):
+                typer.echo(f"  {caveat}")
         for level, by_target in verdicts.items():
             for target, verdict in by_target.items():
                 typer.echo(printable(f"{level.upper()} {target}: {verdict.upper()}"))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pytest_burnin.diagnosis import readability, settings
+from pytest_burnin.diagnosis.gpu_state import FLAGS
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Profile
 
@@ -70,6 +71,13 @@ def _of_the_gpus(found: Facts, profile: Profile, device: Device) -> Iterator[Pro
             yield Problem(fault["signature"], f"GPU {gpu['index']}: {fault['message']}")
             continue
         state = seen["state"]
+        for flag, (signature, meaning) in FLAGS.items():
+            if state.get(flag):
+                yield Problem(signature, f"GPU {gpu['index']}: {meaning}")
+        up = state["nvlinks_up"]
+        if up is not None and len(gpus) > 1 and len(up) < (device.nvlinks or 0):
+            some = f"not all of its GPUs' {device.nvlinks} NVLinks are up"
+            yield Problem("census.nvlinks_down", f"{some}; see nvidia-smi nvlink --status")
         wrong = {
             "setting.idle": state["processes"] and "a GPU is in use; stop what nvidia-smi lists",
             "setting.mig": settings.wrong_mig(_ANY_GPU, state),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 SECOND, MINUTE, HOUR = 1, 60, 3600
 SAMPLES_FOR_EACH_COUNT = 60  # the watch reads the counters this much less often
 HOST = "host"  # its name in a tally
+_MOST_RISES_KEPT = 256
 
 
 @dataclass
@@ -21,19 +22,17 @@ class Counter:
     current: bool = True  # it was in its part's latest snapshot
     was_reset: bool = False
     peaks: dict[int, float] = field(default_factory=dict)  # by unit of time
-    windows: dict[int, tuple[float, float]] = field(
-        default_factory=dict
-    )  # rise and time at opening
+    recent: list[tuple[float, float]] = field(default_factory=list)  # (since when, how many)
 
     def add(self, value: float, at: float) -> None:
         self.was_reset |= value < self.last
-        self.rise += value if value < self.last else value - self.last
-        for unit in (SECOND, MINUTE, HOUR):
-            risen, opened = self.windows.get(unit, (0, self.since))
-            if self.rise > risen:
-                self.raise_peak(unit, _rate(self.rise - risen, at - opened, unit))
-            if at - opened >= unit:
-                self.windows[unit] = (self.rise, at)
+        if rise := value if value < self.last else value - self.last:
+            self.rise += rise
+            within_the_hour = [each for each in self.recent if at - each[0] <= HOUR]
+            self.recent = [*within_the_hour[-_MOST_RISES_KEPT:], (self.at, rise)]
+            for unit in (SECOND, MINUTE, HOUR):
+                window = sum(count for since, count in self.recent if at - since <= unit)
+                self.raise_peak(unit, max(window, _rate(rise, at - self.at, unit)))
         self.last, self.at, self.current = value, at, True
         self.readings += 1
 

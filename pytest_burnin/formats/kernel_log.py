@@ -22,6 +22,7 @@ _XID = re.compile(
     rf"\b(?P<kind>S?Xid) \((PCI:)?{_ADDRESS}[^)]{{0,40}}\): {{0,3}}(?P<code>\d{{1,6}})\b", re.ASCII
 )
 _PCI_FUNCTION = re.compile(rf"{_ADDRESS}\.\d")
+_DRIVE = re.compile(r"error, dev (\w{1,30})")
 _SERIAL = re.compile(r"NVRM: GPU Board Serial Number: (\w{1,40})")
 _GPU_AT = re.compile(rf"NVRM: (GPU at (PCI:)?|The NVIDIA GPU ){_ADDRESS}")
 # The first that matches names the event.
@@ -52,7 +53,7 @@ _OTHER_EVENTS = {
         "nic_unhealthy": r"mlx\d_core .{0,120}?(health compromised|health recovery failed"
         r"|Fatal error \d)",
         "drive_lost": r"nvme.{0,20}?controller is down",
-        "drive_error": r"critical medium error, dev",
+        "drive_error": r"critical medium error, dev (nvme|sd)",
         "drive_timeout": r"nvme.{0,80}?timeout, reset controller",
         "slot_emptied": r"pciehp.{0,60}?: (Link Down|Card not present)",
         "processor_overheated": r"(Core|Package) temperature (is )?above threshold",
@@ -67,7 +68,7 @@ class KernelEvent:
 
     kind: str  # "xid", "sxid", or a key of `_OTHER_EVENTS`
     code: int | None
-    address: str | None  # as sysfs writes it; only a PCIe error's has a function
+    address: str | None  # as sysfs writes it; a port's has a function, and a drive's is its name
     first_line: str
     lines: int = 0
     fatal: bool = False  # the driver's own word
@@ -147,12 +148,14 @@ class KernelLog(Parser):
             address = self._gpu_spoken_of if kind == "gpu_lost" else None
             if match := _PCI_FUNCTION.search(line):
                 # Root ports can differ in their function alone.
-                address = match[0] if kind.startswith("pcie_") else match["address"]
+                address = match[0] if kind.startswith(("pcie_", "slot_")) else match["address"]
+            if kind == "drive_error" and (match := _DRIVE.search(line)):
+                address = match[1]
             self._add(kind, None, address, line)
 
     def _add(self, kind: str, code: int | None, address: str | None, line: str) -> None:
         self.recognised = True
-        address = address and _normal(address)
+        address = _normal(address) if address and ":" in address else address
         key = (kind, code, address)
         if key not in self._events:
             if len(self._events) >= MOST_KEPT:

@@ -185,7 +185,7 @@ class Gate:
         miss = self._miss(value, peers)
         held = miss is None if limits.can_judge(self.limit, peers) else None
         measurement = self._measurement(value.part, value.reading.value, held)
-        if not miss and value.reading.value:
+        if not miss and value.reading.value and self.limit.max is not None:
             part = self._describe(value.part)
             self.note(*(f"tolerated: {part}: {each.message}" for each in value.reading.findings))
         return measurement, self._missed(value.part, value.reading, miss) if miss else []

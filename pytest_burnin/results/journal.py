@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Attachment, Plan, Result, SeenFault
 from pytest_burnin.results.run import Run
 
@@ -53,27 +54,42 @@ class Journal:
 
 
 def read_journal(folder: Path) -> Run:
-    """The run in `folder`, made whole if its head was killed."""
+    """The run in `folder`, made whole if its head was killed or its file damaged."""
     path = folder / FILE_NAME
-    with path.open(encoding="ascii") as file:
-        # A last line without its newline was cut off in the writing.
-        events = (json.loads(line) for line in file if line.endswith("\n"))
-        header: dict[str, Any] = next(events, {})
-        if header.get("format") != FORMAT:
+    damaged = []
+    with path.open("rb") as file:
+        header = json.loads(file.readline())
+        if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise ValueError(f"{path} is not a journal of format {FORMAT}")
         run = Run(TypeAdapter(Plan).validate_python(header))
         run.stopped = "the run did not end"
-        for event in events:
-            if event["event"] == "result":
-                run.add_result(parse_result(event))
-            elif event["event"] == "fault":
-                run.add_fault(parse_fault(event))
-            elif event["event"] == "attachment":
-                attachment = Attachment(event["name"], event["path"], event["media_type"])
-                run.add_attachment(event["test"], attachment)
-            elif event["event"] == "end":
-                run.stopped = event["stopped"]
-    if run.stopped:
-        for result in run.results_owed(run.stopped, path.stat().st_mtime):
+        for number, line in enumerate(file, 2):
+            if not line.endswith(b"\n"):  # it was cut off in the writing
+                break
+            try:
+                _replay(json.loads(line), run)
+            except (ValueError, KeyError, TypeError):
+                damaged.append(number)
+    now = path.stat().st_mtime
+    if run.stopped or run.unreported or damaged:
+        for result in run.results_owed(run.stopped or "its result is not in the journal", now):
             run.add_result(result)
+    if damaged:  # the line may have held a fault, of any target
+        lost = Finding("error", "journal.damaged", f"line {damaged[0]} of the journal is damaged")
+        for test in {test.target: test for test in run.plan.tests}.values():
+            stand_in = replace(test, id=f"{FILE_NAME}::is_whole[{test.target}]", gate=None)
+            run.add_result(run.result_from(stand_in, lost, now, now))
     return run
+
+
+def _replay(event: dict[str, Any], run: Run) -> None:
+    if event["event"] == "result":
+        run.add_result(parse_result(event))
+    elif event["event"] == "fault":
+        run.add_fault(parse_fault(event))
+    elif event["event"] == "attachment":
+        run.add_attachment(
+            event["test"], Attachment(event["name"], event["path"], event["media_type"])
+        )
+    elif event["event"] == "end":
+        run.stopped = event["stopped"]

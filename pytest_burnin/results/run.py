@@ -104,7 +104,8 @@ class Run:
         for fault in self._faults:
             finding, during = fault.finding, self._tests[fault.test]
             key = (finding.signature, *finding.parts)
-            if key in claimed or (during.target, finding.signature) in waived:
+            of_the_server = (finding.signature, during.target)  # as when every GPU showed it
+            if {key, of_the_server} & claimed or (during.target, finding.signature) in waived:
                 continue
             claimed.add(key)
             module = during.id.partition("::")[0]

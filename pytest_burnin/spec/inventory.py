@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -59,13 +59,14 @@ class Inventory:
     servers: list[Delivered]
     launcher: LauncherSpec
     profile: str | None = None  # a shipped name, or an absolute path
+    remarks: Sequence[str] = ()  # what its reader should be told
 
     def only(self, host_list: str, where: str) -> Inventory:
         known = {server.host.lower(): server for server in self.servers}
         wanted = dict.fromkeys(host.lower() for host in _expand(host_list, where))
         if strangers := [host for host in wanted if host not in known]:
             raise SpecError(where, f"the inventory has no {host_lists.fold(strangers)}")
-        return Inventory([known[host] for host in wanted], self.launcher, self.profile)
+        return replace(self, servers=[known[host] for host in wanted])
 
 
 def inventory_of_hosts(host_list: str, where: str) -> Inventory:
@@ -73,12 +74,15 @@ def inventory_of_hosts(host_list: str, where: str) -> Inventory:
 
 
 def read_inventory(path: Path) -> Inventory:
+    remarks: list[str] = []
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
-        return Inventory(_servers(read_sheet(path), str(path)), LauncherSpec())
+        return Inventory(
+            _servers(read_sheet(path, remarks), str(path)), LauncherSpec(), None, remarks
+        )
     file = YamlFile(path, as_text=True)
     written = validate(_File, file.data, file.where)
     if isinstance(written.servers, str):
-        rows = read_sheet(path.parent / os.path.expanduser(written.servers))
+        rows = read_sheet(path.parent / os.path.expanduser(written.servers), remarks)
     else:
         rows = _listed(file, written.servers)
     servers = _servers(rows, file.where(("servers",)))
@@ -86,7 +90,7 @@ def read_inventory(path: Path) -> Inventory:
     profile = written.profile
     if profile and profile not in shipped_profiles():
         profile = os.path.abspath(path.parent / os.path.expanduser(profile))
-    return Inventory(servers, written.launcher, profile)
+    return Inventory(servers, written.launcher, profile, remarks)
 
 
 def _listed(file: YamlFile, entries: object) -> Iterator[Row]:
@@ -105,6 +109,8 @@ def _listed(file: YamlFile, entries: object) -> Iterator[Row]:
                 next(iter(values), ""), ["host", "hosts"], f"write it like {example}"
             )
             raise SpecError(where, f"this server has no host; {fix}")
+        if {"host", "hosts"} <= values.keys():
+            raise SpecError(where, "it has both 'host' and 'hosts'; keep one")
         hosts = values.pop(key)
         if isinstance(hosts, list) and all(isinstance(host, str) for host in hosts):
             hosts = ",".join(hosts)

@@ -20,12 +20,16 @@ HOST_COLUMNS = (
     *("hostname", "hostnames", "host_name", "host", "hosts", "fqdn"),
     *("node_name", "nodename", "server_name", "servername", "node", "nodes", "server", "name"),
 )
+_NO_HOSTS = len(HOST_COLUMNS)
 _USUAL_NAMES = {
     **dict.fromkeys(("rack_id", "rack_name", "rack_no", "rack_number"), "rack"),
     **dict.fromkeys(("pallet_id", "pallet_no", "pallet_number"), "pallet"),
     **dict.fromkeys(("serial_number", "serial_no", "s_n", "sn"), "serial"),
     "power_feed": "feed",
 }
+_UNCALCULATED = re.compile(
+    rb'<c (?![^>]{0,80}t="str")[^>]{0,80}><f>[^<]{0,8192}</f>(<v ?/>|<v></v>)?</c>'
+)
 _MOST_BYTES = 32 * 2**20
 _MOST_UNPACKED_BYTES = 256 * 2**20
 _MOST_CELLS = 5_000_000
@@ -41,37 +45,49 @@ class Row(NamedTuple):
 
 
 def column_name(written: str) -> str:
-    name = re.sub(r"[\W_]+", "_", written.lower()).strip("_")
+    name = re.sub(r"[\W_]+", "_", written.lower().partition("(")[0]).strip("_")
     return _USUAL_NAMES.get(name, name)
 
 
-def read_sheet(path: Path) -> Iterator[Row]:
+def read_sheet(path: Path, remarks: list[str]) -> Iterator[Row]:
+    """`remarks` is told of each worksheet that is not read."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise SpecError(str(path), f"cannot be read: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", error)
+        raise SpecError(str(path), f"cannot be read: {why}") from None
     if len(raw) > _MOST_BYTES:
         raise SpecError(str(path), f"is larger than {_MOST_BYTES // 2**20} MiB")
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
         raise SpecError(str(path), "is an old or encrypted Excel file; save it as .xlsx or CSV")
     tables = _worksheets(path, raw) if raw.startswith(b"PK\x03\x04") else [_csv(path, raw)]
-    # Every worksheet is read: a server that is left out is never tested.
-    headed = [table[at:] for table in tables if (at := _header_of(table)) is not None]
-    if not headed:
+    headers = [_header_of(table) for table in tables]
+    ranks = [
+        _NO_HOSTS if at is None else _rank(t[at]) for t, at in zip(tables, headers, strict=True)
+    ]
+    if min(ranks, default=_NO_HOSTS) == _NO_HOSTS:
         raise SpecError(str(path), "has no host column; head it host, hostname, node or server")
-    for table in headed:
-        yield from _rows(table)
+    for table, at, rank in zip(tables, headers, ranks, strict=True):
+        if rank < HOST_COLUMNS.index("name") or rank == min(ranks):  # "name" may head the contacts
+            yield from _rows(table[at:])
+        elif table:
+            remarks.append(f"{table[0][0]}: this worksheet has no host column, and was not read")
+
+
+def _rank(line: _Line) -> int:
+    names = set(map(column_name, line[1]))
+    return next((at for at, name in enumerate(HOST_COLUMNS) if name in names), _NO_HOSTS)
 
 
 def _header_of(lines: Sequence[_Line]) -> int | None:
-    """A title may use a host column's name too, but it has fewer cells."""
-    widths = {
-        at: sum(map(bool, cells))
-        for at, (_, cells) in enumerate(lines[:_MOST_TITLE_ROWS])
-        if set(map(column_name, cells)) & set(HOST_COLUMNS)
-    }
-    return next((at for at, width in widths.items() if width > 1), next(iter(widths), None))
+    """The row with the most telling name for hosts; of two alike, a title is the narrower."""
+    found = [
+        (rank, sum(map(bool, line[1])) < 2, at)
+        for at, line in enumerate(lines[:_MOST_TITLE_ROWS])
+        if (rank := _rank(line)) != _NO_HOSTS
+    ]
+    return min(found)[2] if found else None
 
 
 def _rows(lines: Sequence[_Line]) -> Iterator[Row]:
@@ -89,6 +105,8 @@ def _rows(lines: Sequence[_Line]) -> Iterator[Row]:
         values = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
         if host_column not in values:
             raise SpecError(where, f"its {host_column} cell is empty; fill it, or remove the row")
+        if values[host_column].lower() in ("total", "totals", "subtotal", "sum"):
+            raise SpecError(where, "it looks like a total, and not a server; remove the row")
         yield Row(where, values.pop(host_column), values)
 
 
@@ -119,9 +137,14 @@ def _worksheets(path: Path, raw: bytes) -> list[list[_Line]]:
     import openpyxl  # slow to import, and seldom needed
 
     try:
-        unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist())
-        if unpacked > _MOST_UNPACKED_BYTES:
+        archive = zipfile.ZipFile(io.BytesIO(raw))
+        if sum(part.file_size for part in archive.infolist()) > _MOST_UNPACKED_BYTES:
             raise ValueError(f"it unpacks to more than {_MOST_UNPACKED_BYTES // 2**20} MiB")
+        sheets = (archive.read(name) for name in archive.namelist() if "/worksheets/" in name)
+        if any(map(_UNCALCULATED.search, sheets)):
+            raise ValueError(
+                "its formulas have no values yet; open it in a spreadsheet and save it"
+            )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions
             book = openpyxl.load_workbook(io.BytesIO(raw), data_only=True)

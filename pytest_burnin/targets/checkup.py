@@ -86,5 +86,7 @@ def _unreachable(host: str, launcher: Launcher, said: str) -> Problem:
     ):
         fix = "install the package there, or name its Python under the launcher's 'python'"
         return Problem("setup.not_installed", f"{launcher.python} lacks pytest-burnin; {fix}")
+    if said == "it printed nothing":
+        said = "the launcher ended without a word; try its command by hand"
     address = rf"(?<![\w.-])({re.escape(host)}|\d{{1,3}}(\.\d{{1,3}}){{3}})(?![\w-])"
     return Problem("server.unreachable", re.sub(address, "<host>", said, flags=re.IGNORECASE))

@@ -95,9 +95,6 @@ class Load:
             access.watch.absorb(reply, reply["before"], reply["after"])
             self._weigh_snapshots(reply)
             faults.settle()
-        except BaseException:
-            faults.on_interrupt()
-            raise
         finally:  # Ctrl-C after a fault must still leave its logs
             if self._seen:
                 self._attach_evidence()

@@ -37,7 +37,6 @@ class LoadFaults:
         self._hang = hang
         self._endings: dict[str, tuple[Finding, float]] = {}  # those still open to doubt
         self._alarms: list[tuple[Finding, float]] = []
-        self._for_later_gates: list[Finding] = []
         self._alarmed: set[str] = set()
         self._journalled: set[str] = set()
 
@@ -53,21 +52,15 @@ class LoadFaults:
 
     def on_alarm(self, charge: Charge) -> None:
         finding = self._access.watch.finding_for(charge)
-        if not charge.ends_the_load:
-            self._for_later_gates.append(finding)
-            return
-        self._alarms.append((finding, time.monotonic()))
         if not charge.foreign:
             self._access.observer.fault(finding)
+        if not charge.ends_the_load:
+            return
+        self._alarms.append((finding, time.monotonic()))
         if charge.uuid and charge.uuid in self._devices and charge.uuid not in self._alarmed:
             self._alarmed.add(charge.uuid)
             self._endings.pop(charge.uuid, None)
             self.findings[charge.uuid] = finding
-
-    def on_interrupt(self) -> None:
-        """The gates that would have weighed these will not run."""
-        for finding in self._for_later_gates:
-            self._access.observer.fault(finding)
 
     def on_ending(self, uuid: str, finding: Finding) -> None:
         if uuid in self._alarmed:

@@ -19,6 +19,9 @@ def as_one_if_shared(readings: PerGpu[Any], suspects: str) -> Any:
     if len(counted) < max(2, len(readings)):
         return readings
     gpu, worst = max(counted.items(), key=lambda item: item[1].value)
+    kinds = {frozenset(f.signature for f in reading.findings) for reading in counted.values()}
+    if len(kinds) > 1 or any(2 * reading.value < worst.value for reading in counted.values()):
+        return readings  # one stands out
     opening = (
         f"all {len(counted)} GPUs show this, so the part is not isolated; "
         f"look at {suspects} first. {gpu.name}: "
