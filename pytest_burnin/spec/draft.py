@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -160,15 +161,24 @@ def _read_chain(name: str, folder: Path, where: str) -> list[_Source]:
             raise SpecError(
                 where, f"'extends' makes a cycle: {loop}; have one of them extend a shipped profile"
             )
-        file = YamlFile(path)
-        data = file.data
-        if isinstance(data, dict):  # a section whose lines are all commented out is just empty
-            data = {k: v for k, v in data.items() if v is not None or k not in Layer.model_fields}
-        layer = validate(Layer, data, file.where)
-        _refuse_blank_limits(file, layer)
-        chain.append(_Source(file, layer))
-        next_name, folder, where = layer.extends, path.parent, file.where(("extends",))
+        source = _read_shipped(path) if path.parent == _SHIPPED else _read(path)
+        chain.append(source)
+        next_name, folder = source.layer.extends, path.parent
+        where = source.file.where(("extends",))
     return chain[::-1]
+
+
+def _read(path: Path) -> _Source:
+    file = YamlFile(path)
+    data = file.data
+    if isinstance(data, dict):  # a section whose lines are all commented out is just empty
+        data = {k: v for k, v in data.items() if v is not None or k not in Layer.model_fields}
+    layer = validate(Layer, data, file.where)
+    _refuse_blank_limits(file, layer)
+    return _Source(file, layer)
+
+
+_read_shipped = functools.cache(_read)  # every run reads them all, and most extend the same one
 
 
 def _refuse_blank_limits(file: YamlFile, layer: Layer) -> None:
