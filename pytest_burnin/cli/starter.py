@@ -17,6 +17,7 @@ import yaml
 
 from pytest_burnin.cli.refusal import read_run
 from pytest_burnin.diagnosis.heat import rows_of
+from pytest_burnin.diagnosis.versions import all_versions
 from pytest_burnin.diagnosis.wording import number
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin.suites import installed_suites
@@ -28,7 +29,7 @@ from pytest_burnin.results.run import Run
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.profile import Profile
-from pytest_burnin.targets.census import host_figures, host_versions
+from pytest_burnin.targets.census import host_figures
 from pytest_burnin.targets.identity import describe_device
 
 _MEMORY_MARGIN = 0.99  # the kernel reserves a little more or less; one DIMM in 64 is 1.6%
@@ -133,8 +134,7 @@ def _from_census(origin: str, base: str, profile: Profile, found: Message) -> St
     )
     if is_gpu and not profile.device.models:
         device["models"] = sorted({gpu["name"] for gpu in found["gpus"]})
-    versions = {key: [host_versions(found)[key]] for key in ("driver", "bios")}
-    versions |= {key: [gpu[key] for gpu in found["gpus"]] for key in ("vbios", "inforom")}
+    versions = {key: seen for key, seen in all_versions(found).items() if key != "kernel"}
     pins = {
         k: Counter(seen).most_common(1)[0][0] for k, seen in versions.items() if seen and all(seen)
     }

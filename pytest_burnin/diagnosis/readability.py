@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # the probes import this module, and must start quickly
+    from pytest_burnin.spec.profile import Profile
 
 NOT_SUPPORTED = "the driver does not report it for this GPU"
 NO_PERMISSION = "reading it needs root"
@@ -54,9 +57,9 @@ def no_kernel_log(problem: str) -> str:
     return f"the kernel log cannot be read ({problem}); run as root, or with CAP_SYSLOG"
 
 
-def unjudgeable(survey: Mapping[str, Any], has_nvlinks: bool) -> dict[str, str]:
-    """The reason, by gate. `survey` is the agent's."""
-    reasons = {}
+def unjudgeable(survey: Mapping[str, Any], profile: Profile) -> dict[str, str]:
+    """The reason, for each gate that the profile would judge. `survey` is the agent's."""
+    reasons, has_nvlinks = {}, profile.device.has_nvlinks
     working = [gpu for gpu in survey["gpus"].values() if not gpu["fault"]]
     for key, gates in {**_GATES_THAT_READ, **(_WITH_NVLINKS if has_nvlinks else {})}.items():
         whys = [gpu["unread"].get(key) for gpu in working]
@@ -78,4 +81,5 @@ def unjudgeable(survey: Mapping[str, Any], has_nvlinks: bool) -> dict[str, str]:
         reasons |= {gate: no_kernel_log(problem) for gate, does in needs_the_log.items() if does}
     if not survey["has_dcgm"]:
         reasons["dcgm.diag"] = "dcgmi is not on the PATH"
-    return reasons
+    judged = {name for name, gate in profile.gates.items() if gate.has_limit and not gate.waived}
+    return {name: reason for name, reason in reasons.items() if name in judged}

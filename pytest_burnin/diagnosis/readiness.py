@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pytest_burnin.diagnosis import readability, settings
 from pytest_burnin.diagnosis.gpu_state import FLAGS
+from pytest_burnin.diagnosis.versions import all_versions
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Profile
 
@@ -25,11 +26,11 @@ class Problem(NamedTuple):
     gates: tuple[str, ...] = ()  # those that it keeps from being judged
 
 
-def problems_of(found: Facts, profile: Profile, device: Device) -> list[Problem]:
-    """`device` is the profile's, completed for this server."""
-    problems = [*_of_the_software(found, device), *_unjudgeable(found, profile, device)]
-    if device.kind == "gpu":
-        problems += _of_the_gpus(found, profile, device)
+def problems_of(found: Facts, profile: Profile) -> list[Problem]:
+    """`profile` has its device completed for this server."""
+    problems = [*_of_the_software(found, profile.device), *_unjudgeable(found, profile)]
+    if profile.device.kind == "gpu":
+        problems += _of_the_gpus(found, profile)
     return list(dict.fromkeys(problems))
 
 
@@ -45,18 +46,16 @@ def _of_the_software(found: Facts, device: Device) -> Iterator[Problem]:
         yield Problem("setup.no_space", "its temporary folder has under 1 GiB free; make room")
 
 
-def _unjudgeable(found: Facts, profile: Profile, device: Device) -> Iterator[Problem]:
-    has_nvlinks = bool(device.nvlinks) and device.count != 1
+def _unjudgeable(found: Facts, profile: Profile) -> Iterator[Problem]:
     by_reason = defaultdict(list)
-    for name, reason in readability.unjudgeable(found["survey"], has_nvlinks).items():
-        if (gate := profile.gates.get(name)) and gate.has_limit and not gate.waived:
-            by_reason[reason].append(name)
+    for name, reason in readability.unjudgeable(found["survey"], profile).items():
+        by_reason[reason].append(name)
     for reason, names in by_reason.items():
         yield Problem("gate.unmeasured", reason, tuple(names))
 
 
-def _of_the_gpus(found: Facts, profile: Profile, device: Device) -> Iterator[Problem]:
-    gpus = found["gpus"]
+def _of_the_gpus(found: Facts, profile: Profile) -> Iterator[Problem]:
+    gpus, device = found["gpus"], profile.device
     if not gpus:
         why = found.get("driver_error", "it found none")
         yield Problem("driver.broken", f"the NVIDIA driver lists no GPU ({why}); try nvidia-smi")
@@ -93,13 +92,8 @@ def _of_the_gpus(found: Facts, profile: Profile, device: Device) -> Iterator[Pro
 
 
 def _versions(found: Facts) -> dict[str, set[str]]:
-    software = found["software"]
-    seen = {key: {software[key]} for key in ("driver", "kernel", "torch")}
-    seen |= {key: {gpu[key] for gpu in found["gpus"]} for key in ("vbios", "inforom")}
-    return {
-        key: set(filter(None, each))
-        for key, each in {**seen, "bios": {found["host"]["bios"]}}.items()
-    }
+    seen = {**all_versions(found), "torch": [found["software"]["torch"]]}
+    return {key: set(filter(None, each)) for key, each in seen.items()}
 
 
 def odd_versions(

@@ -15,7 +15,6 @@ _MOST_RISES_KEPT = 256
 class Counter:
     first: float
     last: float
-    since: float
     at: float
     rise: float = 0
     readings: int = 1
@@ -62,7 +61,7 @@ class Tally:
             if value is not None and name in known:
                 known[name].add(value, at)
             elif value is not None:
-                known[name] = Counter(value, value, at, at)
+                known[name] = Counter(value, value, at)
 
     def peaks(self) -> list[tuple[str, str, int, float]]:
         return [

@@ -126,22 +126,31 @@ def available_memory() -> int:
     return min(room)
 
 
-def census() -> dict[str, Any]:
-    """None for what the kernel does not show."""
-    siblings = ROOT.glob("sys/devices/system/cpu/cpu[0-9]*/topology/thread_siblings_list")
-    memory = re.search(r"^MemTotal:\s*(\d+) kB", read(ROOT / "proc/meminfo") or "", re.MULTILINE)
-    drives = [
+def nics() -> list[str] | None:
+    return _on_the_bus((_NETWORK_CLASS,)) if (ROOT / "sys/bus/pci").is_dir() else None
+
+
+def drives() -> list[str] | None:
+    if not (ROOT / "sys/block").is_dir():
+        return None
+    return [
         drive.name
         for drive in sorted(ROOT.glob("sys/block/*"))
         if re.fullmatch(r"nvme\d+n\d+|(sd|vd|xvd)[a-z]+", drive.name)
         and read(drive / "removable") != "1"
         and read(drive / "size") != "0"
     ]
+
+
+def census() -> dict[str, Any]:
+    """None for what the kernel does not show."""
+    siblings = ROOT.glob("sys/devices/system/cpu/cpu[0-9]*/topology/thread_siblings_list")
+    memory = re.search(r"^MemTotal:\s*(\d+) kB", read(ROOT / "proc/meminfo") or "", re.MULTILINE)
     return {
         "processor": processor_name(),
         "cpu_cores": len(set(map(read, siblings))) or None,
         "memory_bytes": int(memory[1]) * 1024 if memory else None,
-        "nics": _on_the_bus((_NETWORK_CLASS,)) if (ROOT / "sys/bus/pci").is_dir() else None,
-        "drives": drives if (ROOT / "sys/block").is_dir() else None,
+        "nics": nics(),
+        "drives": drives(),
         "bios": read(ROOT / "sys/class/dmi/id/bios_version"),
     }

@@ -18,9 +18,8 @@ _AER_FILES = {
 def snapshot() -> dict[str, Any]:
     """Names are a kind, and after a dot the part that it counts for."""
     counters = {**_edac("ce", "edac_corrected"), **_edac("ue", "edac_uncorrected"), **_aer()}
-    present = host.census()
-    for kind, noun in (("nics", "NIC"), ("drives", "drive")):
-        counters |= {f"present.{noun} {name}": 0 for name in present[kind] or ()}
+    for noun, names in (("NIC", host.nics()), ("drive", host.drives())):
+        counters |= {f"present.{noun} {name}": 0 for name in names or ()}
     interrupts = host.read(host.ROOT / "proc/interrupts") or ""
     if machine_checks := re.search(r"^\s*MCE:([\d ]+)", interrupts, re.MULTILINE):
         counters["machine_checks"] = sum(map(int, machine_checks[1].split()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -17,6 +18,11 @@ class Reading:
     value: float
     explanation: str = ""
     findings: tuple[Finding, ...] = ()  # reported in its place, with their own signatures
+
+    @classmethod
+    def of(cls, findings: Sequence[Finding]) -> Reading:
+        """How many there are."""
+        return cls(len(findings), findings=tuple(findings))
 
 
 @dataclass(frozen=True)

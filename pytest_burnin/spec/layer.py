@@ -75,6 +75,11 @@ class Device(Strict):
     power_limit: Watts | None = None  # None: the GPU's default
     positions: Positions | None = None  # module numbers that are cooled alike
 
+    @property
+    def has_nvlinks(self) -> bool:
+        """A lone GPU's links lead nowhere."""
+        return bool(self.nvlinks) and self.count != 1
+
     def fits(self, gpu: Mapping[str, Any]) -> bool:
         return bool({gpu.get("name"), gpu.get("pci_id")} & set(self.models or ()))
 

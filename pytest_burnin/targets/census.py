@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pytest_burnin.diagnosis import settings
+from pytest_burnin.diagnosis.versions import OF_A_GPU, host_versions
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import CENSUS_FILE
@@ -29,15 +30,6 @@ def host_figures(host: Message) -> dict[str, float | None]:
         "host_memory": host["memory_bytes"] and host["memory_bytes"] / 2**30,
         "nics": None if host["nics"] is None else len(host["nics"]),
         "drives": None if host["drives"] is None else len(host["drives"]),
-    }
-
-
-def host_versions(found: Message) -> dict[str, str | None]:
-    software = found["software"]
-    return {
-        "driver": software["driver"],
-        "kernel": software["kernel"],
-        "bios": found["host"]["bios"],
     }
 
 
@@ -175,5 +167,5 @@ class Census:
         readings: dict[Any, Any] = {None: compare(host_versions(self._access.found))}
         for gpu in self._look.states:
             identity = self._access.watch.gpus[gpu.uuid]
-            readings[gpu] = gpu.fault or compare({k: identity[k] for k in ("vbios", "inforom")})
+            readings[gpu] = gpu.fault or compare({k: identity[k] for k in OF_A_GPU})
         return readings

@@ -56,7 +56,8 @@ def check_up(
         if not profile and design not in detected:
             detected[design] = detect_profile(found).freeze()
         its = profile or detected[design]
-        for problem in problems_of(found, its, completed_device(its.device, found)):
+        fitted = its.model_copy(update={"device": completed_device(its.device, found)})
+        for problem in problems_of(found, fitted):
             hosts_with[problem].append(host)
     for host, problem in odd_versions(fleet, profile.firmware if profile else {}):
         hosts_with[problem].append(host)

@@ -100,7 +100,7 @@ class Closing:
             state = self._look.snapshot["gpus"][gpu.uuid]["state"]
             errors = self._tally.of_kind(gpu.uuid, "nvlink_uncorrected")
             findings = link_faults(state, flaps, errors, self._look.a_gpu_is_broken)
-            return Reading(len(findings), findings=tuple(findings))
+            return Reading.of(findings)
 
         faults = self._each_gpu("nvlink_flaps", read, True, also="nvlink_uncorrected")
         return as_one_if_shared(faults, SWITCHES)

@@ -46,12 +46,12 @@ class ClosingEvents:
         for gpu, state in self._look.states.items():
             deaf = self._events.deaf.get(gpu.uuid)
             if findings := found.pop(self._part(gpu), None):
-                readings[gpu] = self._never_tolerated(gpu, findings) or _counted(findings)
+                readings[gpu] = self._never_tolerated(gpu, findings) or Reading.of(findings)
             elif problem and deaf and not isinstance(state, Fault):
                 readings[gpu] = Unmeasured(f"{problem}; nor are there NVML events ({deaf})")
             else:
                 readings[gpu] = state if isinstance(state, Fault) else 0
-        return readings | {part: _counted(findings) for part, findings in found.items()}
+        return readings | {part: Reading.of(findings) for part, findings in found.items()}
 
     @property
     def sxids(self) -> dict[Any, Any]:
@@ -135,13 +135,9 @@ class ClosingEvents:
 
     def _or_zero(self, found: dict[Any, list[Finding]], has_counters: bool) -> dict[Any, Any]:
         if found:
-            return {part: _counted(findings) for part, findings in found.items()}
+            return {part: Reading.of(findings) for part, findings in found.items()}
         problem = None if has_counters else self._events.log_problem
         return {None: Unmeasured(problem) if problem else 0}
-
-
-def _counted(findings: Sequence[Finding]) -> Reading:
-    return Reading(len(findings), findings=tuple(findings))
 
 
 def _hourly(counters: _Counters, noun: str) -> dict[Any, Any]:

@@ -17,9 +17,9 @@ from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.profile import Durations
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
 from pytest_burnin.targets.heat import degrees_above_peers
+from pytest_burnin.targets.load import SET_UP_SECONDS
 
 _WORKLOADS = "pytest_burnin.workloads.compute"
-_SET_UP_SECONDS = 600.0
 
 
 def _attach_mismatches(evidence: Evidence, found: Sequence[tuple[Gpu, Mismatch]]) -> None:
@@ -163,7 +163,7 @@ class Burn:
         results, self._watched = gpus.load(
             f"{_WORKLOADS}:burn",
             {"types": list(types), "seconds": seconds, "window": durations.speed_window},
-            timeout=len(types) * (2 * seconds + _SET_UP_SECONDS),
+            timeout=len(types) * (2 * seconds + SET_UP_SECONDS),
             hang_after=durations.hang_after,
         )
         for name in types:

@@ -52,4 +52,4 @@ def failed_dcgm_tests(gpus: Gpus, note: Callable[..., None]) -> dict[Any, Any]:
         for number, gpu in by_id.items():
             if not output.passed_a_test(number, of_hardware=level > 1):
                 found[gpu].append(Finding("error", "dcgm.not_run", "DCGM skipped its tests"))
-    return readings | {part: Reading(len(f), findings=tuple(f)) for part, f in found.items()}
+    return readings | {part: Reading.of(f) for part, f in found.items()}

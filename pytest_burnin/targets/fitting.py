@@ -21,11 +21,5 @@ def fit_profile(host: str, launcher: Launcher, named: Draft | None) -> tuple[Dra
         draft = named or detect_profile(found)
         draft.device = completed_device(draft.device, found)
         if not named:
-            found["survey"] = survey(connection, found)
-            has_nvlinks = bool(draft.device.nvlinks) and draft.device.count != 1
-            gates = draft.freeze().gates
-            reasons = unjudgeable(found["survey"], has_nvlinks).items()
-            draft.waive(
-                {name: why for name, why in reasons if name in gates and gates[name].has_limit}
-            )
+            draft.waive(unjudgeable(survey(connection, found), draft.freeze()))
     return draft, found

@@ -10,9 +10,8 @@ from pytest_burnin.diagnosis.wording import counted, number
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+from pytest_burnin.targets.load import SET_UP_SECONDS
 from pytest_burnin.targets.load_faults import Coupling
-
-_SET_UP_SECONDS = 600.0
 
 
 def _require_two(gpus: Gpus) -> None:
@@ -32,7 +31,7 @@ class PairCopies:
         self._results, _ = gpus.load(
             "pytest_burnin.workloads.copies:pair_copies",
             {"seconds": durations.pair_copies},
-            timeout=2 * len(gpus) ** 2 * durations.pair_copies + _SET_UP_SECONDS,
+            timeout=2 * len(gpus) ** 2 * durations.pair_copies + SET_UP_SECONDS,
             hang_after=durations.hang_after,
             coupling=Coupling.ONE_DRIVES_ALL,
         )
@@ -95,7 +94,7 @@ class AllReduce:
         self._results, _ = gpus.load(
             "pytest_burnin.workloads.all_reduce:all_reduce",
             {"seconds": durations.all_reduce, "meeting": f"all-reduce-{uuid.uuid4().hex}"},
-            timeout=durations.all_reduce + _SET_UP_SECONDS,
+            timeout=durations.all_reduce + SET_UP_SECONDS,
             hang_after=durations.hang_after,
             coupling=Coupling.TOGETHER,
         )

@@ -23,6 +23,8 @@ from pytest_burnin.targets.watch_evidence import attach_counters, attach_period
 
 Workload = Callable[..., Any] | str
 
+SET_UP_SECONDS = 600.0  # what a shipped workload may take beyond its load
+
 _START_SECONDS = 300.0  # importing torch from a network file system is slow
 
 

@@ -82,7 +82,7 @@ class Look:
                 )
             if not findings and state[names[0]] is None:
                 return Unmeasured(found["unread"][names[0]])
-            return Reading(len(findings), findings=findings)
+            return Reading.of(findings)
 
         return self.states.map(count)
 
@@ -102,8 +102,7 @@ class Look:
         return readings
 
     def require_nvlinks(self) -> None:
-        device = self.gpus.access.device
-        if not device.nvlinks or device.count == 1:
+        if not self.gpus.access.device.has_nvlinks:
             raise NotApplicable("the profile has no NVLinks between GPUs")
 
     @property

@@ -8,8 +8,8 @@ from pytest_burnin.diagnosis.wording import counted, number
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpus import Gpus, PerGpu
+from pytest_burnin.targets.load import SET_UP_SECONDS
 
-_SET_UP_SECONDS = 600.0
 _WAYS = {"host_to_gpu": "host to GPU", "gpu_to_host": "GPU to host"}
 
 
@@ -19,7 +19,7 @@ class HostCopies:
         self._results, self._watched = gpus.load(
             "pytest_burnin.workloads.copies:host_copies",
             {"seconds": durations.pcie_copies},
-            timeout=durations.pcie_copies + _SET_UP_SECONDS,
+            timeout=durations.pcie_copies + SET_UP_SECONDS,
             hang_after=durations.hang_after,
         )
 

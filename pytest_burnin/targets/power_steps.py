@@ -7,9 +7,9 @@ from typing import Any
 from pytest_burnin.diagnosis.mismatches import describe_mismatch
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpus import Gpus, PerGpu
+from pytest_burnin.targets.load import SET_UP_SECONDS
 
 _HUNGRIEST_FIRST = ("bf16", "fp16", "tf32", "fp8", "int8", "fp32", "fp64")
-_SET_UP_SECONDS = 600.0
 
 
 class PowerSteps:
@@ -22,7 +22,7 @@ class PowerSteps:
                 "seconds": durations.power_steps,
                 "step": durations.power_step,
             },
-            timeout=durations.power_steps + 2 * durations.power_step + _SET_UP_SECONDS,
+            timeout=durations.power_steps + 2 * durations.power_step + SET_UP_SECONDS,
             hang_after=durations.hang_after,
         )
 
