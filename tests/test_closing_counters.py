@@ -81,6 +81,24 @@ def test_a_slowdown_in_any_load_counts_and_a_part_that_vanishes_too(machine, nvm
     }
 
 
+def test_a_sampler_that_died_leaves_slowdowns_unmeasured(machine, nvml):
+    machine.fit_gpus(nvml, 1)
+    machine.gpu_profile("h100-sxm")
+    machine.checks("""
+        def kill_the_sampler():
+            import psutil
+            for sibling in psutil.Process().parent().children():
+                if sibling.cmdline()[-1:] == ["pytest_burnin.probes"]:
+                    sibling.kill()
+
+        def test_load(gpus): gpus.run(kill_the_sampler)
+    """)
+    assert machine.run("test_site.py", CLOSING).causes() == {
+        ("error", "slowdown.thermal.unmeasured", "GPU 0"),
+        ("error", "slowdown.brake.unmeasured", "GPU 0"),
+    }
+
+
 def test_a_killed_run_keeps_what_the_watch_had_seen(machine, nvml):
     machine.fit_gpus(nvml, 1, reasons=0x80)
     machine.gpu_profile("h100-sxm", lengths={"power_steps": "10m"})

@@ -160,3 +160,9 @@ def test_dcgm_is_joined_on_uuid_and_silence_is_no_pass(machine, nvml, settings, 
     machine.fit_gpus(nvml, 8, **settings)
     machine.gpu_profile(lengths={"dcgm_level": 2})
     assert machine.run("suites/l10/test_dcgm.py").causes() == causes
+
+
+def test_an_allowance_does_not_cover_a_gpu_that_dcgm_skipped(machine, nvml):
+    machine.fit_gpus(nvml, 2, **{"dcgm.0": "Skip", "dcgm.1": "Fail"})
+    machine.gpu_profile(count=2, lengths={"dcgm_level": 2}, gates={"dcgm.diag": {"max": 1}})
+    assert machine.run("suites/l10/test_dcgm.py").causes() == {("error", "dcgm.not_run", "GPU 1")}

@@ -78,10 +78,13 @@ class Watch:
             while sampler.child.messages:
                 self._take(sampler, sampler.child.messages.popleft())
             if sampler.child.returncode is not None:
-                died = f"their listener died: {sampler.child.last_words()}"
-                self.events.deaf.setdefault(sampler.uuid, died)
+                self._note_gap(sampler.uuid, f"its sampler died: {sampler.child.last_words()}")
             elif silence > self._orders["probe_timeout"]:
-                self.events.deaf.setdefault(sampler.uuid, "the driver stopped answering")
+                self._note_gap(sampler.uuid, "the driver stopped answering")
+
+    def _note_gap(self, uuid: str, why: str) -> None:
+        self.events.deaf.setdefault(uuid, why)
+        self.events.unsampled.setdefault(uuid, why)
 
     def _take(self, sampler: _Sampler, message: Message) -> None:
         if message["event"] == "deaf":

@@ -56,6 +56,7 @@ class RunEvents:
     logged: list[KernelEvent] = field(default_factory=list)
     heard: list[KernelEvent] = field(default_factory=list)  # through NVML's events
     deaf: dict[str, str] = field(default_factory=dict)  # why not, by UUID
+    unsampled: dict[str, str] = field(default_factory=dict)  # why samples have a gap, by UUID
     slowed: dict[str, float] = field(default_factory=dict)  # seconds, as in "brake <UUID>"
 
     @classmethod
@@ -72,6 +73,7 @@ class RunEvents:
             logged=_fullest([*self.logged, *later.logged]),
             heard=_fullest([*self.heard, *later.heard]),
             deaf={**self.deaf, **later.deaf},
+            unsampled={**self.unsampled, **later.unsampled},
             slowed=self.slowed
             | {k: max(v, self.slowed.get(k, 0)) for k, v in later.slowed.items()},
         )

@@ -48,6 +48,8 @@ class Closing:
                 return Unmeasured(found["unread"].get("clock_reasons", "it was never sampled"))
             totals = (self._tally.parts[uuid].get(name) for name in SLOWDOWN_TIMES[kind])
             seconds = max([sampled, *(total.rise for total in totals if total)])
+            if not seconds and (why := self._events.unsampled.get(uuid)):
+                return Unmeasured(f"part of the run was not sampled, because {why}")
             return Reading(
                 seconds, SLOWDOWNS[kind][1].format(f"{brief_duration(seconds)} of the run")
             )

@@ -11,10 +11,11 @@ from pytest_burnin.diagnosis.tool_runs import diagnose_dcgm
 from pytest_burnin.formats.dcgm import DcgmDiag, listed_gpus
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding
 from pytest_burnin.results.records import Reading
-from pytest_burnin.targets.gpus import Gpus
+from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.look import Look
 from pytest_burnin.targets.server import Server
 
+_NOT_RUN = ("dcgm.not_run", "output.incomplete")
 _SECONDS_BY_LEVEL = {1: 600, 2: 1800, 3: 2 * 3600, 4: 6 * 3600}
 
 
@@ -45,11 +46,20 @@ def failed_dcgm_tests(gpus: Gpus, note: Callable[..., None]) -> dict[Any, Any]:
         gpu = next((g for n, g in by_id.items() if finding.parts == [f"GPU {n}"]), None)
         message = finding.message.partition(": ")[2] if gpu else finding.message
         found[gpu].append(replace(finding, message=message))
-    if not found:
-        if ran.returncode:
-            problem = f"dcgmi exited with status {ran.returncode}, but named no failed test"
-            found[None].append(Finding("error", "dcgm.not_run", problem))
+    if ran.returncode and not found:
+        problem = f"dcgmi exited with status {ran.returncode}, but named no failed test"
+        found[None].append(Finding("error", "dcgm.not_run", problem))
+    if None not in found:
         for number, gpu in by_id.items():
-            if not output.passed_a_test(number, of_hardware=level > 1):
+            if gpu not in found and not output.passed_a_test(number, of_hardware=level > 1):
                 found[gpu].append(Finding("error", "dcgm.not_run", "DCGM skipped its tests"))
-    return readings | {part: Reading.of(f) for part, f in found.items()}
+    return readings | {part: _judged(part, findings) for part, findings in found.items()}
+
+
+def _judged(gpu: Gpu | None, findings: list[Finding]) -> Reading | Fault:
+    """No allowance covers a diagnostic that did not run."""
+    if not any(finding.signature in _NOT_RUN for finding in findings):
+        return Reading.of(findings)
+    if gpu:
+        findings = [replace(f, message=f"{gpu}: {f.message}", parts=[str(gpu)]) for f in findings]
+    return Fault.of(findings)
