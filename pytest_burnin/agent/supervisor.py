@@ -31,6 +31,7 @@ class Supervisor:
         self._residents: list[Child] = []
         self._last_heartbeat = 0.0
         self.after_each_tick: Callable[[], None] = lambda: None
+        self.vitals: Callable[[], Message] = dict  # they ride on each heartbeat
 
     def emit(self, message: Message) -> None:
         try:
@@ -79,7 +80,7 @@ class Supervisor:
             raise WorkerGone
         if time.monotonic() - self._last_heartbeat >= _HEARTBEAT_SECONDS:
             self._last_heartbeat = time.monotonic()
-            self.emit({"event": "heartbeat"})
+            self.emit({"event": "heartbeat", "vitals": self.vitals()})
 
     def wait_for(self, children: Sequence[Child], seconds: float) -> None:
         watch = Stopwatch()

@@ -54,6 +54,11 @@ class Watch:
             if not gpu["fault"]
         ]
         supervisor.after_each_tick = self.update
+        supervisor.vitals = self._vitals
+
+    def _vitals(self) -> Message:
+        """Each GPU's latest sample, which is all that is left of a server that dies."""
+        return {sampler.uuid: sampler.latest for sampler in self._samplers if sampler.latest}
 
     def wait_until_listening(self) -> None:
         """An Xid that comes before a sampler has registered is never delivered."""

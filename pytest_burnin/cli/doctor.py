@@ -15,10 +15,9 @@ from pytest_burnin.reports.text import fold_names, printable
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.inventory import (
-    Delivered,
     Inventory,
-    LauncherSpec,
     inventory_of_hosts,
+    inventory_of_this_machine,
     read_inventory,
 )
 from pytest_burnin.spec.profile import Profile
@@ -45,7 +44,7 @@ def doctor(
         fleet = _fleet(inventory, hosts)
         named = profile or fleet.profile
         resolved = _resolve(named) if named else None
-        launcher = launcher_for(fleet.launcher)
+        launcher = launcher_for(fleet)
     for remark in fleet.remarks:
         typer.echo(printable(remark), err=True)
     names = [server.host for server in fleet.servers]
@@ -71,7 +70,7 @@ def _fleet(path: Path | None, hosts: str | None) -> Inventory:
         return whole if hosts is None else whole.only(hosts, "--hosts")
     if hosts is not None:
         return inventory_of_hosts(hosts, "--hosts")
-    return Inventory([Delivered(local_host(), {})], LauncherSpec(kind="local"))
+    return inventory_of_this_machine(local_host())
 
 
 def _resolve(name: str) -> Profile:

@@ -2,85 +2,104 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import socket
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from pytest_burnin.launch.messages import Message
 
 if TYPE_CHECKING:
-    from pytest_burnin.spec.inventory import LauncherSpec
+    from pytest_burnin.spec.inventory import Inventory
+
+Fate = Literal["silent", "rebooted"]
+
+_NO_ANSWER = re.compile(
+    r"^ssh: connect to host .*: (Connection timed out|No route to host|Host is down)", re.MULTILINE
+)
 
 
-class Launcher(Protocol):
-    @property
-    def python(self) -> str:
-        """The interpreter on the host that has this package."""
+class Launcher:
+    """Runs commands on this machine. The others extend it."""
+
+    is_remote = False  # so a worker is sent its files, and can be lost
+    shares_hosts = True  # several of its commands can run on one host at once
+
+    def __init__(self, python: str = sys.executable) -> None:
+        self.python = python  # the interpreter on the host that has this package
+        self.terms: Callable[[str], Message] = lambda _: {}  # what a host's agent must be told
 
     def command(self, host: str, argv: Sequence[str]) -> list[str]:
         """A command whose standard input and output are those of `argv` on `host`."""
+        return list(argv)
 
     def obstacle(self, host: str) -> str | None:
         """Why `host` cannot be reached, where that is known without trying."""
+        return None
 
+    def reserve(self, each: float, whole: float) -> None:
+        """Raises `CannotJudge` unless it can hold each host, and the run, for so many seconds."""
 
-class _NoForesight:
-    def obstacle(self, host: str) -> str | None:
+    def fate(self, host: str, said: str) -> Fate | None:
+        """What is known of a host itself, after a command that printed `said` did not reach it."""
         return None
 
 
-class LocalLauncher(_NoForesight):
-    @property
-    def python(self) -> str:
-        return sys.executable
-
-    def command(self, host: str, argv: Sequence[str]) -> list[str]:
-        return list(argv)
-
-
-@dataclass(frozen=True)
-class SshLauncher(_NoForesight):
+class SshLauncher(Launcher):
     """OpenSSH, with the user's own configuration and host-key checks."""
 
-    python: str
-    options: Sequence[str] = ()
+    is_remote = True
+
+    def __init__(self, python: str, options: Sequence[str]) -> None:
+        super().__init__(python)
+        self._options = options
 
     def command(self, host: str, argv: Sequence[str]) -> list[str]:
         # For each of ssh's options, the first value wins. A login starts in the home folder.
         never_ask = ["-T", "-o", "BatchMode=yes"]
         patience = ["-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=15"]
         remote = shlex.join([argv[0].removeprefix("~/"), *argv[1:]])
-        return ["ssh", *never_ask, *self.options, *patience, "--", host, remote]
+        return ["ssh", *never_ask, *self._options, *patience, "--", host, remote]
+
+    def fate(self, host: str, said: str) -> Fate | None:
+        """A host that refuses a connection or a login is alive."""
+        return "silent" if _NO_ANSWER.search(said) else None
 
 
-@dataclass(frozen=True)
-class CommandLauncher(_NoForesight):
+class CommandLauncher(Launcher):
     """The user's own words, such as `kubectl exec -i {host} --`. No shell reads them."""
 
-    python: str
-    template: Sequence[str]
+    is_remote = True
+
+    def __init__(self, python: str, template: Sequence[str]) -> None:
+        super().__init__(python)
+        self._template = template
 
     def command(self, host: str, argv: Sequence[str]) -> list[str]:
-        return [*(word.replace("{host}", host) for word in self.template), *argv]
+        return [*(word.replace("{host}", host) for word in self._template), *argv]
 
 
-def launcher_for(spec: LauncherSpec) -> Launcher:
-    if spec.kind == "local":
-        return CommandLauncher(spec.python, ()) if spec.python else LocalLauncher()
+def launcher_for(inventory: Inventory) -> Launcher:
+    spec = inventory.launcher
     python = spec.python or "python3"
-    if spec.kind == "slurm":
+    launcher: Launcher
+    if inventory.simulation or spec.kind == "local":
+        launcher = CommandLauncher(python, ()) if spec.python else Launcher()
+    elif spec.kind == "slurm":
         from pytest_burnin.launch.slurm import SlurmLauncher
 
         placement = spec.model_dump(
             include={"partition", "account", "reservation"}, exclude_none=True
         )
-        return SlurmLauncher(python, placement, spec.options)
-    return (
-        SshLauncher(python, spec.options)
-        if spec.kind == "ssh"
-        else CommandLauncher(python, spec.command)
-    )
+        launcher = SlurmLauncher(python, placement, spec.options)
+    elif spec.kind == "ssh":
+        launcher = SshLauncher(python, spec.options)
+    else:
+        launcher = CommandLauncher(python, spec.command)
+    launcher.terms = inventory.terms
+    return launcher
 
 
 def module_command(launcher: Launcher, host: str, module: str) -> list[str]:

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.results.faults import CannotJudge
 
 _ASK_SECONDS = 60
@@ -21,10 +22,12 @@ class _Node(NamedTuple):
     reason: str
 
 
-class SlurmLauncher:
+class SlurmLauncher(Launcher):
+    is_remote = True
+
     def __init__(self, python: str, placement: dict[str, str], options: Sequence[str]) -> None:
         """`placement` holds srun's long options for a new job, such as `partition`."""
-        self.python = python
+        super().__init__(python)
         self._placement = placement
         self._options = options
         self._nodes = _nodes(placement.get("partition"))
@@ -32,6 +35,7 @@ class SlurmLauncher:
         if os.environ.get("SLURM_JOB_ID"):
             names = os.environ.get("SLURM_JOB_NODELIST", "")
             self._allocated = set(_ask("scontrol", "show", "hostnames", names).split())
+        self.shares_hosts = self._allocated is not None  # a job of its own takes the node whole
 
     def obstacle(self, host: str) -> str | None:
         if self._allocated is not None:

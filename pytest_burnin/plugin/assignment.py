@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pydantic import BaseModel, Field
 
+from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.records import PlannedTest
 from pytest_burnin.spec.layer import Length
 from pytest_burnin.spec.profile import Profile
@@ -20,6 +21,7 @@ class Assignment(BaseModel):
     side_by_side: bool = False  # other workers of this run are on the server's other GPUs
     max_failures: int = 0  # 0: no limit
     force_loads: bool = False
+    terms: Message = Field(default_factory=dict)  # for its agent
 
     # From the run's earlier workers.
     history: History = Field(default_factory=History)

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from pytest_burnin.launch.launcher import LocalLauncher
+from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import decode, encode
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.arguments import shared_arguments, worker_arguments
@@ -47,7 +47,7 @@ class Head:
     def __init__(self, typed: list[str], conftest_options: list[str]) -> None:
         self._typed = typed
         self._conftest_options = conftest_options
-        self._launcher = LocalLauncher()
+        self._launcher = Launcher()
         self._side_by_side = 0
         self._stopped: str | None = None
         self._finished: tuple[Run, Path] | None = None

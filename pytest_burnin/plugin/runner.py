@@ -10,7 +10,7 @@ import allure_commons
 import pytest
 from _pytest.runner import runtestprotocol
 
-from pytest_burnin.launch.launcher import LocalLauncher
+from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
@@ -37,7 +37,9 @@ class Runner:
     def __init__(self, assignment: Assignment, send: Callable[[Message], None]) -> None:
         self.assignment = assignment
         self.witness = Witness(send, assignment.tests[0])
-        connection = Connection(assignment.target, LocalLauncher(), self.witness.waited)
+        here = Launcher()
+        here.terms = lambda _: assignment.terms
+        connection = Connection(assignment.target, here, self.witness.waited)
         self.access = Access(
             connection,
             self.witness,

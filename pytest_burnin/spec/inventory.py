@@ -5,17 +5,21 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import yaml
 from pydantic import BeforeValidator, Field
 
 from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.draft import shipped_profiles
 from pytest_burnin.spec.errors import SpecError, likely_meant
-from pytest_burnin.spec.layer import Strict, Text, validate
+from pytest_burnin.spec.layer import Several, Strict, Text, validate
 from pytest_burnin.spec.sheet import HOST_COLUMNS, Row, column_name, read_sheet
+from pytest_burnin.spec.simulated import Simulation
+from pytest_burnin.spec.units import Seconds
 from pytest_burnin.spec.yaml_file import YamlFile
 
 Words = Annotated[
@@ -38,6 +42,15 @@ class LauncherSpec(Strict):
     partition: Text | None = None
     account: Text | None = None
     reservation: Text | None = None
+    privileged: Words = Field(default_factory=list)  # such as sudo -n
+    send: Several[Text] = Field(default_factory=list)  # files and folders, besides the checks
+    lost_after: Seconds = 120.0  # of silence
+    dead_after: Seconds | None = None  # None: by the run's length
+
+
+class MaxLoaded(Strict):
+    total: Annotated[int, Field(ge=1)] | None = None
+    per_feed: Annotated[int, Field(ge=1)] | None = None
 
 
 class _File(Strict):
@@ -45,6 +58,11 @@ class _File(Strict):
     launcher: Annotated[
         LauncherSpec, BeforeValidator(lambda v: {"kind": v} if isinstance(v, str) else v)
     ] = LauncherSpec()
+    max_loaded: Annotated[
+        MaxLoaded, BeforeValidator(lambda v: {"total": v} if isinstance(v, str) else v)
+    ] = MaxLoaded()
+    ramp: Seconds | None = None
+    simulation: Simulation | None = None
     servers: Any = None
 
 
@@ -53,6 +71,10 @@ class Delivered:
     host: str
     attributes: dict[str, str]  # such as rack and pallet
 
+    @property
+    def feed(self) -> str | None:
+        return self.attributes.get("feed") or self.attributes.get("rack")
+
 
 @dataclass(frozen=True)
 class Inventory:
@@ -60,6 +82,37 @@ class Inventory:
     launcher: LauncherSpec
     profile: str | None = None  # a shipped name, or an absolute path
     remarks: Sequence[str] = ()  # what its reader should be told
+    max_loaded: MaxLoaded = field(default_factory=MaxLoaded)
+    ramp: float | None = None  # seconds between two servers' starts
+    simulation: Simulation | None = None
+
+    @cached_property
+    def attributes(self) -> dict[str, dict[str, str]]:
+        return {server.host: server.attributes for server in self.servers}
+
+    def terms(self, host: str) -> dict[str, Any]:
+        """What the agent on `host` must be told."""
+        if self.simulation:
+            return {"model": self.simulation.model_of(host, self.attributes[host])}
+        return {"privileged": self.launcher.privileged}
+
+    def as_yaml(self, hosts: Iterable[str] | None = None) -> str:
+        """An inventory file of its own, of `hosts` or of all, which names no profile."""
+        servers = {host: self.attributes[host] for host in hosts or self.attributes}
+        alike: dict[tuple[tuple[str, str], ...], list[str]] = {}
+        for host, attributes in servers.items():
+            # With every column of a large sheet, it would be past the limits of a YAML file.
+            needed = (p for p in attributes.items() if self.simulation or p[0] in ("rack", "feed"))
+            alike.setdefault(tuple(needed), []).append(host)
+        written = _File.model_construct(
+            launcher=self.launcher,
+            max_loaded=self.max_loaded,
+            ramp=self.ramp,
+            simulation=self.simulation and self.simulation.only(servers),
+            servers=[{**dict(pairs), "hostname": ",".join(each)} for pairs, each in alike.items()],
+        )
+        data = written.model_dump(mode="json", exclude_defaults=True)
+        return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, width=200)
 
     def only(self, host_list: str, where: str) -> Inventory:
         known = {server.host.lower(): server for server in self.servers}
@@ -71,6 +124,10 @@ class Inventory:
 
 def inventory_of_hosts(host_list: str, where: str) -> Inventory:
     return Inventory(_servers([Row(where, host_list, {})], where), LauncherSpec())
+
+
+def inventory_of_this_machine(host: str) -> Inventory:
+    return Inventory([Delivered(host, {})], LauncherSpec(kind="local"))
 
 
 def read_inventory(path: Path) -> Inventory:
@@ -86,11 +143,29 @@ def read_inventory(path: Path) -> Inventory:
     else:
         rows = _listed(file, written.servers)
     servers = _servers(rows, file.where(("servers",)))
-    _require_a_way_to_each(written.launcher, len(servers), file.where(("launcher",)))
+    launcher = written.launcher
+    if written.simulation and "launcher" in written.model_fields_set:
+        raise SpecError(file.where(("launcher",)), "simulated servers take no launcher; remove it")
+    _require_a_way_to_each(launcher, len(servers), file.where(("launcher",)))
+    if written.max_loaded.per_feed and (unfed := [s.host for s in servers if not s.feed]):
+        problem = f"per_feed needs a 'feed' or a 'rack' for {host_lists.fold(unfed)}"
+        raise SpecError(file.where(("max_loaded",)), problem)
+    sent = [os.path.abspath(path.parent / os.path.expanduser(name)) for name in launcher.send]
     profile = written.profile
     if profile and profile not in shipped_profiles():
         profile = os.path.abspath(path.parent / os.path.expanduser(profile))
-    return Inventory(servers, written.launcher, profile, remarks)
+    inventory = Inventory(
+        servers,
+        launcher.model_copy(update={"send": sent}),
+        profile,
+        remarks,
+        written.max_loaded,
+        written.ramp,
+        written.simulation,
+    )
+    if written.simulation:
+        written.simulation.require_known(inventory.attributes, file.where(("simulation",)))
+    return inventory
 
 
 def _listed(file: YamlFile, entries: object) -> Iterator[Row]:

@@ -25,6 +25,7 @@ class Connection:
         self._on_wait = on_wait
         self.host = host
         self._launcher = launcher
+        self._terms = launcher.terms(host)
         self._agent: Child | None = None
         self._locks: dict[str, bool] = {}
         self.watch: Message = {}  # its orders; an agent starts it before its next request
@@ -53,7 +54,7 @@ class Connection:
         if self._agent is None:
             self._agent = Child(module_command(self._launcher, self.host, "pytest_burnin.agent"))
         try:
-            self._agent.send(request)
+            self._agent.send({**request, "terms": self._terms})
             reply = self._await_reply(self._agent, on_event)
         except BaseException:
             self.close()  # which stops whatever the agent was running
