@@ -1,10 +1,12 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from importlib import metadata
+from pathlib import Path
 
 import pytest
-from machine import LAB, Machine
+from machine import LAB, Machine, wait_until
 
 # Several tests share the cores, so idle torch threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -51,3 +53,39 @@ def nvml(need, tmp_path_factory):
     )
     shutil.copy(library, folder / "libcuda.so.1")
     return folder
+
+
+@pytest.fixture
+def hosts(need):
+    """The name of the head's network namespace, and its ssh configuration."""
+    for program in ("ip", "ssh", "/usr/sbin/sshd"):
+        need(program)
+    folder = Path(tempfile.mkdtemp(prefix="burnin-lab-", dir="/tmp"))  # short, for Slurm's sockets
+    lab = [f"burnin{os.getpid()}", folder]
+    try:
+        up = subprocess.run([LAB / "hosts.sh", "up", *lab], capture_output=True, text=True)
+        if up.returncode:
+            why = f"the lab of hosts needs root: {up.stderr.strip()}"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+        yield f"{lab[0]}-head", lab[1] / "ssh_config"
+    finally:
+        subprocess.run([LAB / "hosts.sh", "down", *lab], capture_output=True)
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def slurm(machine, hosts, need):
+    """Slurm in the lab, all idle. Its value runs a command on the head, and returns the output."""
+    head, folder = hosts[0], hosts[1].parent
+    for program in ("srun", "/usr/sbin/slurmctld", "/usr/sbin/slurmd", "/usr/sbin/munged"):
+        need(program)
+    with (folder / "start.log").open("w") as log:
+        start = [LAB / "hosts.sh", "slurm", head.removesuffix("-head"), folder]
+        subprocess.run(start, check=True, stdout=log, stderr=log)
+    machine.env["SLURM_CONF"] = str(folder / "slurm.conf")
+
+    def on_head(*command):
+        return machine.finish(machine.spawn(["ip", "netns", "exec", head, *command])).text
+
+    wait_until(lambda: on_head("sinfo", "-hN", "-pgpu", "-o%T").split() == ["idle"] * 3)
+    return on_head

@@ -1,35 +1,12 @@
 """`burnin doctor`, through a real sshd and a real Slurm, and on stand-in GPU servers."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
-import pytest
 import yaml
 from hardware import Hardware
-from machine import BURNIN, LAB, wait_until
-
-
-@pytest.fixture
-def hosts(need):
-    """The name of the head's network namespace, and its ssh configuration."""
-    for program in ("ip", "ssh", "/usr/sbin/sshd"):
-        need(program)
-    folder = Path(tempfile.mkdtemp(prefix="burnin-lab-", dir="/tmp"))  # short, for Slurm's sockets
-    lab = [f"burnin{os.getpid()}", folder]
-    try:
-        up = subprocess.run([LAB / "hosts.sh", "up", *lab], capture_output=True, text=True)
-        if up.returncode:
-            why = f"the lab of hosts needs root: {up.stderr.strip()}"
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
-        yield f"{lab[0]}-head", lab[1] / "ssh_config"
-    finally:
-        subprocess.run([LAB / "hosts.sh", "down", *lab], capture_output=True)
-        shutil.rmtree(folder)
+from machine import BURNIN
 
 
 def test_over_real_ssh_like_problems_fold_into_one_line(machine, hosts):
@@ -58,19 +35,8 @@ def test_over_real_ssh_like_problems_fold_into_one_line(machine, hosts):
     assert subprocess.check_output(["ip", "netns", "pids", head]) == b""
 
 
-def test_through_real_slurm_inside_an_allocation_and_outside(machine, hosts, need):
-    head, folder = hosts[0], hosts[1].parent
-    for program in ("srun", "/usr/sbin/slurmctld", "/usr/sbin/slurmd", "/usr/sbin/munged"):
-        need(program)
-    with (folder / "start.log").open("w") as log:
-        start = [LAB / "hosts.sh", "slurm", head.removesuffix("-head"), folder]
-        subprocess.run(start, check=True, stdout=log, stderr=log)
-    machine.env["SLURM_CONF"] = str(folder / "slurm.conf")
-
-    def on_head(*command):
-        return machine.finish(machine.spawn(["ip", "netns", "exec", head, *command])).text
-
-    wait_until(lambda: on_head("sinfo", "-hN", "-pgpu", "-o%T").split() == ["idle"] * 3)
+def test_through_real_slurm_inside_an_allocation_and_outside(machine, slurm):
+    on_head = slurm
     machine.profile(gates={"host.machine_checks": {"waived": "a lab"}})
     launcher = {"kind": "slurm", "partition": "gpu", "python": sys.executable}
     inventory = {"profile": "site.yaml", "launcher": launcher, "servers": ["n[1-4]"]}

@@ -1,12 +1,24 @@
-"""Reads /dev/kmsg without blocking, and without clearing it."""
+"""Reads the kernel log without clearing it: /dev/kmsg, and the journal for the previous boot."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterator
+import re
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_burnin.probes import host
+from pytest_burnin.probes.privileged import PREVIOUS_BOOT, Reading, kernel_ring
+
+WHOLE_RING = 2_000_000  # reads
+
+_POLL_SECONDS = 5.0
+_MOST_LINES_OF_A_BOOT = 5000
+# The ring has no end of file, so a whole copy ends with this error.
+_CAUGHT_UP = re.compile(r"dd: .*(temporarily unavailable|would block)")
 
 
 class Record(NamedTuple):
@@ -14,15 +26,27 @@ class Record(NamedTuple):
     line: str
 
 
+def _record(line: bytes) -> Record | None:
+    header, _, text = line.decode(errors="replace").partition(";")
+    _, sequence, microseconds, *_ = [*header.split(","), "", ""]
+    if line.startswith(b" ") or not (sequence.isdecimal() and microseconds.isdecimal()):
+        return None
+    return Record(int(sequence), f"[{int(microseconds) / 1e6:12.6f}] {text}")
+
+
 class KernelLogReader:
+    """Reads /dev/kmsg itself, and never blocks."""
+
     def __init__(self) -> None:
         self.problem: str | None = None
+        self.denied = False
         self._file: int | None = None
         self._unfinished = b""
         try:
             self._file = os.open(host.ROOT / "dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
             self.problem = f"/dev/kmsg: {error.strerror}"
+            self.denied = isinstance(error, PermissionError)
 
     def records(self, most_reads: int) -> Iterator[Record]:
         """Those not yet read, from the oldest that the kernel still has."""
@@ -39,11 +63,7 @@ class KernelLogReader:
             if not chunk:
                 return
             *lines, self._unfinished = (self._unfinished[-8192:] + chunk).split(b"\n")
-            for line in lines:
-                header, _, text = line.decode(errors="replace").partition(";")
-                _, sequence, microseconds, *_ = [*header.split(","), "", ""]
-                if sequence.isdecimal() and microseconds.isdecimal():
-                    yield Record(int(sequence), f"[{int(microseconds) / 1e6:12.6f}] {text}")
+            yield from filter(None, map(_record, lines))
 
     def close(self) -> None:
         if self._file is not None:
@@ -51,9 +71,89 @@ class KernelLogReader:
             self._file = None
 
 
-def problem() -> str | None:
-    """Why this account cannot read the log. A container may be given an empty one."""
+class KernelLogPoller:
+    """Has root copy the whole ring every few seconds, and keeps the records that are new."""
+
+    def __init__(self, privileged: Sequence[str]) -> None:
+        self.problem: str | None = None
+        self._privileged = privileged
+        self._unread: deque[Record] = deque()
+        self._newest = -1
+        self._reading: Reading | None = None
+        self._due = 0.0
+        self.catch_up()
+
+    def records(self, most_reads: int) -> Iterator[Record]:
+        """Those copied and not yet read. A poll that fails is made good by the next."""
+        if self._reading and (answer := self._reading.poll()):
+            self._keep(answer.output)
+        elif not self._reading and not self.problem and time.monotonic() >= self._due:
+            self._reading = Reading(self._privileged, kernel_ring())
+        for _ in range(min(most_reads, len(self._unread))):
+            yield self._unread.popleft()
+
+    def catch_up(self) -> None:
+        """Wait for a copy that begins now. After a failure, do not fill the security log."""
+        if self._reading:
+            self._keep(self._reading.wait().output)
+        if self.problem:
+            return
+        for _ in range(2):  # the ring can overrun a copy
+            answer = Reading(self._privileged, kernel_ring()).wait()
+            self._keep(answer.output)
+            if answer.output and (answer.status == 0 or _CAUGHT_UP.search(answer.errors)):
+                return
+            if self._newest < 0:
+                break
+        self.problem = f"through `{' '.join(self._privileged)}`: {answer.why}"
+
+    def _keep(self, ring: bytes) -> None:
+        new = []
+        for record in filter(None, map(_record, reversed(ring.split(b"\n")[:-1]))):
+            if record.sequence <= self._newest:
+                break
+            new.append(record)
+        self._unread.extend(reversed(new))
+        self._newest = new[0].sequence if new else self._newest
+        self._reading, self._due = None, time.monotonic() + _POLL_SECONDS
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.wait()
+
+
+def open_log(privileged: Sequence[str]) -> KernelLogReader | KernelLogPoller:
     reader = KernelLogReader()
-    is_empty = next(reader.records(10), None) is None
-    reader.close()
+    return KernelLogPoller(privileged) if reader.denied and privileged else reader
+
+
+def is_denied() -> bool:
+    with contextlib.closing(KernelLogReader()) as reader:
+        return reader.denied
+
+
+def problem(privileged: Sequence[str] = ()) -> str | None:
+    """Why this account cannot read the log. A container may be given an empty one."""
+    with contextlib.closing(open_log(privileged)) as reader:
+        is_empty = next(reader.records(10), None) is None
     return reader.problem or ("/dev/kmsg is empty" if is_empty else None)
+
+
+def read_all(privileged: Sequence[str]) -> list[Record]:
+    """What the kernel still has of the present boot; nothing if it cannot be read."""
+    with contextlib.closing(open_log(privileged)) as reader:
+        return list(reader.records(WHOLE_RING))
+
+
+def previous_boot(privileged: Sequence[str]) -> tuple[str, str | None]:
+    """The end of the previous boot's kernel log, or else why there is none."""
+    # To an account that may not read the system's journal, journalctl can show an empty one.
+    for prefix in [(), privileged] if privileged else [()]:
+        answer = Reading(prefix, PREVIOUS_BOOT).wait()
+        lines = answer.output.decode(errors="replace").splitlines(keepends=True)
+        entries = [line for line in lines if not line.startswith("-- ")]
+        if answer.status == 0 and entries:
+            return "".join(entries[-_MOST_LINES_OF_A_BOOT:]), None
+    if answer.status == 0:
+        return "", "the journal shows this account no kernel log of the previous boot"
+    return "", f"journalctl cannot show the previous boot ({answer.why})"

@@ -1,0 +1,154 @@
+"""All that is ever run as root: three fixed commands, which only read.
+
+They are for when the plain read is denied. This account cannot kill a process of root's, so
+root's own `timeout` ends each.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import stat
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from pytest_burnin.probes import host
+
+_SYSTEM_FOLDERS = ("/usr/bin", "/bin")
+_SECONDS_FOR_THE_PREFIX = 10  # sudo may have to ask a directory server
+
+
+class Command(NamedTuple):
+    program: str
+    arguments: tuple[str, ...]
+    seconds: int
+
+    def argv(self) -> list[str]:
+        """With absolute paths, or the account's PATH would choose what root runs."""
+        deadline = [_locate("timeout"), "-s", "KILL", str(self.seconds)]
+        return [*deadline, _locate(self.program), *self.arguments]
+
+
+def kernel_ring() -> Command:
+    """Unlike dmesg, it gives each record's sequence number."""
+    return Command("dd", (f"if={host.ROOT / 'dev/kmsg'}", "iflag=nonblock", "bs=8192"), 10)
+
+
+GPU_REPORT = Command("nvidia-smi", ("-q", "-x"), 45)
+PREVIOUS_BOOT = Command(
+    "journalctl", ("-k", "-b", "-1", "-n", "5000", "-o", "short-iso-precise", "--no-pager"), 20
+)
+
+
+def _replaceable(program: str) -> bool:
+    """Whether a rule that names it would let this account run anything as root."""
+    account, paths = os.geteuid(), (Path(program), Path(program).resolve())
+    return account != 0 and any(
+        part.stat().st_uid == account
+        or (os.access(part, os.W_OK) and not part.stat().st_mode & stat.S_ISVTX)
+        for path in paths
+        for part in (path, *path.parents)
+    )
+
+
+def _locate(name: str) -> str:
+    folders = filter(os.path.isabs, (*os.get_exec_path(), *_SYSTEM_FOLDERS))
+    found = [path for folder in folders if (path := shutil.which(name, path=folder))]
+    if not found:
+        raise FileNotFoundError(f"{name} is not on the PATH")
+    return min(found, key=_replaceable)
+
+
+def sudoers_rules(account: str, commands: Iterable[Command]) -> list[str]:
+    """A line for each command whose programs are installed where only root can change them."""
+    rules = []
+    for command in commands:
+        with contextlib.suppress(FileNotFoundError):
+            argv = command.argv()
+            if not any(_replaceable(word) for word in argv if os.path.isabs(word)):
+                words = " ".join(map(_escaped, argv))
+                rules.append(f"{_escaped(account)} ALL=(root) NOPASSWD: {words}")
+    return rules
+
+
+def _escaped(word: str) -> str:
+    return re.sub(r"([\\,:=# ])", r"\\\1", word)
+
+
+class Answer(NamedTuple):
+    status: int | None  # None if it did not start, or did not end
+    output: bytes
+    errors: str
+
+    @property
+    def why(self) -> str:
+        """In one line, why it failed."""
+        lines = self.errors.strip().splitlines()
+        # dd ends with its statistics.
+        lines = [line for line in lines if not re.match(r"\d+(\+\d+ records| bytes)", line)]
+        return lines[-1][:300] if lines else f"it printed nothing, with status {self.status}"
+
+
+def _scratch_file() -> IO[bytes]:
+    """Not a pipe, which would stall the command between our looks; in memory, for a full disk."""
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("burnin"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+class Reading:
+    """One run of a command, behind `prefix`. It starts at once, and blocks only in `wait`."""
+
+    def __init__(self, prefix: Sequence[str], command: Command) -> None:
+        self._command = command
+        self._answer: Answer | None = None
+        self._started = time.monotonic()
+        self._files = (_scratch_file(), _scratch_file())
+        try:
+            self._process = subprocess.Popen(
+                [*prefix, *command.argv()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._files[0],
+                stderr=self._files[1],
+                env={**os.environ, "LC_ALL": "C"},
+                start_new_session=True,  # with no terminal, nothing can ask for a password
+            )
+        except OSError as error:
+            self._end(None, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+    def poll(self) -> Answer | None:
+        if self._answer is None:
+            status, seconds = self._process.poll(), self._command.seconds
+            overdue = f"{self._command.program} did not finish in {seconds}s"
+            taken = time.monotonic() - self._started
+            if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and taken >= seconds:
+                self._end(None, overdue)
+            elif status is not None:
+                self._end(status)
+            elif taken > seconds + _SECONDS_FOR_THE_PREFIX:
+                with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                    self._process.wait(1)
+                self._end(None, overdue)
+        return self._answer
+
+    def wait(self, meanwhile: Callable[[], object] = lambda: time.sleep(0.01)) -> Answer:
+        while (answer := self.poll()) is None:
+            meanwhile()
+        return answer
+
+    def _end(self, status: int | None, problem: str = "") -> None:
+        # By position, since a command that is still running shares the files' offsets.
+        output, errors = (
+            os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0) for file in self._files
+        )
+        for file in self._files:
+            file.close()
+        self._answer = Answer(status, output, problem or errors.decode(errors="replace"))
