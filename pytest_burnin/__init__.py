@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_burnin.plugin.context import Burnin
+    from pytest_burnin.plugin.fleet import Fleet
     from pytest_burnin.plugin.gate import Gate
     from pytest_burnin.results.evidence import Evidence
     from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault, NotApplicable
@@ -22,6 +23,7 @@ __all__ = [
     "CommandResult",
     "Evidence",
     "Fault",
+    "Fleet",
     "Gate",
     "Gpu",
     "Gpus",
@@ -40,6 +42,7 @@ _MODULE_OF = {
     "CommandResult": "targets.server",
     "Evidence": "results.evidence",
     "Fault": "results.faults",
+    "Fleet": "plugin.fleet",
     "Gate": "plugin.gate",
     "Gpu": "targets.gpus",
     "Gpus": "targets.gpus",

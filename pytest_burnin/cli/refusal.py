@@ -10,7 +10,7 @@ import typer
 
 from pytest_burnin.reports.text import printable
 from pytest_burnin.results.faults import Fault
-from pytest_burnin.results.journal import FILE_NAME, read_journal
+from pytest_burnin.results.journal import read_journal, reading
 from pytest_burnin.results.run import Run
 from pytest_burnin.spec.errors import SpecError
 
@@ -18,14 +18,8 @@ BAD_INPUT = 4
 
 
 def read_run(folder: Path) -> Run:
-    try:
+    with reading(folder, SpecError):
         return read_journal(folder)
-    except OSError as error:
-        raise SpecError(
-            str(folder), f"it is no run's folder: {FILE_NAME}: {error.strerror}"
-        ) from None
-    except (ValueError, KeyError) as error:
-        raise SpecError(str(folder), f"its journal is damaged: {error}") from None
 
 
 @contextmanager

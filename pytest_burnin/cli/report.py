@@ -15,8 +15,9 @@ from pytest_burnin.cli.refusal import read_run, refusing_bad_input
 from pytest_burnin.reports.files import merged_verdicts, write_merged_reports, write_reports
 from pytest_burnin.reports.terminal import closing_lines
 from pytest_burnin.reports.text import caveats, printable
-from pytest_burnin.results.run import StoredRun
+from pytest_burnin.results.run import WORST_FIRST, StoredRun
 from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.host_lists import fold
 
 _DEFAULT_OUT = Path("burnin-report")
 
@@ -63,8 +64,9 @@ def report(
             for caveat in caveats(stored.run.plan):
                 typer.echo(f"  {caveat}")
         for level, by_target in verdicts.items():
-            for target, verdict in by_target.items():
-                typer.echo(printable(f"{level.upper()} {target}: {verdict.upper()}"))
+            for verdict in WORST_FIRST:
+                if hosts := [target for target, its in by_target.items() if its == verdict]:
+                    typer.echo(f"{level.upper()} {fold(hosts)}: {verdict.upper()}")
         typer.echo(f"Reports: {destination}/ (summary.json, junit.xml, allure-results/)")
     else:
         for line in closing_lines(runs[0].run, destination):

@@ -74,6 +74,7 @@ class Child:
         bound: bool = False,
         cpus: Sequence[int] = (),
         speaks: bool = True,
+        log_bytes: int = _LOG_BYTES_KEPT,
     ) -> None:
         """A `bound` child's group is killed if this process dies, and it runs on `cpus`.
 
@@ -95,13 +96,17 @@ class Child:
             )
             if bound:
                 _kill_group_on_close(read_end, self._process.pid)
+            else:
+                self._lifeline.close()
         stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
         assert stdin and stdout and stderr
         self._stdin, self._stdout, self._stderr = stdin, stdout, stderr
-        for pipe in (stdin, stdout, stderr):
+        self.pipes = (stdin, stdout, stderr)
+        for pipe in self.pipes:
             os.set_blocking(pipe.fileno(), False)
         self.pid = self._process.pid
         self._speaks = speaks
+        self._log_bytes = log_bytes
         self._unsent = bytearray()
         self._log = bytearray()
         self.output = bytearray()
@@ -111,6 +116,10 @@ class Child:
     def returncode(self) -> int | None:
         """Set once it has ended and all that it wrote has been read."""
         return self._process.returncode
+
+    @property
+    def can_speak(self) -> bool:
+        return not self._stdout.closed
 
     @property
     def log(self) -> str:
@@ -126,6 +135,7 @@ class Child:
 
     def hang_up(self) -> None:
         self._stdin.close()
+        self._unsent.clear()
 
     def signal(self, number: int) -> None:
         if self.returncode is None:
@@ -152,7 +162,8 @@ class Child:
             poller.register(pipe, select.POLLIN)
         return bool(readable)
 
-    def _update(self) -> None:
+    def update(self) -> None:
+        """Take in what it has written, and see whether it has ended."""
         ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         self._write()
         arrived = _read(self._stdout)
@@ -161,11 +172,11 @@ class Child:
         if self._speaks and b"\n" in arrived:
             *lines, self.output = self.output.split(b"\n")
             for line in lines:
-                if (message := decode(bytes(line))) is None:
-                    self._log += line + b"\n"
-                else:
+                if (message := decode(bytes(line))) is not None:
                     self.messages.append(message)
-        del self._log[:-_LOG_BYTES_KEPT]
+                elif line:
+                    self._log += line + b"\n"
+        del self._log[: -self._log_bytes]
         if ended:
             self.kill()  # whatever it left behind
             self._process.wait()
@@ -192,7 +203,7 @@ def attend(children: Iterable[Child], patience: float = TICK_SECONDS) -> None:
     all_will_signal = all([child._register(poller) for child in running])  # noqa: C419
     poller.poll(1000 * patience if all_will_signal else 5)
     for child in running:
-        child._update()
+        child.update()
 
 
 def wait_for(children: Sequence[Child], seconds: float) -> None:

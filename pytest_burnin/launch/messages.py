@@ -32,7 +32,7 @@ class Parent:
 
     def __init__(self) -> None:
         self._input = os.fdopen(os.dup(0), "rb")
-        self._output = os.fdopen(os.dup(1), "wb")
+        self.output = os.fdopen(os.dup(1), "wb")
         self._lock = threading.Lock()
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -45,12 +45,8 @@ class Parent:
         """The next message, or None once the parent has hung up or died."""
         return decode(self._input.readline())
 
-    def wait_for_hang_up(self) -> None:
-        while os.read(self.fileno(), 4096):
-            pass
-
     def send(self, message: Message) -> None:
         line = encode(message)
         with self._lock:
-            self._output.write(line)
-            self._output.flush()
+            self.output.write(line)
+            self.output.flush()

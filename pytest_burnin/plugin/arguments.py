@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Sequence
 
 import pytest
@@ -12,13 +13,13 @@ def shared_arguments(
     config: pytest.Config, typed: Sequence[str], conftest_options: Sequence[str]
 ) -> list[str]:
     """What decides how checks are imported and configured, and nothing that selects or reports."""
-    option = config.option
+    option, here = config.option, config.invocation_params.dir
     arguments = [f"-p{plugin}" for plugin in option.plugins]
     arguments += [f"-o{setting}" for setting in option.override_ini or () if not _is_ours(setting)]
     if option.inifilename:
-        arguments += ["-c", str(config.inipath)]
+        arguments += ["-c", os.path.relpath(config.inipath or "", here)]
     if option.rootdir:
-        arguments.append(f"--rootdir={config.rootpath}")
+        arguments.append(f"--rootdir={os.path.relpath(config.rootpath, here)}")
     if option.importmode != "prepend":
         arguments.append(f"--import-mode={option.importmode}")
     for word, following in itertools.pairwise([*typed, "-"]):
@@ -33,11 +34,9 @@ def _is_ours(setting: str) -> bool:
 
 
 def worker_arguments(config: pytest.Config, shared: Sequence[str]) -> list[str]:
-    """The paths are there to find the same ini file and conftests; the worker picks its tests."""
     option = config.option
     style = "short" if option.tbstyle in ("auto", "no") else option.tbstyle
     return [
-        *option.file_or_dir,
         *shared,
         *(f"-W{rule}" for rule in option.pythonwarnings or ()),
         *(["--showlocals"] if option.showlocals else []),

@@ -8,7 +8,6 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.records import PlannedTest
 from pytest_burnin.spec.layer import Length
 from pytest_burnin.spec.profile import Profile
-from pytest_burnin.targets.watch import History
 
 
 class Assignment(BaseModel):
@@ -22,13 +21,16 @@ class Assignment(BaseModel):
     max_failures: int = 0  # 0: no limit
     force_loads: bool = False
     terms: Message = Field(default_factory=dict)  # for its agent
+    stagger: float | None = None  # None: it is the only server
 
     # From the run's earlier workers.
-    history: History = Field(default_factory=History)
+    history: str = ""  # packed
     census_failed: bool = False
 
-    # With these the worker collects the same tests as the head.
+    # With these the worker collects the same tests as the head. Paths may be relative.
     pytest_arguments: list[str]
     import_path: list[str]
     files: list[str]
+    shipped_files: list[str]  # in the suites that are installed where the worker runs
+    file_ids: dict[str, str]
     gate_names: list[str]

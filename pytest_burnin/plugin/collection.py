@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import pytest
 
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
+
+ANY_SERVER = "{server}"  # in the id of a check that a fleet's tests are copies of
 
 
 def parameter(item: pytest.Item, name: str) -> Any:
@@ -23,11 +26,44 @@ def key_of(gate_name: str) -> str:
     return gate_name.rpartition(".")[2]
 
 
+class ServersTest(pytest.Item):
+    """On the head, one server's copy of a check. It weighs a fifth of what pytest would collect."""
+
+    def __init__(self, *, check: pytest.Item, target: str, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.check, self.target = check, target
+        self.own_markers, self.extra_keyword_matches = (
+            check.own_markers,
+            check.extra_keyword_matches,
+        )
+        self.keywords = check.keywords
+
+    def __getattr__(self, name: str) -> Any:
+        """For hooks that expect a test function's `callspec` or `fixturenames`."""
+        if name == "check":
+            raise AttributeError(name)
+        return getattr(self.check, name)
+
+    def reportinfo(self) -> tuple[os.PathLike[str] | str, int | None, str]:
+        return self.path, self.check.location[1], self.name
+
+    def runtest(self) -> None:
+        raise NotImplementedError("a worker runs it")
+
+
+def check_of(item: pytest.Item) -> pytest.Item:
+    return item.check if isinstance(item, ServersTest) else item
+
+
 class Collection:
     def __init__(
-        self, target: str, gpu_count: int, gate_names: Sequence[str], file_ids: Mapping[str, str]
+        self,
+        targets: Sequence[str],
+        gpu_count: int,
+        gate_names: Sequence[str],
+        file_ids: Mapping[str, str],
     ) -> None:
-        self._target = target
+        self._targets = targets
         self._gpu_count = gpu_count
         self._gate_names = gate_names
         self._file_ids = file_ids
@@ -63,12 +99,28 @@ class Collection:
                 f"{name} has a gate marker but would never run; start its name with test_"
             )
         if isinstance(made, list) and suites_around(collector.path.resolve()):
-            return [item for item in made if parameter(item, "gate") in self._gate_names]
+            made = [item for item in made if parameter(item, "gate") in self._gate_names]
+        if isinstance(made, list) and len(self._targets) > 1:
+            return [copy for check in made for copy in self._copies(check)]
         return made
+
+    def _copies(self, check: Any) -> list[pytest.Item]:
+        if ANY_SERVER not in check.name:
+            return [check]
+        return [
+            ServersTest.from_parent(
+                check.parent, name=check.name.replace(ANY_SERVER, host, 1), check=check, target=host
+            )
+            for host in self._targets
+        ]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        metafunc.parametrize("burnin_target", [self._target], indirect=True)
+        metafunc.parametrize(
+            "burnin_target",
+            self._targets if len(self._targets) == 1 else [ANY_SERVER],
+            indirect=True,
+        )
         if "gpu" in metafunc.fixturenames:
             numbers = range(self._gpu_count)
             metafunc.parametrize("gpu", numbers, ids=[f"gpu{n}" for n in numbers], indirect=True)

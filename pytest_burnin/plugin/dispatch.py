@@ -1,156 +1,153 @@
-"""The head's side of its workers: starts them, holds them to deadlines, and replaces them."""
+"""Runs the servers side by side, as fast as the inventory's power allows."""
 
 from __future__ import annotations
 
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
-from pydantic import TypeAdapter
-
-from pytest_burnin import __version__
-from pytest_burnin.diagnosis.wording import duration
-from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
-from pytest_burnin.launch.launcher import Launcher, module_command
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.child import TICK_SECONDS, stop
 from pytest_burnin.plugin.assignment import Assignment
-from pytest_burnin.plugin.progress import Activity, Progress
-from pytest_burnin.plugin.recorder import Recorder
-from pytest_burnin.results.faults import Finding
-from pytest_burnin.targets.watch import History
+from pytest_burnin.plugin.hall import Hall
+from pytest_burnin.plugin.lane import GRACE_SECONDS, Lane
+from pytest_burnin.plugin.progress import Progress, Standing
+from pytest_burnin.plugin.relay import Relay
+from pytest_burnin.spec.inventory import Delivered
 
-parse_history = TypeAdapter(History).validate_python
-
-_SILENCE_SECONDS = 120.0
-_LEAST_START_SECONDS = 120.0
-_TEARDOWN_GRACE_SECONDS = 6.0
+Phases = Sequence[Sequence[Assignment]]  # one after another; within one, side by side
 
 
-class Relay:
-    """What one server's workers have learnt, for those that come after them."""
-
-    def __init__(self) -> None:
-        self._history = History()
-        self._census_failed = False
-
-    def take(self, message: Message, side_by_side: bool) -> None:
-        if message["event"] == "census_failed":
-            self._census_failed = True
-        elif message["event"] == "history":
-            later = parse_history(message)
-            # A worker on one GPU has counted only its own share.
-            tally = self._history.tally if side_by_side else later.tally
-            self._history = History(self._history.events.merged(later.events), tally)
-
-    def brief(self, assignment: Assignment) -> Assignment:
-        learnt = {"history": self._history, "census_failed": self._census_failed}
-        return assignment.model_copy(update=learnt)
+@dataclass(frozen=True)
+class Pace:
+    total: int
+    per_feed: int | None
+    ramp: float  # seconds between two starts
+    lanes_each: int
 
 
-class Lane:
-    """One assignment. A worker that is lost costs the test it was in; a new one does the rest."""
+class _Server:
+    def __init__(self, host: str, phases: Phases, lanes: int, hall: Hall) -> None:
+        self.lanes: list[Lane] = []
+        self._phases = deque(deque(phase) for phase in phases)
+        self._most_lanes = lanes
+        self._hall = hall
+        self._relay = Relay(host, hall.recorder)
 
-    def __init__(
-        self, assignment: Assignment, launcher: Launcher, recorder: Recorder, relay: Relay
-    ) -> None:
-        self._assignment = assignment
-        self._launcher = launcher
-        self._recorder = recorder
-        self._relay = relay
-        self._owed = {test.id: test for test in assignment.tests}
-        self._timeout = assignment.profile.lengths[assignment.length].check_timeout
-        self.activity: Activity | None = None
-        self.done = False
-        self._start_worker()
+    @property
+    def done(self) -> bool:
+        return not self.lanes and not self._phases
 
-    def _start_worker(self) -> None:
-        self.worker = Child(
-            module_command(self._launcher, self._assignment.target, "pytest_burnin.plugin.worker")
-        )
-        owed = {"tests": list(self._owed.values())}
-        rest = self._relay.brief(self._assignment).model_copy(update=owed)
-        self.worker.send({"version": __version__, "assignment": rest.model_dump(mode="json")})
-        self._owed_at_start = len(self._owed)
-        self._silence, self._own_time = Stopwatch(), Stopwatch()
-        self._time_allowed = max(self._timeout, _LEAST_START_SECONDS)
+    def halt(self) -> None:
+        self._phases.clear()
+        for lane in self.lanes:
+            lane.halt()
 
-    def take_messages(self) -> None:
-        while self.worker.messages:
-            self._silence = Stopwatch()
-            self._on_message(self.worker.messages.popleft())
-
-    def _on_message(self, message: Message) -> None:
-        if message["event"] == "started":
-            self.activity = Activity(self._assignment.target, message["test"], time.time())
-            self._own_time, self._time_allowed = Stopwatch(), self._timeout
-        elif message["event"] == "waited":
-            self._time_allowed += message["seconds"]
-        elif message["event"] == "progress" and self.activity:
-            self.activity.text = message["text"]
-        elif message["event"] == "result":
-            del self._owed[message["test"]["id"]]
-            self.activity, self._own_time = None, Stopwatch()
-        self._relay.take(message, self._assignment.side_by_side)
-        self._recorder.on_message(message)
-
-    def supervise(self) -> None:
-        if self.worker.returncode is not None:
-            if self._owed:
-                self._replace("worker.lost", f"the worker died ({self.worker.last_words()})")
+    def advance(self) -> None:
+        for lane in self.lanes:
+            lane.advance()
+        self.lanes = [lane for lane in self.lanes if not lane.done]
+        while self._phases and len(self.lanes) < self._most_lanes:
+            if self._phases[0]:
+                self.lanes.append(
+                    Lane(self._phases[0].popleft(), self._hall, self._relay, self.advance)
+                )
+                self.lanes[-1].advance()
+            elif self.lanes:
+                break
             else:
-                self.done = True
-        elif self._silence.seconds() > _SILENCE_SECONDS:
-            self._replace("worker.lost", f"the worker was silent for {duration(_SILENCE_SECONDS)}")
-        elif self._own_time.seconds() > self._time_allowed:
-            self._replace(
-                "check.timeout",
-                f"the check's own code ran for over {duration(self._timeout)}, "
-                "which is the profile's check_timeout",
-            )
-
-    def _replace(self, signature: str, problem: str) -> None:
-        stuck_in = self.activity
-        stop([self.worker], _TEARDOWN_GRACE_SECONDS)
-        self.take_messages()
-        self.activity = None
-        if stuck_in and stuck_in.test in self._owed:
-            lost = [stuck_in.test]
-        else:  # a worker that got nowhere would get nowhere again
-            lost = list(self._owed) if len(self._owed) == self._owed_at_start else []
-        finding = Finding("error", signature, f"{self._assignment.target}: {problem}")
-        for test_id in lost:
-            since = stuck_in.since if stuck_in else time.time()
-            self._recorder.record_loss(self._owed.pop(test_id), finding, since, self.worker.log)
-        if self._owed:
-            self._start_worker()
-        else:
-            self.done = True
+                self._phases.popleft()
 
 
-def dispatch(
-    assignments: Sequence[Assignment],
-    at_once: int,
-    launcher: Launcher,
-    recorder: Recorder,
-    relay: Relay,
-    progress: Progress,
-    should_stop: Callable[[], object],
-) -> None:
-    waiting = deque(assignments)
-    lanes: list[Lane] = []
-    try:
-        while (waiting or lanes) and not should_stop():
-            while waiting and len(lanes) < at_once:
-                lanes.append(Lane(waiting.popleft(), launcher, recorder, relay))
-            attend(lane.worker for lane in lanes)
-            for lane in lanes:
-                lane.take_messages()
-                if not should_stop():
-                    lane.supervise()
-            lanes = [lane for lane in lanes if not lane.done]
-            progress.show([lane.activity for lane in lanes if lane.activity])
-    finally:
-        stop([lane.worker for lane in lanes], _TEARDOWN_GRACE_SECONDS)
+class Dispatcher:
+    def __init__(
+        self,
+        servers: Iterable[Delivered],
+        work: Callable[[str], Phases],
+        pace: Pace,
+        hall: Hall,
+        progress: Progress,
+    ) -> None:
+        self._waiting: dict[str | None, deque[str]] = {}  # by feed, if feeds are capped
+        for server in servers:
+            feed = server.feed if pace.per_feed else None
+            self._waiting.setdefault(feed, deque()).append(server.host)
+        self._work = work
+        self._pace = pace
+        self._hall = hall
+        self._progress = progress
+        self._running: dict[_Server, str | None] = {}
+        self._loaded: Counter[str | None] = Counter()
+        self._next_start = 0.0
+
+    def run(self, should_abort: Callable[[], object], should_halt: Callable[[], object]) -> None:
+        """An abort stops every load at once. After a halt, nothing more is started."""
+        next_round, halted = 0.0, False
+        try:
+            while (self._waiting or self._running) and not should_abort():
+                if should_halt() and not halted:
+                    halted = True
+                    self._waiting.clear()
+                    for server in self._running:
+                        server.halt()
+                if time.monotonic() >= next_round or len(self._running) == 1:
+                    self._go_round()
+                    next_round = time.monotonic() + TICK_SECONDS
+                if self._waiting and not should_halt() and not should_abort():
+                    self._start_next()
+                if self._running or self._waiting:
+                    self._hall.board.listen(self._patience())
+        finally:
+            self._stop_all()
+
+    def _patience(self) -> float:
+        until_start = self._next_start - time.monotonic()
+        return min(max(until_start, 0), TICK_SECONDS) if self._can_start() else TICK_SECONDS
+
+    def _go_round(self) -> None:
+        for server in list(self._running):
+            server.advance()
+            if server.done:
+                self._loaded[self._running.pop(server)] -= 1
+        self._hall.recorder.sync()
+        self._progress.show(self._standing)
+
+    def _can_start(self) -> bool:
+        return len(self._running) < self._pace.total and any(map(self._has_room, self._waiting))
+
+    def _has_room(self, feed: str | None) -> bool:
+        return not self._pace.per_feed or self._loaded[feed] < self._pace.per_feed
+
+    def _start_next(self) -> None:
+        if time.monotonic() < self._next_start or not self._can_start():
+            return
+        feed = next(filter(self._has_room, self._waiting))
+        queue = self._waiting.pop(feed)
+        host = queue.popleft()
+        if queue:
+            self._waiting[feed] = queue  # behind the other feeds, so that the ramp is spread
+        server = _Server(host, self._work(host), self._pace.lanes_each, self._hall)
+        self._running[server] = feed
+        self._loaded[feed] += 1
+        server.advance()
+        self._next_start = time.monotonic() + self._pace.ramp
+
+    def _lanes(self) -> list[Lane]:
+        return [lane for server in self._running for lane in server.lanes]
+
+    def _standing(self) -> Standing:
+        lanes = self._lanes()
+        return Standing(
+            [lane.activity for lane in lanes if lane.activity and not lane.inquest],
+            waiting=sum(map(len, self._waiting.values())),
+            running=len(self._running),
+            lost=[lane.inquest.loss.host for lane in lanes if lane.inquest],
+        )
+
+    def _stop_all(self) -> None:
+        lanes = self._lanes()
+        stop([lane.child for lane in lanes if lane.child], GRACE_SECONDS)
+        self._hall.board.close()
         for lane in lanes:
             lane.take_messages()
-        progress.clear()
+        self._progress.clear()

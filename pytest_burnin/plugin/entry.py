@@ -21,6 +21,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="what healthy looks like: a shipped profile or a YAML file (default: detected)",
     )
     group.addoption(
+        "--burnin-inventory",
+        metavar="FILE",
+        help="the servers, and how to reach them: YAML, CSV or xlsx (default: this machine)",
+    )
+    group.addoption(
+        "--burnin-hosts",
+        metavar="LIST",
+        help="only these servers of the inventory or, without one, these over ssh: gpu[001-004]",
+    )
+    group.addoption(
         "--burnin-length",
         choices=("smoke", "quick", "full"),
         help="a minute or two (the default), about 20 minutes, or hours",
@@ -37,6 +47,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--burnin-out",
         metavar="DIR",
         help="a new or empty folder for the reports (default: a new one under burnin-results/)",
+    )
+    group.addoption(
+        "--burnin-resume",
+        metavar="DIR",
+        help="run the modules that the run in DIR did not finish, as it would have",
+    )
+    group.addoption(
+        "--burnin-peers",
+        metavar="DIR",
+        help="also compare the servers with those of the earlier run in DIR",
     )
     group.addoption(
         "--burnin-force-loads",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pytest
 
 from pytest_burnin.plugin.context import Burnin
+from pytest_burnin.plugin.fleet import Fleet
 from pytest_burnin.plugin.gate import Gate
 from pytest_burnin.plugin.runner import RUNNER
 from pytest_burnin.results.evidence import Evidence
@@ -57,6 +58,15 @@ def gpu(request: pytest.FixtureRequest) -> Gpu:
     if grabbed.fault:
         raise grabbed.fault
     return grabbed
+
+
+@pytest.fixture
+def fleet(request: pytest.FixtureRequest) -> Fleet:
+    """No hardware: this server's measurements beside every other's, after all the loads."""
+    runner = request.config.stash[RUNNER]
+    if runner.peers is None:
+        raise TypeError("name 'fleet' among the arguments of the test or of one of its fixtures")
+    return Fleet(runner.peers, runner.assignment.target, runner.assignment.profile)
 
 
 @pytest.fixture

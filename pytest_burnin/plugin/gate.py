@@ -13,7 +13,7 @@ from pytest_burnin.diagnosis import limits
 from pytest_burnin.diagnosis.pairs import blame_pairs
 from pytest_burnin.plugin.collection import key_of
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
-from pytest_burnin.results.records import Measurement, Reading, Unmeasured
+from pytest_burnin.results.records import Ballot, Measurement, Reading, Unmeasured
 from pytest_burnin.spec.profile import GateSpec
 from pytest_burnin.targets.gpus import Gpu
 
@@ -51,6 +51,7 @@ class Gate:
         self.limit = spec.limit
         self.measurements: list[Measurement] = []
         self.notes: list[str] = []
+        self.ballots: list[Ballot] = []
         self._spec = spec
         self._host = host
         self._on_fault = on_fault
@@ -123,6 +124,10 @@ class Gate:
                 self.measurements.append(
                     Measurement(f"{self.name}.{name}", self._describe(part), number, unit)
                 )
+
+    def cast(self, ballots: Mapping[Any, tuple[str, str]]) -> None:
+        """For `fleet.outvoted`: by part, what must be alike in two parts, and a digest."""
+        self.ballots += [Ballot(self._describe(part), *ballot) for part, ballot in ballots.items()]
 
     def note(self, *sentences: str) -> None:
         """Put what a reader should know in the reports, whatever the outcome."""

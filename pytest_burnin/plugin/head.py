@@ -11,23 +11,17 @@ from typing import Any
 
 import pytest
 
-from pytest_burnin.launch.launcher import Launcher
-from pytest_burnin.launch.messages import decode, encode
+from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.plugin import stages
-from pytest_burnin.plugin.arguments import shared_arguments, worker_arguments
-from pytest_burnin.plugin.assignment import Assignment
-from pytest_burnin.plugin.dispatch import Relay, dispatch
-from pytest_burnin.plugin.markers import declare_marker
+from pytest_burnin.plugin.arguments import shared_arguments
+from pytest_burnin.plugin.conducting import Conductor
 from pytest_burnin.plugin.outputs import DEFAULT_PARENT, Outputs
-from pytest_burnin.plugin.planning import Planner, split_by_gpu
-from pytest_burnin.plugin.progress import Progress
-from pytest_burnin.plugin.recorder import Recorder
-from pytest_burnin.plugin.replay import Replay
-from pytest_burnin.plugin.runner import Runner
+from pytest_burnin.plugin.planning import Planner
+from pytest_burnin.plugin.runner import set_up_for_checks
 from pytest_burnin.reports.terminal import closing_lines, describe_devices
+from pytest_burnin.reports.text import printable
 from pytest_burnin.results import journal
 from pytest_burnin.results.faults import Fault
-from pytest_burnin.results.run import Run
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.profile import Profile
 
@@ -47,10 +41,10 @@ class Head:
     def __init__(self, typed: list[str], conftest_options: list[str]) -> None:
         self._typed = typed
         self._conftest_options = conftest_options
-        self._launcher = Launcher()
         self._side_by_side = 0
         self._stopped: str | None = None
-        self._finished: tuple[Run, Path] | None = None
+        self._interrupts = False  # a check is running in this process
+        self._finished: Conductor | None = None
 
     @property
     def profile(self) -> Profile:
@@ -70,14 +64,13 @@ class Head:
         return (yield)
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        declare_marker(config)
-        config.pluginmanager.import_plugin("pytest_burnin.plugin.fixtures")
+        set_up_for_checks(config)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config = session.config
         with _bad_input_is_a_usage_error():
-            self._planner = Planner(config, self._launcher)
+            self._planner = Planner(config)
         config.pluginmanager.register(self._planner.collection())
         config.args = self._planner.selection.paths_to_collect()
         # --lf would skip collecting the files that passed, and with them their gates.
@@ -85,15 +78,24 @@ class Head:
             config.pluginmanager.unregister(shortcut)
 
     def pytest_report_header(self) -> list[str]:
-        planner = self._planner
+        planner, options = self._planner, self._planner.options
+        targets, simulated = options.targets, bool(options.inventory.simulation)
+        where = targets[0] if len(targets) == 1 else counted(len(targets), "server")
+        where += " (SIMULATED)" * simulated
+        where += f" ({describe_devices(planner.devices)})" * bool(planner.fit.found)
+        origin = (
+            "" if options.named else " (detected)" if planner.fit.found else " (a run detects it)"
+        )
         lines = [
-            f"burn-in: {planner.level.upper()} on {planner.target} "
-            f"({describe_devices(planner.devices)}), {planner.length} length, "
-            f"profile {planner.draft.name}{' (detected)' * planner.detected}, seed {planner.seed}"
+            f"{planner.level.upper()} on {where}, {options.length} length, "
+            f"profile {planner.draft.name}{origin}, seed {options.seed}",
+            *options.inventory.remarks,
         ]
+        if options.resumed_folder:
+            lines.append(f"resuming {options.resumed_folder}")
         if "CUDA_VISIBLE_DEVICES" in os.environ and planner.draft.device.kind == "gpu":
-            lines.append("burn-in: CUDA_VISIBLE_DEVICES is ignored; --burnin-gpus picks GPUs")
-        return lines
+            lines.append("CUDA_VISIBLE_DEVICES is ignored; --burnin-gpus picks GPUs")
+        return [printable(f"burn-in: {line}") for line in lines]
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         if collection_path.name == DEFAULT_PARENT:
@@ -124,72 +126,66 @@ class Head:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """After every plugin that reorders tests, such as --ff."""
+        session.items += self._planner.sources_for(session.items)
         session.items.sort(key=stages.place)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config, planner = session.config, self._planner
-        if config.option.collectonly or not session.items:
+        if config.option.collectonly or not (session.items or planner.options.resumed):
             return True
-        folder = self._outputs.create(planner.level)
-        shared = shared_arguments(config, self._typed, self._conftest_options)
-        repro = planner.repro(config, folder, shared)
-        plan = planner.plan(session.items, repro)
-        whole = planner.assignment(config, session.items, plan, worker_arguments(config, shared))
-
-        progress = Progress(config)
-        shown_folder = _shortest(folder, config.invocation_params.dir)
-        replay = Replay(session, shown_folder, progress)
-        config.pluginmanager.register(replay)
         in_process = config.option.usepdb or config.option.trace
-        with self._catching_signals(interrupt=in_process):
-            recorder = Recorder(folder, plan, repro, replay.show)
+        if in_process and (planner.launcher.is_remote or len(planner.options.targets) > 1):
+            raise pytest.UsageError("--pdb needs the check to run here; run repro.sh on the server")
+        shared = shared_arguments(config, self._typed, self._conftest_options)
+        with self._catching_signals():
+            with _bad_input_is_a_usage_error():
+                conductor = Conductor(session, planner, self._outputs, shared, self._side_by_side)
             try:
-                if in_process:
-                    Runner(whole, lambda m: recorder.on_message(decode(encode(m)) or {})).run(
-                        session
-                    )
-                else:
-                    self._dispatch(session, whole, recorder, progress)
+                self._conduct(session, conductor, in_process)
             except BaseException as error:
                 self._stopped = self._stopped or f"the head stopped on {error!r}"
                 raise
             finally:
-                self._finish(session, recorder, folder, shown_folder)
+                self._interrupts = False
+                self._stopped = self._stopped or conductor.stop_count.tripped
+                self._finished = conductor
+                conductor.finish(self._stopped)
         if self._stopped:
             raise session.Interrupted(self._stopped)
         return True
 
-    def _dispatch(
-        self, session: pytest.Session, whole: Assignment, recorder: Recorder, progress: Progress
-    ) -> None:
-        def should_stop() -> object:
+    def _conduct(self, session: pytest.Session, conductor: Conductor, in_process: bool) -> None:
+        def should_abort() -> object:
             return self._stopped or session.shouldfail or session.shouldstop
 
-        phases = split_by_gpu(whole, session.items) if self._side_by_side else [[whole]]
-        relay = Relay()
-        for phase in phases:
-            at_once = max(1, self._side_by_side)
-            dispatch(phase, at_once, self._launcher, recorder, relay, progress, should_stop)
+        self._interrupts = in_process
+        if in_process:
+            conductor.run_in_process()
+        else:
+            conductor.run_workers(should_abort)
+        self._interrupts = True
+        if not should_abort():
+            conductor.compare_servers()
 
-    def _finish(
-        self, session: pytest.Session, recorder: Recorder, folder: Path, shown_folder: Path
-    ) -> None:
-        try:
-            if not self._stopped and (why := session.shouldfail or session.shouldstop):
-                recorder.leave_out_the_rest(str(why))
-            recorder.end(self._stopped)
-        finally:  # the terminal may be gone, but the reports are still owed
-            self._finished = (self._outputs.write(folder), shown_folder)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """A resumed run answers for its earlier results too."""
+        if self._finished and session.exitstatus != pytest.ExitCode.INTERRUPTED:
+            went_wrong = {"fail", "error"} & self._finished.run.by_verdict().keys()
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED if went_wrong else session.exitstatus
+            if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+                session.exitstatus = pytest.ExitCode.OK
+            if self._outputs.troubles and not went_wrong:
+                session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
 
     @contextlib.contextmanager
-    def _catching_signals(self, interrupt: bool) -> Iterator[None]:
+    def _catching_signals(self) -> Iterator[None]:
         """Stop the loads and still write the reports. A signal that is ignored stays ignored."""
 
         def on_signal(number: int, _frame: object) -> None:
             first = not self._stopped
             self._stopped = self._stopped or f"interrupted by {signal.Signals(number).name}"
-            if interrupt and first:
+            if self._interrupts and first:
                 raise KeyboardInterrupt
 
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -205,7 +201,7 @@ class Head:
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
         yield
         if self._finished:
-            run, folder = self._finished
+            run, folder = self._finished.run, self._finished.shown_folder
             plan = run.plan
             terminalreporter.write_sep(
                 "=",
@@ -216,7 +212,5 @@ class Head:
                 terminalreporter.write_line(
                     line.text, **({line.colour: True} if line.colour else {})
                 )
-
-
-def _shortest(folder: Path, here: Path) -> Path:
-    return folder.relative_to(here) if folder.is_relative_to(here) else folder
+            for trouble in self._outputs.troubles:
+                terminalreporter.write_line(printable(trouble), red=True)

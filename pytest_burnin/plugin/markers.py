@@ -51,6 +51,14 @@ def freeze(draft: Draft, items: Sequence[pytest.Item], level: Level) -> Profile:
                 draft.where_gate_is_defined(name), f"no check takes gate {name!r}; {fix}"
             )
     for item in items:
+        taken = {*getattr(item, "fixturenames", ())}
+        if "fleet" in taken and (hardware := sorted(taken & {"server", "gpus", "gpu"})):
+            problem = (
+                f"a check that takes 'fleet' runs on the head, and cannot take {hardware[0]!r}"
+            )
+            raise SpecError(
+                _where(item), f"{problem}; measure in one check, and compare in another"
+            )
         if (name := parameter(item, "gate")) is None:
             continue
         if name not in profile.gates:

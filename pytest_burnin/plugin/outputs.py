@@ -6,22 +6,33 @@ import contextlib
 import itertools
 import os
 import shutil
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
-from pytest_burnin.reports.files import write_reports
-from pytest_burnin.results.journal import read_journal
-from pytest_burnin.results.run import Run
+from pytest_burnin.reports.files import remove_reports, write_reports
+from pytest_burnin.results.journal import FILE_NAME, Journal
 
 DEFAULT_PARENT = "burnin-results"
+
+
+@contextlib.contextmanager
+def writing_before_the_run() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" to {error.filename}" if error.filename else ""
+        raise pytest.UsageError(f"cannot write reports{where}: {error.strerror or error}") from None
 
 
 class Outputs:
     """Takes --junitxml and --alluredir for itself, so that they get the same reports."""
 
     def __init__(self, config: pytest.Config) -> None:
+        self.troubles: list[str] = []  # in writing the reports
         self._here = config.invocation_params.dir
         self._chosen = self._path(config.option.burnin_out)
         self._junit = self._path(getattr(config.option, "xmlpath", None))
@@ -34,9 +45,13 @@ class Outputs:
             return None
         return Path(os.path.abspath(self._here / os.path.expanduser(os.path.expandvars(written))))
 
-    def create(self, level: str) -> Path:
+    def create(self, level: str, resumed: Path | None) -> Path:
         """Make the run's folder, and find out now if a report could not be written later."""
-        try:
+        if resumed and (not self._chosen or self._chosen.resolve() == resumed.resolve()):
+            self._chosen = None
+        else:
+            resumed = None
+        with writing_before_the_run():
             if self._chosen and self._chosen.exists() and any(self._chosen.iterdir()):
                 raise pytest.UsageError(
                     f"--burnin-out: {self._chosen} is not empty, and results are never "
@@ -46,7 +61,7 @@ class Outputs:
                 for pattern in ("*-result.json", "*-container.json", "*-attachment*"):
                     for stale in self._allure.glob(pattern):
                         stale.unlink()
-            folder = self._chosen or self._new_folder(level)
+            folder = resumed or self._chosen or self._new_folder(level)
             for wanted in (self._junit and self._junit.parent, self._allure, folder):
                 if wanted:
                     wanted.mkdir(parents=True, exist_ok=True)
@@ -54,10 +69,6 @@ class Outputs:
                         raise PermissionError(0, "permission denied", str(wanted))
             if self._junit and self._junit.is_dir():
                 raise pytest.UsageError(f"--junitxml must be a file, but {self._junit} is a folder")
-        except OSError as error:
-            raise pytest.UsageError(
-                f"cannot write reports to {error.filename}: {error.strerror}"
-            ) from None
         return folder
 
     def _new_folder(self, level: str) -> Path:
@@ -70,11 +81,35 @@ class Outputs:
                 folder.mkdir()
                 return folder
 
-    def write(self, folder: Path) -> Run:
-        run = read_journal(folder)
-        write_reports(run, folder)
-        if self._junit and self._junit != folder / "junit.xml":
-            shutil.copyfile(folder / "junit.xml", self._junit)
-        if self._allure and self._allure != folder / "allure-results":
-            shutil.copytree(folder / "allure-results", self._allure, dirs_exist_ok=True)
-        return run
+    def write(self, journal: Journal, folder: Path) -> Path:
+        """Returns where the reports are, which is elsewhere if the folder's disk is full."""
+        try:
+            journal.flush()
+            write_reports(journal.run, folder)
+        except OSError as error:
+            remove_reports(folder)
+            self.troubles.append(f"The reports could not be written to {folder}: {error.strerror}.")
+            folder = self._rescue(journal, folder)
+        try:
+            if self._junit and self._junit != folder / "junit.xml":
+                shutil.copyfile(folder / "junit.xml", self._junit)
+            if self._allure and self._allure != folder / "allure-results":
+                shutil.copytree(folder / "allure-results", self._allure, dirs_exist_ok=True)
+        except OSError as error:
+            self.troubles.append(f"--junitxml or --alluredir could not be written: {error!s:.200}")
+        return folder
+
+    def _rescue(self, journal: Journal, folder: Path) -> Path:
+        for parent in (os.environ.get("TMPDIR"), "/var/tmp", "/tmp", Path.home(), "/dev/shm"):
+            with contextlib.suppress(OSError):
+                if parent and os.stat(parent).st_dev != folder.stat().st_dev:
+                    refuge = Path(tempfile.mkdtemp(prefix=f"burnin-{folder.name}-", dir=parent))
+                    journal.move_to(refuge)
+                    for each in folder.iterdir():
+                        if each.name != FILE_NAME:
+                            (refuge / each.name).symlink_to(each)
+                    write_reports(journal.run, refuge)
+                    self.troubles.append(f"They are in {refuge}, with the whole journal.")
+                    return refuge
+        self.troubles.append("No other disk took them. Make room, and run: burnin report DIR")
+        return folder

@@ -3,143 +3,200 @@
 from __future__ import annotations
 
 import inspect
-import secrets
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pytest_burnin import __version__
-from pytest_burnin.diagnosis.wording import counted
-from pytest_burnin.launch.launcher import Launcher, local_host
-from pytest_burnin.plugin import markers, stages
-from pytest_burnin.plugin.assignment import Assignment
-from pytest_burnin.plugin.collection import Collection, parameter
+from pytest_burnin.diagnosis.among_servers import LEAST_FOR_A_VOTE
+from pytest_burnin.launch.launcher import Launcher, launcher_for
+from pytest_burnin.plugin import markers, resuming, stages
+from pytest_burnin.plugin.collection import ANY_SERVER, Collection, check_of, parameter
+from pytest_burnin.plugin.options import Options
 from pytest_burnin.plugin.selection import Selection, parse_gpu_list, write_gpu_list
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.evidence import unique_file_name
 from pytest_burnin.results.records import Gap, Plan, PlannedTest
-from pytest_burnin.spec.detection import gpus_in_sight
-from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.layer import CheckFile, Length, Level
-from pytest_burnin.targets.fitting import fit_profile
+from pytest_burnin.spec.layer import CheckFile, Level
+from pytest_burnin.targets.fitting import Fit, fit_to_fleet, fit_to_server, fit_unseen
 
 
 class Planner:
     level: Level = "l10"
 
-    def __init__(self, config: pytest.Config, launcher: Launcher) -> None:
-        """Reads the profile, and looks at the server once."""
-        option = config.option
-        self.target = local_host()
-        self.length: Length = option.burnin_length or "smoke"
-        self.seed: int = (
-            secrets.randbelow(10**9) if option.burnin_seed is None else option.burnin_seed
-        )
-        self.detected = option.burnin_profile is None
-        self._launcher = launcher
-        self._force_loads = bool(option.burnin_force_loads)
-
-        named = (
-            None if self.detected else Draft(option.burnin_profile, config.invocation_params.dir)
-        )
-        self.draft, self._found = fit_profile(self.target, launcher, named)
-
+    def __init__(self, config: pytest.Config) -> None:
+        """Reads the inventory and the profile, and looks at the hardware if it must."""
+        self.options = options = Options(config)
+        self.launcher = Launcher()
+        self.fit = self._fit(only_listing=config.option.collectonly)
+        self.draft = self.fit.draft
         self._gpu_count = self.draft.device.count or 0
-        self._gpus = None
-        if option.burnin_gpus is not None:
-            self._gpus = parse_gpu_list(option.burnin_gpus, self._gpu_count)
+        self.gpus = None
+        if options.gpu_list is not None:
+            unknown = config.option.collectonly and not options.local
+            self.gpus = parse_gpu_list(options.gpu_list, 1024 if unknown else self._gpu_count)
         self._checks = self.draft.checks.get(self.level, [])
-        self.selection = Selection(config, self.level, self._checks)
+        typed = config.option.file_or_dir
+        arguments = [f"suites/{self.level}"] if options.resumed and not typed else config.args
+        self.selection = Selection(config, self.level, self._checks, arguments)
         self.collected: list[pytest.Item] = []
         self.skipped_files: dict[str, str] = {}
+        self._unfinished: set[str] | None = None
+
+    def _fit(self, only_listing: bool) -> Fit:
+        options = self.options
+        if options.resumed and options.named:
+            fit = Fit(options.named)
+        elif options.local:
+            fit = fit_to_server(options.targets[0], self.launcher, options.named)
+        elif only_listing:
+            fit = fit_unseen(options.named)
+        else:
+            self.launcher = launcher_for(options.inventory)
+            return fit_to_fleet(options.targets, self.launcher, options.named)
+        self.launcher = self.launcher if only_listing else launcher_for(options.inventory)
+        return fit
 
     @property
     def devices(self) -> list[str]:
-        found = self._found["processors" if self.draft.device.kind == "cpu" else "gpus"]
-        return [device["name"] or "unreadable GPU" for device in found]
+        """Of a typical server, if one was looked at."""
+        found = (self.fit.found or {}).get(
+            "processors" if self.draft.device.kind == "cpu" else "gpus"
+        )
+        return [device["name"] or "unreadable GPU" for device in found or ()]
+
+    @property
+    def checks(self) -> list[pytest.Item]:
+        return list(dict.fromkeys(map(check_of, self.collected)))
+
+    def target_of(self, item: pytest.Item) -> str:
+        return getattr(item, "target", self.options.targets[0])
 
     def collection(self) -> Collection:
         file_ids = {check.file: str(check.id) for check in self._checks}
-        return Collection(self.target, self._gpu_count, self.draft.gate_names, file_ids)
+        return Collection(self.options.targets, self._gpu_count, self.draft.gate_names, file_ids)
 
     def freeze(self) -> None:
+        checks = self.checks
         own_files = {
             str(item.path.resolve()): item.nodeid.partition("::")[0]
-            for item in self.collected
+            for item in checks
             if not markers.is_shipped(item)
         }
         for check in self._checks:
             if check.file not in own_files and check.id not in self.skipped_files:
                 raise SpecError(check.file, "this check file holds no test_ function")
+        if len(self.options.targets) > 1 and (
+            odd := [c for c in checks if ANY_SERVER not in c.name]
+        ):
+            raise SpecError(odd[0].nodeid, "only plain test functions can run on a fleet")
         # Files from the command line are frozen too, so that a repro finds every gate's check.
         listed = {check.file for check in self._checks}
         extra = [CheckFile(file=f, id=name) for f, name in own_files.items() if f not in listed]
-        if checks := [*self._checks, *extra]:
-            self.draft.checks[self.level] = checks
-        self.profile = markers.freeze(self.draft, self.collected, self.level)
+        if files := [*self._checks, *extra]:
+            self.draft.checks[self.level] = files
+        self.profile = markers.freeze(self.draft, checks, self.level)
+        self._require_the_earlier_runs_gates()
+        if resumed := self.options.resumed:
+            comparing = {item.nodeid for item in self.collected if stages.compares_servers(item)}
+            self._unfinished = resuming.unfinished(resumed.run, comparing)
+
+    def _require_the_earlier_runs_gates(self) -> None:
+        options = self.options
+        if options.resumed and options.resumed.run.plan.profile_hash != self.profile.hash:
+            problem = "that run had other gates or checks; put them back, or start a new run"
+            raise SpecError("--burnin-resume", problem)
+        if options.peers:
+            plan, simulated = options.peers.plan, bool(options.inventory.simulation)
+            for what, then, now in (
+                ("profile", plan.profile_hash, self.profile.hash),
+                ("length", plan.length, options.length),
+                ("kind of server, real or simulated", plan.simulated, simulated),
+            ):
+                if then != now:
+                    problem = f"that run had another {what}, so its figures cannot be compared"
+                    raise SpecError("--burnin-peers", problem)
 
     def wants(self, item: pytest.Item) -> bool:
-        on_chosen_gpu = self._gpus is None or parameter(item, "gpu") in (None, *self._gpus)
+        if self._unfinished is not None and not (
+            item.nodeid in self._unfinished and self.target_of(item) in self.options.chosen
+        ):
+            return False
+        on_chosen_gpu = self.gpus is None or parameter(item, "gpu") in (None, *self.gpus)
         return on_chosen_gpu and self.selection.wants(item)
 
-    def repro(self, config: pytest.Config, folder: Path, arguments: Sequence[str]) -> Repro:
-        options = [f"--burnin-length={self.length}", f"--burnin-seed={self.seed}", *arguments]
-        if self._gpus is not None:
-            options.append(f"--burnin-gpus={write_gpu_list(self._gpus)}")
-        options += ["--burnin-force-loads"] * self._force_loads
-        return Repro(
-            self._launcher.python,
-            config.invocation_params.dir,
-            options,
-            folder / "profile.yaml",
-            self.profile.as_yaml(),
-            stages.to_reproduce,
-        )
+    def sources_for(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+        """A comparison of servers needs the test that measures what it compares."""
+        peers = {*self.options.targets, *(self.options.peers.targets if self.options.peers else ())}
+        if (
+            self.options.resumed
+            or len(peers) < LEAST_FOR_A_VOTE
+            or len(items) == len(self.collected)
+        ):
+            return []
+        needed = {(self.target_of(i), stages.source_of(parameter(i, "gate"))) for i in items}
+        selected = set(items)
+        return [
+            item
+            for item in self.collected
+            if item not in selected
+            and (gate := parameter(item, "gate"))
+            and (self.target_of(item), gate) in needed
+        ]
 
-    def plan(self, items: Sequence[pytest.Item], repro: Repro) -> Plan:
+    def tests(self, items: Sequence[pytest.Item], repro: Repro, attempt: int) -> list[PlannedTest]:
         folders: set[str] = set()
+        alike: dict[pytest.Item, PlannedTest] = {}
         tests = []
         for item in items:
-            module, _, name = item.nodeid.partition("::")
-            folder = unique_file_name(f"{Path(module).stem}.{name}", folders)
-            function = getattr(item, "function", None)
-            tests.append(
-                PlannedTest(
-                    id=item.nodeid,
-                    target=self.target,
-                    gate=parameter(item, "gate"),
-                    folder=f"evidence/{self.target}/{folder}",
-                    repro=repro.command(item.nodeid),
-                    description=(function and inspect.getdoc(function)) or "",
-                )
-            )
+            if (check := check_of(item)) not in alike:
+                module, _, name = check.nodeid.replace(ANY_SERVER, "").partition("::")
+                name = f"{Path(module).stem}.{name}" + f"-attempt-{attempt}" * (attempt > 1)
+                function = getattr(check, "function", None)
+                description = (function and inspect.getdoc(function)) or ""
+                gate, folder = parameter(check, "gate"), unique_file_name(name, folders)
+                alike[check] = PlannedTest("", "", gate, folder, "", description)
+            target, test_id, common = self.target_of(item), item.nodeid, alike[check]
+            folder, command = f"evidence/{target}/{common.folder}", repro.command(test_id, target)
+            tests.append(replace(common, id=test_id, target=target, folder=folder, repro=command))
+        return tests
+
+    def plan(self, items: Sequence[pytest.Item], repro: Repro) -> Plan:
+        options = self.options
+        selected: dict[str, set[pytest.Item]] = defaultdict(set)
+        for item in items:
+            selected[self.target_of(item)].add(check_of(item))
+        checks, choices = self.checks, {t: frozenset(selected.pop(t, ())) for t in options.targets}
+        gaps = {choice: self._gaps(choice, checks) for choice in set(choices.values())}
         return Plan(
             version=__version__,
             level=self.level,
-            length=self.length,
-            seed=self.seed,
+            length=options.length,
+            seed=options.seed,
             profile=self.profile.name,
             profile_hash=self.profile.hash,
             device_kind=str(self.profile.device.kind),
             started=time.time(),
-            tests=tests,
-            devices={self.target: self.devices},
-            gaps={self.target: self._gaps(items)},
+            tests=self.tests(items, repro, 1),
+            devices={target: self.devices if options.local else [] for target in options.targets},
+            gaps={target: gaps[choice] for target, choice in choices.items()},
+            simulated=bool(options.inventory.simulation),
+            attributes={target: options.inventory.attributes[target] for target in options.targets},
+            gpus=self.gpus,
+            force_loads=options.force_loads,
+            local=options.local,
         )
 
-    def _gaps(self, items: Sequence[pytest.Item]) -> list[Gap]:
-        selected = set(items)
-        left_out = {
-            parameter(item, "gate") or item.nodeid: None
-            for item in self.collected
-            if item not in selected
-        }
-        taken = {parameter(item, "gate") for item in items}
+    def _gaps(self, selected: frozenset[pytest.Item], checks: list[pytest.Item]) -> list[Gap]:
+        if not selected:
+            return [Gap("left_out", "every check", "not selected")]
+        left_out = {parameter(c, "gate") or c.nodeid: None for c in checks if c not in selected}
+        taken = {parameter(check, "gate") for check in selected}
         gaps = []
         for name, gate in self.profile.gates.items():
             deselected = left_out.pop(name, False) is None
@@ -149,51 +206,6 @@ class Planner:
                 gaps.append(Gap("left_out", name, "not selected"))
         gaps += [Gap("left_out", name, "not selected") for name in left_out if "::" in name]
         gaps += [Gap("left_out", name, why) for name, why in self.skipped_files.items()]
-        if self._gpus and (others := sorted(set(range(self._gpu_count)) - set(self._gpus))):
+        if self.gpus and (others := sorted(set(range(self._gpu_count)) - set(self.gpus))):
             gaps.append(Gap("left_out", f"GPU {write_gpu_list(others)}", "--burnin-gpus"))
-        if self.profile.device.kind == "cpu" and (untested := gpus_in_sight(self._found)):
-            what = f"this server's {counted(untested, 'GPU')}"
-            gaps.append(Gap("left_out", what, "the profile is for a CPU"))
         return gaps
-
-    def assignment(
-        self, config: pytest.Config, items: Sequence[pytest.Item], plan: Plan, arguments: list[str]
-    ) -> Assignment:
-        return Assignment(
-            target=self.target,
-            tests=plan.tests,
-            profile=self.profile,
-            length=self.length,
-            seed=self.seed,
-            gpus=self._gpus,
-            max_failures=config.getoption("maxfail") or 0,
-            force_loads=self._force_loads,
-            pytest_arguments=arguments,
-            import_path=sys.path,
-            files=list(dict.fromkeys(str(item.path) for item in items)),
-            gate_names=self.draft.gate_names,
-        )
-
-
-def split_by_gpu(whole: Assignment, items: Sequence[pytest.Item]) -> list[list[Assignment]]:
-    """The tests that need the server to themselves; an assignment for each GPU; the counters."""
-    serial, closing = [], []
-    by_gpu: dict[int, list[PlannedTest]] = defaultdict(list)
-    for item, test in zip(items, whole.tests, strict=True):
-        gpu = parameter(item, "gpu")
-        if stages.module_of(test.id) == stages.CLOSING:
-            closing.append(test)
-        elif gpu is None or "gpus" in getattr(item, "fixturenames", ()):
-            serial.append(test)
-        else:
-            by_gpu[gpu].append(test)
-    if not by_gpu:
-        return [[whole]]
-    first, last = (
-        [whole.model_copy(update={"tests": tests})] if tests else [] for tests in (serial, closing)
-    )
-    side_by_side = [
-        whole.model_copy(update={"tests": tests, "gpus": [gpu], "side_by_side": True})
-        for gpu, tests in by_gpu.items()
-    ]
-    return [first, side_by_side, last]

@@ -3,145 +3,137 @@
 from __future__ import annotations
 
 import base64
-import contextlib
-import os
-import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.plugin.witness import FAILURE_FILE
-from pytest_burnin.reports import plot
+from pytest_burnin.plugin.evidence_folders import EvidenceFolders
 from pytest_burnin.reports.repro import Repro
-from pytest_burnin.reports.text import REPRO_SCRIPT, failure_text
-from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, unique_file_name
+from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.results.journal import Journal, parse_fault, parse_result
-from pytest_burnin.results.records import Attachment, Plan, PlannedTest, Result
+from pytest_burnin.results.journal import Journal, parse_devices, parse_fault, parse_result
+from pytest_burnin.results.records import PlannedTest, Result
+
+_SYNC_SECONDS = 1.0
 
 
 class Recorder:
     def __init__(
-        self, folder: Path, plan: Plan, repro: Repro, show: Callable[[Result], None]
+        self,
+        folder: Path,
+        journal: Journal,
+        repro: Repro,
+        show: Callable[[Result], None],
+        count: Callable[[str, Finding], None],
     ) -> None:
-        repro.profile_file.write_text(repro.profile_yaml)
-        self._journal = Journal(folder, plan)
-        self._folder = folder
-        self._repro = repro
+        """`count` hears of each finding, with its target, as soon as it is known."""
+        self.journal = journal
+        self.run = journal.run
+        self.repro = repro
         self._show = show
-        self._tests = {test.id: test for test in plan.tests}
-        self._unprepared = {test.folder: test.id for test in plan.tests}
-        self._drawn: dict[tuple[str, ...], Attachment] = {}
+        self._count = count
+        self._is_a_fleet = len(self.run.targets) > 1
+        self._folders = EvidenceFolders(folder, repro)
+        self._synced = time.monotonic()
 
     def on_message(self, message: Message) -> None:
-        if message["event"] == "attachment":
-            content = base64.b64decode(message["data"])
-            test = self._tests[message["test"]]
-            attachment = self._append_to_file(
+        event = message.get("event")
+        if event == "attachment":
+            test, content = self.run.tests[message["test"]], base64.b64decode(message["data"])
+            attachment = self._folders.append(
                 test, message["name"], message["path"], message["media_type"], content
             )
             if message["first"]:
-                self._journal.add_attachment(test.id, attachment)
-        elif message["event"] == "fault":
-            self._journal.add_fault(parse_fault(message))
-        elif message["event"] == "result":
-            self._record(parse_result(message))
+                self.journal.add_attachment(test.id, attachment)
+        elif event == "fault":
+            fault = parse_fault(message)
+            self.journal.add_fault(fault)
+            self._count(self.run.tests[fault.test].target, fault.finding)
+            self._sync_if_alone()
+        elif event == "devices":
+            self.journal.add_devices(parse_devices(message))
+        elif event == "result":
+            self._record(replace(parse_result(message), attempt=self.run.attempt))
+
+    def evidence_for(self, test: PlannedTest) -> Evidence:
+        """For what the head itself has to add."""
+
+        def store(name: str, media_type: str, chunks: Iterable[bytes]) -> None:
+            attachment = self._folders.add(test, name, media_type, b"".join(chunks))
+            self.journal.add_attachment(test.id, attachment)
+
+        return Evidence(store)
 
     def record_loss(self, test: PlannedTest, finding: Finding, since: float, log: str) -> None:
         """The result of a test whose worker cannot give one."""
-        result = self._journal.run.result_from(test, finding, since, time.time())
+        result = self.run.result_from(test, finding, since, time.time())
         result.output = [("Worker's output", log)] if log.strip() else []
         self._record(result)
 
+    def record_not_run(self, tests: Sequence[PlannedTest], finding: Finding, log: str = "") -> None:
+        now = time.time()
+        for place, test in enumerate(tests):
+            result = self.run.result_from(test, finding, now, now)
+            if place == 0 and log.strip():
+                result.output = [("Worker's output", log)]
+            self._record(self._sharing_a_folder(result))
+
     def leave_out_the_rest(self, reason: str) -> None:
         now = time.time()
-        for test in self._journal.run.unreported:
-            self._journal.add_result(
-                Result(test, "skipped", now, now, servers=[test.target], reason=reason)
-            )
+        for test in self.run.unreported:
+            result = Result(test, "skipped", now, now, self.run.attempt, [test.target], reason)
+            self.journal.add_result(replace(result, unfinished=True))
+
+    def keep_unclaimed_faults(self) -> None:
+        for result in self.run.unclaimed_faults():
+            self._store(result)
+
+    def sync(self) -> None:
+        if time.monotonic() - self._synced >= _SYNC_SECONDS:
+            self.journal.sync()
+            self._synced = time.monotonic()
 
     def end(self, stopped: str | None) -> None:
-        owed = self._journal.run.results_owed(stopped or "no result arrived", time.time())
-        for result in owed:
-            self._store(result)
-        self._journal.end(stopped)
-        for result in owed:
-            self._show(result)
+        """The terminal may be gone, so the journal is made whole whatever `show` does."""
+        failure = None
+        for result in self.run.results_owed(stopped or "no result arrived", time.time()):
+            self._store(result := self._sharing_a_folder(result))
+            try:
+                if not failure:
+                    self._show(result)
+            except OSError as error:
+                failure = error
+        self.journal.end(stopped)
+        if failure:
+            raise failure
+
+    def _sharing_a_folder(self, result: Result) -> Result:
+        """A fleet that is interrupted would otherwise owe a hundred thousand folders."""
+        if self._is_a_fleet and result.outcome == "error" and not result.attachments:
+            folder = f"evidence/{result.test.target}/not-run-{self.run.attempt}"
+            result.test = replace(result.test, folder=folder)
+            self._folders.share(folder)
+        return result
 
     def _record(self, result: Result) -> None:
         self._store(result)
+        for finding in result.findings:
+            self._count(result.test.target, finding)
         self._show(result)
 
     def _store(self, result: Result) -> None:
-        folder = self._evidence_folder(result.test)
-        if result.went_wrong and result.output:
-            printed = "\n".join(f"== {title}\n{body}" for title, body in result.output)
-            name = unique_file_name("output.log", set(os.listdir(folder)))
-            result.attachments.append(
-                self._append_to_file(result.test, name, name, "text/plain", printed.encode())
-            )
         if result.went_wrong:
-            result.attachments = [*self._plots(result), *result.attachments]
-        self._journal.add_result(result)
+            self._folders.complete(result)
+        elif not self._is_a_fleet:
+            self._folders.prepare(result.test)
+        result.notes += self._folders.notes_on_what_was_lost(result)
+        self.journal.add_result(result)
         if result.went_wrong:
-            with (folder / FAILURE_FILE).open("a", encoding="utf-8") as file:
-                file.write(failure_text(result, self._folder) + "\n")
-            self._link_shared_evidence(result, folder)
+            self._sync_if_alone()
 
-    def _plots(self, result: Result) -> Iterator[Attachment]:
-        """Each is drawn once, however many gates of a load the same devices miss."""
-        test = result.test
-        parts = dict.fromkeys(part for finding in result.findings for part in finding.parts)
-        for file in result.attachments:
-            if not file.name.endswith(TELEMETRY_SUFFIX):
-                continue
-            load = file.name.removesuffix(TELEMETRY_SUFFIX)
-            try:
-                telemetry = plot.read_telemetry(self._folder / file.path)
-                picked = {
-                    device: part.removeprefix(f"{test.target} ")
-                    for part in parts
-                    for device in telemetry
-                    if f"{part} ".startswith(f"{test.target} {device} ")
-                }
-                if not picked and result.outcome == "error":
-                    continue
-                if (key := (file.path, *picked)) not in self._drawn:
-                    image = plot.draw(telemetry, picked, f"{test.target}: {load}")
-                    taken = set(os.listdir(self._folder / test.folder))
-                    name = unique_file_name(f"{load}-plot.png", taken)
-                    self._drawn[key] = self._append_to_file(test, name, name, "image/png", image)
-                yield self._drawn[key]
-            except Exception as error:  # a picture is not worth a result
-                result.notes.append(f"{file.name} could not be drawn: {error!r}")
-
-    def _link_shared_evidence(self, result: Result, folder: Path) -> None:
-        """A failure's folder must be enough by itself, though a shared load ran in another test."""
-        taken = set(os.listdir(folder))
-        for attachment in result.attachments:
-            source = self._folder / attachment.path
-            if source.parent != folder:
-                link = folder / unique_file_name(source.name, taken)
-                try:
-                    os.link(source, link)
-                except OSError:
-                    with contextlib.suppress(FileNotFoundError):
-                        shutil.copyfile(source, link)
-
-    def _evidence_folder(self, test: PlannedTest) -> Path:
-        folder = self._folder / test.folder
-        if test_id := self._unprepared.pop(test.folder, None):
-            folder.mkdir(parents=True, exist_ok=True)
-            script = folder / REPRO_SCRIPT
-            script.write_text(self._repro.script(test_id), encoding="utf-8")
-            script.chmod(0o755)
-        return folder
-
-    def _append_to_file(
-        self, test: PlannedTest, name: str, path: str, media_type: str, content: bytes
-    ) -> Attachment:
-        file_name = Path(path).name  # wherever the worker says, it goes in the test's folder
-        with (self._evidence_folder(test) / file_name).open("ab") as file:
-            file.write(content)
-        return Attachment(name, f"{test.folder}/{file_name}", media_type)
+    def _sync_if_alone(self) -> None:
+        """The head may be on the server that has just shown a fault, and is about to go down."""
+        if not self._is_a_fleet:
+            self.journal.sync()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import pytest
 
+from pytest_burnin.plugin.collection import check_of
 from pytest_burnin.plugin.progress import Progress
 from pytest_burnin.reports import text
 from pytest_burnin.results.records import Result
@@ -35,29 +36,55 @@ class _Crash(SimpleNamespace):
         return str(self.message)
 
 
+def _category(report: pytest.TestReport) -> str:
+    return "error" if getattr(report, "burnin_outcome", "") == "error" else report.outcome
+
+
 class Replay:
-    def __init__(self, session: pytest.Session, folder: Path, progress: Progress) -> None:
+    def __init__(
+        self,
+        session: pytest.Session,
+        items: Mapping[str, pytest.Item],
+        folder: Path,
+        progress: Progress,
+        is_a_fleet: bool,
+    ) -> None:
+        """Unless -v is given, a fleet's results print nothing but the first of each signature."""
+        config = session.config
         self._session = session
-        self._items = {item.nodeid: item for item in session.items}
+        self._items = items
         self._folder = folder
         self._progress = progress
+        self._terminal = cast(Any, config.pluginmanager.get_plugin("terminalreporter"))
+        self._folds = is_a_fleet and config.get_verbosity() <= 0 and bool(self._terminal)
+        self._lists_passes = self._folds and (
+            config.option.durations is not None or bool(set("pP") & set(self._terminal.reportchars))
+        )
+        self._is_silent = False
+        self._first_reports: dict[tuple[str, ...], pytest.TestReport] = {}
+        self._keywords: dict[pytest.Item | None, dict[str, Any]] = {None: {}}
         self._all_reports: dict[str, list[pytest.TestReport]] = {}
+        if self._folds:
+            self._terminal.showfspath = self._terminal._show_progress_info = False
 
     def show(self, result: Result) -> None:
-        self._progress.clear()
+        self._progress.count(result)
+        if not self._folds:
+            self._progress.clear()
         hook, test_id = self._session.config.hook, result.test.id
-        item = self._items.get(test_id)
-        if item is None:  # a fault that no planned test reported
+        check = check_of(self._items[test_id]) if test_id in self._items else None
+        if check is None:  # a fault that no planned test reported, or one that was not selected
             self._session.testscollected += 1
+        elif check not in self._keywords:
+            self._keywords[check] = dict.fromkeys(check.keywords, 1)
         module, _, name = test_id.partition("::")
-        location = (module, item.location[1] if item else None, name.replace("::", "."))
+        location = (module, check.location[1] if check else None, name.replace("::", "."))
 
-        def report(when: Literal["setup", "call", "teardown"], **fields: Any) -> None:
+        def report(when: Literal["setup", "call", "teardown"], **fields: Any) -> pytest.TestReport:
             fields = {"outcome": "passed", "longrepr": None, **fields}
-            keywords = dict.fromkeys(item.keywords if item else (), 1)
-            hook.pytest_runtest_logreport(
-                report=pytest.TestReport(test_id, location, keywords, when=when, **fields)  # type: ignore[arg-type]
-            )
+            made = pytest.TestReport(test_id, location, self._keywords[check], when=when, **fields)
+            hook.pytest_runtest_logreport(report=made)
+            return made
 
         verdict: dict[str, Any] = {}
         if result.went_wrong:
@@ -65,9 +92,10 @@ class Replay:
         elif result.outcome != "pass":
             where = (module, (location[1] or 0) + 1, text.headline(result))
             verdict = {"outcome": "skipped", "longrepr": where}
+        self._is_silent = self._folds
         hook.pytest_runtest_logstart(nodeid=test_id, location=location)
         report("setup")
-        report(
+        called = report(
             "call",
             **verdict,
             sections=[(title, text.printable(body)) for title, body in result.output],
@@ -79,10 +107,31 @@ class Replay:
         )
         report("teardown")
         hook.pytest_runtest_logfinish(nodeid=test_id, location=location)
+        self._is_silent = False
+        if self._folds:
+            self._fold(result, called)
+
+    def _fold(self, result: Result, report: pytest.TestReport) -> None:
+        """The terminal would keep every report, and print a page for every failure."""
+        stats, signatures = self._terminal.stats, text.signatures(result)
+        stats.pop("", None)
+        if result.outcome == "pass" and self._lists_passes:
+            return
+        first = self._first_reports.setdefault(
+            (result.outcome, *signatures[:1], result.reason), report
+        )
+        if (kept := stats.get(_category(report))) and kept[-1] is report:
+            kept[-1] = first
+        if first is report and result.went_wrong:
+            said = text.headline(result).partition("\n")[0]
+            colour = {"red" if result.outcome == "fail" else "yellow": True}
+            self._progress.say(f"first {result.outcome.upper()} {signatures[0]}: {said}", **colour)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("error", "E", "ERROR") if getattr(report, "burnin_outcome", "") == "error" else None
+        if self._is_silent:
+            return (_category(report) if report.when == "call" else "", "", "")
+        return ("error", "E", "ERROR") if _category(report) == "error" else None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
     def pytest_hide_repeats(self, terminalreporter: Any) -> Generator[None]:
@@ -95,9 +144,13 @@ class Replay:
                     crash = getattr(report.longrepr, "reprcrash", None)
                     first_of.setdefault(crash.message if crash else report.nodeid, report)
                 terminalreporter.stats[category] = list(first_of.values())
-        return (yield)
+        try:
+            return (yield)
+        finally:
+            terminalreporter.stats.update(self._all_reports)
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_terminal_summary")
     def pytest_restore_repeats(self, terminalreporter: Any) -> None:
         """Runs after the pages are printed, and before the short summary and the counts."""
-        terminalreporter.stats.update(self._all_reports)
+        if not self._folds:
+            terminalreporter.stats.update(self._all_reports)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import asdict
 
 import allure_commons
@@ -16,6 +17,8 @@ from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.causes import Causes
 from pytest_burnin.plugin.gate import Gate
+from pytest_burnin.plugin.markers import declare_marker
+from pytest_burnin.plugin.peers import Peers
 from pytest_burnin.plugin.witness import Witness
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.results.records import Outcome, PlannedTest, Result
@@ -23,7 +26,7 @@ from pytest_burnin.results.run import outcome_of
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.gpus import Gpus
 from pytest_burnin.targets.server import Access, Server
-from pytest_burnin.targets.watch import RunWatch
+from pytest_burnin.targets.watch import History, RunWatch
 
 RUNNER = pytest.StashKey["Runner"]()
 
@@ -31,10 +34,25 @@ _SMI = "nvidia-smi"
 _SMI_SECONDS = 30.0
 
 
-class Runner:
-    """A pytest plugin, in a worker or, under --pdb, in the head itself."""
+def set_up_for_checks(config: pytest.Config) -> None:
+    declare_marker(config)
+    config.pluginmanager.import_plugin("pytest_burnin.plugin.fixtures")
+    for warning in ("PytestUnhandledThreadExceptionWarning", "PytestReturnNotNoneWarning"):
+        config.addinivalue_line("filterwarnings", f"error::pytest.{warning}")
 
-    def __init__(self, assignment: Assignment, send: Callable[[Message], None]) -> None:
+
+class Runner:
+    """A pytest plugin: in a worker or, for `fleet` tests and under --pdb, in the head itself."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        send: Callable[[Message], None],
+        peers: Peers | None = None,
+        halted: Callable[[], bool] = bool,
+    ) -> None:
+        self.peers = peers
+        self._halted = halted
         self.assignment = assignment
         self.witness = Witness(send, assignment.tests[0])
         here = Launcher()
@@ -43,43 +61,46 @@ class Runner:
         self.access = Access(
             connection,
             self.witness,
-            RunWatch(connection, assignment.history, self.witness.history),
+            RunWatch(connection, History.unpack(assignment.history), self.witness.history),
             assignment.profile,
             assignment.profile.lengths[assignment.length],
             assignment.seed,
             assignment.gpus,
+            assignment.stagger,
         )
         self.gpus: Gpus | None = None  # set by their fixtures
         self.gate: Gate | None = None
         self._send = send
-        self._planned = {test.id: test for test in assignment.tests}
+        self._planned: dict[pytest.Item, PlannedTest] = {}
         self._causes = Causes()
         self._failures = 0
         self._census_failed = assignment.census_failed
         self._smi_after_reading = -1
 
-    def run(self, session: pytest.Session) -> None:
+    def run(self, session: pytest.Session, checks: Mapping[str, pytest.Item]) -> None:
+        """`checks` are by the ids of the planned tests."""
         config = session.config
         config.stash[RUNNER] = self
-        config.pluginmanager.register(self, "burnin-runner")
-        allure_commons.plugin_manager.register(self.witness)
-        config.add_cleanup(lambda: allure_commons.plugin_manager.unregister(self.witness))
-        config.add_cleanup(self.access.connection.close)
-
-        for warning in ("PytestUnhandledThreadExceptionWarning", "PytestReturnNotNoneWarning"):
-            config.addinivalue_line("filterwarnings", f"error::pytest.{warning}")
-
-        collected = {item.nodeid: item for item in session.items}
-        items = [collected[test_id] for test_id in self._planned if test_id in collected]
-        for position, item in enumerate(items):
-            # An excused test sets nothing up, so it has no say in what is torn down before it.
-            later = (other for other in items[position + 1 :] if not self._excuse(other))
-            config.hook.pytest_runtest_protocol(item=item, nextitem=next(later, None))
-            if 0 < self.assignment.max_failures <= self._failures:
-                break
+        tests = self.assignment.tests
+        self._planned = {checks[test.id]: test for test in tests if test.id in checks}
+        items = list(self._planned)
+        with contextlib.ExitStack() as stack:
+            config.pluginmanager.register(self, "burnin-runner")
+            stack.callback(config.pluginmanager.unregister, self)
+            allure_commons.plugin_manager.register(self.witness)
+            stack.callback(allure_commons.plugin_manager.unregister, self.witness)
+            config.add_cleanup(self.access.connection.close)  # after the last teardown
+            for position, item in enumerate(items):
+                if self._halted() and (not position or item.path != items[position - 1].path):
+                    break
+                # An excused test sets nothing up, so it has no say in what is torn down before it.
+                later = (other for other in items[position + 1 :] if not self._excuse(other))
+                config.hook.pytest_runtest_protocol(item=item, nextitem=next(later, None))
+                if 0 < self.assignment.max_failures <= self._failures:
+                    break
 
     def _excuse(self, item: pytest.Item) -> tuple[Outcome, str] | None:
-        name = self._planned[item.nodeid].gate
+        name = self._planned[item].gate
         if name and (waiver := self.assignment.profile.gates[name].waived):
             return "waived", waiver
         if self._census_failed and not self.assignment.force_loads and stages.is_a_load(item):
@@ -88,23 +109,24 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        test, start = self._planned[item.nodeid], time.time()
+        test, start = self._planned[item], time.time()
         self._send({"event": "started", "test": test.id})
         if excuse := self._excuse(item):
             result = Result(test, excuse[0], start, start, servers=[test.target], reason=excuse[1])
         else:
             self.witness.begin(test)
+            properties = list(item.user_properties)
             self._causes, self.gate = Causes(), None
             faults_before = self.witness.fault_count
             # The last teardown was for a test that the census may since have ruled out.
             item.session._setupstate.teardown_exact(item)
             reports = runtestprotocol(item, log=False, nextitem=nextitem)
             result = self._result(test, item, start, reports)
+            # On the head, one item serves every server.
+            item.user_properties, item._report_sections = properties, []
             if result.went_wrong or self.witness.fault_count > faults_before:
                 self._attach_nvidia_smi(result)
-        if not self._census_failed and stages.makes_loads_pointless(result):
-            self._census_failed = True
-            self._send({"event": "census_failed"})
+        self._census_failed |= stages.makes_loads_pointless(result)
         self._failures += result.went_wrong
         self._send({"event": "result", **asdict(result)})
         return True
@@ -170,6 +192,7 @@ class Runner:
             spec = self.assignment.profile.gates[test.gate]
             gate = self.gate or Gate(test.gate, spec, test.target, self.witness.fault)
             result.measurements, result.notes = gate.measurements, gate.notes
+            result.ballots = gate.ballots
             findings = [*gate.conclude(), *findings]
             if not findings and not causes.excuse:
                 on_all_gpus = self.gpus and "gpu" not in fixtures

@@ -6,6 +6,7 @@ asked for, and so that it knows what was left out.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,13 @@ from pytest_burnin.plugin.suites import in_shipped_suites, installed_suites, sui
 from pytest_burnin.spec.errors import likely_meant
 from pytest_burnin.spec.layer import CheckFile
 
+_MOST_COMPARED = 5000
+
+
+@functools.cache  # a fleet asks it a hundred thousand times
+def _lies_in(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder)
+
 
 @dataclass(frozen=True)
 class _Wish:
@@ -27,21 +35,29 @@ class _Wish:
 
     def covers(self, item: pytest.Item) -> bool:
         names = item.nodeid.partition("::")[2]
-        return item.path.resolve().is_relative_to(self.path) and (
+        return _lies_in(item.path, self.path) and (
             self.names in ("", names) or names.startswith((f"{self.names}::", f"{self.names}["))
         )
 
 
 class Selection:
-    def __init__(self, config: pytest.Config, level: str, checks: Sequence[CheckFile]) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        level: str,
+        checks: Sequence[CheckFile],
+        arguments: Sequence[str],
+    ) -> None:
         self._here, self._root = config.invocation_params.dir, config.rootpath
         self._checks = checks
         self._wishes = [
             _Wish(argument, self._locate(argument), argument.partition("::")[2])
-            for argument in config.args
+            for argument in arguments
         ]
         roots = (suites_around(wish.path) for wish in self._wishes)
         self._level = (next(filter(None, roots), None) or installed_suites()) / level
+        whole_level = any(self._level.is_relative_to(wish.path) for wish in self._wishes)
+        self._always = [Path(check.file) for check in checks if whole_level]
         self._ignored = [
             in_shipped_suites(path, self._here, self._root) or (self._here / path).resolve()
             for path in config.getoption("ignore") or ()
@@ -68,16 +84,16 @@ class Selection:
     def require_every_wish_met(self, items: Sequence[pytest.Item]) -> None:
         for wish in self._wishes:
             if wish.names and not any(wish.covers(item) for item in items):
-                ids = (item.nodeid for item in items)
+                function = wish.names.partition("[")[0]
+                alike = [item.nodeid for item in items if item.name.startswith(f"{function}[")]
+                ids = (alike or [item.nodeid for item in items])[:_MOST_COMPARED]
                 fix = likely_meant(wish.argument, ids, "--collect-only lists the tests")
                 raise pytest.UsageError(f"no test is called {wish.argument}; {fix}")
 
     def wants(self, item: pytest.Item) -> bool:
-        path = item.path.resolve()
-        if any(path.is_relative_to(ignored) for ignored in self._ignored):
+        if any(_lies_in(item.path, ignored) for ignored in self._ignored):
             return False
-        whole_level = any(self._level.is_relative_to(wish.path) for wish in self._wishes)
-        if whole_level and any(str(path) == check.file for check in self._checks):
+        if any(_lies_in(item.path, file) for file in self._always):
             return True
         return any(wish.covers(item) for wish in self._wishes)
 

@@ -1,13 +1,15 @@
-"""The order of a run: cheapest first, and the error counters last of all."""
+"""The order of a run: cheapest first, then the error counters, and at last the other servers."""
 
 from __future__ import annotations
 
 import pytest
 
 from pytest_burnin.results.records import Result
+from pytest_burnin.results.run import Brief
 
 CENSUS = "suites/l10/test_census.py"
 CLOSING = "suites/l10/test_counters.py"
+FLEET = "suites/l10/test_fleet.py"
 
 _SITE_CHECKS = "any other"
 _ORDER = [
@@ -29,16 +31,31 @@ def module_of(test_id: str) -> str:
 
 
 def place(item: pytest.Item) -> int:
+    if compares_servers(item):
+        return len(_ORDER)
     module = module_of(item.nodeid)
     return _ORDER.index(module if module in _ORDER else _SITE_CHECKS)
 
 
+def compares_servers(item: pytest.Item) -> bool:
+    return "fleet" in getattr(item, "fixturenames", ())
+
+
+def source_of(gate: str | None) -> str | None:
+    """`fleet.memory.bandwidth` compares what `memory.bandwidth` measured."""
+    return gate.removeprefix("fleet.") if gate and gate.startswith("fleet.") else None
+
+
+def may_load(module: str) -> bool:
+    return module not in (CENSUS, CLOSING)
+
+
 def is_a_load(item: pytest.Item) -> bool:
     takes_gpus = {"gpus", "gpu"} & set(getattr(item, "fixturenames", ()))
-    return bool(takes_gpus) and module_of(item.nodeid) not in (CENSUS, CLOSING)
+    return bool(takes_gpus) and may_load(module_of(item.nodeid))
 
 
-def makes_loads_pointless(result: Result) -> bool:
+def makes_loads_pointless(result: Result | Brief) -> bool:
     """After a repair or a change of setting, they would all have to be run again."""
     is_a_setting = (result.test.gate or "").startswith("setting.")
     return module_of(result.test.id) == CENSUS and any(

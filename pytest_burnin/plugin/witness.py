@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import itertools
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.reports.text import REPRO_SCRIPT
 from pytest_burnin.results.evidence import Evidence, unique_file_name
 from pytest_burnin.results.faults import Finding, HardwareFault
-from pytest_burnin.results.records import Attachment, PlannedTest, SeenFault, Step
+from pytest_burnin.results.journal import Devices
+from pytest_burnin.results.records import Attachment, Gap, PlannedTest, SeenDevice, SeenFault, Step
 from pytest_burnin.targets.watch import History
 
 FAILURE_FILE = "failure.txt"
@@ -67,10 +69,19 @@ class Witness:
         return len(self._faults_seen)
 
     def history(self, history: History) -> None:
-        self._send({"event": "history", **asdict(history)})
+        self._send({"event": "history", "packed": history.pack()})
 
-    def progress(self, text: str) -> None:
-        self._send({"event": "progress", "text": text})
+    def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None:
+        self._send({"event": "devices", **asdict(Devices(self._test.target, devices, gaps))})
+
+    def progress(self, text: str, vitals: dict[str, list[Any]]) -> None:
+        """The head keeps `vitals` as text, which is small, and reads it only if the server dies."""
+        hottest = max(
+            filter(None, (temperature for temperature, *_ in vitals.values())), default=None
+        )
+        self._send(
+            {"event": "progress", "text": text, "hottest": hottest, "vitals": json.dumps(vitals)}
+        )
 
     def waited(self, seconds: float) -> None:
         self._send({"event": "waited", "seconds": seconds})

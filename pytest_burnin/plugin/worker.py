@@ -11,13 +11,12 @@ import time
 
 import pytest
 
-from pytest_burnin import __version__
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.collection import Collection
 from pytest_burnin.plugin.entry import WORKER
-from pytest_burnin.plugin.markers import declare_marker
-from pytest_burnin.plugin.runner import Runner
+from pytest_burnin.plugin.runner import Runner, set_up_for_checks
+from pytest_burnin.plugin.suites import installed_suites
 
 HEARTBEAT_SECONDS = 2.0
 TEARDOWN_SECONDS = 5.0
@@ -29,29 +28,27 @@ class Worker:
     def __init__(self, assignment: Assignment, parent: Parent) -> None:
         self._assignment = assignment
         self._parent = parent
+        self._halted = threading.Event()
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # the head is gone, and `obey_head` will see that
             self._parent.send(message)
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        declare_marker(config)
-        config.pluginmanager.import_plugin("pytest_burnin.plugin.fixtures")
-        profile = self._assignment.profile
-        file_ids = {c.file: str(c.id) for checks in profile.checks.values() for c in checks}
+        set_up_for_checks(config)
+        assignment = self._assignment
+        file_ids = {os.path.realpath(file): name for file, name in assignment.file_ids.items()}
+        count = assignment.profile.device.count or 0
         config.pluginmanager.register(
-            Collection(
-                self._assignment.target,
-                profile.device.count or 0,
-                self._assignment.gate_names,
-                file_ids,
-            )
+            Collection([assignment.target], count, assignment.gate_names, file_ids)
         )
-        config.args = self._assignment.files
+        shipped = (installed_suites().parent / name for name in assignment.shipped_files)
+        config.args = [*map(str, shipped), *map(os.path.abspath, assignment.files)]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        Runner(self._assignment, self.send).run(session)
+        runner = Runner(self._assignment, self.send, halted=self._halted.is_set)
+        runner.run(session, {item.nodeid: item for item in session.items})
         return True
 
     def keep_beating(self) -> None:
@@ -61,7 +58,8 @@ class Worker:
 
     def obey_head(self) -> None:
         """When the head hangs up or dies, interrupt the check; its teardown gets a moment."""
-        self._parent.wait_for_hang_up()
+        while self._parent.receive():
+            self._halted.set()  # the only thing that it says
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         time.sleep(TEARDOWN_SECONDS)
         _leave()
@@ -79,10 +77,8 @@ def main() -> None:
     request = parent.receive()
     if request is None:
         return
-    if request["version"] != __version__:
-        sys.exit(f"pytest-burnin is {__version__} here and {request['version']} on the head")
-    assignment = Assignment.model_validate(request["assignment"])
-    sys.path[:] = dict.fromkeys([*assignment.import_path, *sys.path])
+    assignment = Assignment.model_validate_json(request["assignment"])
+    sys.path[:] = dict.fromkeys([*map(os.path.abspath, assignment.import_path), *sys.path])
     os.environ.pop("PYTEST_ADDOPTS", None)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 

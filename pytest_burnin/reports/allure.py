@@ -9,14 +9,14 @@ import re
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-
-from allure_commons import model2
-from allure_commons.logger import AllureFileLogger
+from typing import Any
 
 from pytest_burnin.diagnosis.wording import number
 from pytest_burnin.reports import text
+from pytest_burnin.results.evidence import link_or_copy
 from pytest_burnin.results.records import Attachment, Measurement, Outcome, Result, Step
 from pytest_burnin.results.run import StoredRun
+from pytest_burnin.spec.host_lists import fold
 
 _STATUS: dict[Outcome, str] = {
     "pass": "passed",
@@ -33,65 +33,67 @@ _NEXT_STEP = {
 _HELD = {True: "Held", False: "MISSED", None: "Not judged"}
 
 
-def write_allure(runs: Sequence[StoredRun], destination: Path) -> None:
-    logger = AllureFileLogger(destination)
-    for stored in runs:
-        _RunWriter(stored, logger).write()
-    results = [r for run, _, _ in runs for target in run.targets for r in run.results(target)]
-    (destination / "categories.json").write_text(json.dumps(_categories(results), indent=2))
-    lines = [line for stored in runs for line in _environment(stored)]
-    (destination / "environment.properties").write_text("".join(lines))
+class AllureResults:
+    """Plain JSON, since allure-commons' model objects cost more than all the rest of a result."""
+
+    def __init__(self, runs: Sequence[StoredRun], destination: Path) -> None:
+        destination.mkdir(parents=True, exist_ok=True)
+        self._destination = destination
+        (destination / "categories.json").write_text(json.dumps(_categories(runs), indent=2))
+        lines = [line for stored in runs for line in _environment(stored)]
+        (destination / "environment.properties").write_text("".join(lines))
+
+    def add(self, stored: StoredRun, results: Sequence[Result]) -> None:
+        writer = _TargetWriter(stored, self._destination)
+        for result in results:
+            described = writer.describe(result)
+            with open(f"{self._destination}/{described['uuid']}-result.json", "wb") as file:
+                file.write(json.dumps(described).encode())
 
 
-class _RunWriter:
-    def __init__(self, stored: StoredRun, logger: AllureFileLogger) -> None:
+class _TargetWriter:
+    def __init__(self, stored: StoredRun, destination: Path) -> None:
         self._run, self._folder, label = stored
         # Allure would fold a rerun over an earlier failure of the same name.
         self._suffix = f" ({label})" if label else ""
-        self._logger = logger
-        self._sources: dict[str, str] = {}
+        self._destination = destination
+        self._sources: dict[str, str | None] = {}
 
-    def write(self) -> None:
-        for target in self._run.targets:
-            for result in self._run.results(target):
-                self._logger.report_result(self._test_result(result))
-
-    def _test_result(self, result: Result) -> model2.TestResult:
+    def describe(self, result: Result) -> dict[str, Any]:
         plan, test = self._run.plan, result.test
         test_id = text.printable(test.id) + self._suffix
         history = hashlib.sha256(test_id.encode()).hexdigest()
-        labels = {
-            "parentSuite": plan.level.upper(),
-            "suite": "no rack",
-            "subSuite": test.target,
-            "host": test.target,
-            "package": test_id.partition("::")[0],
-            "framework": "pytest-burnin",
+        rack = plan.attributes.get(test.target, {}).get("rack")
+        labels = [
+            ("parentSuite", plan.level.upper()),
+            ("suite", text.printable(rack or "no rack")),
+            ("subSuite", test.target),
+            ("host", test.target),
+            ("package", test_id.partition("::")[0]),
+            ("framework", "pytest-burnin"),
+            ("tag", f"{plan.length} run"),
+            ("tag", "simulated" if plan.simulated else f"on the {plan.device_kind.upper()}"),
+        ]
+        details = {"message": text.headline(result)} if result.outcome != "pass" else {}
+        if result.went_wrong:
+            details["trace"] = text.failure_text(result, self._folder)
+        described = {
+            "uuid": str(uuid.uuid4()),
+            "historyId": history,
+            "testCaseId": history,
+            "name": test_id.partition("::")[2],
+            "fullName": test_id,
+            "status": _STATUS[result.outcome],
+            "statusDetails": details,
+            "stage": "finished",
+            "start": _milliseconds(result.start),
+            "stop": _milliseconds(result.stop),
+            "descriptionHtml": self._description(result),
+            "labels": [{"name": name, "value": value} for name, value in labels],
+            "steps": [_step(step) for step in result.steps],
+            "attachments": self._attachments(result),
         }
-        tags = (f"{plan.length} run", f"on the {plan.device_kind.upper()}")
-        details = None
-        if result.outcome != "pass":
-            trace = text.failure_text(result, self._folder) if result.went_wrong else None
-            details = model2.StatusDetails(message=text.headline(result), trace=trace)
-        return model2.TestResult(
-            uuid=str(uuid.uuid4()),
-            historyId=history,
-            testCaseId=history,
-            name=test_id.partition("::")[2],
-            fullName=test_id,
-            status=_STATUS[result.outcome],
-            statusDetails=details,
-            stage="finished",
-            start=_milliseconds(result.start),
-            stop=_milliseconds(result.stop),
-            descriptionHtml=self._description(result),
-            labels=[
-                *(model2.Label(name, value) for name, value in labels.items()),
-                *(model2.Label("tag", tag) for tag in tags),
-            ],
-            steps=[_step(step) for step in result.steps],
-            attachments=self._attachments(result),
-        )
+        return {key: value for key, value in described.items() if value}
 
     def _description(self, result: Result) -> str:
         """Allure's style sheet flattens lists and paragraphs, so the layout is line breaks."""
@@ -113,27 +115,29 @@ class _RunWriter:
             if lines
         )
 
-    def _attachments(self, result: Result) -> list[model2.Attachment]:
+    def _attachments(self, result: Result) -> list[dict[str, str]]:
         files = list(result.attachments)
         if result.went_wrong:
             script = f"{result.test.folder}/{text.REPRO_SCRIPT}"
             files.insert(0, Attachment(text.REPRO_SCRIPT, script, "text/plain"))
         return [
-            model2.Attachment(text.printable(file.name), self._copy(file.path), file.media_type)
+            {"name": text.printable(file.name), "source": source, "type": file.media_type}
             for file in files
-            if (self._folder / file.path).is_file()
+            if (source := self._source(file.path))
         ]
 
-    def _copy(self, path: str) -> str:
-        """A load's evidence is copied once, however many tests link to it."""
+    def _source(self, path: str) -> str | None:
+        """A load's evidence is stored once, however many tests link to it."""
         if path not in self._sources:
-            self._sources[path] = f"{uuid.uuid4()}-attachment{Path(path).suffix}"
-            self._logger.report_attached_file(self._folder / path, self._sources[path])
+            name = f"{uuid.uuid4()}-attachment{Path(path).suffix}"
+            exists = link_or_copy(self._folder / path, self._destination / name)
+            self._sources[path] = name if exists else None
         return self._sources[path]
 
 
-def _categories(results: list[Result]) -> list[dict[str, object]]:
-    seen = {(r.outcome, signature) for r in results for signature in text.signatures(r)}
+def _categories(runs: Sequence[StoredRun]) -> list[dict[str, object]]:
+    briefs = (brief for run, _, _ in runs for target in run.targets for brief in run.briefs(target))
+    seen = {(b.outcome, signature) for b in briefs for signature in text.signatures(b)}
     return [
         {
             "name": f"{outcome}: {signature}",
@@ -147,7 +151,9 @@ def _categories(results: list[Result]) -> list[dict[str, object]]:
 def _environment(stored: StoredRun) -> list[str]:
     run, plan = stored.run, stored.run.plan
     prefix = f"{stored.label.replace(' ', '_')}." if stored.label else ""
-    facts = {f"verdict.{target}": run.verdict(target) for target in run.targets}
+    facts = {f"verdict.{verdict}": fold(hosts) for verdict, hosts in run.by_verdict().items()}
+    if len(run.targets) == 1:
+        facts = {f"verdict.{target}": run.verdict(target) for target in run.targets}
     facts_of_run = {
         "stopped": run.stopped,  # the overview shows only the first five
         "note": " ".join(text.caveats(plan)),
@@ -156,8 +162,8 @@ def _environment(stored: StoredRun) -> list[str]:
         "seed": str(plan.seed),
     }
     unchecked = {
-        f"not_checked.{target}": "; ".join(text.gap_lines(run.gaps(target)))
-        for target in run.targets
+        f"not_checked.{fold(hosts)}": "; ".join(lines)
+        for lines, hosts in text.hosts_by_gaps(run).items()
     }
     # A JSON string's escapes are also those of a Java properties file.
     return [
@@ -176,12 +182,12 @@ def _milliseconds(seconds: float) -> int:
     return round(seconds * 1000)
 
 
-def _step(step: Step) -> model2.TestStepResult:
-    return model2.TestStepResult(
-        name=text.printable(step.title),
-        status=_STATUS[step.outcome],
-        stage="finished",
-        start=_milliseconds(step.start),
-        stop=_milliseconds(step.stop or step.start),
-        steps=[_step(inner) for inner in step.steps],
-    )
+def _step(step: Step) -> dict[str, Any]:
+    return {
+        "name": text.printable(step.title),
+        "status": _STATUS[step.outcome],
+        "stage": "finished",
+        "start": _milliseconds(step.start),
+        "stop": _milliseconds(step.stop or step.start),
+        "steps": [_step(inner) for inner in step.steps],
+    }

@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
-from pytest_burnin.reports.allure import write_allure
-from pytest_burnin.reports.junit import write_junit
-from pytest_burnin.reports.summary import FORMAT, summarise
-from pytest_burnin.results.run import Run, StoredRun, Verdict
+from pytest_burnin.reports.allure import AllureResults
+from pytest_burnin.reports.junit import JUnitFile
+from pytest_burnin.reports.summary import FORMAT, write_summary
+from pytest_burnin.results.evidence import inert
+from pytest_burnin.results.run import WORST_FIRST, Run, StoredRun, Verdict
 from pytest_burnin.spec.layer import LENGTHS
 
-_WORST_FIRST = ("fail", "error", "incomplete", "pass")
 _LENGTHS: tuple[str, ...] = LENGTHS
 
 
 def write_reports(run: Run, folder: Path) -> None:
     """In the run's own folder, in place of any that were made from less of its journal."""
-    shutil.rmtree(folder / "allure-results", ignore_errors=True)
-    _write([StoredRun(run, folder)], summarise(run), folder)
+    remove_reports(folder)
+    with _replacing(folder / "summary.json") as file:
+        write_summary(run, file)
+    _write_results([StoredRun(run, folder)], folder)
+
+
+def remove_reports(folder: Path) -> None:
+    for name in ("allure-results", "allure-report"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for name in ("summary.json", "junit.xml", "measurements.csv"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def write_merged_reports(runs: Sequence[StoredRun], folder: Path) -> None:
-    summaries = [{"folder": str(stored.folder), **summarise(stored.run)} for stored in runs]
-    _write(runs, {"format": FORMAT, "levels": merged_verdicts(runs), "runs": summaries}, folder)
+    with _replacing(folder / "summary.json") as file:
+        verdicts = json.dumps({"format": FORMAT, "levels": merged_verdicts(runs)}, indent=2)
+        file.write(verdicts.removesuffix("\n}") + ',\n  "runs": [\n')
+        for place, stored in enumerate(runs):
+            file.write("," * bool(place))
+            write_summary(stored.run, file, folder=str(stored.folder))
+        file.write("]}\n")
+    _write_results(runs, folder)
 
 
 def merged_verdicts(runs: Sequence[StoredRun]) -> dict[str, dict[str, Verdict]]:
@@ -44,7 +61,7 @@ def merged_verdicts(runs: Sequence[StoredRun]) -> dict[str, dict[str, Verdict]]:
     levels: dict[str, dict[str, Verdict]] = defaultdict(dict)
     for (level, target), standing in by_target.items():
         levels[level][target] = min(
-            (run.verdict(target) for run in standing), key=_WORST_FIRST.index
+            (run.verdict(target) for run in standing), key=WORST_FIRST.index
         )
     return levels
 
@@ -55,7 +72,31 @@ def _covers(later: Run, earlier: Run) -> bool:
     return as_long and (new.profile_hash, new.simulated) == (old.profile_hash, old.simulated)
 
 
-def _write(runs: Sequence[StoredRun], summary: dict[str, Any], folder: Path) -> None:
-    (folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
-    write_junit(runs, folder / "junit.xml")
-    write_allure(runs, folder / "allure-results")
+def _write_results(runs: Sequence[StoredRun], folder: Path) -> None:
+    allure = AllureResults(runs, folder / "allure-results")
+    with _replacing(folder / "junit.xml") as xml, _replacing(folder / "measurements.csv") as sheet:
+        junit, table = JUnitFile(runs, xml), csv.writer(sheet)
+        table.writerow(["run", "server", "name", "part", "value", "unit", "held"])
+        for stored in runs:
+            for target in stored.run.targets:
+                results = stored.run.results(target)
+                junit.add(stored, target, results)
+                allure.add(stored, results)
+                table.writerows(
+                    (stored.label, target, inert(m.name), m.part, m.value, inert(m.unit), m.held)
+                    for result in results
+                    for m in result.measurements
+                )
+        junit.end()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[TextIO]:
+    """Half a report must not be taken for a whole one."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

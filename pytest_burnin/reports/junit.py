@@ -2,29 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TextIO
 
 import junitparser
+
+# lxml where it is installed, and else the standard library's.
+from junitparser.junitparser import etree  # type: ignore[attr-defined]
 
 from pytest_burnin.diagnosis.wording import number
 from pytest_burnin.reports import text
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.records import Result
-from pytest_burnin.results.run import Run, StoredRun
+from pytest_burnin.results.run import StoredRun
 
 
-def write_junit(runs: Iterable[StoredRun], path: Path) -> None:
-    xml = junitparser.JUnitXml("burn-in")
-    for run, folder, label in runs:
-        for target in run.targets:
-            # Not add_testsuite(), which compares with every suite so far.
-            xml.append(_suite(run, target, folder, f" ({label})" if label else ""))
-    xml.update_statistics()
-    xml.write(str(path), pretty=True)
+class JUnitFile:
+    """Written a suite at a time, since a fleet's whole tree would not fit in memory."""
+
+    def __init__(self, runs: Sequence[StoredRun], file: TextIO) -> None:
+        self._file = file
+        counts = Counter(
+            b.outcome for run, _, _ in runs for t in run.targets for b in run.briefs(t)
+        )
+        skipped = counts.total() - counts["pass"] - counts["fail"] - counts["error"]
+        file.write(
+            '<?xml version="1.0" encoding="utf-8"?>\n'
+            f'<testsuites name="burn-in" tests="{counts.total()}" failures="{counts["fail"]}" '
+            f'errors="{counts["error"]}" skipped="{skipped}">\n'
+        )
+
+    def add(self, stored: StoredRun, target: str, results: Sequence[Result]) -> None:
+        element = _suite(stored, target, results)._elem
+        etree.indent(element, "\t")
+        self._file.write(etree.tostring(element, encoding="unicode") + "\n")
+
+    def end(self) -> None:
+        self._file.write("</testsuites>\n")
 
 
-def _suite(run: Run, target: str, folder: Path, suffix: str) -> junitparser.TestSuite:
+def _suite(stored: StoredRun, target: str, results: Sequence[Result]) -> junitparser.TestSuite:
+    run, folder, label = stored
+    suffix = f" ({label})" if label else ""
     plan = run.plan
     suite = junitparser.TestSuite(f"{plan.level}.{target}{suffix}")
     suite.hostname, suite.timestamp = target, timestamp(plan.started)
@@ -35,11 +56,12 @@ def _suite(run: Run, target: str, folder: Path, suffix: str) -> junitparser.Test
         ("seed", str(plan.seed)),
         ("profile", plan.profile),
         ("profile_hash", plan.profile_hash),
+        *((f"server.{key}", value) for key, value in plan.attributes.get(target, {}).items()),
         *(("note", note) for note in text.caveats(plan)),
         *(("not_checked", line) for line in text.gap_lines(run.gaps(target))),
     ]
     suite.append(_properties(facts))
-    suite.add_testcases([_case(result, folder, suffix) for result in run.results(target)])
+    suite.add_testcases([_case(result, folder, suffix) for result in results])
     return suite
 
 

@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable
-from dataclasses import dataclass
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+
+from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.spec.inventory import Delivered, Inventory, LauncherSpec
+
+PARCELS_PROFILE = "burnin-profile.yaml"
 
 _SCRIPT = """\
 #!/bin/sh
@@ -14,46 +22,111 @@ _SCRIPT = """\
 set -eu
 work=$(mktemp -d "${{TMPDIR:-/tmp}}/burnin-repro.XXXXXX")
 folder={folder}
-if [ -d "$folder" ]; then cd "$folder"; fi
 python={python}
-if [ ! -x "$python" ]; then python=python3; fi
+profile="$work/profile.yaml"
 unset PYTEST_ADDOPTS
 
 repro() {{
+    if [ -d "$folder" ]; then cd "$folder"; fi
+    if [ ! -x "$python" ]; then python=$(command -v "$python" || echo python3); fi
     exec "${{BURNIN_PYTHON:-$python}}" -m pytest {test} \\
         {options} \\
-        --burnin-profile "$work/profile.yaml" --burnin-out "$work/results" \\
+        --burnin-profile "$profile" --burnin-out "$work/results" \\
         -o addopts= -o "cache_dir=$work/cache" "$@"
 }}
 
-cat > "$work/profile.yaml" <<'{end}'
-{profile}{end}
-repro "$@"
+{steps}repro "$@"
+"""
+_WITH_INVENTORY = 'set -- --burnin-inventory "$work/inventory.yaml" "$@"\n'
+_WITH_PEERS = """\
+peers={peers}
+if [ -d "$peers" ]; then set -- --burnin-peers "$peers" "$@"
+else echo "The other servers' results are not here. Give their folder with --burnin-peers."; fi
+"""
+_ON_THE_SERVER = """\
+if [ "$(uname -n)" = {hostname} ]; then  # this is the server itself
+python={python}
+folder="$work/files"{folder}
+profile="$work/files/{profile}"
+mkdir -p "$folder"
+{inventory}{files}fi
 """
 
 
-@dataclass(frozen=True)
+def _here_document(command: str, text: str) -> str:
+    end = "END_OF_FILE"
+    while end in text:
+        end += "_"
+    return f"{command} <<'{end}'\n{text}{end}\n"
+
+
+@dataclass
 class Repro:
-    python: str
     folder: Path  # where pytest was started
     options: list[str]
-    profile_file: Path
+    run_folder: Path
     profile_yaml: str
+    inventory: Inventory | None  # None: this machine, under its own name
     selection_for: Callable[[str], str]  # what must run to reproduce a test
+    needs_peers: Callable[[str], bool]
+    parcel: Callable[[], str] | None  # the user's files, for a server that is not this one
+    peers_folder: Path
+    hostnames: dict[str, str] = field(default_factory=dict)  # as each server calls itself
 
-    def command(self, test_id: str) -> str:
-        profile = ["--burnin-profile", str(self.profile_file)]
-        return shlex.join(["pytest", self.selection_for(test_id), *self.options, *profile])
+    def command(self, test_id: str, host: str) -> str:
+        words = ["pytest", shlex.quote(self.selection_for(test_id)), self._quoted_options]
+        words += [f"--burnin-hosts {host}"] * bool(self.inventory)
+        if self.needs_peers(test_id):
+            words += ["--burnin-peers", shlex.quote(str(self.peers_folder))]
+        return " ".join(words)
 
-    def script(self, test_id: str) -> str:
-        end = "END_OF_PROFILE"
-        while end in self.profile_yaml:
-            end += "_"
+    @cached_property
+    def _quoted_options(self) -> str:
+        words = [*self.options, "--burnin-profile", str(self.run_folder / "profile.yaml")]
+        if self.inventory:
+            words += ["--burnin-inventory", str(self.run_folder / "inventory.yaml")]
+        return shlex.join(words)
+
+    def script(self, test: PlannedTest, whole_level: bool, with_files: bool) -> str:
+        """Only `with_files` can it run on a server that is not the head."""
+        steps = [_here_document('cat > "$profile"', self.profile_yaml)]
+        if self.inventory:
+            steps += [self._writing(self.inventory, test.target), _WITH_INVENTORY]
+            if with_files:
+                steps += self._on_the_server(self.inventory, test.target)
+        if self.needs_peers(test.id) and not whole_level:
+            steps.append(_WITH_PEERS.format(peers=shlex.quote(str(self.peers_folder))))
         return _SCRIPT.format(
             folder=shlex.quote(str(self.folder)),
-            python=shlex.quote(self.python),
-            test=shlex.quote(self.selection_for(test_id)),
+            python=shlex.quote(sys.executable),
+            test=shlex.quote("suites/l10" if whole_level else self.selection_for(test.id)),
             options=shlex.join(self.options),
-            profile=self.profile_yaml,
-            end=end,
+            steps="".join(steps),
         )
+
+    def _on_the_server(self, inventory: Inventory, host: str) -> Sequence[str]:
+        """A launcher may lead back to the head, as into a container that shares its name."""
+        hostname = self.hostnames.get(host)
+        if not self.parcel or hostname in (None, socket.gethostname()):
+            return []
+        here = LauncherSpec(kind="local", privileged=inventory.launcher.privileged)
+        python = inventory.launcher.python or "python3"
+        return [
+            _ON_THE_SERVER.format(
+                hostname=shlex.quote(str(hostname)),
+                python='"$HOME"/' * python.startswith("~/")
+                + shlex.quote(python.removeprefix("~/")),
+                folder=shlex.quote(str(self.folder.resolve())),
+                profile=PARCELS_PROFILE,
+                inventory=self._writing(Inventory([Delivered(host, {})], here), host),
+                files=_here_document('{ base64 -d | tar -xzf - -C "$work/files"; }', self._packed),
+            )
+        ]
+
+    @cached_property
+    def _packed(self) -> str:
+        return self.parcel() if self.parcel else ""
+
+    @staticmethod
+    def _writing(inventory: Inventory, host: str) -> str:
+        return _here_document('cat > "$work/inventory.yaml"', inventory.as_yaml([host]))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import Any
+import json
+from typing import Any, TextIO
 
 from pytest_burnin.reports.text import caveats
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.records import fields_of
 from pytest_burnin.results.run import Run
 
 FORMAT = 1
 
 
-def summarise(run: Run) -> dict[str, Any]:
+def write_summary(run: Run, file: TextIO, **first: str) -> None:
+    """A server at a time, so that a fleet's is never in memory."""
     plan = run.plan
-    return {
+    facts = {
+        **first,
         "format": FORMAT,
         "level": plan.level,
         "length": plan.length,
@@ -25,27 +28,33 @@ def summarise(run: Run) -> dict[str, Any]:
         "profile": {"name": plan.profile, "hash": plan.profile_hash},
         "device_kind": plan.device_kind,
         "notes": caveats(plan),
-        "targets": {target: _describe_target(run, target) for target in run.targets},
     }
+    file.write(json.dumps(facts, indent=2).removesuffix("\n}") + ',\n  "targets": {')
+    for place, target in enumerate(run.targets):
+        fields = (f'      "{k}": {_laid_out(v)}' for k, v in _describe_target(run, target).items())
+        file.write("," * bool(place) + f"\n    {json.dumps(target)}: {{\n")
+        file.write(",\n".join(fields) + "\n    }")
+    file.write("\n  }\n}\n")
+
+
+def _laid_out(value: object) -> str:
+    if value and isinstance(value, list):
+        return "[\n" + ",\n".join(f"        {json.dumps(item)}" for item in value) + "\n      ]"
+    return json.dumps(value)
 
 
 def _describe_target(run: Run, target: str) -> dict[str, Any]:
-    results = run.results(target)
     return {
         "verdict": run.verdict(target),
+        "attributes": run.plan.attributes.get(target, {}),
         "devices": run.plan.devices[target],
         "failures": _causes(run, target, "fail"),
         "errors": _causes(run, target, "error"),
-        "not_checked": [asdict(gap) for gap in run.gaps(target)],
+        "not_checked": [fields_of(gap) for gap in run.gaps(target)],
         "notes": run.notes(target),
         "results": [
-            {
-                "test": result.test.id,
-                "gate": result.test.gate,
-                "outcome": result.outcome,
-                "measurements": [asdict(measurement) for measurement in result.measurements],
-            }
-            for result in results
+            {"test": brief.test.id, "gate": brief.test.gate, "outcome": brief.outcome}
+            for brief in run.briefs(target)
         ],
     }
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import shlex
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_burnin.reports import text
-from pytest_burnin.results.run import Run
+from pytest_burnin.results.run import Cause, Run
+from pytest_burnin.spec.host_lists import fold
 
 _COLOURS = {"pass": "green", "fail": "red", "error": "yellow", "incomplete": "yellow"}
 _MOST_NOTES = 10
+_MOST_CAUSES = 30
+_LONGEST_LIST = 140
 
 
 class Line(NamedTuple):
@@ -27,35 +30,95 @@ def describe_devices(models: list[str]) -> str:
 
 
 def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
-    width = max(len("server"), *map(len, run.targets))
-    yield Line(f"{'server':{width}}  verdict     passed  failed  errors  devices")
-    for target in run.targets:
-        verdict = run.verdict(target)
-        counts = Counter(result.outcome for result in run.results(target))
-        yield Line(
-            f"{target:{width}}  {verdict.upper():10}  {counts['pass']:6}  {counts['fail']:6}  "
-            f"{counts['error']:6}  {text.printable(describe_devices(run.plan.devices[target]))}",
-            _COLOURS[verdict],
-        )
-    for target in run.targets:
-        if causes := run.causes(target):
-            yield Line("")
-        for finding, tests in causes:
-            reach = f" ({len(tests)} checks)" if len(tests) > 1 else ""
-            label = text.printable(f"{finding.severity.upper()} {finding.signature}{reach}")
-            yield Line(label, _COLOURS[finding.severity])
-            yield Line("  " + text.printable(finding.message).replace("\n", "\n  "))
-        if gaps := text.gap_lines(run.gaps(target)):
-            yield Line("")
-            yield Line(f"Not checked on {target}:")
-            yield from (Line(f"  {gap}") for gap in gaps)
-        if notes := run.notes(target):
-            yield Line("")
-            yield Line(f"Notes on {target}:")
-            yield from (Line(f"  {text.printable(note)}") for note in notes[:_MOST_NOTES])
-            if len(notes) > _MOST_NOTES:
-                yield Line(f"  and {len(notes) - _MOST_NOTES} more, in summary.json")
+    yield from _of_one(run, run.targets[0]) if len(run.targets) == 1 else _of_a_fleet(run, folder)
     yield Line("")
+    if run.stopped:
+        yield Line(text.printable(f"Stopped early: {run.stopped}."), "red")
     yield from (Line(note, "yellow") for note in text.caveats(run.plan))
     yield Line(f"Reports: {folder}/ (summary.json, junit.xml, evidence/)")
     yield Line(f"To browse: allure serve {shlex.quote(str(folder / 'allure-results'))}")
+    if any(brief.unfinished for target in run.targets for brief in run.briefs(target)):
+        yield Line(f"To run what is unfinished: pytest --burnin-resume {shlex.quote(str(folder))}")
+
+
+def _of_one(run: Run, target: str) -> Iterator[Line]:
+    width, verdict = max(len("server"), len(target)), run.verdict(target)
+    counts = Counter(brief.outcome for brief in run.briefs(target))
+    yield Line(f"{'server':{width}}  verdict     passed  failed  errors  devices")
+    yield Line(
+        f"{target:{width}}  {verdict.upper():10}  {counts['pass']:6}  {counts['fail']:6}  "
+        f"{counts['error']:6}  {text.printable(describe_devices(run.plan.devices[target]))}",
+        _COLOURS[verdict],
+    )
+    if causes := run.causes(target):
+        yield Line("")
+    for finding, tests in causes:
+        reach = f" ({len(tests)} checks)" if len(tests) > 1 else ""
+        label = text.printable(f"{finding.severity.upper()} {finding.signature}{reach}")
+        yield Line(label, _COLOURS[finding.severity])
+        yield _indented(finding.message)
+    yield from _section(f"Not checked on {target}:", text.gap_lines(run.gaps(target)))
+    yield from _section(f"Notes on {target}:", run.notes(target), _MOST_NOTES)
+
+
+def _of_a_fleet(run: Run, folder: Path) -> Iterator[Line]:
+    causes = _causes_together(run)
+    for (severity, hosts), firsts in causes[:_MOST_CAUSES]:
+        signatures = text.fold_names(cause.finding.signature for cause in firsts)
+        label = f"{severity.upper()} {_cut(signatures)}: {_listed(hosts)}"
+        yield Line(text.printable(label), _COLOURS[severity])
+        yield _indented(("for one, " if len(hosts) > 1 else "") + firsts[0].finding.message)
+        yield _indented(f"evidence: {folder / firsts[0].tests[0].folder}")
+    if len(causes) > _MOST_CAUSES:
+        yield Line(f"and {len(causes) - _MOST_CAUSES} more, in summary.json")
+
+    hosts_with: dict[str, list[str]] = defaultdict(list)
+    for lines, alike in text.hosts_by_gaps(run).items():
+        for line in lines:
+            hosts_with[line] += alike
+    widest_first = sorted(hosts_with.items(), key=lambda item: -len(item[1]))
+    gaps = [f"{_listed(each)}: {_cut_names(line)}" for line, each in widest_first]
+    yield from _section("Not checked:", gaps, _MOST_NOTES)
+    if noted := [target for target in run.targets if run.notes(target)]:
+        yield from _section("Notes, in summary.json:", [_listed(noted)])
+    if causes or gaps or noted:
+        yield Line("")
+    yield Line("verdict   servers")
+    for verdict, each in run.by_verdict().items():
+        yield Line(f"{verdict.upper():10} {len(each):6,}  {fold(each)}", _COLOURS[verdict])
+
+
+def _causes_together(run: Run) -> list[tuple[tuple[str, tuple[str, ...]], list[Cause]]]:
+    """By severity and hosts, the first cause of each signature. One fault trips many gates."""
+    by_signature: dict[tuple[str, str], dict[str, Cause]] = defaultdict(dict)
+    for target in run.targets:
+        for cause in run.causes(target):
+            by_signature[cause.finding.severity, cause.finding.signature].setdefault(target, cause)
+    together = defaultdict(list)
+    for (severity, _), by_host in by_signature.items():
+        together[severity, tuple(by_host)].append(next(iter(by_host.values())))
+    return sorted(together.items(), key=lambda item: (item[0][0] != "fail", -len(item[0][1])))
+
+
+def _listed(hosts: Sequence[str]) -> str:
+    return _cut(fold(hosts)) + (f" ({len(hosts):,} servers)" if len(hosts) > 1 else "")
+
+
+def _cut(words: str) -> str:
+    return words if len(words) <= _LONGEST_LIST else f"{words[:_LONGEST_LIST]}..."
+
+
+def _cut_names(gap_line: str) -> str:
+    names, bracket, reason = gap_line.partition(" (")
+    return _cut(names) + bracket + reason
+
+
+def _indented(words: str) -> Line:
+    return Line("  " + text.printable(words).replace("\n", "\n  "))
+
+
+def _section(title: str, lines: Sequence[str], most: int | None = None) -> Iterator[Line]:
+    if lines:
+        yield from (Line(""), Line(title), *map(_indented, lines[:most]))
+    if most and len(lines) > most:
+        yield _indented(f"and {len(lines) - most} more, in summary.json")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shlex
 from collections import defaultdict
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from pytest_burnin.diagnosis.limits import describe_limit
 from pytest_burnin.results.records import Gap, Measurement, Plan, Result
+from pytest_burnin.results.run import Brief, Run
 
 REPRO_SCRIPT = "repro.sh"
 
@@ -19,6 +21,8 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 def printable(text: str) -> str:
     """Text from hardware must not steer a terminal or break an XML file."""
+    if text.isprintable():
+        return text
     text = _COLOUR.sub("", text).replace("\r\n", "\n")
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
@@ -30,7 +34,7 @@ def headline(result: Result) -> str:
     return printable(f"{result.outcome.replace('_', ' ')}: {result.reason}")
 
 
-def signatures(result: Result) -> list[str]:
+def signatures(result: Result | Brief) -> list[str]:
     """Those that decided the outcome."""
     deciding = (f.signature for f in result.findings if f.severity == result.outcome)
     return [printable(signature) for signature in dict.fromkeys(deciding)]
@@ -51,13 +55,18 @@ def failure_text(result: Result, folder: Path, with_command: bool = True) -> str
     return "\n".join(lines)
 
 
+_describe_limit = functools.lru_cache(1024)(describe_limit)
+
+
 def limit_text(measurement: Measurement) -> str:
-    return describe_limit(measurement.limit) if measurement.limit else ""
+    return _describe_limit(measurement.limit) if measurement.limit else ""
 
 
 def caveats(plan: Plan) -> list[str]:
     """What a reader must know before trusting a pass."""
     notes = []
+    if plan.simulated:
+        notes.append("SIMULATED: these servers are models, and no hardware was tested.")
     if plan.device_kind == "cpu":
         notes.append("No GPU was tested: the workloads ran on the CPU.")
     if plan.length == "smoke":
@@ -87,3 +96,11 @@ def gap_lines(gaps: Iterable[Gap]) -> list[str]:
         printable(f"{kind}: {fold_names(names)} ({reason})")
         for (kind, reason), names in grouped.items()
     ]
+
+
+def hosts_by_gaps(run: Run) -> dict[tuple[str, ...], list[str]]:
+    hosts = defaultdict(list)
+    for target in run.targets:
+        if lines := gap_lines(run.gaps(target)):
+            hosts[tuple(lines)].append(target)
+    return hosts

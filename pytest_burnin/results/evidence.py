@@ -6,7 +6,9 @@ import csv
 import io
 import json
 import mimetypes
+import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -32,7 +34,18 @@ def unique_file_name(name: str, taken: set[str]) -> str:
     return safe
 
 
-def _cell(value: object) -> object:
+def link_or_copy(source: Path, destination: Path) -> bool:
+    """False if there is no such file."""
+    try:
+        os.link(source, destination)
+    except OSError:
+        if not source.is_file():
+            return False
+        shutil.copyfile(source, destination)
+    return True
+
+
+def inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return f"'{value}"
@@ -59,8 +72,8 @@ class Evidence:
         columns = list(dict.fromkeys(column for row in rows for column in row))
         sheet = io.StringIO()
         writer = csv.writer(sheet)
-        writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+        writer.writerow(map(inert, columns))
+        writer.writerows([inert(row.get(column)) for column in columns] for row in rows)
         self._store_text(name, ".csv", "text/csv", sheet.getvalue())
 
     def series(self, name: str, points: Iterable[tuple[float, float]], unit: str = "value") -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pytest_burnin.results.faults import Finding
 
@@ -51,6 +51,15 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Ballot:
+    """One part's digest of seeded work, for the vote among servers."""
+
+    part: str
+    among: str  # what must be alike for two parts to get the same bits
+    digest: str
+
+
+@dataclass(frozen=True)
 class Attachment:
     name: str
     path: str  # relative to the run's folder
@@ -66,7 +75,7 @@ class Step:
     steps: list[Step] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PlannedTest:
     id: str
     target: str
@@ -74,6 +83,10 @@ class PlannedTest:
     folder: str  # of its evidence, relative to the run's folder
     repro: str  # the command that runs it again
     description: str = ""
+
+    @property
+    def module(self) -> str:
+        return self.id.partition("::")[0]
 
 
 @dataclass
@@ -93,6 +106,8 @@ class Result:
     properties: list[tuple[str, str]] = field(default_factory=list)
     traceback: str = ""
     output: list[tuple[str, str]] = field(default_factory=list)
+    ballots: list[Ballot] = field(default_factory=list)
+    unfinished: bool = False  # the check never came to its end, so a resumed run takes it again
 
     @property
     def went_wrong(self) -> bool:
@@ -106,6 +121,13 @@ class SeenFault:
     test: str
     finding: Finding
     time: float
+
+
+@dataclass(frozen=True, slots=True)
+class SeenDevice:
+    part: str  # as findings and measurements name it
+    model: str
+    position: str  # its module or else its number, which is alike in like servers
 
 
 @dataclass(frozen=True)
@@ -133,3 +155,12 @@ class Plan:
     devices: dict[str, list[str]]  # by target
     gaps: dict[str, list[Gap]]  # by target
     simulated: bool = False
+    attributes: dict[str, dict[str, str]] = field(default_factory=dict)  # by target
+    gpus: list[int] | None = None  # None: all of them
+    force_loads: bool = False
+    local: bool = True  # there was no inventory
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """For `json.dumps(default=...)`, which is many times quicker than `asdict`."""
+    return {name: getattr(record, name) for name in record.__dataclass_fields__}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,10 +16,24 @@ from pytest_burnin.results.records import (
     Plan,
     PlannedTest,
     Result,
+    SeenDevice,
     SeenFault,
 )
 
 Verdict = Literal["pass", "fail", "error", "incomplete"]
+WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "incomplete", "pass")
+
+
+class Brief(NamedTuple):
+    """What verdicts need of a result. The rest of a fleet's results would not fit in memory."""
+
+    test: PlannedTest
+    outcome: Outcome
+    reason: str
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+    unfinished: bool
+    whole: Result | int  # or where the journal has it
 
 
 class Cause(NamedTuple):
@@ -34,21 +48,58 @@ def outcome_of(findings: Sequence[Finding]) -> Outcome:
 
 
 class Run:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, load: Callable[[Sequence[int]], list[Result]]) -> None:
+        """`load` gives the results at these places in the journal."""
         self.plan = plan
         self.stopped: str | None = None
-        self._results: dict[str, list[Result]] = {target: [] for target in plan.devices}
-        self._tests = {test.id: test for test in plan.tests}
-        self._unreported = dict(self._tests)
-        self._faults: list[SeenFault] = []
+        self.attempt = 1
+        self.tests = {test.id: test for test in plan.tests}
+        self.devices: dict[str, list[SeenDevice]] = {}
+        self.histories: dict[str, str] = {}  # what each server's watch has seen, packed
+        self._load = load
+        self._results: dict[str, list[Brief]] = {target: [] for target in plan.devices}
+        self._unreported = dict(self.tests)
+        self._faults: dict[str, list[SeenFault]] = defaultdict(list)  # by test
         self._attachments: dict[str, list[Attachment]] = defaultdict(list)
+        self._seen_gaps: dict[str, list[Gap]] = {}
 
-    def add_result(self, result: Result) -> None:
-        self._results[result.test.target].append(result)
-        self._unreported.pop(result.test.id, None)
+    def add_result(self, result: Result, place: int | None = None) -> None:
+        briefs, findings = self._results[result.test.target], tuple(result.findings)
+        planned = self._unreported.pop(result.test.id, None)
+        briefs.append(
+            Brief(
+                planned if planned and planned == result.test else result.test,
+                result.outcome,
+                result.reason,
+                briefs[-1].findings if briefs and briefs[-1].findings == findings else findings,
+                tuple(result.notes),
+                result.unfinished,
+                result if place is None else place,
+            )
+        )
+        if result.test.id not in self._faults:
+            self._attachments.pop(result.test.id, None)
 
     def add_fault(self, fault: SeenFault) -> None:
-        self._faults.append(fault)
+        self._faults[self.tests[fault.test].id].append(fault)
+
+    def add_devices(self, target: str, devices: list[SeenDevice], gaps: list[Gap]) -> None:
+        self.devices[target], self._seen_gaps[target] = devices, gaps
+        self.plan.devices[target] = [device.model for device in devices]
+
+    def reopen(self, target: str, tests: Sequence[PlannedTest], attempt: int) -> None:
+        """These tests are owed a result again. A failure is never taken back."""
+        again = {test.id: test for test in tests}
+        self._results[target] = [
+            brief
+            for brief in self._results[target]
+            if brief.outcome == "fail" or brief.test.id not in again
+        ]
+        self.tests.update(again)
+        self._unreported.update(again)
+        for test_id in again:
+            self._attachments.pop(test_id, None)
+        self.attempt = attempt
 
     def add_attachment(self, test_id: str, attachment: Attachment) -> None:
         self._attachments[test_id].append(attachment)
@@ -61,8 +112,13 @@ class Run:
     def unreported(self) -> list[PlannedTest]:
         return list(self._unreported.values())
 
-    def results(self, target: str) -> list[Result]:
+    def briefs(self, target: str) -> list[Brief]:
         return self._results[target]
+
+    def results(self, target: str, gate: str | None = None) -> list[Result]:
+        wholes = [b.whole for b in self._results[target] if gate in (None, b.test.gate)]
+        loaded = iter(self._load([whole for whole in wholes if isinstance(whole, int)]))
+        return [next(loaded) if isinstance(whole, int) else whole for whole in wholes]
 
     def result_from(self, test: PlannedTest, finding: Finding, start: float, stop: float) -> Result:
         """The result of a test that could not report its own, with the evidence it left."""
@@ -71,22 +127,24 @@ class Run:
             outcome_of([finding]),
             start,
             stop,
+            self.attempt,
             servers=[test.target],
             findings=[finding],
-            attachments=list(self._attachments[test.id]),
+            attachments=list(self._attachments.get(test.id, ())),
+            unfinished=True,
         )
 
-    def results_owed(self, cause: str, now: float) -> list[Result]:
+    def results_owed(self, cause: str, now: float) -> Iterator[Result]:
         """What must be added before the run is whole.
 
         That is an error for each test that never reported, and a failure for each fault that was
         seen but is in no result, because its gate was left out or the run was cut short.
         """
         not_run = Finding("error", "run.cut_short", f"not judged: {cause}")
-        owed = [self.result_from(test, not_run, now, now) for test in self.unreported]
-        return self._unclaimed_faults() + owed
+        yield from self.unclaimed_faults()
+        yield from (self.result_from(test, not_run, now, now) for test in self.unreported)
 
-    def _unclaimed_faults(self) -> list[Result]:
+    def unclaimed_faults(self) -> list[Result]:
         claimed = {
             (finding.signature, *finding.parts)
             for results in self._results.values()
@@ -101,15 +159,14 @@ class Run:
             if gap.kind == "waived"
         }
         owed: dict[str, Result] = {}
-        for fault in self._faults:
-            finding, during = fault.finding, self._tests[fault.test]
+        for fault in (fault for faults in self._faults.values() for fault in faults):
+            finding, during = fault.finding, self.tests[fault.test]
             key = (finding.signature, *finding.parts)
             of_the_server = (finding.signature, during.target)  # as when every GPU showed it
             if {key, of_the_server} & claimed or (during.target, finding.signature) in waived:
                 continue
             claimed.add(key)
-            module = during.id.partition("::")[0]
-            test_id = f"{module}::fault_seen[{during.target}-{finding.signature}]"
+            test_id = f"{during.module}::fault_seen[{during.target}-{finding.signature}]"
             if test_id in owed:
                 owed[test_id].findings.append(finding)
                 continue
@@ -124,11 +181,12 @@ class Run:
 
     def _reproducing(self, finding: Finding, during: PlannedTest) -> PlannedTest:
         """A shared load runs during its first test, whose repro may load another number type."""
-        module, key = during.id.partition("::")[0], finding.signature.rpartition(".")[2]
+        key = finding.signature.rpartition(".")[2]
         alike = [
             test
-            for test in self.plan.tests
-            if (test.target, test.id.partition("::")[0]) == (during.target, module)
+            for test in self.tests.values()
+            if test.target == during.target
+            and test.module == during.module
             and (test.gate or "").endswith(f".{key}")
         ]
         return min(alike, key=lambda test: test.gate != finding.signature, default=during)
@@ -142,7 +200,7 @@ class Run:
         return sorted(causes.values(), key=lambda cause: cause.finding.severity != "fail")
 
     def gaps(self, target: str) -> list[Gap]:
-        gaps = list(self.plan.gaps.get(target, []))
+        gaps = [*self.plan.gaps.get(target, ()), *self._seen_gaps.get(target, ())]
         for result in self._results[target]:
             what = result.test.gate or result.test.id
             if result.outcome == "skipped":
@@ -164,6 +222,12 @@ class Run:
         if "pass" not in outcomes or any(gap.kind == "left_out" for gap in self.gaps(target)):
             return "incomplete"
         return "pass"
+
+    def by_verdict(self) -> dict[Verdict, list[str]]:
+        targets: dict[Verdict, list[str]] = {verdict: [] for verdict in WORST_FIRST}
+        for target in self._results:
+            targets[self.verdict(target)].append(target)
+        return {verdict: each for verdict, each in targets.items() if each}
 
 
 class StoredRun(NamedTuple):

@@ -90,6 +90,7 @@ class Draft:
             checks=self.checks,
             lengths={length: self._durations(length) for length in LENGTHS},
             gates=gates.resolve([from_markers, *self.gate_layers]),
+            stop={k: rule for s in self._sources for k, rule in s.layer.stop.items()} or None,
         )
 
     def _durations(self, length: str) -> Durations:

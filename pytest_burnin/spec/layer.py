@@ -18,7 +18,7 @@ from pydantic import (
 
 from pytest_burnin.results.faults import Severity
 from pytest_burnin.spec.errors import SpecError, likely_meant
-from pytest_burnin.spec.units import Amount, Memory, Percent, Seconds, Watts
+from pytest_burnin.spec.units import Amount, CountOrShare, Memory, Percent, Seconds, Watts
 
 Level = Literal["l10", "l11", "l12"]
 Length = Literal["smoke", "quick", "full"]
@@ -115,6 +115,15 @@ class GateLayer(Strict):
     waived: Text | None = None
 
 
+class StopRule(Strict):
+    """Past any of these, the cause is not one part."""
+
+    failed_gpus: CountOrShare | None = None
+    failed_servers: CountOrShare | None = None
+    errors: CountOrShare | None = None  # servers that have one
+    at_least: Annotated[int, Field(strict=True, ge=1)] | None = None
+
+
 class CheckFile(Strict):
     file: Text
     id: Text | None = None  # what its test ids start with
@@ -135,6 +144,7 @@ class Layer(Strict):
     checks: dict[Level, Several[CheckEntry]] = Field(default_factory=dict)
     lengths: dict[Length, LengthLayer] = Field(default_factory=dict)
     gates: dict[str, GateLayer] = Field(default_factory=dict)
+    stop: dict[Level, StopRule] = Field(default_factory=dict)
 
 
 _MODEL_UNDER: dict[object, type[BaseModel]] = {
@@ -142,6 +152,7 @@ _MODEL_UNDER: dict[object, type[BaseModel]] = {
     "checks": CheckFile,
     "lengths": LengthLayer,
     "gates": GateLayer,
+    "stop": StopRule,
 }
 
 

@@ -10,7 +10,16 @@ import yaml
 
 from pytest_burnin.results.faults import Severity
 from pytest_burnin.results.records import Limit
-from pytest_burnin.spec.layer import CheckFile, Device, Length, Level, LimitKey, Pinned, Strict
+from pytest_burnin.spec.layer import (
+    CheckFile,
+    Device,
+    Length,
+    Level,
+    LimitKey,
+    Pinned,
+    StopRule,
+    Strict,
+)
 from pytest_burnin.spec.units import Memory, Percent, Seconds
 
 
@@ -62,6 +71,7 @@ class Profile(Strict):
     checks: dict[Level, list[CheckFile]]
     lengths: dict[Length, Durations]
     gates: dict[str, GateSpec]
+    stop: dict[Level, StopRule] | None = None
 
     def as_data(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

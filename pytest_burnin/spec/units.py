@@ -62,6 +62,24 @@ def _memory(written: object) -> float:
     return amount
 
 
+class Allowance(NamedTuple):
+    amount: float
+    is_share: bool  # in per cent
+
+    def __str__(self) -> str:
+        return f"{self.amount:.12g}" + "%" * self.is_share
+
+
+def _allowance(written: object) -> Allowance:
+    if isinstance(written, Allowance):
+        return written
+    if str(written).strip().endswith("%"):
+        return Allowance(_percent(written), True)
+    if not str(written).isdecimal():
+        raise ValueError(f"{written!r} is neither a count nor a share; write it like 8 or 5%")
+    return Allowance(int(str(written)), False)
+
+
 def _write_seconds(seconds: float) -> str:
     unit = next((unit for unit in "hm" if seconds % _SECONDS[unit] == 0), "s")
     return f"{seconds / _SECONDS[unit]:.12g}{unit}"
@@ -76,4 +94,5 @@ Percent = Annotated[float, BeforeValidator(_percent), PlainSerializer(lambda p: 
 Watts = Annotated[float, BeforeValidator(_watts), PlainSerializer(lambda w: f"{w:.12g}W")]
 # A share of free memory if it is at most 1, else bytes.
 Memory = Annotated[float, BeforeValidator(_memory), PlainSerializer(_write_memory)]
+CountOrShare = Annotated[Allowance, PlainValidator(_allowance), PlainSerializer(str)]
 Amount = Annotated[Quantity, PlainValidator(_quantity)]

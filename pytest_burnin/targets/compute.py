@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -106,6 +107,18 @@ class TypeBurn:
             for gpu, tally in vote(digests).items():
                 readings[gpu] = self._judge_vote(gpu, tally)
         return readings
+
+    @property
+    def ballots(self) -> dict[Gpu, tuple[str, str]]:
+        """For the vote among servers: what must be alike, and one digest of all the rounds."""
+        ballots = {}
+        for gpu, result in self._results.without_faults().items():
+            digests, driver = result["digests"], gpu._access.found["software"]["driver"]
+            among = (
+                f"{gpu.model}, {result['software']}, {driver}, {result['shape']} x {len(digests)}"
+            )
+            ballots[gpu] = (among, hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32])
+        return ballots
 
     def _judge_vote(self, gpu: Gpu, tally: Tally[Gpu]) -> Reading | NotApplicable | Fault:
         if tally.lost:

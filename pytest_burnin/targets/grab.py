@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.results.faults import CannotJudge, HardwareFault
+from pytest_burnin.results.records import Gap, SeenDevice
+from pytest_burnin.spec.detection import gpus_in_sight
 from pytest_burnin.targets import server
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.look import Look
@@ -26,6 +29,8 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
         "devices", {"host": host, "software": found["software"], "devices": identities}
     )
     gpus = [Gpu(access, identity) for identity in identities]
+    _tell_of(access, gpus)
+    _require_the_same_gpus(access, gpus)
     chosen = [
         gpu for gpu in found["gpus"] if access.chosen is None or gpu["index"] in access.chosen
     ]
@@ -46,6 +51,34 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
     gpus = [gpu for gpu in gpus if indices is None or gpu.index in indices]
     access.connection.lock({gpu.uuid: False for gpu in gpus})
     return Gpus(access, gpus)
+
+
+def _tell_of(access: Access, gpus: list[Gpu]) -> None:
+    devices = [
+        SeenDevice(
+            str(gpu),
+            gpu.model or "unreadable GPU",
+            f"module {gpu.module}" if gpu.module else gpu.name,
+        )
+        for gpu in gpus
+    ]
+    gaps = []
+    if access.device.kind == "cpu" and (untested := gpus_in_sight(access.found)):
+        what = f"this server's {counted(untested, 'GPU')}"
+        gaps.append(Gap("left_out", what, "the profile is for a CPU"))
+    access.observer.devices(devices, gaps)
+
+
+def _require_the_same_gpus(access: Access, gpus: list[Gpu]) -> None:
+    """A resumed run must not credit a new GPU with the passes of the one that it replaced."""
+    history, host = access.watch.history, access.connection.host
+    history.uuids = history.uuids or [gpu.uuid for gpu in gpus]
+    if new := [gpu for gpu in gpus if gpu.uuid not in history.uuids and not gpu.fault]:
+        raise CannotJudge(
+            f"{new[0]} was not in the server when the run began; start a new run",
+            signature="setup.changed_hardware",
+            parts=[host],
+        )
 
 
 def _require_the_profiles_gpus(access: Access, gpus: list[Gpu]) -> None:

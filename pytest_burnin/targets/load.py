@@ -19,7 +19,7 @@ from pytest_burnin.targets import server
 from pytest_burnin.targets.identity import describe_device, device_name
 from pytest_burnin.targets.load_faults import Coupling, LoadFaults
 from pytest_burnin.targets.server import Access
-from pytest_burnin.targets.watch_evidence import attach_counters, attach_period
+from pytest_burnin.targets.watch_evidence import VITALS, attach_counters, attach_period
 
 Workload = Callable[..., Any] | str
 
@@ -133,7 +133,11 @@ class Load:
         elif event["event"] == "ended":
             self._on_ending(uuid, event["ending"])
         else:
-            observer.progress(self._describe_progress())
+            vitals = {
+                device_name(self._access.watch.gpus[uuid]): [sample.get(key) for key in VITALS]
+                for uuid, sample in event.get("vitals", {}).items()
+            }
+            observer.progress(self._describe_progress(), vitals)
             if len(self._ended) < len(self._devices):
                 self._faults.while_others_run()
 

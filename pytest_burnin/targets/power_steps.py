@@ -21,8 +21,9 @@ class PowerSteps:
                 "type_name": next(name for name in _HUNGRIEST_FIRST if name in types),
                 "seconds": durations.power_steps,
                 "step": durations.power_step,
+                "stagger": gpus.access.stagger,
             },
-            timeout=durations.power_steps + 2 * durations.power_step + SET_UP_SECONDS,
+            timeout=durations.power_steps + 5 * durations.power_step + SET_UP_SECONDS,
             hang_after=durations.hang_after,
         )
 

@@ -6,11 +6,12 @@ import os
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Finding
+from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.connection import Connection
@@ -28,7 +29,10 @@ class Observer(Protocol):
     def fault(self, finding: Finding) -> None:
         """Journal a hardware fault at once."""
 
-    def progress(self, text: str) -> None: ...
+    def progress(self, text: str, vitals: dict[str, list[Any]]) -> None:
+        """`vitals` has each GPU's latest readings, by its name."""
+
+    def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None: ...
 
 
 def discover(connection: Connection, device: Device) -> Message:
@@ -56,6 +60,7 @@ class Access:
     durations: Durations
     seed: int
     chosen: list[int] | None  # the GPUs under test; None for all
+    stagger: float | None = None  # its share of a cycle by which its power steps are put off
 
     @property
     def device(self) -> Device:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import base64
+import json
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+
+from pydantic import TypeAdapter
 
 from pytest_burnin.diagnosis.run_events import Charge, RunEvents
 from pytest_burnin.diagnosis.tally import HOST, Tally
 from pytest_burnin.formats.kernel_log import KernelEvent
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.records import fields_of
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.identity import describe_device
@@ -21,6 +27,22 @@ class History:
 
     events: RunEvents = field(default_factory=RunEvents)
     tally: Tally = field(default_factory=Tally)
+    uuids: list[str] = field(default_factory=list)  # of the GPUs that the run began with
+
+    def pack(self) -> str:
+        """The head holds a thousand of these, and journals each one many times."""
+        return base64.b64encode(
+            zlib.compress(json.dumps(self, default=fields_of).encode())
+        ).decode()
+
+    @staticmethod
+    def unpack(packed: str) -> History:
+        return (
+            _parse(json.loads(zlib.decompress(base64.b64decode(packed)))) if packed else History()
+        )
+
+
+_parse = TypeAdapter(History).validate_python
 
 
 class RunWatch:

@@ -8,6 +8,8 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, Evidence
 from pytest_burnin.targets.identity import device_name
 
+VITALS = ("temperature", "memory_temperature", "power", "clock", "clock_reasons")
+
 
 def attach_period(
     evidence: Evidence, name: str, period: Message, devices: Mapping[str, Message]

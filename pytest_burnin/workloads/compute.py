@@ -56,7 +56,13 @@ def _burn_type(
 
 
 def step_power(
-    device: str, seed: int, report: Reporter, type_name: str, seconds: float, step: float
+    device: str,
+    seed: int,
+    report: Reporter,
+    type_name: str,
+    seconds: float,
+    step: float,
+    stagger: float | None = None,
 ) -> dict[str, Any]:
     """Full load, then idle, on a timetable that every device shares."""
     on, number_type = torch.device(device), NUMBER_TYPES[type_name]
@@ -64,7 +70,7 @@ def step_power(
     load = VerifiedLoad(number_type, shape, on, seed, step / 2, report, "steps.errors")
     load.renew_known_answers()
     load.begin_round()
-    edge = start = report.wait_for_others()
+    edge = start = _wait_for_turn(report, 2 * sum(_STEP_SHARES) * step, stagger)
     report.phase("steps")
     for share in itertools.cycle(_STEP_SHARES):
         load.repeat_for(edge + share * step - time.monotonic())
@@ -77,6 +83,19 @@ def step_power(
     report.phase(None)
     load.end_round()
     return load.finish()
+
+
+def _wait_for_turn(report: Reporter, cycle: float, stagger: float | None) -> float:
+    """By the wall clock, the only one that servers share, so that their edges never add up."""
+    ready = report.wait_for_others()
+    if stagger is None:
+        return ready
+    wall_time = time.time() - (time.monotonic() - ready)
+    turn = ready + (stagger * cycle - wall_time) % cycle
+    while (left := turn - time.monotonic()) > 0:
+        report.progress("waiting for its turn to step")
+        time.sleep(min(left, 1))
+    return report.wait_for_others()
 
 
 def _software(device: torch.device) -> str:

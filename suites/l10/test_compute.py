@@ -35,6 +35,7 @@ def test_known_answers(burn: Burn, gate: Gate) -> None:
 @pytest.mark.gate("compute.vote.*")
 def test_devices_agree(burn: Burn, gate: Gate) -> None:
     """Like devices get the same bits from the same work. Catches a repeatable rounding error."""
+    gate.cast(burn[gate.key].ballots)
     gate.check(burn[gate.key].outvoted())
 
 

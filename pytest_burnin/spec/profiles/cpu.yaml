@@ -98,3 +98,11 @@ gates:
   compute.worst_tflops.fp16: {}
   compute.worst_tflops.bf16: {}
   compute.worst_tflops.int8: {}
+
+  # Processors share their time with other work, so their speeds are not compared.
+  fleet.compute.vote.*: {level: l10, unit: devices outvoted, max: 0, source: *exact}
+  fleet.compute.vote.fp64: {}
+  fleet.compute.vote.fp32: {}
+  fleet.compute.vote.fp16: {}
+  fleet.compute.vote.bf16: {}
+  fleet.compute.vote.int8: {}

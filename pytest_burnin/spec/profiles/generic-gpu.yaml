@@ -161,3 +161,28 @@ gates:
   compute.worst_tflops.bf16: {}
   compute.worst_tflops.fp8: {}
   compute.worst_tflops.int8: {}
+
+  # Each is against the median of the same module in like servers.
+  fleet.memory.bandwidth: {level: l10, unit: &below "% below the fleet", max: 10, source: &servers "Wider than the 7% at which Azure's baselines reject a GPU, because servers differ in their air"}
+  fleet.pcie.host_to_gpu: {level: l10, unit: *below, max: 15, provisional: true, source: &hosts An estimate; a host's settings can also slow its copies}
+  fleet.pcie.gpu_to_host: {level: l10, unit: *below, max: 15, provisional: true, source: *hosts}
+  fleet.pairs.bandwidth: {level: l10, unit: *below, max: 15, source: Like servers are wired alike}
+  fleet.all_reduce.bandwidth: {level: l10, unit: *below, max: 15, provisional: true, source: An estimate; NCCL may choose another algorithm}
+  fleet.thermal.core: {level: l10, unit: C above the fleet, max: 15, provisional: true, source: &air An estimate; the hall's air may be the cause}
+  fleet.thermal.memory: {level: l10, unit: C above the fleet, max: 15, provisional: true, source: *air}
+  fleet.compute.tflops.*: {level: l10, unit: *below, max: 10, source: *servers}
+  fleet.compute.tflops.fp64: {}
+  fleet.compute.tflops.fp32: {}
+  fleet.compute.tflops.tf32: {}
+  fleet.compute.tflops.fp16: {}
+  fleet.compute.tflops.bf16: {}
+  fleet.compute.tflops.fp8: {}
+  fleet.compute.tflops.int8: {}
+  fleet.compute.vote.*: {level: l10, unit: devices outvoted, max: 0, source: *exact}
+  fleet.compute.vote.fp64: {}
+  fleet.compute.vote.fp32: {}
+  fleet.compute.vote.tf32: {}
+  fleet.compute.vote.fp16: {}
+  fleet.compute.vote.bf16: {}
+  fleet.compute.vote.fp8: {}
+  fleet.compute.vote.int8: {}

@@ -1,0 +1,154 @@
+"""The first process that the head starts on a server.
+
+It lays out the user's files and starts the worker. Because it runs no check, it is still there
+to end a worker that froze or lost its head, and to say that it was not the server that died.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from pytest_burnin.agent.testimony import testify
+from pytest_burnin.launch.build import build, other_build
+from pytest_burnin.launch.messages import Message, Parent, encode
+from pytest_burnin.launch.parcel import unpack
+from pytest_burnin.probes import host, kernel_log
+
+_GRACE_SECONDS = 6.0  # for a check's teardown
+_LAST_WORDS_SECONDS = 5
+
+
+def _birth(pid: int) -> str | None:
+    """With the boot, it tells a process from any later one of the same id."""
+    stat = host.read(Path(f"/proc/{pid}/stat"))
+    return stat and stat.rpartition(")")[2].split()[19]
+
+
+def _boot() -> str | None:
+    return host.read(host.ROOT / "proc/sys/kernel/random/boot_id")
+
+
+def _clear_up_after(earlier: Message) -> None:
+    """A keeper of this run that was cut off from the head may still hold the server."""
+    if earlier["boot"] == _boot():
+        for kill, (pid, birth) in ((os.killpg, earlier["worker"]), (os.kill, earlier["keeper"])):
+            if birth and _birth(pid) == birth:
+                with contextlib.suppress(OSError):
+                    kill(pid, signal.SIGKILL)
+    shutil.rmtree(earlier["scratch"], ignore_errors=True)
+
+
+class Keeper:
+    def __init__(self, parent: Parent, request: Message, scratch: Path) -> None:
+        self._parent = parent
+        self._request = request
+        self._scratch = scratch
+        self._heard = time.monotonic()
+        self._reason_to_stop: str | None = None
+        folder = scratch / request["folder"].lstrip("/")
+        folder.mkdir(parents=True, exist_ok=True)
+        unpack(request["parcel"], scratch)
+        self._worker = subprocess.Popen(
+            [sys.executable, "-m", "pytest_burnin.plugin.worker"],
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=parent.output,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def hello(self) -> Message:
+        records = kernel_log.read_all(self._request["privileged"])
+        return {
+            "hostname": socket.gethostname(),
+            "boot": _boot(),
+            "time": time.time(),
+            "logged_to": records[-1].sequence if records else None,
+            "scratch": str(self._scratch),
+            "keeper": (os.getpid(), _birth(os.getpid())),
+            "worker": (self._worker.pid, _birth(self._worker.pid)),
+        }
+
+    def keep(self) -> str:
+        """Until the worker has ended. Returns why it was stopped, if it was."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+        self._heard = time.monotonic()
+        threading.Thread(target=self._pass_on, daemon=True).start()
+        while not self._reason_to_stop and not self._has_ended(0.1):
+            if time.monotonic() - self._heard > self._request["patience"]:
+                self._reason_to_stop = "the head had been silent for too long"
+        assert self._worker.stdin
+        self._worker.stdin.close()
+        self._has_ended(_GRACE_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._worker.pid, signal.SIGKILL)  # not reaped, so the id is still its own
+        return self._reason_to_stop or ""
+
+    def _has_ended(self, seconds: float) -> bool:
+        give_up = time.monotonic() + seconds
+        while not os.waitid(os.P_PID, self._worker.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if time.monotonic() >= give_up:
+                return False
+            time.sleep(0.1)
+        return True
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        name = signal.Signals(number).name
+        self._reason_to_stop = f"it was sent {name}, as when a job is preempted or cancelled"
+
+    def _pass_on(self) -> None:
+        assert self._worker.stdin
+        message: Message | None = self._request["orders"]
+        while message:
+            self._heard = time.monotonic()
+            if message.get("event") != "heartbeat":
+                with contextlib.suppress(OSError, ValueError):
+                    self._worker.stdin.write(encode(message))
+            message = self._parent.receive()
+        self._reason_to_stop = self._reason_to_stop or "the head hung up"
+
+
+def _serve(parent: Parent, request: Message) -> Message:
+    if request["build"] != build():
+        problem = other_build(build(), request["build"])
+        return {"event": "refused", "signature": "setup.wrong_version", "message": problem}
+    if earlier := request["earlier"]:
+        _clear_up_after(earlier)
+    if "orders" not in request:
+        return {"event": "testimony", **testify(earlier, _boot(), request["privileged"])}
+    with contextlib.ExitStack() as stack:
+        try:
+            scratch = tempfile.TemporaryDirectory(prefix="burnin-", ignore_cleanup_errors=True)
+            keeper = Keeper(parent, request, Path(stack.enter_context(scratch)))
+        except OSError as error:
+            problem = f"the checks cannot be put in its temporary folder: {error.strerror}"
+            return {"event": "refused", "signature": "setup.no_space", "message": problem}
+        parent.send({"event": "hello", **keeper.hello()})
+        return {"event": "worker_ended", "why": keeper.keep()}
+
+
+def main() -> None:
+    parent = Parent()
+    if request := parent.receive():
+        with contextlib.suppress(BrokenPipeError):
+            last_words = _serve(parent, request)
+            if "orders" in request:
+                signal.alarm(_LAST_WORDS_SECONDS)  # a cut link never takes them
+            parent.output.write(b"\n")  # the worker may have died in the middle of a line
+            parent.send(last_words)
+    os._exit(0)  # a thread is still reading the input
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Decides what it means that a server stopped answering. Only evidence condemns it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_burnin.diagnosis.run_events import RunEvents
+from pytest_burnin.diagnosis.wording import counted, duration
+from pytest_burnin.formats.kernel_log import KernelLog
+from pytest_burnin.results.faults import Finding, Severity
+
+# silent: the host itself gave no answer. unknown: the launcher cannot tell what became of it.
+Found = Literal["same_boot", "rebooted", "silent", "unknown"]
+
+_ORDERLY = re.compile(r"systemd-shutdown\[1\]|reboot: (Restarting system|Power down)")
+
+
+@dataclass
+class Loss:
+    host: str
+    how: str  # the connection ended
+    under_load: bool
+    found: Found = "unknown"
+    waited: float = 0  # for it to return
+    kernel_log: str = ""  # of the boot in which it was lost, since the worker started if known
+    others_lost: int = 0  # in the same moment
+    others_answer: bool = True
+
+
+def judge_loss(loss: Loss, waived: Collection[str]) -> Finding:
+    """`waived` holds the gates whose kernel events the profile does not judge."""
+
+    def finding(severity: Severity, signature: str, words: str) -> Finding:
+        return Finding(severity, signature, f"{loss.host}: {words}", [loss.host])
+
+    lost = f"it was lost{' under load' * loss.under_load} ({loss.how})"
+    then = {
+        "same_boot": "and came back without a reboot",
+        "rebooted": "and had rebooted",
+        "silent": f"and did not answer for {duration(loss.waited)}",
+        "unknown": f"and could not be reached for {duration(loss.waited)}",
+    }[loss.found]
+    if loss.others_lost:
+        company = f"{counted(loss.others_lost, 'other server')} went in the same moment"
+        advice = "so look at the power and the network"
+        return finding("error", "server.lost_with_others", f"{lost}, {then}; {company}, {advice}")
+    if logged := _fault_in(loss.kernel_log, waived):
+        return finding("fail", logged[0], f"{lost}, {then}; its kernel had logged: {logged[1]}")
+    if loss.found == "rebooted":
+        if _ORDERLY.search(loss.kernel_log):
+            return finding(
+                "error", "server.restarted", f"{lost}, {then}; it was shut down in order"
+            )
+        return finding("fail" if loss.under_load else "error", "server.rebooted", f"{lost}, {then}")
+    if loss.found == "silent" and loss.under_load and loss.others_answer:
+        return finding("fail", "server.dead", f"{lost}, {then}, while other servers did")
+    if loss.found == "silent" and not loss.others_answer:
+        then += "; no other server was heard from, so it may be the network"
+    return finding("error", "server.lost", f"{lost}, {then}")
+
+
+def _fault_in(log: str, waived: Collection[str]) -> tuple[str, str] | None:
+    parser = KernelLog()
+    for line in log.splitlines():
+        parser.feed(line)
+    for charge in RunEvents(logged=parser.events).charges([], []):
+        if charge.severity == "fail" and charge.gate not in waived:
+            return charge.signature, ": ".join(filter(None, (charge.part, charge.message)))
+    return None

@@ -1,0 +1,50 @@
+"""Counts what has gone wrong in a level, and says when it is too much to be one part."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_burnin.diagnosis.unreached import UNREACHABLE
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.spec.layer import StopRule
+
+_NOUNS = {
+    "failed_gpus": "GPUs failed",
+    "failed_servers": "servers failed",
+    "errors": "servers had errors",
+}
+
+
+class StopCount:
+    def __init__(self, rule: StopRule | None, level: str, servers: int, gpus_each: int) -> None:
+        """`servers` is the whole inventory, however few of it this run tests."""
+        self.tripped: str | None = None
+        self._rule = rule
+        self._level = level
+        self._gpus_each = gpus_each
+        self._wholes = {"failed_gpus": servers * gpus_each}
+        self._wholes |= dict.fromkeys(("failed_servers", "errors"), servers)
+        self._counted: dict[str, set[object]] = {key: set() for key in _NOUNS}
+
+    def add(self, target: str, finding: Finding) -> None:
+        if not self._rule or self.tripped or finding.signature == UNREACHABLE:
+            return
+        self._counted["failed_servers" if finding.severity == "fail" else "errors"].add(target)
+        if finding.severity == "fail":
+            self._counted["failed_gpus"].update((target, n) for n in self._gpus(target, finding))
+        for key, counted in self._counted.items():
+            allowed, count, whole = getattr(self._rule, key), len(counted), self._wholes[key]
+            if allowed is None or count < (self._rule.at_least or 1):
+                continue
+            if count > (allowed.amount * whole / 100 if allowed.is_share else allowed.amount):
+                self.tripped = self.tripped or (
+                    f"the stop rule stop.{self._level}.{key} tripped: {count:,} of {whole:,} "
+                    f"{_NOUNS[key]}, and it allows {allowed}"
+                )
+
+    def _gpus(self, target: str, finding: Finding) -> set[int]:
+        """A fault of the whole server, such as its cooling, takes every GPU with it."""
+        if target in finding.parts:
+            return set(range(self._gpus_each))
+        numbers = (re.match(rf"{re.escape(target)} [GC]PU (\d+)\b(?!:)", p) for p in finding.parts)
+        return {int(number[1]) for number in numbers if number}

@@ -1,0 +1,60 @@
+"""Runs the tests that take `fleet`. They need no hardware, so the head runs them itself."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import pytest
+
+from pytest_burnin.launch.messages import decode, encode
+from pytest_burnin.plugin import stages
+from pytest_burnin.plugin.assignment import Assignment
+from pytest_burnin.plugin.collection import check_of
+from pytest_burnin.plugin.peers import Peers
+from pytest_burnin.plugin.recorder import Recorder
+from pytest_burnin.plugin.runner import Runner
+from pytest_burnin.results.records import PlannedTest
+
+
+def run_here(
+    session: pytest.Session,
+    assignment: Assignment,
+    items: Mapping[str, pytest.Item],
+    on_message: Callable[..., None],
+    peers: Peers | None = None,
+) -> None:
+    """In this process, with no deadline. `items` are by id."""
+    checks = {test.id: check_of(items[test.id]) for test in assignment.tests}
+    runner = Runner(assignment, lambda message: on_message(decode(encode(message))), peers)
+    runner.run(session, checks)
+
+
+def compare_servers(
+    session: pytest.Session,
+    items: Mapping[str, pytest.Item],
+    assignment_for: Callable[[str, list[PlannedTest]], Assignment],
+    peers: Peers,
+    recorder: Recorder,
+) -> None:
+    """`items` are the tests to run. A server that was halted half way is not compared."""
+    run = recorder.run
+    owed, halted = defaultdict(list), set()
+    for test in run.unreported:
+        if test.id in items:
+            owed[test.target].append(test)
+        else:
+            halted.add(test.target)
+    for target, tests in owed.items():
+        if session.shouldfail or target in halted:
+            continue
+        cut_short = {b.test.gate: b.findings for b in run.briefs(target) if b.unfinished}
+        rest = []
+        for test in tests:
+            findings = cut_short.get(stages.source_of(test.gate) or "")
+            if findings and findings[0].severity == "error":
+                recorder.record_not_run([test], findings[0])
+            else:
+                rest.append(test)
+        if rest:
+            run_here(session, assignment_for(target, rest), items, recorder.on_message, peers)

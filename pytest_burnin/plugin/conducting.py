@@ -1,0 +1,212 @@
+"""One run on the head, from its folder to its reports."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from pytest_burnin.diagnosis.run_time import seconds_for
+from pytest_burnin.diagnosis.stop_rule import StopCount
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.switchboard import make_room_for
+from pytest_burnin.plugin import stages
+from pytest_burnin.plugin.assigning import Assigner
+from pytest_burnin.plugin.collection import parameter
+from pytest_burnin.plugin.comparing import compare_servers, run_here
+from pytest_burnin.plugin.dispatch import Dispatcher, Pace, Phases
+from pytest_burnin.plugin.hall import Hall
+from pytest_burnin.plugin.options import INVENTORY_FILE, PROFILE_FILE
+from pytest_burnin.plugin.outputs import Outputs, writing_before_the_run
+from pytest_burnin.plugin.peers import Peers
+from pytest_burnin.plugin.planning import Planner
+from pytest_burnin.plugin.progress import Progress
+from pytest_burnin.plugin.recorder import Recorder
+from pytest_burnin.plugin.relay import Relay
+from pytest_burnin.plugin.replay import Replay
+from pytest_burnin.plugin.selection import write_gpu_list
+from pytest_burnin.plugin.sending import Sending
+from pytest_burnin.reports.files import remove_reports
+from pytest_burnin.reports.repro import PARCELS_PROFILE, Repro
+from pytest_burnin.results.evidence import link_or_copy
+from pytest_burnin.results.journal import Journal
+from pytest_burnin.results.records import PlannedTest
+
+_RAMP_SECONDS = 0.2  # about 50 kW a second
+# A GPU server can take a quarter of an hour to boot, but nobody waits so long in a trial.
+_DEAD_AFTER_SECONDS = {"smoke": 60.0, "quick": 900.0, "full": 1800.0}
+
+
+class Conductor:
+    def __init__(
+        self,
+        session: pytest.Session,
+        planner: Planner,
+        outputs: Outputs,
+        shared: Sequence[str],
+        side_by_side: int,
+    ) -> None:
+        """Whatever can refuse the run comes before anything is written."""
+        config, options = session.config, planner.options
+        self._session = session
+        self._planner = planner
+        self._outputs = outputs
+        self._side_by_side = side_by_side
+        self._items = {item.nodeid: item for item in session.items}
+        self._comparing = {
+            i: item for i, item in self._items.items() if stages.compares_servers(item)
+        }
+        self._sending = None
+        if planner.launcher.is_remote:
+            self._sending = Sending(config, planner.profile, options.inventory.launcher.send)
+        self._assigner = Assigner(config, planner, self._items, shared, self._sending)
+        self._pace = self._choose_pace()
+        self._reserve_time()
+
+        self.folder = outputs.create(planner.level, options.resumed_folder)
+        repro = self._repro(shared)
+        with writing_before_the_run():
+            journal = self._open_journal(repro)
+        self.run = journal.run
+        self._progress = Progress(config, len(options.targets), max(1, len(self._items)))
+        replay = Replay(
+            session, self._items, self.shown_folder, self._progress, len(options.targets) > 1
+        )
+        config.pluginmanager.register(replay)
+        rule = (planner.profile.stop or {}).get(planner.level)
+        servers, gpus_each = len(options.inventory.servers), planner.profile.device.count or 0
+        self.stop_count = StopCount(rule, planner.level, servers, gpus_each)
+        self._recorder = Recorder(self.folder, journal, repro, replay.show, self.stop_count.add)
+        if options.resumed:
+            self._reopen(repro)
+        self._owed: dict[str, list[PlannedTest]] = defaultdict(list)
+        for test in self.run.unreported:
+            if test.id in self._items and test.id not in self._comparing:
+                self._owed[test.target].append(test)
+
+    @property
+    def shown_folder(self) -> Path:
+        here = self._session.config.invocation_params.dir
+        return self.folder.relative_to(here) if self.folder.is_relative_to(here) else self.folder
+
+    def _choose_pace(self) -> Pace:
+        inventory, launcher = self._planner.options.inventory, self._planner.launcher
+        lanes = max(1, self._side_by_side * launcher.shares_hosts)
+        lanes = min(lanes, self._planner.profile.device.count or 1)
+        total = min(inventory.max_loaded.total or math.inf, len(self._planner.options.targets))
+        if inventory.simulation:  # their workers run here
+            total = min(total, len(os.sched_getaffinity(0)) + 1)
+        ramp = inventory.ramp or _RAMP_SECONDS * launcher.is_remote
+        total = max(1, make_room_for(int(total) * lanes) // lanes)
+        return Pace(total, inventory.max_loaded.per_feed, ramp, lanes)
+
+    def _reserve_time(self) -> None:
+        planner, pace = self._planner, self._pace
+        gates = planner.profile.gates
+        selected = {parameter(item, "gate") for item in self._items.values()}
+        judged = [name for name in gates if name in selected and not gates[name].waived]
+        each = seconds_for(planner.profile, planner.options.length, judged)
+        hosts = set(map(planner.target_of, self._items.values()))
+        feeds = Counter(s.feed for s in planner.options.inventory.servers if s.host in hosts)
+        turns = math.ceil(len(hosts) / pace.total)
+        if pace.per_feed and feeds:
+            turns = max(turns, math.ceil(max(feeds.values()) / pace.per_feed))
+        if hosts:
+            planner.launcher.reserve(each, turns * each + len(hosts) * pace.ramp)
+
+    def _repro(self, shared: Sequence[str]) -> Repro:
+        planner, options = self._planner, self._planner.options
+        words = [f"--burnin-length={options.length}", f"--burnin-seed={options.seed}", *shared]
+        if planner.gpus is not None:
+            words.append(f"--burnin-gpus={write_gpu_list(planner.gpus)}")
+        return Repro(
+            self._session.config.invocation_params.dir,
+            words + ["--burnin-force-loads"] * options.force_loads,
+            self.folder,
+            planner.profile.as_yaml(),
+            None if options.local else options.inventory,
+            stages.to_reproduce,
+            self._comparing.__contains__,
+            partial(self._sending.parcel_with_profile, PARCELS_PROFILE) if self._sending else None,
+            options.peers_folder or self.folder,
+        )
+
+    def _open_journal(self, repro: Repro) -> Journal:
+        options = self._planner.options
+        if not options.resumed or not options.resumed_folder:
+            journal = Journal.begin(self.folder, self._planner.plan(self._session.items, repro))
+        elif (journal := options.resumed) and self.folder != options.resumed_folder:
+            if (evidence := options.resumed_folder / "evidence").is_dir():
+                shutil.copytree(evidence, self.folder / "evidence", copy_function=_link)
+            journal.move_to(self.folder)
+        remove_reports(self.folder)
+        (self.folder / PROFILE_FILE).write_text(repro.profile_yaml)
+        if repro.inventory:
+            (self.folder / INVENTORY_FILE).write_text(repro.inventory.as_yaml())
+        journal.flush()
+        return journal
+
+    def _reopen(self, repro: Repro) -> None:
+        self._recorder.keep_unclaimed_faults()
+        again: dict[str, list[PlannedTest]] = defaultdict(list)
+        attempt = self.run.attempt + 1
+        for test in self._planner.tests(self._session.items, repro, attempt):
+            again[test.target].append(test)
+        for target, tests in again.items():
+            self._recorder.journal.reopen(target, tests, attempt)
+
+    def run_in_process(self) -> None:
+        for target, tests in self._owed.items():
+            relay = Relay(target, self._recorder)
+
+            def on_message(message: Message, relay: Relay = relay) -> None:
+                if message["event"] == "history":
+                    relay.take_history(message, side_by_side=False)
+                self._recorder.on_message(message)
+
+            whole = relay.brief(self._assigner.whole(target, tests))
+            run_here(self._session, whole, self._items, on_message)
+
+    def run_workers(self, should_abort: Callable[[], object]) -> None:
+        planner, inventory = self._planner, self._planner.options.inventory
+        spec = inventory.launcher
+        dead_after = spec.dead_after or _DEAD_AFTER_SECONDS[planner.options.length]
+        hall = Hall(
+            planner.launcher,
+            spec,
+            dead_after,
+            self._recorder,
+            self._sending,
+            planner.fit.out_of_reach,
+        )
+        servers = [server for server in inventory.servers if server.host in self._owed]
+        dispatcher = Dispatcher(servers, self._phases_of, self._pace, hall, self._progress)
+        dispatcher.run(should_abort, should_halt=lambda: self.stop_count.tripped)
+
+    def _phases_of(self, target: str) -> Phases:
+        whole = self._assigner.whole(target, self._owed.pop(target))
+        return self._assigner.split_by_gpu(whole) if self._side_by_side else [[whole]]
+
+    def compare_servers(self) -> None:
+        earlier = self._planner.options.peers
+        peers = Peers([earlier, self.run] if earlier else [self.run])
+        compare_servers(self._session, self._comparing, self._assigner.whole, peers, self._recorder)
+
+    def finish(self, stopped: str | None) -> None:
+        session = self._session
+        try:
+            if not stopped and (why := session.shouldfail or session.shouldstop):
+                self._recorder.leave_out_the_rest(str(why))
+            self._recorder.end(stopped)
+        finally:  # the terminal may be gone, but the reports are still owed
+            self.folder = self._outputs.write(self._recorder.journal, self.folder)
+
+
+def _link(source: str, destination: str) -> None:
+    link_or_copy(Path(source), Path(destination))

@@ -1,0 +1,110 @@
+"""The `fleet` fixture: one server beside all the others, once their loads are over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_burnin.diagnosis.among_servers import LEAST_FOR_A_MEDIAN, LEAST_FOR_A_VOTE, Norm
+from pytest_burnin.diagnosis.wording import number, with_unit
+from pytest_burnin.plugin.peers import Peers
+from pytest_burnin.results.faults import CannotJudge, NotApplicable
+from pytest_burnin.results.records import Measurement, Reading
+from pytest_burnin.spec.profile import Profile
+
+_TOO_FEW = NotApplicable("too few like servers to compare with")
+
+
+class Fleet:
+    """Each method takes the name of a gate, and gives what `gate.check` takes."""
+
+    def __init__(self, peers: Peers, server: str, profile: Profile) -> None:
+        self.server = server  # the one under test
+        self._peers = peers
+        self._profile = profile
+
+    def measurements(self, gate: str) -> dict[str, list[Measurement]]:
+        """Every server's, for a comparison of your own."""
+        return {
+            server: [m for result in self._peers.results(server, gate) for m in result.measurements]
+            for server in self._peers.servers
+        }
+
+    def percent_below(self, gate: str) -> Any:
+        """How far each part falls short of the median of those in its place in like servers."""
+
+        def compare(own: Measurement, norm: Norm) -> Reading:
+            shortfall = 100 * (norm.median - own.value) / norm.median if norm.median > 0 else 0
+            return Reading(shortfall, _beside(own, f"{number(shortfall)}% below", norm))
+
+        return self._against_the_norm(gate, compare)
+
+    def above(self, gate: str) -> Any:
+        """As `percent_below`, but the excess, in the gate's own unit."""
+
+        def compare(own: Measurement, norm: Norm) -> Reading:
+            excess = own.value - norm.median
+            return Reading(excess, _beside(own, f"{number(excess)} {own.unit} above", norm))
+
+        return self._against_the_norm(gate, compare)
+
+    def outvoted(self, gate: str) -> Any:
+        """1 for each part whose digest of that gate's work is not the one of most like servers."""
+        if excuse := self._excuse(gate, LEAST_FOR_A_VOTE):
+            return excuse
+        readings: dict[str | None, Any] = {}
+        for kind, ballot in self._peers.ballots(self.server, gate):
+            part = self._part(ballot.part)
+            if not (majority := self._peers.majority(gate, kind)):
+                readings[part] = _TOO_FEW
+            elif majority.digest is None:
+                problem = f"{gate} had no majority among {majority.servers:,} like servers"
+                return CannotJudge(
+                    f"{self.server}: {problem}, so one is wrong, but which is not isolated",
+                    signature="fleet.vote_tied",
+                    parts=[self.server],
+                )
+            else:
+                share = f"{majority.votes:,} of {majority.servers:,} like servers"
+                words = f"its bits in {gate} differ from those on which {share} agree"
+                readings[part] = Reading(ballot.digest != majority.digest, words)
+        return readings or self._nothing_to_compare(gate)
+
+    def _against_the_norm(self, gate: str, compare: Callable[[Measurement, Norm], Reading]) -> Any:
+        if excuse := self._excuse(gate, LEAST_FOR_A_MEDIAN):
+            return excuse
+        readings: dict[str | None, Any] = {}
+        for kind, own in self._peers.measurements(self.server, gate):
+            norm, part = self._peers.norm(gate, kind), self._part(own.part)
+            reading = compare(own, norm) if norm else _TOO_FEW
+            # A part that a check measured several times answers for its worst.
+            readings[part] = max(readings.get(part, reading), reading, key=_size)
+        return readings or self._nothing_to_compare(gate)
+
+    def _excuse(self, gate: str, least: int) -> NotApplicable | None:
+        if gate not in self._profile.gates:
+            raise CannotJudge(f"the profile has no gate {gate!r} to compare")
+        if self._profile.gates[gate].waived:
+            return NotApplicable("the gate that it compares is waived")
+        return _TOO_FEW if len(self._peers) < least else None
+
+    def _nothing_to_compare(self, gate: str) -> NotApplicable:
+        results = self._peers.results(self.server, gate)
+        if not results or any(result.outcome != "not_applicable" for result in results):
+            pytest.skip("the gate that it compares gave it nothing")
+        return NotApplicable(results[0].reason)
+
+    def _part(self, described: str) -> str | None:
+        return described.removeprefix(self.server).strip() or None
+
+
+def _size(reading: object) -> float:
+    return reading.value if isinstance(reading, Reading) else 0
+
+
+def _beside(own: Measurement, distance: str, norm: Norm) -> str:
+    value, median = (with_unit(number(each), own.unit) for each in (own.value, norm.median))
+    where = f"for its place in {norm.servers:,} like servers"
+    return f"{own.name} was {value}, {distance} the median of {median} {where}"

@@ -1,0 +1,93 @@
+"""Keeps calling a server that was lost, until it answers or its time is up."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+
+from pytest_burnin.diagnosis.lost_server import Loss, judge_loss
+from pytest_burnin.launch.child import Child, Stopwatch
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.plugin.hall import Hall
+from pytest_burnin.results.faults import Finding
+
+_CALL_SECONDS = 120.0
+_BETWEEN_CALLS_SECONDS = (1.0, 20.0)
+_LATELY_SECONDS = 30.0
+
+
+class Inquest:
+    def __init__(
+        self,
+        hall: Hall,
+        loss: Loss,
+        hello: Message,
+        waived: Collection[str],
+        on_news: Callable[[], None],
+    ) -> None:
+        self.loss = loss
+        self.log = ""  # the server's kernel log, if it came back
+        self.call: Child | None = None
+        self._hall = hall
+        self._hello = hello
+        self._waived = waived
+        self._on_news = on_news
+        self._called = loss.host
+        self._waiting, self._in_the_call = Stopwatch(), Stopwatch()
+        self._next_call = 0.0
+        self._is_over = False
+        hall.lost[loss.host] = hall.heard[loss.host]
+
+    def finding(self) -> Finding | None:
+        """None until it is known."""
+        if not self._is_over:
+            self._advance()
+        if not self._is_over:
+            return None
+        condemns = judge_loss(self.loss, self._waived).severity == "fail"
+        if condemns and not self._hall.knows_who_went_with(self.loss.host):
+            return None
+        self.loss.others_lost = self._hall.lost_with(self.loss.host)
+        return judge_loss(self.loss, self._waived)
+
+    def _advance(self) -> None:
+        waited = self._waiting.seconds()
+        if self.call is None:
+            if waited >= self._next_call:
+                self._make_call(self.loss.host, self._hello)
+            return
+        answer = next((m for m in self.call.messages if m.get("event") == "testimony"), None)
+        in_time = self._in_the_call.seconds() < _CALL_SECONDS
+        if not answer and self.call.returncode is None and in_time:
+            return
+        self.call.kill()
+        said, self.call = self.call.log, None
+        if self._called != self.loss.host:
+            self.loss.others_answer, self._is_over = bool(answer), True
+        elif answer:
+            self.loss.found = "rebooted" if answer["rebooted"] else "same_boot"
+            self.log, self.loss.kernel_log, self._is_over = answer["log"], answer["since"], True
+        else:
+            self._on_no_answer(said, waited)
+
+    def _on_no_answer(self, said: str, waited: float) -> None:
+        hall, loss = self._hall, self.loss
+        loss.found, loss.waited = hall.launcher.fate(loss.host, said) or "unknown", waited
+        if loss.found != "rebooted" and waited < hall.dead_after:
+            shortest, longest = _BETWEEN_CALLS_SECONDS
+            self._next_call = waited + min(max(waited / 4, shortest), longest)
+            return
+        witness = hall.witness_for(loss.host)
+        lately = max(time.monotonic() - _LATELY_SECONDS, hall.lost[loss.host] + waited / 2)
+        loss.others_answer = bool(witness and hall.heard[witness] > lately)
+        if loss.found == "silent" and witness and not loss.others_answer:
+            self._make_call(witness, None)
+        else:
+            self._is_over = True
+
+    def _make_call(self, host: str, earlier: Message | None) -> None:
+        self._called, self._in_the_call = host, Stopwatch()
+        try:
+            self.call = self._hall.start_keeper(host, earlier, self._on_news, {})
+        except OSError:
+            self.loss.others_answer, self._is_over = False, True

@@ -1,0 +1,241 @@
+"""The head's side of one assignment: starts its worker, holds it to deadlines, and replaces it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from pytest_burnin.diagnosis.lost_server import Loss
+from pytest_burnin.diagnosis.unreached import UNREACHABLE, why_unreached
+from pytest_burnin.diagnosis.wording import duration
+from pytest_burnin.launch.child import Child, Stopwatch
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.plugin import stages
+from pytest_burnin.plugin.assignment import Assignment
+from pytest_burnin.plugin.hall import Hall
+from pytest_burnin.plugin.inquest import Inquest
+from pytest_burnin.plugin.last_moments import LastMoments
+from pytest_burnin.plugin.progress import Activity
+from pytest_burnin.plugin.relay import Relay
+from pytest_burnin.results.faults import Finding
+
+GRACE_SECONDS = 8.0  # for a teardown, and for the keeper to say how it went
+
+_LEAST_START_SECONDS = 120.0
+_KILL_SECONDS = 10.0  # nothing waits longer for a process that will not die
+_RETRY_SECONDS = 2.0
+_MOST_LOSSES = 3
+
+
+class _Line:
+    """One worker, from its start to its end."""
+
+    def __init__(self, child: Child, owed: int, time_allowed: float) -> None:
+        self.child = child
+        self.owed_at_start = owed
+        self.time_allowed = time_allowed
+        self.own_time, self.silence = Stopwatch(), Stopwatch()
+        self.has_spoken = False  # the worker itself
+        self.hello: Message | None = None  # its keeper's
+        self.farewell: Message | None = None
+        self.complaint: tuple[str, str] | None = None  # the head's, which then hung up
+        self.since_hang_up = Stopwatch()
+        self.beaten_at = time.monotonic()
+
+
+class Lane:
+    """A worker that is lost costs the test it was in; a new one does the rest."""
+
+    def __init__(
+        self, assignment: Assignment, hall: Hall, relay: Relay, on_news: Callable[[], None]
+    ) -> None:
+        self.activity: Activity | None = None
+        self.inquest: Inquest | None = None
+        self._assignment = assignment
+        self._host = assignment.target
+        self._hall = hall
+        self._relay = relay
+        self._on_news = on_news
+        self._owed = {test.id: test for test in assignment.tests}
+        self._timeout = assignment.profile.lengths[assignment.length].check_timeout
+        self._line: _Line | None = None
+        self._earlier: Message | None = None  # the last keeper's hello
+        self._last_moments = LastMoments()
+        self._start_at = 0.0
+        self._has_retried = False
+        self._halted = False
+
+    @property
+    def done(self) -> bool:
+        return not self._line and not self.inquest and (self._halted or not self._owed)
+
+    @property
+    def child(self) -> Child | None:
+        if self._line:
+            return self._line.child
+        return self.inquest.call if self.inquest else None
+
+    def halt(self) -> None:
+        """The worker finishes its module, whose load is already spent, and starts no other."""
+        self._halted = True
+        if self._line:
+            self._line.child.send({"event": "halt"})
+
+    def advance(self) -> None:
+        if self._line:
+            self.take_messages()
+            self._supervise(self._line)
+        if self.inquest and (finding := self.inquest.finding()):
+            self._close_inquest(self.inquest, finding)
+        if not (self._line or self.inquest or self.done) and time.monotonic() >= self._start_at:
+            self._start_worker()
+
+    def _start_worker(self) -> None:
+        if obstacle := self._hall.obstacle(self._host):
+            self._relay.gone = self._relay.gone or self._error(*obstacle)
+        if self._relay.gone:
+            self._give_up(self._relay.gone)
+            return
+        owed = {"tests": list(self._owed.values())}
+        rest = self._relay.brief(self._assignment).model_copy(update=owed)
+        orders = {"assignment": rest.model_dump_json()}
+        try:
+            child = self._hall.start_worker(self._host, orders, self._earlier, self._on_news)
+        except OSError as error:
+            self._give_up(self._error("launcher.broken", f"the launcher cannot be run: {error}"))
+        else:
+            self._line = _Line(child, len(self._owed), max(self._timeout, _LEAST_START_SECONDS))
+
+    def take_messages(self) -> None:
+        if (line := self._line) and line.child.messages:
+            line.silence = Stopwatch()
+            if not line.complaint or self._host not in self._hall.heard:
+                self._hall.heard[self._host] = time.monotonic()
+            while line.child.messages:
+                self._on_message(line, line.child.messages.popleft())
+
+    def _on_message(self, line: _Line, message: Message) -> None:
+        event, recorder = message.get("event"), self._hall.recorder
+        if event == "heartbeat":
+            line.has_spoken = True
+            self._hall.connected[self] = self._host
+        elif event == "hello":
+            line.hello = self._earlier = message
+            recorder.repro.hostnames[self._host] = message["hostname"]
+        elif event in ("refused", "worker_ended"):
+            line.farewell = message
+        elif event == "started":
+            self.activity = Activity(self._host, message["test"], time.time())
+            line.own_time, line.time_allowed = Stopwatch(), self._timeout
+        elif event == "waited":
+            line.time_allowed += message["seconds"]
+        elif event == "progress" and self.activity:
+            self.activity.text, self.activity.hottest = message["text"], message["hottest"]
+            self._last_moments.add(message)
+        elif event == "history":
+            self._relay.take_history(message, self._assignment.side_by_side)
+        elif event != "result":
+            recorder.on_message(message)
+        elif self._owed.pop(message["test"]["id"], None):
+            self.activity, line.own_time = None, Stopwatch()
+            recorder.on_message(message)
+
+    def _supervise(self, line: _Line) -> None:
+        child, lost_after = line.child, self._hall.spec.lost_after
+        if child.returncode is not None:
+            self._on_end(line)
+        elif line.complaint:
+            if (waited := line.since_hang_up.seconds()) > GRACE_SECONDS:
+                child.kill()
+            if waited > GRACE_SECONDS + _KILL_SECONDS:
+                self._on_end(line)
+        elif line.silence.seconds() > max(lost_after, _LEAST_START_SECONDS * (not line.has_spoken)):
+            silence = duration(line.silence.seconds())
+            self._hang_up(line, "worker.lost", f"the worker was silent for {silence}")
+        elif line.own_time.seconds() > line.time_allowed:
+            problem = f"the check's own code ran for over {duration(self._timeout)}"
+            self._hang_up(line, "check.timeout", f"{problem}, which is the profile's check_timeout")
+        elif line.hello and time.monotonic() - line.beaten_at > lost_after / 4:
+            line.beaten_at = time.monotonic()
+            child.send({"event": "heartbeat"})
+
+    def _hang_up(self, line: _Line, signature: str, problem: str) -> None:
+        line.complaint, line.since_hang_up = (signature, problem), Stopwatch()
+        line.child.hang_up()
+
+    def _on_end(self, line: _Line) -> None:
+        self._line = None
+        self._hall.connected.pop(self, None)
+        farewell, log = line.farewell or {}, line.child.log
+        if not self._owed or (self._halted and not self.activity):
+            return
+        if farewell.get("event") == "refused":
+            self._give_up(self._error(farewell["signature"], farewell["message"]))
+        elif self._hall.sending and not line.hello:
+            self._on_unreached(line)
+        elif line.hello and not farewell:
+            self._open_inquest(line, line.hello)
+        else:
+            died = f"the worker died ({line.child.last_words()})"
+            if why := farewell.get("why"):
+                died = f"the worker was stopped, because {why}"
+            finding = self._error(*(line.complaint or ("worker.lost", died)))
+            if self.activity:
+                self._lose_one(finding, log)
+            elif len(self._owed) == line.owed_at_start:  # it would get nowhere again
+                self._lose_the_rest(finding, log)
+
+    def _on_unreached(self, line: _Line) -> None:
+        said = "it gave no answer" if line.complaint else line.child.last_words()
+        finding = self._error(*why_unreached(self._hall.launcher.python, said))
+        if finding.signature == UNREACHABLE and not self._has_retried:  # sshd drops a few logins
+            self._has_retried, self._start_at = True, time.monotonic() + _RETRY_SECONDS
+        else:
+            self._give_up(finding, line.child.log)
+
+    def _open_inquest(self, line: _Line, hello: Message) -> None:
+        test = self._owed[self._test_in_hand()]
+        evidence = self._hall.recorder.evidence_for(test)
+        self._last_moments.attach(evidence)
+        how = "the connection ended"
+        if line.complaint:
+            how = f"nothing was heard for {duration(line.silence.seconds())}"
+        if line.child.log.strip():
+            evidence.text("worker-and-launcher.log", line.child.log)
+        loss = Loss(self._host, how, under_load=stages.may_load(test.module))
+        waived = [name for name, gate in self._assignment.profile.gates.items() if gate.waived]
+        self.inquest = Inquest(self._hall, loss, hello, waived, self._on_news)
+
+    def _close_inquest(self, inquest: Inquest, finding: Finding) -> None:
+        self.inquest = None
+        self._relay.losses += 1
+        came_back = inquest.loss.found == "same_boot"
+        if inquest.log:
+            evidence = self._hall.recorder.evidence_for(self._owed[self._test_in_hand()])
+            evidence.text(
+                "last-kernel.log" if came_back else "previous-boot-kernel.log", inquest.log
+            )
+        self._lose_one(finding)
+        if not came_back or self._relay.losses >= _MOST_LOSSES:
+            not_run = self._error("run.cut_short", "not judged, because the server was lost")
+            self._give_up(not_run if finding.severity == "fail" else finding)
+
+    def _test_in_hand(self) -> str:
+        in_hand = self.activity.test if self.activity else None
+        return in_hand if in_hand and in_hand in self._owed else next(iter(self._owed))
+
+    def _lose_one(self, finding: Finding, log: str = "") -> None:
+        since = self.activity.since if self.activity else time.time()
+        test, self.activity = self._owed.pop(self._test_in_hand()), None
+        self._hall.recorder.record_loss(test, finding, since, log)
+
+    def _lose_the_rest(self, finding: Finding, log: str) -> None:
+        self._hall.recorder.record_not_run(list(self._owed.values()), finding, log)
+        self._owed.clear()
+
+    def _give_up(self, finding: Finding, log: str = "") -> None:
+        self._relay.gone = finding
+        self._lose_the_rest(finding, log)
+
+    def _error(self, signature: str, problem: str) -> Finding:
+        return Finding("error", signature, f"{self._host}: {problem}", [self._host])

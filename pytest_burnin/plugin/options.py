@@ -1,0 +1,109 @@
+"""What the command line asks for or, in a resumed run, what was settled the first time."""
+
+from __future__ import annotations
+
+import secrets
+from pathlib import Path
+from typing import Any, cast
+
+import pytest
+
+from pytest_burnin import __version__
+from pytest_burnin.launch.launcher import local_host
+from pytest_burnin.plugin.selection import write_gpu_list
+from pytest_burnin.results.journal import Journal, read_journal, reading
+from pytest_burnin.results.run import Run
+from pytest_burnin.spec.draft import Draft
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.inventory import (
+    Inventory,
+    inventory_of_hosts,
+    inventory_of_this_machine,
+    read_inventory,
+)
+from pytest_burnin.spec.layer import Length
+
+PROFILE_FILE, INVENTORY_FILE = "profile.yaml", "inventory.yaml"
+
+
+class Options:
+    def __init__(self, config: pytest.Config) -> None:
+        option, self._here = config.option, config.invocation_params.dir
+        self.resumed_folder = self._path(option.burnin_resume)
+        self.resumed = _open_to_resume(self.resumed_folder) if self.resumed_folder else None
+        self.length: Length = option.burnin_length or "smoke"
+        self.seed: int = option.burnin_seed
+        if self.seed is None:
+            self.seed = secrets.randbelow(10**9)
+        self.gpu_list: str | None = option.burnin_gpus
+        self.force_loads = bool(option.burnin_force_loads)
+        self.peers_folder = self._path(option.burnin_peers)
+        self.peers: Run | None = None
+        if self.peers_folder:
+            with reading(self.peers_folder, SpecError):
+                self.peers = read_journal(self.peers_folder)
+
+        self.local = option.burnin_inventory is None and option.burnin_hosts is None
+        self.inventory = self._read_inventory(option)
+        chosen = self.inventory
+        if option.burnin_hosts is not None:
+            chosen = chosen.only(option.burnin_hosts, "--burnin-hosts")
+        self.targets = [server.host for server in chosen.servers]
+        self.chosen = set(self.targets)  # a resumed run may leave some of its targets alone
+        self.named = self._named_profile(option.burnin_profile)
+        if self.resumed:
+            self._take_over(self.resumed.run, option)
+
+    def _path(self, written: str | None) -> Path | None:
+        return None if written is None else self._here / Path(written).expanduser()
+
+    def _read_inventory(self, option: Any) -> Inventory:
+        if path := self._path(option.burnin_inventory):
+            return read_inventory(path)
+        if self.resumed_folder and self.resumed and not self.resumed.run.plan.local:
+            self.local = False
+            return read_inventory(self.resumed_folder / INVENTORY_FILE)
+        if option.burnin_hosts is not None:
+            return inventory_of_hosts(option.burnin_hosts, "--burnin-hosts")
+        return inventory_of_this_machine(local_host())
+
+    def _named_profile(self, written: str | None) -> Draft | None:
+        if written is not None:
+            return Draft(written, self._here)
+        if self.resumed_folder:
+            return Draft(PROFILE_FILE, self.resumed_folder, "--burnin-resume")
+        simulation = self.inventory.simulation
+        name = self.inventory.profile or (simulation and simulation.system)
+        return Draft(name, self._here, "the inventory's profile") if name else None
+
+    def _take_over(self, run: Run, option: Any) -> None:
+        """The first command line may be typed again, but nothing in it may have changed."""
+        plan = run.plan
+        gpu_list = plan.gpus and write_gpu_list(plan.gpus)
+        for what, then, now in (
+            ("pytest-burnin", plan.version, __version__),
+            ("--burnin-length", plan.length, option.burnin_length),
+            ("--burnin-seed", plan.seed, option.burnin_seed),
+            ("simulation", plan.simulated, bool(self.inventory.simulation)),
+        ):
+            if now is not None and now != then:
+                raise SpecError("--burnin-resume", f"that run had {what} {then}, not {now}")
+        if absent := [target for target in run.targets if target not in self.inventory.attributes]:
+            where = f"this is {self.targets[0]}" if self.local else "the inventory lacks it"
+            raise SpecError("--burnin-resume", f"that run tested {absent[0]}, and {where}")
+        self.length, self.seed = cast(Length, plan.length), plan.seed
+        self.gpu_list = self.gpu_list or gpu_list or None
+        self.force_loads |= plan.force_loads
+        self.targets = run.targets
+        assert self.named and self.resumed_folder
+        frozen = Draft(PROFILE_FILE, self.resumed_folder, "--burnin-resume").device
+        stated = self.named.device.model_dump(exclude_none=True)
+        self.named.device = frozen.model_copy(update=stated)
+
+
+def _open_to_resume(folder: Path) -> Journal:
+    with reading(folder, SpecError):
+        try:
+            return Journal.resume(folder)
+        except BlockingIOError:
+            raise SpecError(str(folder), "that run is still going on; stop it first") from None

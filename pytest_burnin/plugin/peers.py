@@ -1,0 +1,64 @@
+"""What every server measured, from this run's journal and from an earlier one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from pytest_burnin.diagnosis.among_servers import Majority, Norm, majority_of, norm_of
+from pytest_burnin.results.records import Ballot, Measurement, Result
+from pytest_burnin.results.run import Run
+
+Kind = tuple[object, ...]  # parts of one kind should measure alike
+
+
+class Peers:
+    def __init__(self, runs: Sequence[Run]) -> None:
+        """Of a server that is in several of `runs`, the last one speaks."""
+        self._run_of = {target: run for run in runs for target in run.targets}
+        self._norms: dict[str, dict[Kind, Norm | None]] = {}
+        self._majorities: dict[str, dict[Kind, Majority | None]] = {}
+
+    @property
+    def servers(self) -> list[str]:
+        return list(self._run_of)
+
+    def __len__(self) -> int:
+        return len(self._run_of)
+
+    def results(self, server: str, gate: str) -> list[Result]:
+        return self._run_of[server].results(server, gate)
+
+    def measurements(self, server: str, gate: str) -> Iterator[tuple[Kind, Measurement]]:
+        """Of the parts that have not already missed that gate."""
+        devices = {device.part: device for device in self._run_of[server].devices.get(server, ())}
+        models = frozenset(device.model for device in devices.values())
+        for result in self.results(server, gate):
+            for each in result.measurements:
+                if each.name == gate and each.held is not False:
+                    device, name = devices.get(each.part), each.part.removeprefix(server)
+                    yield (device.model, device.position) if device else (models, name), each
+
+    def ballots(self, server: str, gate: str) -> Iterator[tuple[Kind, Ballot]]:
+        seed = self._run_of[server].plan.seed
+        for result in self.results(server, gate):
+            outvoted = {each.part for each in result.measurements if each.held is False}
+            yield from (((seed, b.among), b) for b in result.ballots if b.part not in outvoted)
+
+    def norm(self, gate: str, kind: Kind) -> Norm | None:
+        if gate not in self._norms:
+            values: dict[Kind, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+            for server in self._run_of:
+                for its_kind, measurement in self.measurements(server, gate):
+                    values[its_kind][server].append(measurement.value)
+            self._norms[gate] = {each: norm_of(by_server) for each, by_server in values.items()}
+        return self._norms[gate][kind]
+
+    def majority(self, gate: str, kind: Kind) -> Majority | None:
+        if gate not in self._majorities:
+            digests: dict[Kind, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+            for server in self._run_of:
+                for its_kind, ballot in self.ballots(server, gate):
+                    digests[its_kind][server].append(ballot.digest)
+            self._majorities[gate] = {each: majority_of(cast) for each, cast in digests.items()}
+        return self._majorities[gate][kind]

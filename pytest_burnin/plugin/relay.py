@@ -1,0 +1,34 @@
+"""What one server's workers have learnt, for those that come after them."""
+
+from __future__ import annotations
+
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.plugin import stages
+from pytest_burnin.plugin.assignment import Assignment
+from pytest_burnin.plugin.recorder import Recorder
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.targets.watch import History
+
+
+class Relay:
+    def __init__(self, target: str, recorder: Recorder) -> None:
+        self.gone: Finding | None = None  # why no further worker is started
+        self.losses = 0  # of the connection
+        self._target = target
+        self._recorder = recorder
+
+    def take_history(self, message: Message, side_by_side: bool) -> None:
+        packed = message["packed"]
+        if side_by_side:  # a worker on one GPU has counted only its own share
+            history = History.unpack(self._recorder.run.histories.get(self._target, ""))
+            history.events = history.events.merged(History.unpack(packed).events)
+            packed = history.pack()
+        self._recorder.journal.add_history(self._target, packed)
+
+    def brief(self, assignment: Assignment) -> Assignment:
+        run = self._recorder.run
+        learnt = {
+            "history": run.histories.get(self._target, ""),
+            "census_failed": any(map(stages.makes_loads_pointless, run.briefs(self._target))),
+        }
+        return assignment.model_copy(update=learnt)

@@ -1,0 +1,37 @@
+"""Which tests of an earlier run are taken again."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from pytest_burnin.plugin import stages
+from pytest_burnin.results.run import Run
+
+
+def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
+    """The ids of every module that did not finish, but never of a test that has failed.
+
+    The closing counters must span the new loads, and the comparisons of servers, whose ids are
+    `of_the_fleet`, have new peers.
+    """
+    modules: dict[str, set[str]] = defaultdict(set)
+    failed = set()
+    for test in run.unreported:
+        modules[test.target].add(test.module)
+    for target in run.targets:
+        for brief in run.briefs(target):
+            if brief.outcome == "fail":
+                failed.add(brief.test.id)
+            if brief.unfinished and brief.test.id in run.tests:
+                modules[target].add(brief.test.module)
+    return {
+        test.id
+        for test in run.tests.values()
+        if test.id not in failed
+        and (
+            test.module in modules[test.target]
+            or (test.module == stages.CLOSING and modules[test.target] - {stages.FLEET})
+            or (test.id in of_the_fleet and any(modules.values()))
+        )
+    }

@@ -1,0 +1,29 @@
+"""Each server beside all the others. These run on the head, once every load is over."""
+
+import pytest
+
+from pytest_burnin import Fleet, Gate
+
+
+@pytest.mark.gate("fleet.compute.tflops.*")
+def test_speed_among_servers(fleet: Fleet, gate: Gate) -> None:
+    """Against the same module of like servers. Catches a server whose GPUs are all slow."""
+    gate.check(fleet.percent_below(gate.name.removeprefix("fleet.")))
+
+
+@pytest.mark.gate("fleet.*.bandwidth", "fleet.pcie.*")
+def test_bandwidth_among_servers(fleet: Fleet, gate: Gate) -> None:
+    """Against the same module of like servers. Catches a slow board, switch or host."""
+    gate.check(fleet.percent_below(gate.name.removeprefix("fleet.")))
+
+
+@pytest.mark.gate("fleet.thermal.*")
+def test_temperature_among_servers(fleet: Fleet, gate: Gate) -> None:
+    """Against the same module of like servers. Catches a failed fan or a hot spot in the hall."""
+    gate.check(fleet.above(gate.name.removeprefix("fleet.")))
+
+
+@pytest.mark.gate("fleet.compute.vote.*")
+def test_servers_agree(fleet: Fleet, gate: Gate) -> None:
+    """Like servers get the same bits from the same work. Catches GPUs that are all wrong alike."""
+    gate.check(fleet.outvoted(gate.name.removeprefix("fleet.")))
