@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -31,26 +31,29 @@ class Agent:
     def serve(self, request: Message) -> Message:
         """Every request restates the locks and the watch, in case this agent replaces another."""
         supervisor = self._supervisor
+        privileged = request.get("terms", {}).get("privileged") or ()
         for name, shared in request["locks"].items():
             self._locks.take(name, shared)
         if request["watch"] and not self._watch:
-            self._watch = Watch(supervisor, request["watch"])
+            self._watch = Watch(supervisor, request["watch"], privileged)
             self._watch.wait_until_listening()
         operations: dict[str, Callable[..., Message]] = {
             "lock": dict,
             "discover": partial(discover, supervisor),
-            "survey": partial(survey, supervisor),
+            "survey": partial(survey, supervisor, privileged=privileged),
             "start_cuda": partial(start_cuda, supervisor),
             "available_memory": lambda: {"bytes": host.available_memory()},
             "command": partial(run_command, supervisor),
-            "look": self._look,
+            "look": partial(self._look, privileged=privileged),
             "load": self._load,
         }
         return operations[request["operation"]](**request["details"])
 
-    def _look(self, gpus: list[Message], timeout: float, with_history: bool) -> Message:
+    def _look(
+        self, gpus: list[Message], timeout: float, with_history: bool, privileged: Sequence[str]
+    ) -> Message:
         assert self._watch
-        snapshot = take_snapshot(self._supervisor, gpus, timeout)
+        snapshot = take_snapshot(self._supervisor, gpus, timeout, privileged)
         return {"snapshot": snapshot, **self._watch.report(with_history)}
 
     def _load(self, **request: object) -> Message:

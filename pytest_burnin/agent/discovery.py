@@ -6,6 +6,7 @@ import importlib.util
 import platform
 import shutil
 import tempfile
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host, kernel_log
+from pytest_burnin.probes.privileged import sudoers_rules
 from pytest_burnin.results.faults import Finding
 
 _PACKAGES = ("torch", "triton", "nvidia-ml-py", "pytest-burnin")
@@ -57,16 +59,34 @@ def discover(supervisor: Supervisor, processors: int, with_driver: bool, timeout
     }
 
 
-def survey(supervisor: Supervisor, gpus: list[Message], timeout: float) -> Message:
+def survey(
+    supervisor: Supervisor, gpus: list[Message], timeout: float, privileged: Sequence[str] = ()
+) -> Message:
     """What this account can read, found by trying."""
+    snapshot = take_snapshot(supervisor, gpus, timeout, privileged)
+    log_problem = kernel_log.problem(privileged)
+    working = [gpu for gpu in gpus if not snapshot["gpus"][gpu["uuid"]]["fault"]]
     return {
-        **take_snapshot(supervisor, gpus, timeout),
-        "kernel_log_problem": kernel_log.problem(),
+        **snapshot,
+        "kernel_log_problem": log_problem,
+        "kernel_log_denied": kernel_log.is_denied(),
+        "deaf": _without_events(supervisor, working, timeout) if log_problem else [],
+        "sudoers": sudoers_rules(),
         "has_dcgm": bool(shutil.which("dcgmi")),
         "has_nvidia_smi": bool(shutil.which("nvidia-smi")),
         "torch_has_cuda": _torch_has_cuda(),
         "free_bytes": shutil.disk_usage(tempfile.gettempdir()).free,
     }
+
+
+def _without_events(supervisor: Supervisor, gpus: list[Message], timeout: float) -> list[str]:
+    """The UUIDs of those whose Xids NVML would not deliver."""
+    answers = supervisor.probe([{"listen": gpu} for gpu in gpus], timeout)
+    return [
+        gpu["uuid"]
+        for gpu, answer in zip(gpus, answers, strict=True)
+        if isinstance(answer, Finding) or answer["deaf"]
+    ]
 
 
 def _torch_has_cuda() -> bool:

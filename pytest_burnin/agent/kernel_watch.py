@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pytest_burnin.diagnosis.readability import no_kernel_log
 from pytest_burnin.diagnosis.run_events import RunEvents
 from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
 from pytest_burnin.probes import host, kernel_log
 
 _READS_AT_ONCE = 2000
-_READS_OF_THE_BACKLOG = 2_000_000
 
 
 class KernelWatch:
     """Keeps `events` up to date."""
 
-    def __init__(self, events: RunEvents) -> None:
+    def __init__(self, events: RunEvents, privileged: Sequence[str] = ()) -> None:
         self._events = events
-        self._reader = kernel_log.KernelLogReader()
+        boot = host.read(host.ROOT / "proc/sys/kernel/random/boot_id")
+        # If the run's start was not marked in the log, the whole boot would be charged to it.
+        unmarked = events.log_problem and events.read_to < 0 and boot == events.boot
+        self._reader = kernel_log.open_log(() if unmarked else privileged)
         self._parser = KernelLog(events.logged)
         self.earlier: list[KernelEvent] = []  # from before the run
-        if problem := kernel_log.problem():
-            events.log_problem = no_kernel_log(problem)
-        boot = host.read(host.ROOT / "proc/sys/kernel/random/boot_id")
+        is_polled = isinstance(self._reader, kernel_log.KernelLogPoller)
+        self._note(self._reader.problem if is_polled else kernel_log.problem())
         if events.began is not None and boot != events.boot:
             events.log_problem = "the server rebooted during the run, and its kernel log was lost"
             events.began, events.read_to = 0, -1
@@ -30,7 +33,7 @@ class KernelWatch:
     def read_backlog(self) -> list[str]:
         """The lines of this run that an earlier agent saw, or that came since."""
         events, before, lines = self._events, KernelLog(), []
-        for record in self._reader.records(_READS_OF_THE_BACKLOG):
+        for record in self._reader.records(kernel_log.WHOLE_RING):
             if events.began is None or record.sequence < events.began:
                 before.feed(record.line)
                 events.read_to = max(events.read_to, record.sequence)
@@ -43,12 +46,25 @@ class KernelWatch:
         return lines
 
     def new_lines(self) -> list[str]:
-        records = list(self._reader.records(_READS_AT_ONCE))
+        return self._read(_READS_AT_ONCE)
+
+    def late_lines(self) -> list[str]:
+        """Those that a log which is only polled would not show until its next poll."""
+        if not isinstance(self._reader, kernel_log.KernelLogPoller):
+            return []
+        self._reader.catch_up()
+        return self._read(kernel_log.WHOLE_RING)
+
+    def _read(self, most_reads: int) -> list[str]:
+        records = list(self._reader.records(most_reads))
         for record in records:
             self._take(record)
-        if self._reader.problem:
-            self._events.log_problem = no_kernel_log(self._reader.problem)
+        self._note(self._reader.problem)
         return [record.line for record in records]
+
+    def _note(self, problem: str | None) -> None:
+        if problem:
+            self._events.log_problem = self._events.log_problem or no_kernel_log(problem)
 
     def _take(self, record: kernel_log.Record) -> None:
         events = self._events

@@ -7,18 +7,25 @@ from collections.abc import Sequence
 
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.probes import host_counters
+from pytest_burnin.probes import host_counters, sram_flag
 from pytest_burnin.results.faults import Finding
 
 
-def take_snapshot(supervisor: Supervisor, identities: Sequence[Message], timeout: float) -> Message:
+def take_snapshot(
+    supervisor: Supervisor,
+    identities: Sequence[Message],
+    timeout: float,
+    privileged: Sequence[str] = (),
+) -> Message:
     """Each GPU has its own probe, so that one that hangs the driver does not silence the others."""
     answers = supervisor.probe([{"snapshot": gpu} for gpu in identities], timeout)
     gpus = {
         gpu["uuid"]: _unanswered(answer) if isinstance(answer, Finding) else answer
         for gpu, answer in zip(identities, answers, strict=True)
     }
-    return {"at": time.monotonic(), "host": host_counters.snapshot(), "gpus": gpus}
+    snapshot = {"at": time.monotonic(), "host": host_counters.snapshot(), "gpus": gpus}
+    sram_flag.fill_in(gpus, privileged, meanwhile=supervisor.tick)
+    return snapshot
 
 
 def _unanswered(why: Finding) -> Message:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
@@ -33,12 +33,14 @@ class _Sampler:
 
 
 class Watch:
-    def __init__(self, supervisor: Supervisor, orders: Message) -> None:
+    def __init__(
+        self, supervisor: Supervisor, orders: Message, privileged: Sequence[str] = ()
+    ) -> None:
         self._supervisor = supervisor
         self._orders = orders
         self.events = RunEvents.from_json(orders["events"])
         self._heard = KernelLog(self.events.heard)
-        self._kernel = KernelWatch(self.events)
+        self._kernel = KernelWatch(self.events, privileged)
         self._whole_run = Recording(orders["interval"])
         self._recordings = [self._whole_run]
         self._tally = Tally()  # for the rates between the worker's snapshots
@@ -68,10 +70,18 @@ class Watch:
         ):
             self._supervisor.tick()
 
-    def update(self) -> None:
-        for line in self._kernel.new_lines():
+    def catch_up(self) -> None:
+        """An `update` that misses nothing that has been logged so far."""
+        self._add_lines(self._kernel.late_lines())
+        self.update()
+
+    def _add_lines(self, lines: list[str]) -> None:
+        for line in lines:
             for recording in self._recordings:
                 recording.add_line(line)
+
+    def update(self) -> None:
+        self._add_lines(self._kernel.new_lines())
         if (now := time.monotonic()) >= self._count_host_at:
             self._count_host_at = now + SAMPLES_FOR_EACH_COUNT * self._orders["interval"]
             self._tally.add(HOST, host_counters.snapshot()["counters"], now)
@@ -126,7 +136,7 @@ class Watch:
 
     @contextmanager
     def recording_a_load(self) -> Iterator[Recording]:
-        self.update()
+        self.catch_up()
         self._from_samples.clear()
         self._before_the_load = set(self._charges())
         self._recordings.append(Recording(self._orders["interval"]))
@@ -152,7 +162,7 @@ class Watch:
         return [c for c in charges if c.severity == "fail" and c.gate in ("", *orders["at_zero"])]
 
     def report(self, with_history: bool = False) -> Message:
-        self.update()
+        self.catch_up()
         report = {
             "events": asdict(self.events),
             "earlier": [asdict(event) for event in self._kernel.earlier],

@@ -23,6 +23,8 @@ from pytest_burnin.spec.inventory import (
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.checkup import check_up
 
+_PREFIX = "privileged: sudo -n"
+
 
 def doctor(
     inventory: Annotated[
@@ -48,17 +50,30 @@ def doctor(
     for remark in fleet.remarks:
         typer.echo(printable(remark), err=True)
     names = [server.host for server in fleet.servers]
-    problems = check_up(names, launcher, resolved)
+    problems, sudoers = check_up(names, launcher, resolved)
+    lacks_prefix = bool(sudoers) and not fleet.launcher.privileged
     troubled = {host for each in problems.values() for host in each}
     ready = [host for host in names if host not in troubled]
     widest_first = sorted(problems.items(), key=lambda item: -len(item[1]))
     if as_json:
         listed = [{**problem._asdict(), "hosts": each} for problem, each in widest_first]
-        typer.echo(json.dumps({"ready": ready, "problems": listed}, indent=2))
+        answer = {
+            "ready": ready,
+            "problems": listed,
+            "sudoers": [{"hosts": each, "lines": lines} for lines, each in sudoers.items()],
+            "add_to_launcher": _PREFIX if lacks_prefix else None,
+        }
+        typer.echo(json.dumps(answer, indent=2))
     else:
         for problem, each in widest_first:
             gates = f"{fold_names(problem.gates)} cannot be judged: " if problem.gates else ""
             typer.echo(printable(f"{fold(each)}: {gates}{problem.message}"))
+        for lines, each in sudoers.items():
+            typer.echo(f"{fold(each)}: add these lines with `visudo -f /etc/sudoers.d/burnin`:")
+            for line in lines:
+                typer.echo(f"  {printable(line)}")
+        if lacks_prefix:
+            typer.echo(f"Add this under 'launcher' in the inventory:\n  {_PREFIX}")
         summary = f"Ready: {len(ready):,} of {counted(len(names), 'server')}"
         typer.secho(summary, fg="yellow" if troubled else "green")
     raise typer.Exit(1 if troubled else 0)

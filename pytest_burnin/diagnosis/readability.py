@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the probes import this module, and must start quickly
     from pytest_burnin.spec.profile import Profile
+
+SRAM_FLAG = "sram_threshold_exceeded"
 
 NOT_SUPPORTED = "the driver does not report it for this GPU"
 NO_PERMISSION = "reading it needs root"
@@ -16,6 +18,7 @@ NO_AER = "the kernel keeps no AER counters; the firmware or a hypervisor may own
 
 # Any other reason may be a symptom, and is never waived.
 _LASTING = (NOT_SUPPORTED, NO_PERMISSION, TOO_OLD)
+_ROOT_FAILED = "it needs root, and the read through `"
 _GATES_THAT_READ = {
     "ecc_on": ["setting.ecc"],
     "power_limit": ["setting.power_limit", "power.reached", "steps.swing"],
@@ -26,7 +29,7 @@ _GATES_THAT_READ = {
     "ecc_uncorrected": ["ecc.uncorrected"],
     "ecc_corrected": ["ecc.corrected"],
     "remapped_rows": ["census.remapped_rows", "census.lasting_faults", "ecc.remap"],
-    "sram_threshold_exceeded": ["ecc.sram"],
+    SRAM_FLAG: ["ecc.sram"],
     "pcie_replays": ["pcie.replays"],
     "pcie_width": ["pcie.width"],
     "pcie_generation": ["pcie.generation"],
@@ -54,16 +57,40 @@ _WITH_NVLINKS = {
 
 
 def no_kernel_log(problem: str) -> str:
-    return f"the kernel log cannot be read ({problem}); run as root, or with CAP_SYSLOG"
+    if _is_root_failure(problem):
+        return f"the kernel log cannot be read: {problem}"
+    fix = "run as root, with CAP_SYSLOG, or with the launcher's 'privileged' prefix"
+    return f"the kernel log cannot be read ({problem}); {fix}"
+
+
+def root_failed(privileged: Sequence[str], why: str) -> str:
+    return f"{_ROOT_FAILED}{' '.join(privileged)}` failed ({why})"
+
+
+def _is_root_failure(reason: str) -> bool:
+    return _ROOT_FAILED in reason
+
+
+def wants_root(reason: str) -> bool:
+    return reason == NO_PERMISSION or _is_root_failure(reason)
 
 
 def unjudgeable(survey: Mapping[str, Any], profile: Profile) -> dict[str, str]:
+    """Those of `unreadable` that a detected profile may waive.
+
+    Not Xids, without which a burn-in proves too little, nor what a broken prefix hides.
+    """
+    reasons = unreadable(survey, profile)
+    return {n: why for n, why in reasons.items() if n != "xid.events" and not _is_root_failure(why)}
+
+
+def unreadable(survey: Mapping[str, Any], profile: Profile) -> dict[str, str]:
     """The reason, for each gate that the profile would judge. `survey` is the agent's."""
     reasons, has_nvlinks = {}, profile.device.has_nvlinks
     working = [gpu for gpu in survey["gpus"].values() if not gpu["fault"]]
     for key, gates in {**_GATES_THAT_READ, **(_WITH_NVLINKS if has_nvlinks else {})}.items():
         whys = [gpu["unread"].get(key) for gpu in working]
-        if whys and all(why in _LASTING for why in whys):
+        if whys and all(why in _LASTING or _is_root_failure(why or "") for why in whys):
             reasons.update(dict.fromkeys(gates, whys[0]))
 
     kept = {name.partition(".")[0] for name in survey["host"]["counters"]}
@@ -74,6 +101,7 @@ def unjudgeable(survey: Mapping[str, Any], profile: Profile) -> dict[str, str]:
     if problem := survey["kernel_log_problem"]:
         needs_the_log = {
             "host.device_faults": True,
+            "xid.events": bool(survey.get("deaf")),
             "sxid.events": has_nvlinks,
             "host.machine_checks": "machine_checks" not in kept,
             "pcie.uncorrected": "aer_uncorrected" not in kept,

@@ -48,10 +48,26 @@ def _of_the_software(found: Facts, device: Device) -> Iterator[Problem]:
 
 def _unjudgeable(found: Facts, profile: Profile) -> Iterator[Problem]:
     by_reason = defaultdict(list)
-    for name, reason in readability.unjudgeable(found["survey"], profile).items():
+    for name, reason in readability.unreadable(found["survey"], profile).items():
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
         yield Problem("gate.unmeasured", reason, tuple(names))
+
+
+def sudoers_lines(found: Facts, profile: Profile) -> tuple[str, ...]:
+    """What its account lacks for the gates that it cannot judge."""
+    survey = found["survey"]
+    reasons, log_problem = readability.unreadable(survey, profile), survey["kernel_log_problem"]
+    lacks = {
+        "kernel_log": survey.get("kernel_log_denied")
+        and log_problem
+        and readability.no_kernel_log(log_problem) in reasons.values(),
+        "sram": readability.wants_root(reasons.get("ecc.sram", "")),
+    }
+    rules = survey.get("sudoers", {})
+    needed = [name for name, does in lacks.items() if does and name in rules]
+    # No gate reads the previous boot's log, but it is the evidence for a server that crashed.
+    return tuple(rules[name] for name in (*needed, "previous_boot") if needed and name in rules)
 
 
 def _of_the_gpus(found: Facts, profile: Profile) -> Iterator[Problem]:

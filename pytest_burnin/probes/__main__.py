@@ -22,6 +22,8 @@ def main() -> None:
             parent.send(message)
     elif "snapshot" in request:
         parent.send(snapshot.snapshot(request["snapshot"]))
+    elif "listen" in request:
+        parent.send(sampler.try_listening(request["listen"]))
     elif "start_cuda" in request:
         parent.send(_start_cuda())
     elif request:

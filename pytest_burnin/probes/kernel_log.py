@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pytest_burnin.diagnosis import readability
 from pytest_burnin.probes import host
 from pytest_burnin.probes.privileged import PREVIOUS_BOOT, Reading, kernel_ring
 
@@ -105,7 +106,7 @@ class KernelLogPoller:
                 return
             if self._newest < 0:
                 break
-        self.problem = f"through `{' '.join(self._privileged)}`: {answer.why}"
+        self.problem = readability.root_failed(self._privileged, answer.why)
 
     def _keep(self, ring: bytes) -> None:
         new = []
@@ -128,6 +129,7 @@ def open_log(privileged: Sequence[str]) -> KernelLogReader | KernelLogPoller:
 
 
 def is_denied() -> bool:
+    """Whether only root could read it."""
     with contextlib.closing(KernelLogReader()) as reader:
         return reader.denied
 

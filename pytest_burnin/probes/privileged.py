@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pwd
 import re
 import shutil
 import signal
@@ -15,7 +16,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -66,20 +67,25 @@ def _locate(name: str) -> str:
     return min(found, key=_replaceable)
 
 
-def sudoers_rules(account: str, commands: Iterable[Command]) -> list[str]:
-    """A line for each command whose programs are installed where only root can change them."""
-    rules = []
-    for command in commands:
+def sudoers_rules() -> dict[str, str]:
+    """The line that allows this account each command whose programs only root can change."""
+    commands = {"kernel_log": kernel_ring(), "sram": GPU_REPORT, "previous_boot": PREVIOUS_BOOT}
+    rules = {}
+    for name, command in commands.items() if os.geteuid() else ():
         with contextlib.suppress(FileNotFoundError):
             argv = command.argv()
             if not any(_replaceable(word) for word in argv if os.path.isabs(word)):
-                words = " ".join(map(_escaped, argv))
-                rules.append(f"{_escaped(account)} ALL=(root) NOPASSWD: {words}")
+                words = " ".join(re.sub(r"([\\,:=# ])", r"\\\1", word) for word in argv)
+                rules[name] = f"{_account()} ALL=(root) NOPASSWD: {words}"
     return rules
 
 
-def _escaped(word: str) -> str:
-    return re.sub(r"([\\,:=# ])", r"\\\1", word)
+def _account() -> str:
+    """By number if sudoers would read its name as something else, as with an alias's capitals."""
+    with contextlib.suppress(KeyError):
+        if re.fullmatch(r"[a-z_][a-z0-9_.@-]*", name := pwd.getpwuid(os.geteuid()).pw_name):
+            return name
+    return f"#{os.geteuid()}"
 
 
 class Answer(NamedTuple):
@@ -90,10 +96,15 @@ class Answer(NamedTuple):
     @property
     def why(self) -> str:
         """In one line, why it failed."""
-        lines = self.errors.strip().splitlines()
+        said = self.errors.strip() or (self.output[-300:] if self.status else b"").decode(
+            errors="replace"
+        )
+        lines = said.strip().splitlines()
         # dd ends with its statistics.
         lines = [line for line in lines if not re.match(r"\d+(\+\d+ records| bytes)", line)]
-        return lines[-1][:300] if lines else f"it printed nothing, with status {self.status}"
+        return (
+            lines[-1][:300] if lines else f"it gave no answer, and exited with status {self.status}"
+        )
 
 
 def _scratch_file() -> IO[bytes]:

@@ -8,9 +8,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from pytest_burnin import __version__
-from pytest_burnin.diagnosis.readiness import Problem, odd_versions, problems_of
+from pytest_burnin.diagnosis.readiness import Problem, odd_versions, problems_of, sudoers_lines
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault
@@ -24,10 +25,13 @@ _AT_ONCE = 64
 _SECONDS_BETWEEN_CONNECTIONS = 0.05  # a jump host drops logins that come in a burst
 
 
-def check_up(
-    hosts: Sequence[str], launcher: Launcher, profile: Profile | None
-) -> dict[Problem, list[str]]:
-    """The hosts that have each problem. With no `profile`, each server's is detected."""
+class Checkup(NamedTuple):
+    problems: dict[Problem, list[str]]  # the hosts that have each
+    sudoers: dict[tuple[str, ...], list[str]]  # the hosts that need each set of lines
+
+
+def check_up(hosts: Sequence[str], launcher: Launcher, profile: Profile | None) -> Checkup:
+    """With no `profile`, each server's is detected."""
     turnstile = threading.Semaphore()
 
     def visit(host: str) -> Message | Problem:
@@ -41,7 +45,7 @@ def check_up(
     finally:
         pool.shutdown(cancel_futures=True)
 
-    hosts_with = defaultdict(list)
+    hosts_with, hosts_needing = defaultdict(list), defaultdict(list)
     fleet = {host: found for host, found in answers.items() if not isinstance(found, Problem)}
     detected: dict[object, Profile] = {}
     for host, found in answers.items():
@@ -59,9 +63,11 @@ def check_up(
         fitted = its.model_copy(update={"device": completed_device(its.device, found)})
         for problem in problems_of(found, fitted):
             hosts_with[problem].append(host)
+        if lines := sudoers_lines(found, fitted):
+            hosts_needing[lines].append(host)
     for host, problem in odd_versions(fleet, profile.firmware if profile else {}):
         hosts_with[problem].append(host)
-    return hosts_with
+    return Checkup(hosts_with, hosts_needing)
 
 
 def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem:

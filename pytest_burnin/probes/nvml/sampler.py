@@ -53,6 +53,11 @@ def _listen_for_xids(gpu: Reader) -> Any:
     return gpu.handle and gpu.call(register)
 
 
+def try_listening(identity: dict[str, Any]) -> dict[str, Any]:
+    gpu = Reader.of(identity)
+    return {"deaf": None if _listen_for_xids(gpu) else gpu.last_problem}
+
+
 def follow(identity: dict[str, Any], interval: float) -> Iterator[dict[str, Any]]:
     gpu = Reader.of(identity)
     events = _listen_for_xids(gpu)
