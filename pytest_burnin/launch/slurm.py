@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import re
 import subprocess
+import threading
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.diagnosis.wording import duration
+from pytest_burnin.launch.launcher import Fate, Launcher
 from pytest_burnin.results.faults import CannotJudge
 
 _ASK_SECONDS = 60
+_ASK_BRIEFLY_SECONDS = 5
+_FATES_KEPT_SECONDS = 5
 _QUEUE_SECONDS = 30
+_TIME_ASKED = 1.5  # of what a run should take, since a job that is cut off loses its server's run
 _UNUSABLE = re.compile(r"drain|drng|down|fail|inval|future|unk|\*")
+# When srun is killed, a child of its own cancels the job, unless it is killed with srun's
+# process group. So srun gets another group, and dies alone when this one does.
+_OWN_GROUP = ("setsid", "--fork", "--wait", "setpriv", "--pdeathsig", "KILL")
+# A label would land inside a long line. The others take the streams away, or give them a terminal.
+_SPOIL_THE_STREAMS = ("LABELIO", "UNBUFFEREDIO", "STDINMODE", "STDOUTMODE", "STDERRMODE")
 
 
 class _Node(NamedTuple):
@@ -28,14 +41,18 @@ class SlurmLauncher(Launcher):
     def __init__(self, python: str, placement: dict[str, str], options: Sequence[str]) -> None:
         """`placement` holds srun's long options for a new job, such as `partition`."""
         super().__init__(python)
-        self._placement = placement
+        self._placement = dict(placement)
         self._options = options
         self._nodes = _nodes(placement.get("partition"))
+        self._srun = _srun()
         self._allocated: set[str] | None = None
         if os.environ.get("SLURM_JOB_ID"):
             names = os.environ.get("SLURM_JOB_NODELIST", "")
             self._allocated = set(_ask("scontrol", "show", "hostnames", names).split())
         self.shares_hosts = self._allocated is not None  # a job of its own takes the node whole
+        self._fates: dict[str, Fate] = {}
+        self._fates_expire = -math.inf
+        self._asking = threading.Lock()
 
     def obstacle(self, host: str) -> str | None:
         if self._allocated is not None:
@@ -60,29 +77,188 @@ class SlurmLauncher(Launcher):
             step += [f"--{name}={value}" for name, value in self._placement.items()]
             if (node := self._nodes.get(host)) and node.gpus:
                 step.append(f"--gres=gpu:{node.gpus}")
-        return ["srun", *step, *self._options, *argv]
+        return [*self._srun, *step, *self._options, *argv]
+
+    def fate(self, host: str, said: str) -> Fate | None:
+        """Only Slurm's word on the node counts: a job also ends when it is preempted."""
+        with self._asking:
+            if time.monotonic() >= self._fates_expire:
+                self._fates = _fates()
+                self._fates_expire = time.monotonic() + _FATES_KEPT_SECONDS
+            return self._fates.get(host)
+
+    def reserve(self, each: float, whole: float) -> None:
+        whole = max(each, whole)
+        stated = self._stated_limit(each)
+        if self._allocated is not None:
+            _require_allocation_lasts(whole)
+            return
+        partitions = self._option("--partition", "-p") or self._placement.get("partition")
+        partitions = partitions or os.environ.get("SLURM_PARTITION")
+        reservation = self._option("--reservation") or self._placement.get("reservation")
+        if reservation := reservation or os.environ.get("SLURM_RESERVATION"):
+            found = _require_reservation_lasts(reservation, whole)
+            partitions = partitions or found.get("PartitionName", "").replace("(null)", "")
+        name, most, default = _partition_limits(partitions)
+        allows = f"partition {name} allows a job {_span(most)}"
+        if most < each:
+            fix = "name another partition, or choose a shorter --burnin-length"
+            raise _refusal(f"{allows}, and a server needs {duration(each)}; {fix}")
+        if stated is not None and stated > most:
+            asked = f"the time limit asked for is {_span(stated)}, so it would queue for ever"
+            raise _refusal(f"{allows}, and {asked}; lower it, or leave it out")
+        if stated is None and default < (wanted := min(most, _TIME_ASKED * each)):
+            self._placement["time"] = str(_minutes(wanted))
+
+    def _stated_limit(self, needed: float) -> float | None:
+        """The user's own time limit, in seconds. One that is too short is refused."""
+        limits = {
+            "--time in the launcher's options": self._option("--time", "-t"),
+            "SLURM_TIMELIMIT": os.environ.get("SLURM_TIMELIMIT"),
+        }
+        where, text = next(((k, text) for k, text in limits.items() if text), ("", None))
+        # Slurm may lower a job's limit to its --time-min.
+        least = ("--time-min in the launcher's options", self._option("--time-min"))
+        for source, written in ((where, text), least):
+            if written and (seconds := _limit(written, source)) < needed:
+                short = f"{source} is {duration(seconds)}, and a server needs {duration(needed)}"
+                raise _refusal(f"{short}; raise it to {_minutes(needed)} minutes, or leave it out")
+        return _limit(text, where) if text else None
+
+    def _option(self, long: str, short: str | None = None) -> str | None:
+        """Its value among the user's options, where the last one wins."""
+        value = None
+        for word, following in zip(self._options, [*self._options[1:], ""], strict=False):
+            if word in (long, short):
+                value = following
+            elif word.startswith(f"{long}="):
+                value = word.partition("=")[2]
+            elif short and word.startswith(short):
+                value = word.removeprefix(short)
+        return value
 
 
-def _nodes(partition: str | None) -> dict[str, _Node]:
+def _srun() -> list[str]:
+    words = [f"--unset=SLURM_{end}" for end in _SPOIL_THE_STREAMS if f"SLURM_{end}" in os.environ]
+    srun = ["env", *words, "srun"] if words else ["srun"]
+    try:
+        _ask(*_OWN_GROUP, "true")
+    except CannotJudge:  # an old util-linux
+        return srun
+    return [*_OWN_GROUP, *srun]
+
+
+def _refusal(message: str) -> CannotJudge:
+    return CannotJudge(f"Slurm: {message}", signature="launcher.time_limit")
+
+
+def _minutes(seconds: float) -> int:
+    return math.ceil(seconds / 60)
+
+
+def _span(seconds: float) -> str:
+    return duration(seconds) if math.isfinite(seconds) else "unlimited"
+
+
+def _seconds(text: str) -> float | None:
+    """Any of Slurm's ways to write a length of time."""
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return math.inf
+    if not (match := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text, re.ASCII)):
+        return None
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return 86400 * int(match[1] or 0) + sum(p * unit for p, unit in zip(parts, units, strict=False))
+
+
+def _limit(text: str, source: str) -> float:
+    """Slurm rounds a limit up to whole minutes, and takes zero for none."""
+    if (seconds := _seconds(text)) is None:
+        raise _refusal(f"{source} is {text!r}; write minutes, or days-hours:minutes:seconds")
+    return 60 * _minutes(seconds) if 0 < seconds < math.inf else math.inf
+
+
+def _require_allocation_lasts(needed: float) -> None:
+    job = os.environ["SLURM_JOB_ID"]
+    rows = _ask("squeue", "--noheader", "--all", f"--jobs={job}", "--format=%A|%L").split()
+    text = next((row.partition("|")[2] for row in rows if row.startswith(f"{job}|")), "")
+    if (left := _seconds(text) or 0) < needed:
+        short = f"this allocation has {duration(left)} left, and the run needs {duration(needed)}"
+        raise _refusal(f"{short}; allocate again with a --time above {_minutes(needed)} minutes")
+
+
+def _require_reservation_lasts(name: str, needed: float) -> dict[str, str]:
+    """Its end cancels the jobs in it, so it must last for the last server's too."""
+    found = next(iter(_show("reservation", name)), {})
+    start, end = (found.get(key, "") for key in ("StartTime", "EndTime"))
+    if start.isdecimal() and (wait := int(start) - time.time()) > _QUEUE_SECONDS:
+        raise _refusal(f"reservation {name} starts in {duration(wait)}; run then")
+    if end.isdecimal() and (left := max(0, int(end) - time.time())) < needed:
+        short = f"reservation {name} ends in {duration(left)}, and the run needs {duration(needed)}"
+        raise _refusal(f"{short}; have it extended, or choose a shorter --burnin-length")
+    return found
+
+
+def _partition_limits(names: str | None) -> tuple[str, float, float]:
+    """The name, the longest limit and the shortest default, of a list or the default partition."""
+    chosen = [
+        each
+        for each in _show("partition")
+        if (each["PartitionName"] in names.split(",") if names else each.get("Default") == "YES")
+    ]
+    if not chosen:
+        lacks = f"there is no partition {names}" if names else "no partition is the default"
+        raise _refusal(f"{lacks}; name one under the launcher's 'partition'")
+    most = [_seconds(each.get("MaxTime", "")) or math.inf for each in chosen]
+    defaults = [_seconds(each.get("DefaultTime", "")) or math.inf for each in chosen]
+    return names or chosen[0]["PartitionName"], max(most), min(*defaults, *most)
+
+
+def _show(*what: str) -> list[dict[str, str]]:
+    lines = _ask("scontrol", "--all", "--oneliner", "show", *what).splitlines()
+    return [dict(re.findall(r"(?:^| )(\w+)=(\S*)", line)) for line in lines if "=" in line]
+
+
+def _nodes(partition: str | None, *filters: str, seconds: float = _ASK_SECONDS) -> dict[str, _Node]:
     which = f"--partition={partition}" if partition else "--all"
+    command = ("sinfo", "--Node", "--noheader", which, *filters, "--format=%N|%T|%G|%E")
     nodes = {}
-    for line in _ask("sinfo", "--Node", "--noheader", which, "--format=%N|%T|%G|%E").splitlines():
+    for line in _ask(*command, seconds=seconds).splitlines():
         name, state, resources, reason = [*line.split("|", 3), "", "", ""][:4]
         counts = re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=$|[,(])", resources)
         nodes[name] = _Node(state, sum(map(int, counts)), reason)
     return nodes
 
 
-def _ask(*argv: str) -> str:
+def _fates() -> dict[str, Fate]:
+    fates: dict[str, Fate] = {}
+    with contextlib.suppress(CannotJudge):
+        for name, node in _nodes(None, "--states=down", seconds=_ASK_BRIEFLY_SECONDS).items():
+            if "Node unexpectedly rebooted" in node.reason:
+                fates[name] = "rebooted"
+        # Not by the state's "*", which the mark of a maintenance reservation hides.
+        for name in _nodes(None, "--dead", seconds=_ASK_BRIEFLY_SECONDS):
+            fates[name] = "silent"
+    return fates
+
+
+def _ask(*argv: str, seconds: float = _ASK_SECONDS) -> str:
     # SINFO_FORMAT and its like would change the answer.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SINFO_")}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SINFO_", "SQUEUE_"))}
+    env["SLURM_TIME_FORMAT"] = "%s"
     try:
         ran = subprocess.run(
-            argv, capture_output=True, text=True, errors="replace", env=env, timeout=_ASK_SECONDS
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=env,
+            timeout=seconds,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CannotJudge(f"Slurm cannot be asked: {error}", signature="launcher.broken") from None
     if ran.returncode:
-        said = ran.stderr.strip().rpartition("\n")[2]
+        said = (ran.stderr.strip() or ran.stdout.strip()).rpartition("\n")[2]
         raise CannotJudge(f"Slurm cannot be asked: {said}", signature="launcher.broken")
     return ran.stdout

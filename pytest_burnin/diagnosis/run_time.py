@@ -1,0 +1,70 @@
+"""How long one server's L10 run can be expected to take, at the most."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from pytest_burnin.spec.layer import TYPE_NAMES, Length
+from pytest_burnin.spec.profile import Durations, Profile
+
+_START_AND_END_SECONDS = 45  # the worker, the census and the closing counters
+_SET_UP_SECONDS = 15  # of each load: importing torch, opening the GPUs, the snapshots
+_SET_UP_SECONDS_PER_TYPE = 5  # proving the known answers
+_OVERRUN = 1.05  # a load finishes the round that it is in
+_LEAST_SECONDS_PER_PAIR = 0.5  # its timed copies, over PCIe
+_DCGM_SECONDS_BY_LEVEL = {1: 30, 2: 11 * 60, 3: 45 * 60, 4: 150 * 60}
+_HOST_COPY_GATES = ("pcie.copy_errors", "pcie.width", "pcie.generation", "pcie.host_", "pcie.gpu_")
+
+# For what a profile leaves to the server, a large one is assumed.
+_GPUS = 8
+_GPU_BYTES, _HOST_BYTES = 192 * 2**30, 2 * 2**40
+# A pass of the patterns sweeps the memory about fifty times.
+_GPU_BYTES_PER_SECOND, _HOST_BYTES_PER_SECOND = 5e9, 1e9
+
+
+def seconds_for(profile: Profile, length: Length, gates: Collection[str]) -> float:
+    """`gates` are the names of those that are selected and not waived.
+
+    A site's own checks state no duration, so they count as one `check_timeout` in all.
+    """
+    durations, device = profile.lengths[length], profile.device
+    count = device.count or (1 if device.kind == "cpu" else _GPUS)
+
+    def any_of(*prefixes: str) -> bool:
+        return any(name.startswith(prefixes) for name in gates)
+
+    has = device.types or TYPE_NAMES
+    types = {name.rpartition(".")[2] for name in gates if name.startswith("compute.")} & set(has)
+    if not types and any_of("thermal.", "power."):
+        types = set(has)
+
+    host_memory = _patterns(
+        durations, durations.host_memory_size, _HOST_BYTES, _HOST_BYTES_PER_SECOND
+    )
+    memory = _patterns(durations, durations.memory_size, _GPU_BYTES, _GPU_BYTES_PER_SECOND)
+    pairs = count * (count - 1) * max(durations.pair_copies, _LEAST_SECONDS_PER_PAIR)
+    # The steps wait for their turn among servers, and the last step is finished.
+    steps = durations.power_steps + (3 + 2) * durations.power_step
+    dcgm = profile.gates.get("dcgm.diag")
+    loads = [
+        (bool(types), len(types) * (durations.compute_per_type + _SET_UP_SECONDS_PER_TYPE)),
+        (any_of("memory."), memory),
+        (any_of("host.memory_errors"), host_memory),
+        (any_of(*_HOST_COPY_GATES), durations.pcie_copies),
+        (any_of("pairs.") and count > 1, pairs),
+        (any_of("all_reduce."), durations.all_reduce),
+        (any_of("steps."), steps),
+        (
+            any_of("dcgm.") and bool(dcgm and dcgm.has_limit),
+            _DCGM_SECONDS_BY_LEVEL[durations.dcgm_level],
+        ),
+    ]
+    shipped = sum(_SET_UP_SECONDS + _OVERRUN * seconds for runs, seconds in loads if runs)
+    own = durations.check_timeout if profile.checks.get("l10") else 0
+    return _START_AND_END_SECONDS + shipped + own
+
+
+def _patterns(durations: Durations, size: float, whole: int, bytes_per_second: float) -> float:
+    """`size` is in bytes, or a share of `whole`. The last pass can begin as the time runs out."""
+    last_pass = (size * whole if size <= 1 else size) / bytes_per_second
+    return durations.memory_patterns + last_pass + 2 * durations.retention_pause
