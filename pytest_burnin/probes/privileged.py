@@ -23,6 +23,7 @@ from typing import IO, NamedTuple
 from pytest_burnin.probes import host
 
 _SYSTEM_FOLDERS = ("/usr/bin", "/bin")
+_COREUTILS = ("timeout", "dd")
 _SECONDS_FOR_THE_PREFIX = 10  # sudo may have to ask a directory server
 
 
@@ -51,7 +52,7 @@ PREVIOUS_BOOT = Command(
 def _replaceable(program: str) -> bool:
     """Whether a rule that names it would let this account run anything as root."""
     account, paths = os.geteuid(), (Path(program), Path(program).resolve())
-    return account != 0 and any(
+    return any(
         part.stat().st_uid == account
         or (os.access(part, os.W_OK) and not part.stat().st_mode & stat.S_ISVTX)
         for path in paths
@@ -60,11 +61,12 @@ def _replaceable(program: str) -> bool:
 
 
 def _locate(name: str) -> str:
-    folders = filter(os.path.isabs, (*os.get_exec_path(), *_SYSTEM_FOLDERS))
-    found = [path for folder in folders if (path := shutil.which(name, path=folder))]
-    if not found:
+    """Coreutils come from the system, since an environment such as conda's can have its own."""
+    folders = os.get_exec_path()
+    folders = [*_SYSTEM_FOLDERS, *folders] if name in _COREUTILS else [*folders, *_SYSTEM_FOLDERS]
+    if not (found := shutil.which(name, path=os.pathsep.join(filter(os.path.isabs, folders)))):
         raise FileNotFoundError(f"{name} is not on the PATH")
-    return min(found, key=_replaceable)
+    return found
 
 
 def sudoers_rules() -> dict[str, str]:
