@@ -125,7 +125,7 @@ class KernelLogPoller:
 
 def open_log(privileged: Sequence[str]) -> KernelLogReader | KernelLogPoller:
     reader = KernelLogReader()
-    return KernelLogPoller(privileged) if reader.denied and privileged else reader
+    return KernelLogPoller(privileged) if privileged and reader.denied else reader
 
 
 def is_denied() -> bool:
