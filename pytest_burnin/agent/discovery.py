@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.launch.build import build
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host, kernel_log
 from pytest_burnin.probes.privileged import sudoers_rules
@@ -44,6 +45,7 @@ def discover(supervisor: Supervisor, processors: int, with_driver: bool, timeout
 
     return {
         **found,
+        "build": build(),
         "on_bus": on_bus,
         "nvswitches": host.nvswitches_on_the_bus(),
         "host": host.census(),

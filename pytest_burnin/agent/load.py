@@ -39,6 +39,7 @@ def run_load(supervisor: Supervisor, watch: Watch, request: Message) -> Message:
         summaries = {uuid: asdict(summary) for uuid, summary in recording.summaries.items()}
         supervisor.wait_for([rank.child for rank in ranks], _EXIT_SECONDS)
         after = _snapshot(supervisor, request, ours=[rank.child.pid for rank in ranks])
+        watch.catch_up()
         alarms.sound(0)
         return {**evidence(), **watch.report(), "after": after, "summaries": summaries}
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from pytest_burnin import __version__
 from pytest_burnin.diagnosis.readiness import Problem
 from pytest_burnin.diagnosis.unreached import UNREACHABLE, why_unreached
 from pytest_burnin.launch.build import build, other_build
@@ -46,7 +47,8 @@ def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem
     with contextlib.closing(Connection(host, launcher)) as connection:
         try:
             found = discover(connection, device)
-            if launcher.is_remote and (theirs := found.get("build", build())) != build():
+            theirs = found["software"]["pytest-burnin"]
+            if theirs != __version__ or (theirs := found.get("build", theirs)) != build():
                 return Problem("setup.wrong_version", other_build(theirs, build()))
             return {**found, "survey": survey(connection, found)}
         except Fault as fault:
