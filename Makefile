@@ -27,6 +27,7 @@ bench: $(PACKAGE)
 	$(RUN) benchmarks/verified_compute.py
 	$(RUN) benchmarks/memory_patterns.py
 	$(RUN) benchmarks/idle_plugin.py
+	$(RUN) benchmarks/fleet_head.py
 
 gpu-check: $(PACKAGE)
 	$(RUN) benchmarks/gpu_check.py

@@ -173,8 +173,7 @@ def test_a_call_that_never_returns_costs_that_gpu_alone(machine, nvml):
     machine.gpu_profile(count=3)
     run = machine.run("suites/l10")
     assert run.causes() == {("error", "driver.hung", "GPU 1")}
-    memory = next(r for r in run.target["results"] if r["gate"] == "census.gpu_memory")
-    assert [m["held"] for m in memory["measurements"]] == [True, True]
+    assert [m["held"] for m in run.measurements("census.gpu_memory")] == ["True", "True"]
     assert not machine.processes()
 
 

@@ -59,7 +59,7 @@ def test_one_unusable_gpu_does_not_stop_the_other(machine, nvml, setting, verdic
     run = machine.run("test_site.py")
     assert run.verdict == verdict
     assert f"{HOST} {words}" in run.text
-    assert [m["held"] for m in run.target["results"][0]["measurements"]] == [True]
+    assert [m["held"] for m in run.measurements(run.target["results"][0]["gate"])] == ["True"]
 
 
 def test_a_gpu_that_falls_off_the_bus_in_a_fixture_fails_whatever_it_raised(machine, nvml):

@@ -120,7 +120,11 @@ def test_when_one_device_dies_the_others_still_get_verdicts(machine, fault, argu
     run = machine.run(*FP32)
     assert (run.verdict, run.signatures(), run.blamed()) == ("fail", {signature}, {f"{HOST} CPU 2"})
     for result in run.target["results"]:
-        held = [m["part"].split(" (")[0] for m in result["measurements"] if m["held"]]
+        held = [
+            m["part"].split(" (")[0]
+            for m in run.measurements(result["gate"])
+            if m["held"] == "True"
+        ]
         assert held == [f"{HOST} CPU 0", f"{HOST} CPU 1"]
     assert "planted.py" in run.attachments("test_known_answers[fp32]")["burn-workload.log"]
     assert run.text.count("signature: ") == 1, "one cause is printed once"

@@ -85,7 +85,7 @@ def test_bad_host_memory_blames_its_numa_node_and_no_gpu(machine, nvml):
         "host.memory_errors",
         [f"{HOST} host memory (NUMA node 0)"],
     )
-    covered = run.target["results"][0]["measurements"][0]["value"]
+    covered = float(run.measurements("host.memory_errors.bytes_covered")[0]["value"])
     assert 2**25 <= covered <= 2**26
 
 

@@ -209,4 +209,4 @@ def test_progress_is_redrawn_in_place_on_a_terminal(machine):
 def test_the_journal_has_each_result_before_the_run_ends(machine):
     head = start_endless_load(machine)
     lines = (head.folder / "journal.jsonl").read_text().splitlines()
-    assert [json.loads(line)["event"] for line in lines[:2]] == ["plan", "result"]
+    assert [json.loads(line)["event"] for line in lines[:3]] == ["plan", "planned", "result"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -155,7 +156,7 @@ class Planner:
         tests = []
         for item in items:
             if (check := check_of(item)) not in alike:
-                module, _, name = check.nodeid.replace(ANY_SERVER, "").partition("::")
+                module, _, name = re.sub(f"{ANY_SERVER}-?", "", check.nodeid).partition("::")
                 name = f"{Path(module).stem}.{name}" + f"-attempt-{attempt}" * (attempt > 1)
                 function = getattr(check, "function", None)
                 description = (function and inspect.getdoc(function)) or ""

@@ -1,5 +1,6 @@
 """A scratch folder in which the real `pytest` command burns in this machine."""
 
+import csv
 import json
 import os
 import subprocess
@@ -65,6 +66,10 @@ class Outcome:
     def outcomes(self):
         """By test name, with the host left out."""
         return {_short(r["test"]): r["outcome"] for r in self.target["results"]}
+
+    def measurements(self, name):
+        with (self.folder / "measurements.csv").open(newline="") as file:
+            return [row for row in csv.DictReader(file) if row["name"] == name]
 
     def signatures(self, kind="failures"):
         return {cause["signature"] for cause in self.target[kind]}
@@ -161,7 +166,8 @@ class Machine:
 
     def gpu_profile(self, extends="hgx-h100", count=None, gates=None, **rest):
         """A shipped profile without its speeds, which a processor cannot reach."""
-        speeds = ["compute.*tflops.*", "*.bandwidth", "pcie.*_to_*"]
+        speeds = ["compute.*tflops.*", "pcie.*_to_*"]
+        speeds += [f"{kind}.bandwidth" for kind in ("memory", "pairs", "all_reduce")]
         lifted = {name: {"min": 1e-9, "below_peers": None} for name in speeds}
         self.profile(extends, count, gates={**lifted, **(gates or {})}, **rest)
 

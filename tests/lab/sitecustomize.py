@@ -10,7 +10,7 @@ from pathlib import Path
 
 module = sys.orig_argv[2] if sys.orig_argv[1:2] == ["-m"] else ""
 
-if module in ("pytest_burnin.agent", "pytest_burnin.probes") and "LAB_ROOT" in os.environ:
+if module.startswith(("pytest_burnin.agent", "pytest_burnin.probes")) and "LAB_ROOT" in os.environ:
     from pytest_burnin.probes import host
 
     host.ROOT = Path(os.environ["LAB_ROOT"])
