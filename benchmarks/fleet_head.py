@@ -116,9 +116,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="burnin-bench-") as folder:
         work = Path(folder)
         each = record(work)
-        print(
-            f"each server: {each} results, {(work / 'recording').stat().st_size / 1e6:.1f} MB of messages"
-        )
+        megabytes = (work / "recording").stat().st_size / 1e6
+        print(f"each server: {each} results, {megabytes:.1f} MB of messages")
         costs = {}
         for name, measure in {
             f"head, {servers // 10} servers": lambda: burn_in(work, servers // 10, each),

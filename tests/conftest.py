@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from machine import LAB, Machine, wait_until
+from servers import Servers
 
 # Several tests share the cores, so idle torch threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -71,6 +72,22 @@ def hosts(need):
     finally:
         subprocess.run([LAB / "hosts.sh", "down", *lab], capture_output=True)
         shutil.rmtree(folder)
+
+
+@pytest.fixture
+def servers(machine):
+    """Three servers behind a command, which needs no root."""
+    servers = Servers(machine, ["n1", "n2", "n3"])
+    yield servers
+    servers.clean_up()
+
+
+@pytest.fixture
+def lab(machine, hosts):
+    """Three servers behind a real sshd, which share no folder with the head."""
+    servers = Servers(machine, ["n1", "n2", "n3"], hosts)
+    yield servers
+    servers.clean_up()
 
 
 @pytest.fixture

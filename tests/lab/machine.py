@@ -67,6 +67,22 @@ class Outcome:
         """By test name, with the host left out."""
         return {_short(r["test"]): r["outcome"] for r in self.target["results"]}
 
+    @property
+    def verdicts(self):
+        return {name: target["verdict"] for name, target in self.summary["targets"].items()}
+
+    def of(self, host):
+        """One server of a fleet: its outcomes in order, and its signatures."""
+        target = self.summary["targets"][host]
+        causes = (*target["failures"], *target["errors"])
+        return [r["outcome"] for r in target["results"]], {c["signature"] for c in causes}
+
+    def assert_each_result_is_there_once(self, count):
+        ids = [r["test"] for target in self.summary["targets"].values() for r in target["results"]]
+        in_junit = list(ElementTree.parse(self.folder / "junit.xml").iter("testcase"))
+        in_allure = list(self.folder.glob("allure-results/*-result.json"))
+        assert len(ids) == len(set(ids)) == len(in_junit) == len(in_allure) == count
+
     def measurements(self, name):
         with (self.folder / "measurements.csv").open(newline="") as file:
             return [row for row in csv.DictReader(file) if row["name"] == name]
@@ -171,13 +187,13 @@ class Machine:
         lifted = {name: {"min": 1e-9, "below_peers": None} for name in speeds}
         self.profile(extends, count, gates={**lifted, **(gates or {})}, **rest)
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, prefix=(), **options):
         self._runs += 1
         folder = self.path / f"out{self._runs}"
         command = ["--burnin-out", str(folder), *arguments]
         if (self.path / "site.yaml").exists():
             command.insert(0, "--burnin-profile=site.yaml")
-        process = self.spawn([sys.executable, "-m", "pytest", *command], **options)
+        process = self.spawn([*prefix, sys.executable, "-m", "pytest", *command], **options)
         process.folder = folder
         return process
 

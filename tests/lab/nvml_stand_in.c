@@ -89,7 +89,7 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
   return open_gpu(atoi(strrchr(uuid, '-') + 1), device);
 }
 
-TEXT(UUID, "GPU-5ca1ab1e-%d", NUMBER(device))
+TEXT(UUID, "GPU-%llx-%d", SETTING("batch", 0x5ca1ab1e), NUMBER(device))
 TEXT(Name, "%s", SETTING("nameless", 0) ? "NVIDIA Graphics Device" : PART.name)
 TEXT(Serial, "016500%d", NUMBER(device))
 TEXT(VbiosVersion, "96.00.%lld.00.01", SETTING("vbios", 74))

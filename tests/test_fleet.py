@@ -1,0 +1,268 @@
+"""Several servers from one command. They are reached by a plain command, which needs no root."""
+
+import os
+import pty
+import shutil
+import signal
+import time
+from datetime import datetime, timezone
+
+import pytest
+from hardware import xid
+
+DISK = """
+    @pytest.mark.gate("disk.read", min=5, unit="GB/s")
+    def test_disk(server, gate):
+        gate.check(1 if os.path.exists(f"{BASE}/{server.name}/slow") else 9)
+
+    def test_other(): pass
+"""
+
+
+def ids_in(run):
+    return [r["test"] for target in run.summary["targets"].values() for r in target["results"]]
+
+
+def test_pytests_ways_of_choosing_tests_work_across_the_fleet(servers):
+    servers.checks(DISK)
+    (servers.base / "n2/slow").touch()
+    whole = servers.run("test_site.py")
+    assert (whole.code, len(ids_in(whole))) == (1, 6)
+    failed = "test_site.py::test_disk[n2-read]"
+    for arguments in (["--lf", "test_site.py"], [failed], ["test_site.py", "-k", "n2 and disk"]):
+        again = servers.run(*arguments)
+        assert (again.code, ids_in(again)) == (1, [failed]), arguments
+    chosen = servers.run("test_site.py", "--burnin-hosts=n[1,3]", "-v")
+    assert (chosen.code, list(chosen.verdicts)) == (0, ["n1", "n3"])
+    assert "test_disk[n3-read] PASSED" in chosen.text
+
+
+def test_x_stops_every_server(servers):
+    servers.checks("""
+    def test_held(server):
+        if server.name != "n2":
+            hold(server)
+        while not all(os.path.exists(f"{BASE}/{other}/notes") for other in ("n1", "n3")):
+            time.sleep(0.1)
+        raise HardwareFault("broken")
+    """)
+    run = servers.run("test_site.py", "-x")
+    assert (run.code, run.verdicts) == (1, {"n1": "incomplete", "n2": "fail", "n3": "incomplete"})
+    servers.assert_nothing_is_left()
+
+
+def test_collecting_contacts_no_server_and_a_sheet_gives_the_same_tests(machine):
+    machine.write("bin/ssh", "#!/bin/sh\ntouch contacted").chmod(0o755)
+    machine.env["PATH"] = f"{machine.path / 'bin'}:{machine.env['PATH']}"
+    machine.write("c.yaml", "servers: ['gpu[08-10]']")
+    (machine.path / "c.csv").write_text(
+        "Delivery\n\nRack;HOSTNAME\n1;gpu08\n1;gpu[09-10]\n", "utf-16"
+    )
+    ways = ("--burnin-inventory=c.yaml", "--burnin-inventory=c.csv", "--burnin-hosts=gpu[08-10]")
+    listings = [machine.plain_pytest("suites/l10", "--collect-only", "-q", way) for way in ways]
+    first, *others = ([line for line in run.text.splitlines() if "::" in line] for run in listings)
+    assert "suites/l10/test_compute.py::test_sustained_speed[gpu09-bf16]" in first
+    assert others == [first, first]
+    assert not (machine.path / "contacted").exists()
+
+
+def test_with_no_profile_it_is_detected_on_the_servers_that_answer(servers, machine, nvml):
+    (machine.path / "site.yaml").unlink()
+    servers.fit_gpus("n2", nvml, 2)
+    (servers.base / "n1/profile").write_text("echo 'no route to it' >&2; exit 255")
+    run = servers.run("suites/l10/test_census.py")
+    assert run.summary["profile"]["name"] == "h100-sxm"
+    assert run.of("n1")[1] == {"server.unreachable"} and "n1: no route to it" in run.text
+    assert run.verdicts["n2"] == "incomplete"
+    assert run.of("n3")[1] == {"driver.broken"}, "it has no GPU, and must not pass as a CPU"
+
+
+def test_other_code_or_none_on_a_server_is_an_error_that_names_the_fix(servers, machine):
+    import pytest_burnin
+
+    copy = servers.base / "n2/site"
+    shutil.copytree(os.path.dirname(pytest_burnin.__file__), copy / "pytest_burnin")
+    (copy / "pytest_burnin/extra.py").touch()
+    servers.export("n2", PYTHONPATH=copy)
+    machine.write("empty/pytest_burnin/__init__.py", "")
+    servers.export("n3", PYTHONPATH=machine.path / "empty")
+    servers.checks("\n    def test_it(): pass")
+    run = servers.run("test_site.py")
+    assert [run.of(name)[1] for name in servers.names] == [
+        set(),
+        {"setup.wrong_version"},
+        {"setup.not_installed"},
+    ]
+
+
+def test_sigterm_stops_every_load_and_the_rest_can_be_resumed_elsewhere(servers, machine):
+    servers.checks()
+    servers.inventory(max_loaded={"total": 2})
+    head = servers.start("test_site.py")
+    servers.wait_until_holding("n1", "n2")
+    head.send_signal(signal.SIGTERM)
+    run = machine.finish(head)
+    assert (run.code, run.summary["stopped"]) == (2, "interrupted by SIGTERM")
+    assert (run.of("n1")[0], run.of("n3")[0]) == (["pass", "error", "error"], ["error"] * 3)
+    run.assert_each_result_is_there_once(9)
+    assert not servers.processes()
+
+    servers.release(*servers.names)
+    for change in ("--burnin-seed=1", "--burnin-length=full", "--burnin-profile=cpu"):
+        assert servers.run("test_site.py", f"--burnin-resume={run.folder}", change).code == 4
+    before = (run.folder / "journal.jsonl").read_bytes()
+    resumed = servers.run("test_site.py", f"--burnin-resume={run.folder}")
+    assert (resumed.code, resumed.of("n1")[0], resumed.of("n3")[0]) == (0, *[["pass"] * 3] * 2)
+    resumed.assert_each_result_is_there_once(9)
+    assert (run.folder / "journal.jsonl").read_bytes() == before
+
+
+def test_a_resumed_run_keeps_its_counter_baselines_and_its_gpus(servers, machine, nvml):
+    for name in servers.names:
+        servers.fit_gpus(name, nvml, 1)
+    machine.gpu_profile("h100-sxm", count=1)
+    servers.checks("\n    def test_held(server, gpus): hold(server)")
+    selection = ("suites/l10/test_census.py", "test_site.py", "suites/l10/test_counters.py")
+    head = servers.start(*selection)
+    servers.wait_until_holding(*servers.names)
+    head.kill()
+    servers.assert_nothing_is_left()
+    servers.hardware["n2"].set({"uncorrected.0": 1})  # while nobody was watching
+    servers.hardware["n3"].set({"batch.0": 7})  # so another UUID
+    servers.release(*servers.names)
+    run = servers.run(*selection, f"--burnin-resume={head.folder}")
+    assert [run.of(name)[1] for name in servers.names] == [
+        set(),
+        {"ecc.uncorrected"},
+        {"setup.changed_hardware"},
+    ]
+
+
+def test_starts_are_ramped_and_no_feed_carries_more_than_its_share(servers, machine):
+    servers.checks("""
+    def test_held(server):
+        hold(server)
+        note(server, "done")
+    """)
+    feeds = [{"host": "n1", "feed": "A"}, {"host": "n2", "feed": "A"}, {"host": "n3", "feed": "B"}]
+    servers.inventory(servers=feeds, max_loaded={"per_feed": 1}, ramp="2s")
+    for name in servers.names:
+        (servers.base / name / "profile").write_text("echo started $(date +%s.%N) >> $own/notes")
+    head = servers.start("test_site.py")
+    servers.wait_until_holding("n1", "n3")
+    servers.release(*servers.names)
+    assert machine.finish(head).code == 0
+    n1, n2, n3 = map(servers.notes, servers.names)
+    assert n3["started"] - n1["started"] > 1.5
+    assert n2["started"] > n1["done"]
+
+
+def test_past_the_stop_rule_nothing_more_is_started(servers, machine):
+    servers.checks("""
+    def test_first(server):
+        if server.name == "n1":
+            while not os.path.exists(f"{BASE}/n2/notes"):
+                time.sleep(0.1)
+            raise HardwareFault("too hot")
+        hold(server)
+
+    def test_same_module(): pass
+    """)
+    machine.write("test_zlater.py", "def test_next_module(): pass")
+    machine.profile(stop={"l10": {"failed_servers": "30%"}})
+    servers.inventory(max_loaded=2)
+    head = servers.start("test_site.py", "test_zlater.py")
+    next(line for line in head.stdout if "first FAIL" in line)
+    time.sleep(1)
+    servers.release("n2")
+    run = machine.finish(head)
+    assert run.code == 2
+    assert "stop.l10.failed_servers tripped: 1 of 3 servers failed" in run.summary["stopped"]
+    assert (run.of("n2")[0], run.of("n3")[0]) == (["pass", "pass", "error"], ["error"] * 3)
+    assert not servers.notes("n3")
+
+
+def test_a_server_that_reboots_under_load_fails_with_its_last_telemetry_and_log(
+    servers, machine, nvml
+):
+    servers.fit_gpus("n1", nvml, 1)
+    servers.inventory({"lost_after": "20s"}, servers=["n1"])
+    machine.gpu_profile("h100-sxm", count=1)
+    servers.checks("""
+    def load(report, notes):
+        for _ in range(3):
+            report.progress("at full power")
+            time.sleep(1)
+        open(notes, "w").write("holding 0")
+        time.sleep(600)
+
+    def test_load(server, gpus): gpus.run(load, notes=f"{BASE}/n1/notes")
+    def test_after(): pass
+    """)
+    head = servers.start("test_site.py")
+    servers.wait_until_holding("n1")
+    now = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%f+0000")
+    lines = [
+        f"2020-01-01T00:00:00.000000+0000 n1 kernel: {xid(0, 79)}",
+        f"{now} n1 kernel: last words",
+    ]
+    journalctl = servers.hardware["n1"].tools / "journalctl"
+    journalctl.write_text("#!/bin/sh\ncat <<'END'\n" + "\n".join(lines) + "\nEND\n")
+    journalctl.chmod(0o755)
+    servers.boot("n1", "second")
+    servers.crash("n1")
+    run = machine.finish(head)
+    assert run.of("n1") == (["fail", "error"], {"server.rebooted", "run.cut_short"})
+    attached = run.attachments("test_load[n1]")
+    assert "last words" in attached["previous-boot-kernel.log"]
+    assert "GPU 0" in attached["last-telemetry.csv"] and "last-plot.png" in attached
+    assert "at full power" in attached["last-progress.log"]
+
+
+def test_a_sites_own_comparison_of_servers_and_its_repro(servers, machine):
+    servers.checks(
+        DISK.replace("min=5", "min=0.1")
+        + """
+    @pytest.mark.gate("fleet.disk.read", max=20, unit="% below the fleet")
+    def test_disk_among_servers(fleet, gate): gate.check(fleet.percent_below("disk.read"))
+    """
+    )
+    (servers.base / "n2/slow").touch()
+    run = servers.run("test_site.py")
+    assert [run.of(name)[1] for name in servers.names] == [set(), {"fleet.disk.read"}, set()]
+    (failure,) = run.summary["targets"]["n2"]["failures"]
+    assert "1 GB/s, 88.9% below the median of 9 GB/s" in failure["message"]
+    repro = machine.finish(machine.spawn(["sh", run.folder / failure["evidence"] / "repro.sh"]))
+    assert (repro.code, failure["message"] in repro.text) == (1, True)
+    too_few = servers.run("test_site.py", "--burnin-hosts=n[1-2]")
+    assert too_few.of("n2") == (["pass", "pass", "not_applicable"], set())
+
+
+def test_a_fleets_progress_is_a_few_live_lines(servers, machine):
+    servers.checks()
+    ours, theirs = pty.openpty()
+    machine.env["TERM"] = "xterm"
+    machine.env.pop("NO_COLOR", None)
+    servers.start("test_site.py", stdout=theirs)
+    os.close(theirs)
+    shown = b""
+    while b"3 in test_site.py\x1b[K\x1b[A\x1b[A" not in shown:
+        shown += os.read(ours, 4096)
+    os.close(ours)
+    assert b"0 servers waiting, 3 running, 0 through" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--burnin-hosts=n9"], "the inventory has no n9"),
+        (["--burnin-hosts=n[1-1000000000]"], "the limit is 100,000"),
+        (["--burnin-inventory=absent.csv"], "cannot be read"),
+        (["--burnin-resume=."], "it is no run's folder"),
+        (["--pdb"], "run repro.sh on the server"),
+    ],
+)
+def test_bad_input_is_refused_before_any_server_is_started(servers, arguments, words):
+    servers.checks()
+    run = servers.run("test_site.py", *arguments)
+    assert (run.code, words in run.text, run.folder.exists()) == (4, True, False)
