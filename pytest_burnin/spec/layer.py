@@ -161,17 +161,26 @@ def validate(model: type[Model], data: Any, where: Callable[[Sequence[str | int]
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
+        errors = error.errors()
+    # A key that is missing has most often been misspelt, which is the more useful thing to say.
+    first = next((each for each in errors if each["type"] != "missing"), errors[0])
     place = [step for step in first["loc"] if step != "[key]"]
     key = next((str(step) for step in reversed(place) if isinstance(step, str)), "the file")
     written = first["input"]
     if first["type"] in ("extra_forbidden", "invalid_key"):
         parent: Any = model
-        if len(place) > 1:
-            parent = _MODEL_UNDER.get(place[0]) or model.model_fields[str(place[0])].annotation
+        if model is Layer and len(place) > 1 and place[0] in _MODEL_UNDER:
+            parent = _MODEL_UNDER[place[0]]
+        else:
+            for name in (step for step in place[:-1] if isinstance(step, str)):
+                parent = parent.model_fields[name].annotation
+                while typing.get_args(parent):  # a list of models, or one that may be None
+                    parent = typing.get_args(parent)[0]
         problem = f"unknown key {place[-1]!r}; {likely_meant(str(place[-1]), parent.model_fields)}"
         if model is Layer and len(place) == 1 and "." in key:
             problem = f"unknown key {key!r}; if it is a gate, indent it under 'gates:'"
+    elif first["type"] == "missing":
+        problem = f"the key {key!r} is missing"
     elif first["type"] == "literal_error":
         allowed = first["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         problem = f"{written!r} is not known here; {likely_meant(str(written), allowed)}"
