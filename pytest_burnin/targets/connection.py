@@ -52,7 +52,8 @@ class Connection:
         self, request: Message, on_event: Callable[[Message], None] | None = None
     ) -> Message:
         if self._agent is None:
-            self._agent = Child(module_command(self._launcher, self.host, "pytest_burnin.agent"))
+            module = "pytest_burnin.simulation" if "model" in self._terms else "pytest_burnin.agent"
+            self._agent = Child(module_command(self._launcher, self.host, module))
         try:
             self._agent.send({**request, "terms": self._terms})
             reply = self._await_reply(self._agent, on_event)

@@ -1,0 +1,1 @@
+"""A modelled server, which stands in for the probes and workloads under the real agent."""

@@ -1,0 +1,118 @@
+"""One modelled GPU: how it differs from its like, what is planted in it, and how hot it runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+from uuid import UUID
+
+from pytest_burnin.simulation.chance import Chance
+from pytest_burnin.simulation.clock import Clock
+from pytest_burnin.simulation.systems import System
+
+IDLE = 0.11  # of the power limit
+FULL_WIDTH = 16
+
+_SECONDS_TO_WARM = 6.0
+_SPEED_LOST_FOR_EACH_DEGREE = 0.02
+_MOST_SPEED_LOST = 0.6
+_HEAT_LEFT_BY_SLOWING = 0.25
+
+
+class Planted(NamedTuple):
+    fault: str
+    size: float
+    at: float  # seconds of the run
+
+
+class Surroundings(NamedTuple):
+    """What the GPUs of one server share."""
+
+    system: System
+    clock: Clock
+    inlet: float  # degrees
+    pace: float  # about 1
+
+
+class ModelledGpu:
+    def __init__(
+        self, around: Surroundings, slot: int, chance: Chance, planted: Sequence[Planted]
+    ) -> None:
+        self.system = system = around.system
+        self.clock = around.clock
+        self.chance = chance
+        self.planted = planted
+        self.slot = slot
+        self.pci, self.module = system.addresses[slot], system.modules[slot]
+        self.uuid = f"GPU-{UUID(int=chance.getrandbits(128))}"
+        self.serial = f"165{chance.randrange(10**10):010}"
+        self.draw = IDLE  # the share of its power limit that its work asks for
+        self._inlet = around.inlet
+        self._compute_pace = around.pace + chance.spread(0.008)
+        self._memory_pace = 1 + chance.spread(0.003)
+        self._host_pace = 1 + chance.spread(0.006)
+        self._nvlink_pace = 1 + chance.spread(0.004)
+        at_the_rear = self.module > len(system.modules) / 2
+        self._degrees_under_load = (
+            system.degrees_under_load
+            + system.degrees_at_the_rear * at_the_rear
+            + chance.spread(0.6)
+        )
+        self._unchecked_temperature = self._inlet + IDLE * self._degrees_under_load
+
+    def has(self, fault: str) -> Planted | None:
+        """The latest of that name to have begun."""
+        begun = [p for p in self.planted if p.fault == fault and p.at <= self.clock.elapsed]
+        return max(begun, key=lambda planted: planted.at) if begun else None
+
+    def size_of(self, fault: str) -> float:
+        planted = self.has(fault) if self.planted else None
+        return planted.size if planted else 0
+
+    def pass_time(self, seconds: float) -> None:
+        settled = self._inlet + self.draw * (self._degrees_under_load + self.size_of("hot"))
+        gap = settled - self._unchecked_temperature
+        self._unchecked_temperature += gap * -math.expm1(-seconds / _SECONDS_TO_WARM)
+
+    @property
+    def excess_heat(self) -> float:
+        """The degrees by which it would pass its limit, if it did not slow down."""
+        return max(0, self._unchecked_temperature - self.system.hottest_operating)
+
+    @property
+    def temperature(self) -> float:
+        return self._unchecked_temperature - (1 - _HEAT_LEFT_BY_SLOWING) * self.excess_heat
+
+    @property
+    def thermal_pace(self) -> float:
+        return 1 - min(_MOST_SPEED_LOST, _SPEED_LOST_FOR_EACH_DEGREE * self.excess_heat)
+
+    @property
+    def compute_pace(self) -> float:
+        """Against a typical GPU's."""
+        return self._compute_pace * self.thermal_pace * self._left_by("slow")
+
+    @property
+    def memory_speed(self) -> float:
+        return self.system.memory_speed * self._memory_pace * self._left_by("slow_memory")
+
+    @property
+    def pcie_width(self) -> int:
+        return int(self.size_of("narrow_pcie")) or FULL_WIDTH
+
+    @property
+    def host_speed(self) -> float:
+        return self.system.host_speed * self._host_pace * self.pcie_width / FULL_WIDTH
+
+    @property
+    def nvlinks_up(self) -> range:
+        return range(self.system.nvlinks - int(self.size_of("nvlink_down")))
+
+    @property
+    def nvlink_pace(self) -> float:
+        share_up = max(1, len(self.nvlinks_up)) / self.system.nvlinks
+        return self._nvlink_pace * share_up * self._left_by("slow_nvlink")
+
+    def _left_by(self, fault: str) -> float:
+        return 1 - self.size_of(fault) / 100

@@ -1,0 +1,93 @@
+"""Stand-ins for the agent's children. They send the same messages, and are no real processes."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections import deque
+from collections.abc import Mapping
+
+from pytest_burnin.launch.child import Child
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.simulation import driver
+from pytest_burnin.simulation.gpu import IDLE
+from pytest_burnin.simulation.server import ModelledServer
+from pytest_burnin.simulation.workloads.catalogue import modelled
+from pytest_burnin.simulation.workloads.job import CudaError, Job, Steps
+
+
+class _Process(Child):
+    def __init__(self, server: ModelledServer) -> None:
+        self.pid = 0
+        self.messages: deque[Message] = deque()
+        self._server = server
+        self._log = bytearray()
+        self._status: int | None = None
+
+    @property
+    def returncode(self) -> int | None:
+        return self._status
+
+    def signal(self, number: int) -> None:
+        self.kill()
+
+    def kill(self) -> None:
+        self.messages.clear()
+        if self._status is None:
+            self._status = -signal.SIGKILL
+
+
+class Sampler(_Process):
+    def send(self, message: Message) -> None:
+        self._gpu = self._server.gpus[message["follow"]["uuid"]]
+        self.sample()
+
+    def sample(self) -> None:
+        self.messages.append(driver.sample(self._gpu))
+
+
+class Workload(_Process):
+    def __init__(self, server: ModelledServer, env: Mapping[str, str]) -> None:
+        super().__init__(server)
+        self.due = math.inf  # the latest time at which it must be resumed
+        self._gpu = server.gpus.get(env["BURNIN_DEVICE"])
+        self._visible = [server.gpus[u] for u in env["CUDA_VISIBLE_DEVICES"].split(",") if u]
+        self._request: Message = {}
+        self._steps: Steps[object] | None = None
+
+    def send(self, message: Message) -> None:
+        """First its request, and then the word to go."""
+        if not self._request:
+            self._request = message
+            self.messages.append({"event": "ready"})
+            return
+        request = self._request
+        job = Job(self._server, self._gpu, self._visible, request, self._say)
+        self._steps = modelled(request["workload"]).run(job, **request["arguments"])
+        self.resume()
+
+    def resume(self) -> None:
+        if not self._steps:
+            return
+        try:
+            self.due = next(self._steps)
+        except StopIteration as stop:
+            self._end({"kind": "returned", "value": stop.value})
+        except CudaError as error:
+            self._end({"kind": "raised", "message": f"AcceleratorError: CUDA error: {error}"})
+
+    def kill(self) -> None:
+        super().kill()
+        self._steps, self.due = None, math.inf
+        if self._gpu:
+            self._gpu.draw = IDLE
+
+    def _say(self, message: Message) -> None:
+        self.messages.append(message)
+        if message["event"] == "fault":
+            self._log += f"{message['message']}\n".encode()
+
+    def _end(self, ending: Message) -> None:
+        unread, self._status = list(self.messages), 0
+        self.kill()
+        self.messages.extend([*unread, {"event": "ended", "ending": ending}])

@@ -1,0 +1,28 @@
+"""Points the real agent's clock and host probes at the model, for the life of this process."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from pytest_burnin.launch import child
+from pytest_burnin.probes import host, host_counters, kernel_log
+from pytest_burnin.simulation.host import counters
+from pytest_burnin.simulation.kernel import ModelledKernelLog
+from pytest_burnin.simulation.server import ModelledServer
+
+
+def stand_in_for_this_machine(server: ModelledServer) -> None:
+    files = {host.ROOT / "proc/sys/kernel/random/boot_id": server.boot_id}
+    host_snapshot = counters(server)
+    for module, name, stand_in in (
+        (time, "monotonic", server.clock.monotonic),
+        (time, "time", server.clock.time),
+        (child, "TICK_SECONDS", math.inf),  # or a stopwatch would take a long tick for a Ctrl-Z
+        (host, "read", files.get),
+        (host_counters, "snapshot", lambda: host_snapshot),
+        (kernel_log, "KernelLogReader", lambda: ModelledKernelLog(server)),
+        (kernel_log, "problem", lambda: None),
+    ):
+        assert hasattr(module, name), f"{module.__name__} no longer has {name}"
+        setattr(module, name, stand_in)

@@ -1,0 +1,87 @@
+"""A supervisor whose children are models, and whose ticks move the virtual clock."""
+
+from __future__ import annotations
+
+import math
+import select
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
+from pytest_burnin.launch.child import Child
+from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.simulation import driver
+from pytest_burnin.simulation.gpu import IDLE
+from pytest_burnin.simulation.processes import Sampler, Workload
+from pytest_burnin.simulation.server import ModelledServer
+
+_HEARTBEAT_SECONDS = 1.0  # of real time
+
+
+class ModelledSupervisor(Supervisor):
+    def __init__(self, parent: Parent, server: ModelledServer) -> None:
+        super().__init__(parent)
+        self._server = server
+        self._samplers: list[Sampler] = []
+        self._workloads: list[Workload] = []
+        self._interval = 1.0
+        self._sample_due = 0.0
+
+    def sample_every(self, interval: float) -> None:
+        self._interval = interval
+        self._sample_due = self._server.clock.elapsed
+
+    @contextmanager
+    def operation(self) -> Iterator[None]:
+        self._last_heartbeat = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._workloads = []
+            for gpu in self._server.gpus.values():
+                gpu.draw = IDLE
+
+    def start(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        cpus: Sequence[int] = (),
+        speaks: bool = True,
+    ) -> Child:
+        assert env, f"{argv} is no workload"
+        self._workloads.append(Workload(self._server, env))
+        return self._workloads[-1]
+
+    def start_resident(self, argv: Sequence[str]) -> Child:
+        self._samplers.append(Sampler(self._server))
+        return self._samplers[-1]
+
+    def probe(self, questions: Sequence[Message], seconds: float) -> list[Message | Finding]:
+        return [driver.snapshot(self._server.gpus[q["snapshot"]["uuid"]]) for q in questions]
+
+    def wait(self, seconds: float) -> None:
+        end = self._server.clock.elapsed + seconds
+        while self._server.clock.elapsed < end:
+            self.tick(end)
+
+    def tick(self, no_later_than: float = math.inf) -> None:
+        # Time stands still until the agent has heard all that was said.
+        if not any(workload.messages for workload in self._workloads):
+            self._advance(min(no_later_than, self._sample_due, *(w.due for w in self._workloads)))
+        self.after_each_tick()
+        if time.perf_counter() - self._last_heartbeat >= _HEARTBEAT_SECONDS:
+            self._last_heartbeat = time.perf_counter()
+            if select.select([self._parent], [], [], 0)[0]:
+                raise WorkerGone
+            self.emit({"event": "heartbeat", "vitals": self.vitals()})
+
+    def _advance(self, moment: float) -> None:
+        self._server.pass_time_until(moment)
+        if moment >= self._sample_due:
+            self._sample_due = moment + self._interval
+            for sampler in self._samplers:
+                sampler.sample()
+        for workload in self._workloads:
+            workload.resume()

@@ -1,0 +1,1 @@
+"""Models of the shipped workloads. Each reports and returns what the real one would."""

@@ -1,0 +1,92 @@
+"""What a modelled workload works with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TypeVar
+
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.simulation.gpu import ModelledGpu
+from pytest_burnin.simulation.server import ModelledServer
+
+Result = TypeVar("Result")
+# A workload yields the latest time at which it wants to go on, and is resumed at every tick.
+Steps = Generator[float, None, Result]
+
+_KILLED_BY = {
+    "off_the_bus": "unspecified launch failure",
+    "uncorrected_ecc": "uncorrectable ECC error encountered",
+}
+
+
+class CudaError(Exception):
+    pass
+
+
+class Job:
+    """One device's part in a load."""
+
+    def __init__(
+        self,
+        server: ModelledServer,
+        gpu: ModelledGpu | None,
+        visible: Sequence[ModelledGpu],
+        request: Message,
+        say: Callable[[Message], None],
+    ) -> None:
+        """`gpu` is None for a process on the host."""
+        self.server = server
+        self.visible = visible
+        self.seed: int = request["seed"]
+        self.rank: int = request["rank"]
+        self.ranks: int = request["ranks"]
+        self.on_the_host = gpu is None
+        self._gpu = gpu
+        self._say = say
+
+    @property
+    def gpu(self) -> ModelledGpu:
+        if self._gpu is None:
+            raise CudaError("a simulated processor runs only the memory patterns")
+        return self._gpu
+
+    @property
+    def now(self) -> float:
+        return self.server.clock.elapsed
+
+    def work(
+        self, seconds: float, draw: float, speed: Callable[[], float] | None = None, unit: str = ""
+    ) -> Iterator[float]:
+        """`draw` is a share of the power limit."""
+        began, end = self.now, self.now + seconds
+        if self._gpu:
+            self._gpu.draw = draw
+        while self.now < end:
+            yield end
+            yield from self._suffer(began)
+            if speed:
+                self.tell("speed", speed=speed(), unit=unit)
+            else:
+                self.tell("speed")  # a sign of life that, unlike progress, stops at the agent
+
+    def _suffer(self, began: float) -> Iterator[float]:
+        for gpu in self.visible:
+            for planted in gpu.planted:
+                if not began < planted.at <= self.now:
+                    continue
+                if planted.fault in _KILLED_BY and gpu is self._gpu:
+                    raise CudaError(_KILLED_BY[planted.fault])
+                while planted.fault == "hang":  # and so does each partner that waits for it
+                    yield math.inf
+
+    def tell(self, event: str, **details: object) -> None:
+        self._say({"event": event, "at": self.server.clock.monotonic(), **details})
+
+    def phase(self, name: str | None) -> None:
+        self.tell("phase", name=name)
+        if name:
+            self.tell("progress", text=name)
+
+    def fault(self, signature: str, message: str) -> None:
+        self.tell("fault", signature=signature, message=message)
