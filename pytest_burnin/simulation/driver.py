@@ -68,13 +68,13 @@ def fault(gpu: ModelledGpu) -> Message | None:
 def readings(gpu: ModelledGpu) -> Message:
     system, jitter = gpu.system, gpu.chance.jitter
     temperature = gpu.temperature + jitter(0.5)
-    clock, reasons = float(system.top_clock), 0
+    clock, reasons = system.top_clock * gpu.thermal_pace, 0
     if gpu.draw >= _DRAW_AT_THE_CAP:
         clock, reasons = system.loaded_clock * gpu.compute_pace + jitter(15), _POWER_CAP
     if gpu.draw <= IDLE:
         reasons = _IDLE
     elif gpu.excess_heat:
-        clock, reasons = system.loaded_clock * gpu.compute_pace, _SOFTWARE_THERMAL
+        reasons = _SOFTWARE_THERMAL
     return {
         "temperature": round(temperature),
         "memory_temperature": round(temperature + _MEMORY_DEGREES_ABOVE_THE_CORE * gpu.draw),

@@ -71,14 +71,12 @@ class Job:
                 self.tell("speed")  # a sign of life that, unlike progress, stops at the agent
 
     def _suffer(self, began: float) -> Iterator[float]:
-        for gpu in self.visible:
-            for planted in gpu.planted:
-                if not began < planted.at <= self.now:
-                    continue
-                if planted.fault in _KILLED_BY and gpu is self._gpu:
-                    raise CudaError(_KILLED_BY[planted.fault])
-                while planted.fault == "hang":  # and so does each partner that waits for it
-                    yield math.inf
+        for planted in self._gpu.planted if self._gpu else ():
+            if planted.fault in _KILLED_BY and began < planted.at <= self.now:
+                raise CudaError(_KILLED_BY[planted.fault])
+        # Partners wait for a GPU that hangs, and so hang with it.
+        while any(gpu.planted and gpu.has("hang") for gpu in self.visible):
+            yield math.inf
 
     def tell(self, event: str, **details: object) -> None:
         self._say({"event": event, "at": self.server.clock.monotonic(), **details})
