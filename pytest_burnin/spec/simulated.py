@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import difflib
 import functools
 import hashlib
 import re
@@ -228,11 +230,12 @@ class Simulation(Strict):
 
 
 def _nearest(word: str, known: set[str], otherwise: str) -> str:
-    """Comparing with each name of a large fleet would take seconds."""
-    ranked = sorted({*known, word}, key=str.lower)
-    place = ranked.index(word)
-    neighbours = set(ranked[max(0, place - 500) : place + 500]) - {word}
-    return likely_meant(word, neighbours, otherwise)
+    """In any letter case. Comparing with each name of a large fleet would take seconds."""
+    as_written = {name.lower(): name for name in known}
+    ranked = sorted(as_written)
+    place = bisect.bisect(ranked, word.lower())
+    close = difflib.get_close_matches(word.lower(), ranked[max(0, place - 500) : place + 500], n=1)
+    return f"did you mean {as_written[close[0]]!r}?" if close else otherwise
 
 
 def _line_of(place: Place, where: str) -> str:
