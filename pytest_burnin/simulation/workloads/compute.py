@@ -131,7 +131,10 @@ def burn(job: Job, types: list[str], seconds: float, window: float) -> Steps[dic
     return results
 
 
-def step_power(job: Job, type_name: str, seconds: float, step: float) -> Steps[dict[str, Any]]:
+def step_power(
+    job: Job, type_name: str, seconds: float, step: float, stagger: float | None = None
+) -> Steps[dict[str, Any]]:
+    yield from job.work((stagger or 0) * 2 * sum(_STEP_SHARES) * step, IDLE)
     products, end = _Products(job, type_name, step / 2, "steps.errors"), job.now + seconds
     job.phase("steps")
     for share in itertools.cycle(_STEP_SHARES):
