@@ -56,12 +56,12 @@ def test_a_damaged_journal_keeps_its_other_results_and_is_no_pass(machine):
     machine.checks("def test_a(): pass\ndef test_b(): pass")
     run = machine.run("test_site.py")
     journal = run.folder / "journal.jsonl"
-    plan, first, second, end = journal.read_bytes().splitlines(keepends=True)
+    plan, planned, first, second, end = journal.read_bytes().splitlines(keepends=True)
     machine.env["PATH"] = ""
     for lines, signature in (
         ([second], "run.cut_short"),
         ([first, b"\0\xff\n", b"[]\n", second], "journal.damaged"),
     ):
-        journal.write_bytes(b"".join([plan, *lines, end]))
+        journal.write_bytes(b"".join([plan, planned, *lines, end]))
         assert machine.burnin("report", run.folder).code == 1
         assert (run.signatures("errors"), run.outcomes["test_b"]) == ({signature}, "pass")

@@ -21,7 +21,7 @@ from pytest_burnin.launch.launcher import CommandLauncher
 from pytest_burnin.probes import host, kernel_log, privileged, sram_flag
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.fitting import fit_profile
+from pytest_burnin.targets.fitting import fit_to_server
 from pytest_burnin.targets.server import discover
 
 SUDO = ["sudo", "-n"]
@@ -170,7 +170,7 @@ def test_a_prefix_that_fails_is_never_a_zero_nor_waived(machine, account):
     assert gpu["state"][FLAG] is None
     for reason in (gpu["unread"][FLAG], seen["events"]["log_problem"]):
         assert "`sudo -n` failed (sudo: a password is required)" in reason
-    gates = fit_profile("g1", account.launcher(), None)[0].freeze().gates
+    gates = fit_to_server("g1", account.launcher(), None).draft.freeze().gates
     assert not gates["ecc.sram"].waived and not gates["host.device_faults"].waived
 
     account.allow()

@@ -19,13 +19,13 @@ def test_a_healthy_eight_gpu_server_passes_every_gate_cheapest_first(machine, nv
     run = machine.run("suites/l10")
     assert (run.code, run.verdict) == (0, "pass")
     unjudged = {gap["what"] for gap in run.target["not_checked"]}
-    assert {name for name in unjudged if not name.startswith("compute.")} == {
+    assert {name for name in unjudged if not name.startswith(("compute.", "fleet."))} == {
         "nvlink.bit_error_rate"
     }
     modules = dict.fromkeys(r["test"].split("::")[0][16:-3] for r in run.target["results"])
     assert (
         " ".join(modules)
-        == "census pcie nvlink memory host_memory power_steps compute dcgm counters"
+        == "census pcie nvlink memory host_memory power_steps compute dcgm counters fleet"
     )
     assert f"before the run, and not charged to it: {HOST} GPU 2 (module 6" in run.text
     assert not machine.processes()

@@ -109,7 +109,11 @@ class Collection:
             return [check]
         return [
             ServersTest.from_parent(
-                check.parent, name=check.name.replace(ANY_SERVER, host, 1), check=check, target=host
+                check.parent,
+                name=check.name.replace(ANY_SERVER, host, 1),
+                nodeid=check.nodeid.replace(ANY_SERVER, host, 1),
+                check=check,
+                target=host,
             )
             for host in self._targets
         ]

@@ -62,7 +62,8 @@ class _File(Strict):
         MaxLoaded, BeforeValidator(lambda v: {"total": v} if isinstance(v, str) else v)
     ] = MaxLoaded()
     ramp: Seconds | None = None
-    simulation: Simulation | None = None
+    # A bare `simulation:` must not lead to real hosts.
+    simulation: Annotated[Simulation | None, BeforeValidator(lambda v: v or {})] = None
     servers: Any = None
 
 
