@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.inventory import read_inventory
 
 CHECKOUT = Path(__file__).parent.parent
@@ -15,13 +16,15 @@ def blocks(page, language):
 
 def test_the_example_checks_run(machine):
     sources = [file.read_text() for file in (CHECKOUT / "examples").glob("test_*.py")]
-    for block in blocks("README.md", "python") + blocks("docs/writing-a-check.md", "python"):
+    pages = ("README.md", "docs/writing-a-check.md", "docs/fleet.md")
+    for block in (block for page in pages for block in blocks(page, "python")):
         assert any(block in source for source in sources), block
     shutil.copytree(CHECKOUT / "examples", machine.path / "examples")
     machine.profile(checks={"l10": ["examples"]}, gates={"scratch.free": {"min": 0}})
     assert machine.run("examples").outcomes == {
         "test_scratch_space[free]": "pass",
         "test_sorting[misplaced]": "pass",
+        "test_scratch_among_servers[free]": "not_applicable",
     }
 
 
@@ -29,6 +32,13 @@ def test_the_example_inventories_are_accepted(machine):
     whole, *launchers = blocks("docs/inventory.md", "yaml")
     for text in (whole, *(f'{launcher}servers: ["gpu[1-5]"]' for launcher in launchers)):
         assert len(read_inventory(machine.write("cluster.yaml", text)).servers) == 5
+
+
+def test_the_fleets_examples_are_accepted(machine):
+    inventory, profile = blocks("docs/fleet.md", "yaml")
+    assert read_inventory(machine.write("cluster.yaml", inventory)).max_loaded.per_feed == 16
+    rule = Draft(machine.write("site.yaml", profile).name, machine.path).freeze().stop["l10"]
+    assert (str(rule.failed_gpus), str(rule.errors)) == ("5%", "50")
 
 
 def test_the_example_profile_is_accepted(machine):
