@@ -7,13 +7,16 @@ import os
 import threading
 from typing import Any
 
+from pytest_burnin.results.records import fields_of
+
 Message = dict[str, Any]
 
 _MARK = b"@burnin "
 
 
 def encode(message: Message) -> bytes:
-    return _MARK + json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
+    text = json.dumps(message, ensure_ascii=False, default=fields_of)
+    return _MARK + text.encode(errors="replace") + b"\n"
 
 
 def decode(line: bytes) -> Message | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import asdict
 
 import allure_commons
 import pytest
@@ -21,7 +20,7 @@ from pytest_burnin.plugin.markers import declare_marker
 from pytest_burnin.plugin.peers import Peers
 from pytest_burnin.plugin.witness import Witness
 from pytest_burnin.results.faults import Fault
-from pytest_burnin.results.records import Outcome, PlannedTest, Result
+from pytest_burnin.results.records import Outcome, PlannedTest, Result, fields_of
 from pytest_burnin.results.run import outcome_of
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.gpus import Gpus
@@ -128,7 +127,7 @@ class Runner:
                 self._attach_nvidia_smi(result)
         self._census_failed |= stages.makes_loads_pointless(result)
         self._failures += result.went_wrong
-        self._send({"event": "result", **asdict(result)})
+        self._send({"event": "result", **fields_of(result)})
         return True
 
     def _attach_nvidia_smi(self, result: Result) -> None:

@@ -19,7 +19,7 @@ from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.profile import Profile
 
 _MOST_BYTES = 4 * 2**20  # every failure's repro.sh holds a copy
-_EMPTY_INI = Path("/pytest.ini")
+_EMPTY_INI = Path("/empty.ini")
 _INSTALLED = [
     Path(folder).resolve()
     for folder in (

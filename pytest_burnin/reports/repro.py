@@ -31,16 +31,16 @@ repro() {{
     if [ ! -x "$python" ]; then python=$(command -v "$python" || echo python3); fi
     exec "${{BURNIN_PYTHON:-$python}}" -m pytest {test} \\
         {options} \\
-        --burnin-profile "$profile" --burnin-out "$work/results" \\
+        --burnin-profile="$profile" --burnin-out="$work/results" \\
         -o addopts= -o "cache_dir=$work/cache" "$@"
 }}
 
 {steps}repro "$@"
 """
-_WITH_INVENTORY = 'set -- --burnin-inventory "$work/inventory.yaml" "$@"\n'
+_WITH_INVENTORY = 'set -- --burnin-inventory="$work/inventory.yaml" "$@"\n'
 _WITH_PEERS = """\
 peers={peers}
-if [ -d "$peers" ]; then set -- --burnin-peers "$peers" "$@"
+if [ -d "$peers" ]; then set -- --burnin-peers="$peers" "$@"
 else echo "The other servers' results are not here. Give their folder with --burnin-peers."; fi
 """
 _ON_THE_SERVER = """\
@@ -72,26 +72,29 @@ class Repro:
     parcel: Callable[[], str] | None  # the user's files, for a server that is not this one
     peers_folder: Path
     hostnames: dict[str, str] = field(default_factory=dict)  # as each server calls itself
+    _inventories: dict[str, str] = field(default_factory=dict)
 
     def command(self, test_id: str, host: str) -> str:
         words = ["pytest", shlex.quote(self.selection_for(test_id)), self._quoted_options]
-        words += [f"--burnin-hosts {host}"] * bool(self.inventory)
+        words += [f"--burnin-hosts={host}"] * bool(self.inventory)
         if self.needs_peers(test_id):
-            words += ["--burnin-peers", shlex.quote(str(self.peers_folder))]
+            words += [shlex.quote(f"--burnin-peers={self.peers_folder}")]
         return " ".join(words)
 
     @cached_property
     def _quoted_options(self) -> str:
-        words = [*self.options, "--burnin-profile", str(self.run_folder / "profile.yaml")]
+        words = [*self.options, f"--burnin-profile={self.run_folder / 'profile.yaml'}"]
         if self.inventory:
-            words += ["--burnin-inventory", str(self.run_folder / "inventory.yaml")]
+            words += [f"--burnin-inventory={self.run_folder / 'inventory.yaml'}"]
         return shlex.join(words)
 
     def script(self, test: PlannedTest, whole_level: bool, with_files: bool) -> str:
         """Only `with_files` can it run on a server that is not the head."""
         steps = [_here_document('cat > "$profile"', self.profile_yaml)]
         if self.inventory:
-            steps += [self._writing(self.inventory, test.target), _WITH_INVENTORY]
+            if test.target not in self._inventories:
+                self._inventories[test.target] = self._writing(self.inventory, test.target)
+            steps += [self._inventories[test.target], _WITH_INVENTORY]
             if with_files:
                 steps += self._on_the_server(self.inventory, test.target)
         if self.needs_peers(test.id) and not whole_level:

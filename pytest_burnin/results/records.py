@@ -163,4 +163,6 @@ class Plan:
 
 def fields_of(record: Any) -> dict[str, Any]:
     """For `json.dumps(default=...)`, which is many times quicker than `asdict`."""
+    if not hasattr(type(record), "__dataclass_fields__"):
+        raise TypeError(f"Object of type {type(record).__name__} is not JSON serializable")
     return {name: getattr(record, name) for name in record.__dataclass_fields__}

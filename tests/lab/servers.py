@@ -19,7 +19,7 @@ export PYTHONPATH={path} LAB_FLEET={base} OMP_WAIT_POLICY=PASSIVE
 export LAB_ROOT=$own/root BURNIN_LOCK_DIR=$own/locks TMPDIR=$own/tmp PATH=$own/bin:$PATH
 . $own/profile
 echo "Welcome, and do not panic"; printf 'no end of line'
-cd $own
+case $2 in pytest_burnin.*) cd $own;; esac  # as a login starts at home
 exec {hide} {python} "$@"
 """
 # Each holds its server until it is released, and leaves a note of having begun.
