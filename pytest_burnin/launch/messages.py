@@ -7,7 +7,7 @@ import os
 import threading
 from typing import Any
 
-from pytest_burnin.results.records import fields_of
+from pytest_burnin.results.plain import fields_of
 
 Message = dict[str, Any]
 

@@ -20,7 +20,8 @@ from pytest_burnin.plugin.markers import declare_marker
 from pytest_burnin.plugin.peers import Peers
 from pytest_burnin.plugin.witness import Witness
 from pytest_burnin.results.faults import Fault
-from pytest_burnin.results.records import Outcome, PlannedTest, Result, fields_of
+from pytest_burnin.results.plain import fields_of
+from pytest_burnin.results.records import Outcome, PlannedTest, Result
 from pytest_burnin.results.run import outcome_of
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.gpus import Gpus

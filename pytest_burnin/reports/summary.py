@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from pytest_burnin.reports.text import caveats
 from pytest_burnin.results.clock import timestamp
-from pytest_burnin.results.records import fields_of
+from pytest_burnin.results.plain import fields_of
 from pytest_burnin.results.run import Run
 
 FORMAT = 1

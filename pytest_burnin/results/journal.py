@@ -18,6 +18,7 @@ from typing import IO, Any
 from pydantic import TypeAdapter
 
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.plain import fields_of
 from pytest_burnin.results.records import (
     Attachment,
     Gap,
@@ -26,7 +27,6 @@ from pytest_burnin.results.records import (
     Result,
     SeenDevice,
     SeenFault,
-    fields_of,
 )
 from pytest_burnin.results.run import Run
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from pytest_burnin.results.faults import Finding
 
@@ -159,10 +159,3 @@ class Plan:
     gpus: list[int] | None = None  # None: all of them
     force_loads: bool = False
     local: bool = True  # there was no inventory
-
-
-def fields_of(record: Any) -> dict[str, Any]:
-    """For `json.dumps(default=...)`, which is many times quicker than `asdict`."""
-    if not hasattr(type(record), "__dataclass_fields__"):
-        raise TypeError(f"Object of type {type(record).__name__} is not JSON serializable")
-    return {name: getattr(record, name) for name in record.__dataclass_fields__}

@@ -48,7 +48,7 @@ def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem
         try:
             found = discover(connection, device)
             theirs = found["software"]["pytest-burnin"]
-            if theirs != __version__ or (theirs := found.get("build", theirs)) != build():
+            if theirs != __version__ or (theirs := found.get("build", build())) != build():
                 return Problem("setup.wrong_version", other_build(theirs, build()))
             return {**found, "survey": survey(connection, found)}
         except Fault as fault:

@@ -15,7 +15,7 @@ from pytest_burnin.diagnosis.tally import HOST, Tally
 from pytest_burnin.formats.kernel_log import KernelEvent
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.results.records import fields_of
+from pytest_burnin.results.plain import fields_of
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.identity import describe_device
