@@ -12,8 +12,10 @@ from hardware import xid
 
 DISK = """
     @pytest.mark.gate("disk.read", min=5, unit="GB/s")
-    def test_disk(server, gate):
-        gate.check(1 if os.path.exists(f"{BASE}/{server.name}/slow") else 9)
+    def test_disk(server, gate, evidence):
+        speed = 1 if os.path.exists(f"{BASE}/{server.name}/slow") else 9
+        evidence.text("raw", str(speed))
+        gate.check(speed)
 
     def test_other(): pass
 """
@@ -232,6 +234,7 @@ def test_a_sites_own_comparison_of_servers_and_its_repro(servers, machine):
     assert [run.of(name)[1] for name in servers.names] == [set(), {"fleet.disk.read"}, set()]
     (failure,) = run.summary["targets"]["n2"]["failures"]
     assert "1 GB/s, 88.9% below the median of 9 GB/s" in failure["message"]
+    assert "1" in run.attachments("test_disk_among_servers[n2-read]")["raw.txt"]
     repro = machine.finish(machine.spawn(["sh", run.folder / failure["evidence"] / "repro.sh"]))
     assert (repro.code, failure["message"] in repro.text) == (1, True)
     too_few = servers.run("test_site.py", "--burnin-hosts=n[1-2]")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import pytest
 
-from pytest_burnin.launch.messages import decode, encode
+from pytest_burnin.launch.messages import Message, decode, encode
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.collection import check_of
@@ -45,6 +45,15 @@ def compare_servers(
             owed[test.target].append(test)
         else:
             halted.add(test.target)
+
+    def on_message(message: Message) -> None:
+        """A failure carries the evidence of the load whose figure it judged."""
+        if message["event"] == "result" and message["findings"]:
+            test = run.tests[message["test"]["id"]]
+            for source in run.results(test.target, stages.source_of(test.gate) or ""):
+                message["attachments"] += source.attachments
+        recorder.on_message(message)
+
     for target, tests in owed.items():
         if session.shouldfail or target in halted:
             continue
@@ -57,4 +66,4 @@ def compare_servers(
             else:
                 rest.append(test)
         if rest:
-            run_here(session, assignment_for(target, rest), items, recorder.on_message, peers)
+            run_here(session, assignment_for(target, rest), items, on_message, peers)

@@ -118,7 +118,7 @@ class Replay:
         if result.outcome == "pass" and self._lists_passes:
             return
         first = self._first_reports.setdefault(
-            (result.outcome, *signatures[:1], result.reason), report
+            (result.outcome, *map(text.family_of, signatures[:1]), result.reason), report
         )
         if (kept := stats.get(_category(report))) and kept[-1] is report:
             kept[-1] = first

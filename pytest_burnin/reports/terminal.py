@@ -64,7 +64,11 @@ def _of_one(run: Run, target: str) -> Iterator[Line]:
 def _of_a_fleet(run: Run, folder: Path) -> Iterator[Line]:
     causes = _causes_together(run)
     for (severity, hosts), firsts in causes[:_MOST_CAUSES]:
-        signatures = text.fold_names(cause.finding.signature for cause in firsts)
+        exact = [cause.finding.signature for cause in firsts]
+        families = Counter(map(text.family_of, exact))
+        signatures = text.fold_names(
+            family if families[family := text.family_of(each)] > 1 else each for each in exact
+        )
         label = f"{severity.upper()} {_cut(signatures)}: {_listed(hosts)}"
         yield Line(text.printable(label), _COLOURS[severity])
         yield _indented(("for one, " if len(hosts) > 1 else "") + firsts[0].finding.message)

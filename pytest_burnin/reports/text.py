@@ -12,6 +12,7 @@ from pathlib import Path
 from pytest_burnin.diagnosis.limits import describe_limit
 from pytest_burnin.results.records import Gap, Measurement, Plan, Result
 from pytest_burnin.results.run import Brief, Run
+from pytest_burnin.spec.layer import TYPE_NAMES
 
 REPRO_SCRIPT = "repro.sh"
 
@@ -72,6 +73,11 @@ def caveats(plan: Plan) -> list[str]:
     if plan.length == "smoke":
         notes.append("A smoke run is too short to accept hardware: use --burnin-length full.")
     return notes
+
+
+def family_of(signature: str) -> str:
+    """One slow GPU is slow in every number type."""
+    return ".".join("*" if word in TYPE_NAMES else word for word in signature.split("."))
 
 
 def fold_names(names: Iterable[str]) -> str:
