@@ -237,8 +237,36 @@ def test_a_sites_own_comparison_of_servers_and_its_repro(servers, machine):
     assert "1" in run.attachments("test_disk_among_servers[n2-read]")["raw.txt"]
     repro = machine.finish(machine.spawn(["sh", run.folder / failure["evidence"] / "repro.sh"]))
     assert (repro.code, failure["message"] in repro.text) == (1, True)
+    assert servers.run("test_site.py", "--lf").of("n2") == (["pass", "fail"], {"fleet.disk.read"})
+    alone = servers.run("test_site.py", "-k", "n2")
+    assert alone.of("n2") == (["pass", "pass", "skipped"], set())
     too_few = servers.run("test_site.py", "--burnin-hosts=n[1-2]")
     assert too_few.of("n2") == (["pass", "pass", "not_applicable"], set())
+
+
+def test_checks_outside_the_current_folder_keep_their_ini_and_options(servers, machine):
+    machine.write("../project/pytest.ini", "[pytest]\npythonpath = lib")
+    machine.write("../project/lib/helper.py", "FLOOR = 5")
+    machine.write(
+        "../project/conftest.py", "def pytest_addoption(parser): parser.addoption('--speed')"
+    )
+    machine.write(
+        "../project/checks/test_it.py",
+        "from helper import FLOOR\n"
+        "def test_it(request): assert int(request.config.option.speed) > FLOOR",
+    )
+    run = servers.run("../project/checks", "--speed=3", "--burnin-hosts=n1")
+    (failure,) = run.summary["targets"]["n1"]["failures"]
+    repro = machine.finish(machine.spawn(["sh", run.folder / failure["evidence"] / "repro.sh"]))
+    assert (repro.code, failure["message"] in repro.text) == (1, True)
+
+
+def test_a_run_that_no_server_answered_is_all_errors_and_cannot_be_resumed(servers, machine):
+    (machine.path / "site.yaml").unlink()
+    servers.inventory({"kind": "command", "command": "false {host}"})
+    run = servers.run("suites/l10/test_census.py")
+    assert (run.code, set(run.of("n2")[0]), "unfinished" in run.text) == (1, {"error"}, False)
+    assert "its profile is a guess" in machine.plain_pytest("--burnin-resume", run.folder).text
 
 
 def test_a_fleets_progress_is_a_few_live_lines(servers, machine):

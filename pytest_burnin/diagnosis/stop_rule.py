@@ -9,7 +9,7 @@ from pytest_burnin.results.faults import Finding
 from pytest_burnin.spec.layer import StopRule
 
 _NOUNS = {
-    "failed_gpus": "GPUs failed",
+    "failed_gpus": "GPUs failed or are in a server that did",
     "failed_servers": "servers failed",
     "errors": "servers had errors",
 }
@@ -44,6 +44,8 @@ class StopCount:
 
     def _gpus(self, target: str, finding: Finding) -> set[int]:
         """A fault of the whole server, such as its cooling, takes every GPU with it."""
+        if finding.signature == "census.missing_gpus":
+            return {-1}  # at least one, and it has no number
         if target in finding.parts:
             return set(range(self._gpus_each))
         numbers = (re.match(rf"{re.escape(target)} [GC]PU (\d+)\b(?!:)", p) for p in finding.parts)

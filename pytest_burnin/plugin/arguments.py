@@ -10,13 +10,16 @@ import pytest
 
 
 def shared_arguments(
-    config: pytest.Config, typed: Sequence[str], conftest_options: Sequence[str]
+    config: pytest.Config,
+    typed: Sequence[str],
+    conftest_options: Sequence[str],
+    has_own_checks: bool,
 ) -> list[str]:
     """What decides how checks are imported and configured, and nothing that selects or reports."""
     option, here = config.option, config.invocation_params.dir
     arguments = [f"-p{plugin}" for plugin in option.plugins]
     arguments += [f"-o{setting}" for setting in option.override_ini or () if not _is_ours(setting)]
-    if option.inifilename:
+    if option.inifilename or (config.inipath and has_own_checks):
         arguments += ["-c", os.path.relpath(config.inipath or "", here)]
     if option.rootdir:
         arguments.append(f"--rootdir={os.path.relpath(config.rootpath, here)}")

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import pytest
@@ -22,7 +22,7 @@ from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.comparing import compare_servers, run_here
 from pytest_burnin.plugin.dispatch import Dispatcher, Pace, Phases
 from pytest_burnin.plugin.hall import Hall
-from pytest_burnin.plugin.options import INVENTORY_FILE, PROFILE_FILE
+from pytest_burnin.plugin.options import INVENTORY_FILE, LAST_FLEET, PROFILE_FILE
 from pytest_burnin.plugin.outputs import Outputs, writing_before_the_run
 from pytest_burnin.plugin.peers import Peers
 from pytest_burnin.plugin.planning import Planner
@@ -72,8 +72,10 @@ class Conductor:
         self.folder = outputs.create(planner.level, options.resumed_folder)
         repro = self._repro(shared)
         with writing_before_the_run():
-            journal = self._open_journal(repro)
+            journal = self._open_journal(repro, shared)
         self.run = journal.run
+        if len(options.targets) > 1 and hasattr(config, "cache") and not config.getoption("lf"):
+            config.cache.set(LAST_FLEET, str(self.folder))
         self._progress = Progress(config, len(options.targets), max(1, len(self._items)))
         replay = Replay(
             session, self._items, self.shown_folder, self._progress, len(options.targets) > 1
@@ -131,16 +133,30 @@ class Conductor:
             self.folder,
             planner.profile.as_yaml(),
             None if options.local else options.inventory,
-            stages.to_reproduce,
+            self._to_reproduce,
             self._comparing.__contains__,
             partial(self._sending.parcel_with_profile, PARCELS_PROFILE) if self._sending else None,
             options.peers_folder or self.folder,
         )
 
-    def _open_journal(self, repro: Repro) -> Journal:
+    @cached_property
+    def _paths_of_own_files(self) -> dict[str, str]:
+        here = self._session.config.invocation_params.dir.resolve()
+        checks = (check for each in self._planner.profile.checks.values() for check in each)
+        return {str(check.id): os.path.relpath(check.file, here) for check in checks}
+
+    def _to_reproduce(self, test_id: str) -> str:
+        """By its path, from which pytest finds its conftests and their options."""
+        module, colons, name = stages.to_reproduce(test_id).partition("::")
+        return self._paths_of_own_files.get(module, module) + colons + name
+
+    def _open_journal(self, repro: Repro, shared: Sequence[str]) -> Journal:
         options = self._planner.options
         if not options.resumed or not options.resumed_folder:
-            journal = Journal.begin(self.folder, self._planner.plan(self._session.items, repro))
+            typed = [*self._session.config.option.file_or_dir, *shared]
+            journal = Journal.begin(
+                self.folder, self._planner.plan(self._session.items, repro, typed)
+            )
         elif (journal := options.resumed) and self.folder != options.resumed_folder:
             if (evidence := options.resumed_folder / "evidence").is_dir():
                 shutil.copytree(evidence, self.folder / "evidence", copy_function=_link)

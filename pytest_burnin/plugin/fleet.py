@@ -15,6 +15,7 @@ from pytest_burnin.results.records import Measurement, Reading
 from pytest_burnin.spec.profile import Profile
 
 _TOO_FEW = NotApplicable("too few like servers to compare with")
+_NOTHING = "the gate that it compares gave it nothing"
 
 
 class Fleet:
@@ -58,7 +59,7 @@ class Fleet:
         for kind, ballot in self._peers.ballots(self.server, gate):
             part = self._part(ballot.part)
             if not (majority := self._peers.majority(gate, kind)):
-                readings[part] = _TOO_FEW
+                readings[part] = self._too_few(gate)
             elif majority.digest is None:
                 problem = f"{gate} had no majority among {majority.servers:,} like servers"
                 return CannotJudge(
@@ -78,7 +79,7 @@ class Fleet:
         readings: dict[str | None, Any] = {}
         for kind, own in self._peers.measurements(self.server, gate):
             norm, part = self._peers.norm(gate, kind), self._part(own.part)
-            reading = compare(own, norm) if norm else _TOO_FEW
+            reading = compare(own, norm) if norm else self._too_few(gate)
             # A part that a check measured several times answers for its worst.
             readings[part] = max(readings.get(part, reading), reading, key=_size)
         return readings or self._nothing_to_compare(gate)
@@ -88,12 +89,23 @@ class Fleet:
             raise CannotJudge(f"the profile has no gate {gate!r} to compare")
         if self._profile.gates[gate].waived:
             return NotApplicable("the gate that it compares is waived")
-        return _TOO_FEW if len(self._peers) < least else None
+        if len(self._peers) < least:
+            return _TOO_FEW
+        if not self._peers.took_now(self.server, gate):
+            pytest.skip(_NOTHING)
+        return None
+
+    def _too_few(self, gate: str) -> NotApplicable:
+        if self._peers.some_were_left_out(gate):
+            pytest.skip(
+                "too few of the other servers were run; give a run of them to --burnin-peers"
+            )
+        return _TOO_FEW
 
     def _nothing_to_compare(self, gate: str) -> NotApplicable:
         results = self._peers.results(self.server, gate)
         if not results or any(result.outcome != "not_applicable" for result in results):
-            pytest.skip("the gate that it compares gave it nothing")
+            pytest.skip(_NOTHING)
         return NotApplicable(results[0].reason)
 
     def _part(self, described: str) -> str | None:

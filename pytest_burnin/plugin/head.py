@@ -86,6 +86,7 @@ class Head:
         origin = (
             "" if options.named else " (detected)" if planner.fit.found else " (a run detects it)"
         )
+        origin = " (no server answered)" if planner.fit.out_of_reach else origin
         lines = [
             f"{planner.level.upper()} on {where}, {options.length} length, "
             f"profile {planner.draft.name}{origin}, seed {options.seed}",
@@ -137,7 +138,9 @@ class Head:
         in_process = config.option.usepdb or config.option.trace
         if in_process and (planner.launcher.is_remote or len(planner.options.targets) > 1):
             raise pytest.UsageError("--pdb needs the check to run here; run repro.sh on the server")
-        shared = shared_arguments(config, self._typed, self._conftest_options)
+        shared = shared_arguments(
+            config, self._typed, self._conftest_options, bool(planner.profile.checks)
+        )
         with self._catching_signals():
             with _bad_input_is_a_usage_error():
                 conductor = Conductor(session, planner, self._outputs, shared, self._side_by_side)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 from pathlib import Path
 from typing import Any, cast
@@ -24,6 +25,7 @@ from pytest_burnin.spec.inventory import (
 from pytest_burnin.spec.layer import Length
 
 PROFILE_FILE, INVENTORY_FILE = "profile.yaml", "inventory.yaml"
+LAST_FLEET = "burnin/last_fleet"  # in pytest's cache
 
 
 class Options:
@@ -42,6 +44,9 @@ class Options:
         if self.peers_folder:
             with reading(self.peers_folder, SpecError):
                 self.peers = read_journal(self.peers_folder)
+        self.peers_are_asked_for = bool(self.peers)
+        if getattr(option, "lf", False) and not self.peers and not self.resumed:
+            self._take_the_last_fleet_as_peers(config)
 
         self.local = option.burnin_inventory is None and option.burnin_hosts is None
         self.inventory = self._read_inventory(option)
@@ -53,6 +58,14 @@ class Options:
         self.named = self._named_profile(option.burnin_profile)
         if self.resumed:
             self._take_over(self.resumed.run, option)
+
+    def _take_the_last_fleet_as_peers(self, config: pytest.Config) -> None:
+        """A failure among servers can be judged again only against them, and with their seed."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if folder := config.cache.get(LAST_FLEET, None):
+                self.peers, self.peers_folder = read_journal(Path(folder)), Path(folder)
+                if config.option.burnin_seed is None:
+                    self.seed = self.peers.plan.seed
 
     def _path(self, written: str | None) -> Path | None:
         return None if written is None else self._here / Path(written).expanduser()
@@ -79,6 +92,9 @@ class Options:
     def _take_over(self, run: Run, option: Any) -> None:
         """The first command line may be typed again, but nothing in it may have changed."""
         plan = run.plan
+        if not plan.resume_with:
+            problem = "no server answered that run, so its profile is a guess; start a new one"
+            raise SpecError("--burnin-resume", problem)
         gpu_list = plan.gpus and write_gpu_list(plan.gpus)
         for what, then, now in (
             ("pytest-burnin", plan.version, __version__),

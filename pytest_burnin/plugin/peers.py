@@ -12,10 +12,23 @@ from pytest_burnin.results.run import Run
 Kind = tuple[object, ...]  # parts of one kind should measure alike
 
 
+def _took(run: Run, server: str, gate: str) -> bool:
+    """What a stopped run owes is unfinished, and blames no part."""
+    return any(
+        brief.test.gate == gate and (not brief.unfinished or any(f.parts for f in brief.findings))
+        for brief in run.briefs(server)
+    )
+
+
 class Peers:
     def __init__(self, runs: Sequence[Run]) -> None:
-        """Of a server that is in several of `runs`, the last one speaks."""
-        self._run_of = {target: run for run in runs for target in run.targets}
+        """Of the `runs` in which a server took a gate, the last speaks. The last of all is this."""
+        self._run_of: dict[str, list[Run]] = defaultdict(list)
+        for run in runs:
+            for target in run.targets:
+                self._run_of[target].append(run)
+        self._this_run = runs[-1]
+        self._left_out: dict[str, bool] = {}
         self._norms: dict[str, dict[Kind, Norm | None]] = {}
         self._majorities: dict[str, dict[Kind, Majority | None]] = {}
 
@@ -26,12 +39,27 @@ class Peers:
     def __len__(self) -> int:
         return len(self._run_of)
 
+    def took_now(self, server: str, gate: str) -> bool:
+        return _took(self._this_run, server, gate)
+
+    def some_were_left_out(self, gate: str) -> bool:
+        """By a selection or a stop, and not by any fault of theirs."""
+        if gate not in self._left_out:
+            took = (_took(self._run_for(server, gate), server, gate) for server in self._run_of)
+            self._left_out[gate] = not all(took)
+        return self._left_out[gate]
+
+    def _run_for(self, server: str, gate: str) -> Run:
+        first, *later = self._run_of[server]
+        return next((run for run in reversed(later) if _took(run, server, gate)), first)
+
     def results(self, server: str, gate: str) -> list[Result]:
-        return self._run_of[server].results(server, gate)
+        return self._run_for(server, gate).results(server, gate)
 
     def measurements(self, server: str, gate: str) -> Iterator[tuple[Kind, Measurement]]:
         """Of the parts that have not already missed that gate."""
-        devices = {device.part: device for device in self._run_of[server].devices.get(server, ())}
+        seen = self._run_for(server, gate).devices.get(server, ())
+        devices = {device.part: device for device in seen}
         models = frozenset(device.model for device in devices.values())
         for result in self.results(server, gate):
             for each in result.measurements:
@@ -40,7 +68,7 @@ class Peers:
                     yield (device.model, device.position) if device else (models, name), each
 
     def ballots(self, server: str, gate: str) -> Iterator[tuple[Kind, Ballot]]:
-        seed = self._run_of[server].plan.seed
+        seed = self._run_for(server, gate).plan.seed
         for result in self.results(server, gate):
             outvoted = {each.part for each in result.measurements if each.held is False}
             yield from (((seed, b.among), b) for b in result.ballots if b.part not in outvoted)

@@ -119,7 +119,9 @@ class Planner:
                 ("length", plan.length, options.length),
                 ("kind of server, real or simulated", plan.simulated, simulated),
             ):
-                if then != now:
+                if then != now and not options.peers_are_asked_for:
+                    options.peers = options.peers_folder = None
+                elif then != now:
                     problem = f"that run had another {what}, so its figures cannot be compared"
                     raise SpecError("--burnin-peers", problem)
 
@@ -167,7 +169,7 @@ class Planner:
             tests.append(replace(common, id=test_id, target=target, folder=folder, repro=command))
         return tests
 
-    def plan(self, items: Sequence[pytest.Item], repro: Repro) -> Plan:
+    def plan(self, items: Sequence[pytest.Item], repro: Repro, typed: list[str]) -> Plan:
         options = self.options
         selected: dict[str, set[pytest.Item]] = defaultdict(set)
         for item in items:
@@ -191,6 +193,8 @@ class Planner:
             gpus=self.gpus,
             force_loads=options.force_loads,
             local=options.local,
+            started_in=str(repro.folder),
+            resume_with=[] if self.fit.out_of_reach else ["pytest", *typed],
         )
 
     def _gaps(self, selected: frozenset[pytest.Item], checks: list[pytest.Item]) -> list[Gap]:

@@ -43,7 +43,11 @@ class Sending:
             path for file in plugins if file and self._is_own(path := Path(file).resolve())
         ]
         paths = self._with_imports([*checks, *own_plugins])
-        ini = config.inipath.resolve() if paths and config.inipath else None
+        ini = (
+            config.inipath.resolve()
+            if (paths or config.option.inifilename) and config.inipath
+            else None
+        )
         self.import_path = [
             self.relative(entry)
             for entry in map(Path, dict.fromkeys(map(os.path.realpath, sys.path)))

@@ -25,7 +25,7 @@ class Line(NamedTuple):
 
 def describe_devices(models: list[str]) -> str:
     return (
-        ", ".join(f"{count} x {model}" for model, count in Counter(models).items()) or "none found"
+        ", ".join(f"{count} x {model}" for model, count in Counter(models).items()) or "none seen"
     )
 
 
@@ -33,12 +33,20 @@ def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
     yield from _of_one(run, run.targets[0]) if len(run.targets) == 1 else _of_a_fleet(run, folder)
     yield Line("")
     if run.stopped:
-        yield Line(text.printable(f"Stopped early: {run.stopped}."), "red")
+        yield Line(text.printable(f"Stopped: {run.stopped}."), "red")
     yield from (Line(note, "yellow") for note in text.caveats(run.plan))
     yield Line(f"Reports: {folder}/ (summary.json, junit.xml, evidence/)")
     yield Line(f"To browse: allure serve {shlex.quote(str(folder / 'allure-results'))}")
-    if any(brief.unfinished for target in run.targets for brief in run.briefs(target)):
-        yield Line(f"To run what is unfinished: pytest --burnin-resume {shlex.quote(str(folder))}")
+    unfinished = any(brief.unfinished for target in run.targets for brief in run.briefs(target))
+    if unfinished and (command := run.plan.resume_with):
+        there = Path(run.plan.started_in)
+        go, folder = (
+            ("", folder)
+            if there == Path.cwd()
+            else (f"cd {shlex.quote(str(there))} && ", folder.absolute())
+        )
+        words = shlex.join([*command, f"--burnin-resume={folder}"])
+        yield Line(text.printable(f"To run what is unfinished: {go}{words}"))
 
 
 def _of_one(run: Run, target: str) -> Iterator[Line]:
