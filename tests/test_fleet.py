@@ -1,5 +1,6 @@
 """Several servers from one command. They are reached by a plain command, which needs no root."""
 
+import json
 import os
 import pty
 import shutil
@@ -110,7 +111,7 @@ def test_sigterm_stops_every_load_and_the_rest_can_be_resumed_elsewhere(servers,
     assert not servers.processes()
 
     servers.release(*servers.names)
-    for change in ("--burnin-seed=1", "--burnin-length=full", "--burnin-profile=cpu"):
+    for change in ("--burnin-seed=1", "--burnin-gpus=0", "--burnin-profile=cpu"):
         assert servers.run("test_site.py", f"--burnin-resume={run.folder}", change).code == 4
     before = (run.folder / "journal.jsonl").read_bytes()
     resumed = servers.run("test_site.py", f"--burnin-resume={run.folder}")
@@ -267,6 +268,26 @@ def test_a_run_that_no_server_answered_is_all_errors_and_cannot_be_resumed(serve
     run = servers.run("suites/l10/test_census.py")
     assert (run.code, set(run.of("n2")[0]), "unfinished" in run.text) == (1, {"error"}, False)
     assert "its profile is a guess" in machine.plain_pytest("--burnin-resume", run.folder).text
+
+
+def test_a_retest_meets_its_peers_and_its_counters_even_through_a_narrow_resume(machine):
+    wrong = {"fault": "wrong_rounding", "hosts": "g3", "gpu": "all"}
+    machine.write("c.json", json.dumps({"simulation": {"faults": [wrong]}, "servers": ["g[1-3]"]}))
+    level = ("suites/l10", "--burnin-inventory=c.json")
+    fleet = machine.run(*level)
+    retest = machine.run(*level, "--burnin-hosts=g3", f"--burnin-peers={fleet.folder}")
+    assert retest.of("g3")[1] == fleet.of("g3")[1] != set()
+
+    journal = retest.folder / "journal.jsonl"
+    events = map(json.loads, journal.read_text().splitlines())
+    lost = ("test_power_steps.py", "test_fleet.py")
+    kept = [e for e in events if not any(name in str(e.get("test")) for name in lost)]
+    journal.write_text("".join(json.dumps(event) + "\n" for event in kept))
+    resumed = machine.run(f"--burnin-resume={retest.folder}", "-k", "power_steps")
+    assert resumed.of("g3")[1] == fleet.of("g3")[1]
+    events = map(json.loads, (resumed.folder / "journal.jsonl").read_text().splitlines())
+    again = {e["test"]["gate"] for e in events if e["event"] == "result" and e["attempt"] == 2}
+    assert {"steps.errors", "xid.events"} <= again and "memory.errors" not in again
 
 
 def test_a_fleets_progress_is_a_few_live_lines(servers, machine):

@@ -26,6 +26,8 @@ IN_ORDER = "[ 99.0] systemd-shutdown[1]: Syncing filesystems and block devices."
         ({"found": "rebooted", "under_load": False}, ("error", "server.rebooted")),
         ({"found": "rebooted", "kernel_log": IN_ORDER}, ("error", "server.restarted")),
         ({"found": "rebooted", "others_lost": 1}, ("error", "server.lost_with_others")),
+        ({"kernel_log": FELL_OFF, "others_lost": 1}, ("fail", "xid.79")),
+        ({"kernel_log": FELL_OFF, "others_lost": 2}, ("error", "server.lost_with_others")),
         ({"found": "silent"}, ("fail", "server.dead")),
         ({"found": "silent", "others_answer": False}, ("error", "server.lost")),
         ({"found": "silent", "under_load": False}, ("error", "server.lost")),

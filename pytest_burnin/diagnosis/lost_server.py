@@ -43,11 +43,13 @@ def judge_loss(loss: Loss, waived: Collection[str]) -> Finding:
         "silent": f"and did not answer for {duration(loss.waited)}",
         "unknown": f"and could not be reached for {duration(loss.waited)}",
     }[loss.found]
-    if loss.others_lost:
+    logged = _fault_in(loss.kernel_log, waived)
+    # Two bad servers can die at the start of the same load. More points to the hall.
+    if loss.others_lost > bool(logged):
         company = f"{counted(loss.others_lost, 'other server')} went in the same moment"
         advice = "so look at the power and the network"
         return finding("error", "server.lost_with_others", f"{lost}, {then}; {company}, {advice}")
-    if logged := _fault_in(loss.kernel_log, waived):
+    if logged:
         return finding("fail", logged[0], f"{lost}, {then}; its kernel had logged: {logged[1]}")
     if loss.found == "rebooted":
         if _ORDERLY.search(loss.kernel_log):

@@ -27,7 +27,7 @@ def key_of(gate_name: str) -> str:
 
 
 class ServersTest(pytest.Item):
-    """On the head, one server's copy of a check. It weighs a fifth of what pytest would collect."""
+    """On the head, one server's copy of a check. It shares all that it can with the others."""
 
     def __init__(self, *, check: pytest.Item, target: str, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -36,7 +36,8 @@ class ServersTest(pytest.Item):
             check.own_markers,
             check.extra_keyword_matches,
         )
-        self.keywords = check.keywords
+        self.keywords, self.user_properties = check.keywords, check.user_properties
+        self._report_sections = check._report_sections
 
     def __getattr__(self, name: str) -> Any:
         """For hooks that expect a test function's `callspec` or `fixturenames`."""

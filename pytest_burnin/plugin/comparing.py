@@ -36,6 +36,7 @@ def compare_servers(
     assignment_for: Callable[[str, list[PlannedTest]], Assignment],
     peers: Peers,
     recorder: Recorder,
+    should_abort: Callable[[], object],
 ) -> None:
     """`items` are the tests to run. A server that was halted half way is not compared."""
     run = recorder.run
@@ -55,7 +56,7 @@ def compare_servers(
         recorder.on_message(message)
 
     for target, tests in owed.items():
-        if session.shouldfail or target in halted:
+        if should_abort() or target in halted:
             continue
         cut_short = {b.test.gate: b.findings for b in run.briefs(target) if b.unfinished}
         rest = []

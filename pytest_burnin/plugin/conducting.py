@@ -32,7 +32,7 @@ from pytest_burnin.plugin.relay import Relay
 from pytest_burnin.plugin.replay import Replay
 from pytest_burnin.plugin.selection import write_gpu_list
 from pytest_burnin.plugin.sending import Sending
-from pytest_burnin.reports.files import remove_reports
+from pytest_burnin.reports.files import remove_reports, replacing
 from pytest_burnin.reports.repro import PARCELS_PROFILE, Repro
 from pytest_burnin.results.evidence import link_or_copy
 from pytest_burnin.results.journal import Journal
@@ -162,9 +162,11 @@ class Conductor:
                 shutil.copytree(evidence, self.folder / "evidence", copy_function=_link)
             journal.move_to(self.folder)
         remove_reports(self.folder)
-        (self.folder / PROFILE_FILE).write_text(repro.profile_yaml)
+        with replacing(self.folder / PROFILE_FILE) as file:
+            file.write(repro.profile_yaml)
         if repro.inventory:
-            (self.folder / INVENTORY_FILE).write_text(repro.inventory.as_yaml())
+            with replacing(self.folder / INVENTORY_FILE) as file:
+                file.write(repro.inventory.as_yaml())
         journal.flush()
         return journal
 
@@ -209,10 +211,17 @@ class Conductor:
         whole = self._assigner.whole(target, self._owed.pop(target))
         return self._assigner.split_by_gpu(whole) if self._side_by_side else [[whole]]
 
-    def compare_servers(self) -> None:
+    def compare_servers(self, should_abort: Callable[[], object]) -> None:
         earlier = self._planner.options.peers
         peers = Peers([earlier, self.run] if earlier else [self.run])
-        compare_servers(self._session, self._comparing, self._assigner.whole, peers, self._recorder)
+        compare_servers(
+            self._session,
+            self._comparing,
+            self._assigner.whole,
+            peers,
+            self._recorder,
+            should_abort,
+        )
 
     def finish(self, stopped: str | None) -> None:
         session = self._session

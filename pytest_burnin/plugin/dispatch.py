@@ -97,6 +97,8 @@ class Dispatcher:
                     self._start_next()
                 if self._running or self._waiting:
                     self._hall.board.listen(self._patience())
+            for lane in self._lanes():
+                lane.keep_testimony()
         finally:
             self._stop_all()
 

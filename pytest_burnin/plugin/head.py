@@ -43,7 +43,8 @@ class Head:
         self._conftest_options = conftest_options
         self._side_by_side = 0
         self._stopped: str | None = None
-        self._interrupts = False  # a check is running in this process
+        self._signals = 0
+        self._interrupts_at: int | None = None  # which signal ends a check in this process
         self._finished: Conductor | None = None
 
     @property
@@ -127,7 +128,7 @@ class Head:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """After every plugin that reorders tests, such as --ff."""
-        session.items += self._planner.sources_for(session.items)
+        session.items += self._planner.needed_beside(session.items)
         session.items.sort(key=stages.place)
 
     @pytest.hookimpl(tryfirst=True)
@@ -150,7 +151,7 @@ class Head:
                 self._stopped = self._stopped or f"the head stopped on {error!r}"
                 raise
             finally:
-                self._interrupts = False
+                self._interrupts_at = None
                 self._stopped = self._stopped or conductor.stop_count.tripped
                 self._finished = conductor
                 conductor.finish(self._stopped)
@@ -162,14 +163,16 @@ class Head:
         def should_abort() -> object:
             return self._stopped or session.shouldfail or session.shouldstop
 
-        self._interrupts = in_process
+        self._interrupts_at = 1 if in_process else None
         if in_process:
             conductor.run_in_process()
         else:
             conductor.run_workers(should_abort)
-        self._interrupts = True
+        self._interrupts_at = (
+            2  # the first is heeded between servers, where nothing is half written
+        )
         if not should_abort():
-            conductor.compare_servers()
+            conductor.compare_servers(should_abort)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """A resumed run answers for its earlier results too."""
@@ -186,9 +189,9 @@ class Head:
         """Stop the loads and still write the reports. A signal that is ignored stays ignored."""
 
         def on_signal(number: int, _frame: object) -> None:
-            first = not self._stopped
+            self._signals += 1
             self._stopped = self._stopped or f"interrupted by {signal.Signals(number).name}"
-            if self._interrupts and first:
+            if self._signals == self._interrupts_at:
                 raise KeyboardInterrupt
 
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -47,6 +47,12 @@ class Inquest:
         condemns = judge_loss(self.loss, self._waived).severity == "fail"
         if condemns and not self._hall.knows_who_went_with(self.loss.host):
             return None
+        return self.finding_so_far()
+
+    def finding_so_far(self) -> Finding | None:
+        """Without waiting to hear of other losses."""
+        if not self._is_over:
+            return None
         self.loss.others_lost = self._hall.lost_with(self.loss.host)
         return judge_loss(self.loss, self._waived)
 

@@ -63,6 +63,7 @@ class Lane:
         self._last_moments = LastMoments()
         self._start_at = 0.0
         self._has_retried = False
+        self._losses = 0  # of the connection
         self._halted = False
 
     @property
@@ -89,6 +90,11 @@ class Lane:
             self._close_inquest(self.inquest, finding)
         if not (self._line or self.inquest or self.done) and time.monotonic() >= self._start_at:
             self._start_worker()
+
+    def keep_testimony(self) -> None:
+        """The run is being aborted, but what a server has already said of itself stands."""
+        if self.inquest and (finding := self.inquest.finding_so_far()):
+            self._close_inquest(self.inquest, finding)
 
     def _start_worker(self) -> None:
         if obstacle := self._hall.obstacle(self._host):
@@ -208,7 +214,7 @@ class Lane:
 
     def _close_inquest(self, inquest: Inquest, finding: Finding) -> None:
         self.inquest = None
-        self._relay.losses += 1
+        self._losses += 1
         came_back = inquest.loss.found == "same_boot"
         if inquest.log:
             evidence = self._hall.recorder.evidence_for(self._owed[self._test_in_hand()])
@@ -216,7 +222,7 @@ class Lane:
                 "last-kernel.log" if came_back else "previous-boot-kernel.log", inquest.log
             )
         self._lose_one(finding)
-        if not came_back or self._relay.losses >= _MOST_LOSSES:
+        if not came_back or self._losses >= _MOST_LOSSES:
             not_run = self._error("run.cut_short", "not judged, because the server was lost")
             self._give_up(not_run if finding.severity == "fail" else finding)
 

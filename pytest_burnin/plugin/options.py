@@ -11,7 +11,7 @@ import pytest
 
 from pytest_burnin import __version__
 from pytest_burnin.launch.launcher import local_host
-from pytest_burnin.plugin.selection import write_gpu_list
+from pytest_burnin.plugin.selection import MOST_GPUS, parse_gpu_list, write_gpu_list
 from pytest_burnin.results.journal import Journal, read_journal, reading
 from pytest_burnin.results.run import Run
 from pytest_burnin.spec.draft import Draft
@@ -34,12 +34,11 @@ class Options:
         self.resumed_folder = self._path(option.burnin_resume)
         self.resumed = _open_to_resume(self.resumed_folder) if self.resumed_folder else None
         self.length: Length = option.burnin_length or "smoke"
-        self.seed: int = option.burnin_seed
-        if self.seed is None:
-            self.seed = secrets.randbelow(10**9)
         self.gpu_list: str | None = option.burnin_gpus
         self.force_loads = bool(option.burnin_force_loads)
         self.peers_folder = self._path(option.burnin_peers)
+        if self.resumed and (earlier := self.resumed.run.plan.peers):
+            self.peers_folder = self.peers_folder or Path(earlier)
         self.peers: Run | None = None
         if self.peers_folder:
             with reading(self.peers_folder, SpecError):
@@ -47,6 +46,9 @@ class Options:
         self.peers_are_asked_for = bool(self.peers)
         if getattr(option, "lf", False) and not self.peers and not self.resumed:
             self._take_the_last_fleet_as_peers(config)
+        self.seed: int = option.burnin_seed
+        if self.seed is None:  # only runs of one seed can vote together
+            self.seed = self.peers.plan.seed if self.peers else secrets.randbelow(10**9)
 
         self.local = option.burnin_inventory is None and option.burnin_hosts is None
         self.inventory = self._read_inventory(option)
@@ -60,12 +62,10 @@ class Options:
             self._take_over(self.resumed.run, option)
 
     def _take_the_last_fleet_as_peers(self, config: pytest.Config) -> None:
-        """A failure among servers can be judged again only against them, and with their seed."""
+        """A failure among servers can be judged again only against them."""
         with contextlib.suppress(OSError, ValueError, KeyError):
             if folder := config.cache.get(LAST_FLEET, None):
                 self.peers, self.peers_folder = read_journal(Path(folder)), Path(folder)
-                if config.option.burnin_seed is None:
-                    self.seed = self.peers.plan.seed
 
     def _path(self, written: str | None) -> Path | None:
         return None if written is None else self._here / Path(written).expanduser()
@@ -95,11 +95,13 @@ class Options:
         if not plan.resume_with:
             problem = "no server answered that run, so its profile is a guess; start a new one"
             raise SpecError("--burnin-resume", problem)
-        gpu_list = plan.gpus and write_gpu_list(plan.gpus)
+        gpu_list = write_gpu_list(plan.gpus) if plan.gpus else None
+        asked = self.gpu_list and write_gpu_list(parse_gpu_list(self.gpu_list, MOST_GPUS))
         for what, then, now in (
             ("pytest-burnin", plan.version, __version__),
             ("--burnin-length", plan.length, option.burnin_length),
             ("--burnin-seed", plan.seed, option.burnin_seed),
+            ("--burnin-gpus", gpu_list or "all", asked),
             ("simulation", plan.simulated, bool(self.inventory.simulation)),
         ):
             if now is not None and now != then:
@@ -108,7 +110,7 @@ class Options:
             where = f"this is {self.targets[0]}" if self.local else "the inventory lacks it"
             raise SpecError("--burnin-resume", f"that run tested {absent[0]}, and {where}")
         self.length, self.seed = cast(Length, plan.length), plan.seed
-        self.gpu_list = self.gpu_list or gpu_list or None
+        self.gpu_list = gpu_list
         self.force_loads |= plan.force_loads
         self.targets = run.targets
         assert self.named and self.resumed_folder

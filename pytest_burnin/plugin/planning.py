@@ -18,7 +18,7 @@ from pytest_burnin.launch.launcher import Launcher, launcher_for
 from pytest_burnin.plugin import markers, resuming, stages
 from pytest_burnin.plugin.collection import ANY_SERVER, Collection, check_of, parameter
 from pytest_burnin.plugin.options import Options
-from pytest_burnin.plugin.selection import Selection, parse_gpu_list, write_gpu_list
+from pytest_burnin.plugin.selection import MOST_GPUS, Selection, parse_gpu_list, write_gpu_list
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.evidence import unique_file_name
 from pytest_burnin.results.records import Gap, Plan, PlannedTest
@@ -40,7 +40,7 @@ class Planner:
         self.gpus = None
         if options.gpu_list is not None:
             unknown = config.option.collectonly and not options.local
-            self.gpus = parse_gpu_list(options.gpu_list, 1024 if unknown else self._gpu_count)
+            self.gpus = parse_gpu_list(options.gpu_list, MOST_GPUS if unknown else self._gpu_count)
         self._checks = self.draft.checks.get(self.level, [])
         typed = config.option.file_or_dir
         arguments = [f"suites/{self.level}"] if options.resumed and not typed else config.args
@@ -116,6 +116,7 @@ class Planner:
             plan, simulated = options.peers.plan, bool(options.inventory.simulation)
             for what, then, now in (
                 ("profile", plan.profile_hash, self.profile.hash),
+                ("seed", plan.seed, options.seed),
                 ("length", plan.length, options.length),
                 ("kind of server, real or simulated", plan.simulated, simulated),
             ):
@@ -133,14 +134,30 @@ class Planner:
         on_chosen_gpu = self.gpus is None or parameter(item, "gpu") in (None, *self.gpus)
         return on_chosen_gpu and self.selection.wants(item)
 
-    def sources_for(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+    def needed_beside(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+        """Tests that were not selected, but without which those that were would mislead."""
+        if self._unfinished is None:
+            return self._sources_for(items)
+        selected, targets = set(items), set(map(self.target_of, items))
+        return [
+            item
+            for item in self.collected
+            if items
+            and item.nodeid in self._unfinished
+            and item not in selected
+            and (
+                stages.compares_servers(item)
+                or (
+                    stages.module_of(item.nodeid) == stages.CLOSING
+                    and self.target_of(item) in targets
+                )
+            )
+        ]
+
+    def _sources_for(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
         """A comparison of servers needs the test that measures what it compares."""
         peers = {*self.options.targets, *(self.options.peers.targets if self.options.peers else ())}
-        if (
-            self.options.resumed
-            or len(peers) < LEAST_FOR_A_VOTE
-            or len(items) == len(self.collected)
-        ):
+        if len(peers) < LEAST_FOR_A_VOTE or len(items) == len(self.collected):
             return []
         needed = {(self.target_of(i), stages.source_of(parameter(i, "gate"))) for i in items}
         selected = set(items)
@@ -193,6 +210,7 @@ class Planner:
             gpus=self.gpus,
             force_loads=options.force_loads,
             local=options.local,
+            peers=str(options.peers_folder or ""),
             started_in=str(repro.folder),
             resume_with=[] if self.fit.out_of_reach else ["pytest", *typed],
         )

@@ -13,7 +13,6 @@ from pytest_burnin.targets.watch import History
 class Relay:
     def __init__(self, target: str, recorder: Recorder) -> None:
         self.gone: Finding | None = None  # why no further worker is started
-        self.losses = 0  # of the connection
         self._target = target
         self._recorder = recorder
 

@@ -19,6 +19,8 @@ from pytest_burnin.plugin.suites import in_shipped_suites, installed_suites, sui
 from pytest_burnin.spec.errors import likely_meant
 from pytest_burnin.spec.layer import CheckFile
 
+MOST_GPUS = 1024
+
 _MOST_COMPARED = 5000
 
 

@@ -24,7 +24,7 @@ _LENGTHS: tuple[str, ...] = LENGTHS
 def write_reports(run: Run, folder: Path) -> None:
     """In the run's own folder, in place of any that were made from less of its journal."""
     remove_reports(folder)
-    with _replacing(folder / "summary.json") as file:
+    with replacing(folder / "summary.json") as file:
         write_summary(run, file)
     _write_results([StoredRun(run, folder)], folder)
 
@@ -37,7 +37,7 @@ def remove_reports(folder: Path) -> None:
 
 
 def write_merged_reports(runs: Sequence[StoredRun], folder: Path) -> None:
-    with _replacing(folder / "summary.json") as file:
+    with replacing(folder / "summary.json") as file:
         verdicts = json.dumps({"format": FORMAT, "levels": merged_verdicts(runs)}, indent=2)
         file.write(verdicts.removesuffix("\n}") + ',\n  "runs": [\n')
         for place, stored in enumerate(runs):
@@ -74,7 +74,7 @@ def _covers(later: Run, earlier: Run) -> bool:
 
 def _write_results(runs: Sequence[StoredRun], folder: Path) -> None:
     allure = AllureResults(runs, folder / "allure-results")
-    with _replacing(folder / "junit.xml") as xml, _replacing(folder / "measurements.csv") as sheet:
+    with replacing(folder / "junit.xml") as xml, replacing(folder / "measurements.csv") as sheet:
         junit, table = JUnitFile(runs, xml), csv.writer(sheet)
         table.writerow(["run", "server", "name", "part", "value", "unit", "held"])
         for stored in runs:
@@ -91,8 +91,8 @@ def _write_results(runs: Sequence[StoredRun], folder: Path) -> None:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[TextIO]:
-    """Half a report must not be taken for a whole one."""
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Half a file must not be taken for a whole one."""
     draft = path.with_name(f".{path.name}.partial")
     try:
         with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:

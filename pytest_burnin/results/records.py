@@ -159,5 +159,6 @@ class Plan:
     gpus: list[int] | None = None  # None: all of them
     force_loads: bool = False
     local: bool = True  # there was no inventory
+    peers: str = ""  # the folder of the earlier run that its servers are compared with
     started_in: str = ""
     resume_with: list[str] = field(default_factory=list)  # a command; none if it cannot be resumed
