@@ -18,6 +18,7 @@ from pytest_burnin.plugin.conducting import Conductor
 from pytest_burnin.plugin.outputs import DEFAULT_PARENT, Outputs
 from pytest_burnin.plugin.planning import Planner
 from pytest_burnin.plugin.runner import set_up_for_checks
+from pytest_burnin.plugin.selection import MOST_GPUS
 from pytest_burnin.reports.terminal import closing_lines, describe_devices
 from pytest_burnin.reports.text import printable
 from pytest_burnin.results import journal
@@ -59,7 +60,7 @@ class Head:
             raise pytest.UsageError("--setup-only and --setup-plan cannot be used in a burn-in")
         if hasattr(option, "numprocesses"):
             wanted = option.numprocesses or 0
-            self._side_by_side = wanted if isinstance(wanted, int) else 1024  # "auto": every GPU
+            self._side_by_side = wanted if isinstance(wanted, int) else MOST_GPUS  # "auto"
             option.numprocesses = 0
         self._outputs = Outputs(config)
         return (yield)
@@ -168,9 +169,8 @@ class Head:
             conductor.run_in_process()
         else:
             conductor.run_workers(should_abort)
-        self._interrupts_at = (
-            2  # the first is heeded between servers, where nothing is half written
-        )
+        # The first signal is heeded between servers, where nothing is half written.
+        self._interrupts_at = 2
         if not should_abort():
             conductor.compare_servers(should_abort)
 

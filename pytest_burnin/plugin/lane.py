@@ -208,7 +208,7 @@ class Lane:
             how = f"nothing was heard for {duration(line.silence.seconds())}"
         if line.child.log.strip():
             evidence.text("worker-and-launcher.log", line.child.log)
-        loss = Loss(self._host, how, under_load=stages.may_load(test.module))
+        loss = Loss(self._host, how, bool(self.activity) and stages.may_load(test.module))
         waived = [name for name, gate in self._assignment.profile.gates.items() if gate.waived]
         self.inquest = Inquest(self._hall, loss, hello, waived, self._on_news)
 
