@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,7 @@ def test_only_slurms_word_on_a_node_is_its_fate(head, hosts, monkeypatch):
     head("scontrol update nodename=n3 state=down reason=silence")
     assert asked.fate("n3", "") is None  # the last answer is still kept
 
+    time.sleep(3)  # Slurm sees a reboot only in a later whole second than the node's last answer
     as_n2 = ["ip", "netns", "exec", hosts[0].replace("head", "n2"), "unshare", "--uts", "sh", "-c"]
     subprocess.run([*as_n2, "hostname n2; /usr/sbin/slurmd -b >/dev/null 2>&1"], check=True)
     monkeypatch.setattr(slurm_module, "_FATES_KEPT_SECONDS", 0)
