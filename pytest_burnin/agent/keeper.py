@@ -34,13 +34,9 @@ def _birth(pid: int) -> str | None:
     return stat and stat.rpartition(")")[2].split()[19]
 
 
-def _boot() -> str | None:
-    return host.read(host.ROOT / "proc/sys/kernel/random/boot_id")
-
-
 def _clear_up_after(earlier: Message) -> None:
     """A keeper of this run that was cut off from the head may still hold the server."""
-    if earlier["boot"] == _boot():
+    if earlier["boot"] == host.boot_id():
         for kill, (pid, birth) in ((os.killpg, earlier["worker"]), (os.kill, earlier["keeper"])):
             if birth and _birth(pid) == birth:
                 with contextlib.suppress(OSError):
@@ -71,7 +67,7 @@ class Keeper:
         records = kernel_log.read_all(self._request["privileged"])
         return {
             "hostname": socket.gethostname(),
-            "boot": _boot(),
+            "boot": host.boot_id(),
             "time": time.time(),
             "logged_to": records[-1].sequence if records else None,
             "scratch": str(self._scratch),
@@ -126,7 +122,7 @@ def _serve(parent: Parent, request: Message) -> Message:
     if earlier := request["earlier"]:
         _clear_up_after(earlier)
     if "orders" not in request:
-        return {"event": "testimony", **testify(earlier, _boot(), request["privileged"])}
+        return {"event": "testimony", **testify(earlier, host.boot_id(), request["privileged"])}
     with contextlib.ExitStack() as stack:
         try:
             scratch = tempfile.TemporaryDirectory(prefix="burnin-", ignore_cleanup_errors=True)

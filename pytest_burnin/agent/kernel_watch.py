@@ -17,7 +17,7 @@ class KernelWatch:
 
     def __init__(self, events: RunEvents, privileged: Sequence[str] = ()) -> None:
         self._events = events
-        boot = host.read(host.ROOT / "proc/sys/kernel/random/boot_id")
+        boot = host.boot_id()
         # If the run's start was not marked in the log, the whole boot would be charged to it.
         unmarked = events.log_problem and events.read_to < 0 and boot == events.boot
         self._reader = kernel_log.open_log(() if unmarked else privileged)

@@ -25,6 +25,10 @@ def read(path: Path) -> str | None:
         return None
 
 
+def boot_id() -> str | None:
+    return read(ROOT / "proc/sys/kernel/random/boot_id")
+
+
 def _pci_device(address: str) -> Path:
     return ROOT / "sys/bus/pci/devices" / address
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -157,15 +157,7 @@ class Journal:
             self.flush()
 
     def _load(self, places: Sequence[int]) -> list[Result]:
-        results = []
-        with self._path.open("rb") as file:
-            for place in places:
-                line = _line_at(file, place) if place < self._written else b""
-                if not line.endswith(b"\n"):
-                    start = max(0, place - self._written)
-                    line += self._unwritten[start : self._unwritten.index(b"\n", start)]
-                results.append(parse_result(json.loads(line)))
-        return results
+        return _load(self._path, places, self._written, self._unwritten)
 
 
 @contextlib.contextmanager
@@ -183,21 +175,27 @@ def reading(folder: Path, refusal: Callable[[str, str], Exception]) -> Iterator[
 def read_journal(folder: Path) -> Run:
     """The run in `folder`, made whole if its head was killed or its file damaged."""
     path = folder / FILE_NAME
-    run, _ = _read(path, partial(_load, path))
+    run, _ = _read(path, partial(_load, path, written=sys.maxsize))
     cause = run.stopped or "its result is not in the journal"
     for result in run.results_owed(cause, path.stat().st_mtime):
         run.add_result(result)
     return run
 
 
-def _load(path: Path, places: Sequence[int]) -> list[Result]:
+def _load(
+    path: Path, places: Sequence[int], written: int, unwritten: bytes | bytearray = b""
+) -> list[Result]:
+    """The journal is the file's first `written` bytes, and then `unwritten`."""
+    results = []
     with path.open("rb") as file:
-        return [parse_result(json.loads(_line_at(file, place))) for place in places]
-
-
-def _line_at(file: IO[bytes], place: int) -> bytes:
-    file.seek(place)
-    return file.readline()
+        for place in places:
+            file.seek(place)
+            line = file.readline() if place < written else b""
+            if not line.endswith(b"\n"):
+                start = max(0, place - written)
+                line += unwritten[start : unwritten.index(b"\n", start)]
+            results.append(parse_result(json.loads(line)))
+    return results
 
 
 def _read(path: Path, load: Callable[[Sequence[int]], list[Result]]) -> tuple[Run, int]:
