@@ -12,7 +12,16 @@ from typing import Any
 from pytest_burnin.spec import gates
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.gates import GateEntry
-from pytest_burnin.spec.layer import LENGTHS, CheckFile, Device, GateLayer, Layer, Level, validate
+from pytest_burnin.spec.layer import (
+    LENGTHS,
+    CheckFile,
+    Device,
+    GateLayer,
+    Layer,
+    Level,
+    Network,
+    validate,
+)
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.spec.yaml_file import YamlFile
 
@@ -83,9 +92,13 @@ class Draft:
 
     def freeze(self, from_markers: Sequence[GateEntry] = ()) -> Profile:
         pins = {key: pin for s in self._sources for key, pin in s.layer.firmware.items()}
+        network: dict[str, Any] = {}
+        for source in self._sources:
+            network.update(source.layer.network.model_dump(exclude_unset=True))
         return Profile(
             name=self.name,
             device=self.device,
+            network=Network(**network),
             firmware={key: versions for key, versions in pins.items() if versions},
             checks=self.checks,
             lengths={length: self._durations(length) for length in LENGTHS},

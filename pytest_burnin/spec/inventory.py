@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,16 +16,13 @@ from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.draft import shipped_profiles
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.layer import Several, Strict, Text, validate
+from pytest_burnin.spec.plant import BmcSpec, FeedSpec, SwitchSpec, Wiring, Words, absolute
 from pytest_burnin.spec.sheet import HOST_COLUMNS, Row, column_name, read_sheet
 from pytest_burnin.spec.simulated import Simulation
 from pytest_burnin.spec.units import Seconds
 from pytest_burnin.spec.yaml_file import YamlFile
 
-Words = Annotated[
-    list[str],
-    BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
-]
-
+_ATTRIBUTES_THAT_STEER = ("rack", "feed", "leaf", "bmc")
 _KINDS_THAT_TAKE = {
     "options": ("ssh", "slurm"),
     "command": ("command",),
@@ -64,6 +60,10 @@ class _File(Strict):
     ramp: Seconds | None = None
     # A bare `simulation:` must not lead to real hosts.
     simulation: Annotated[Simulation | None, BeforeValidator(lambda v: v or {})] = None
+    bmc: BmcSpec | None = None
+    feeds: list[FeedSpec] = Field(default_factory=list)
+    switches: list[SwitchSpec] = Field(default_factory=list)
+    network: Wiring = Wiring()
     servers: Any = None
 
 
@@ -86,10 +86,23 @@ class Inventory:
     max_loaded: MaxLoaded = field(default_factory=MaxLoaded)
     ramp: float | None = None  # seconds between two servers' starts
     simulation: Simulation | None = None
+    bmc: BmcSpec | None = None
+    feeds: Sequence[FeedSpec] = ()
+    switches: Sequence[SwitchSpec] = ()
+    network: Wiring = field(default_factory=Wiring)
 
     @cached_property
     def attributes(self) -> dict[str, dict[str, str]]:
         return {server.host: server.attributes for server in self.servers}
+
+    @property
+    def secret_variables(self) -> set[str]:
+        logins = (self.bmc, *self.feeds, *self.switches)
+        return {login.password_env for login in logins if login and login.password_env}
+
+    def bmc_address(self, host: str) -> str | None:
+        pattern = self.bmc.address if self.bmc else None
+        return self.attributes[host].get("bmc") or (pattern and pattern.replace("{host}", host))
 
     def terms(self, host: str) -> dict[str, Any]:
         """What the agent on `host` must be told."""
@@ -103,13 +116,18 @@ class Inventory:
         alike: dict[tuple[tuple[str, str], ...], list[str]] = {}
         for host, attributes in servers.items():
             # With every column of a large sheet, it would be past the limits of a YAML file.
-            needed = (p for p in attributes.items() if self.simulation or p[0] in ("rack", "feed"))
+            pairs = attributes.items()
+            needed = (p for p in pairs if self.simulation or p[0] in _ATTRIBUTES_THAT_STEER)
             alike.setdefault(tuple(needed), []).append(host)
         written = _File.model_construct(
             launcher=self.launcher,
             max_loaded=self.max_loaded,
             ramp=self.ramp,
             simulation=self.simulation and self.simulation.only(servers),
+            bmc=self.bmc,
+            feeds=[] if hosts else list(self.feeds),
+            switches=[] if hosts else list(self.switches),
+            network=self.network,
             servers=[{**dict(pairs), "hostname": ",".join(each)} for pairs, each in alike.items()],
         )
         data = written.model_dump(mode="json", exclude_defaults=True)
@@ -151,10 +169,11 @@ def read_inventory(path: Path) -> Inventory:
     if written.max_loaded.per_feed and (unfed := [s.host for s in servers if not s.feed]):
         problem = f"per_feed needs a 'feed' or a 'rack' for {host_lists.fold(unfed)}"
         raise SpecError(file.where(("max_loaded",)), problem)
-    sent = [os.path.abspath(path.parent / os.path.expanduser(name)) for name in launcher.send]
+    sent = [absolute(name, path.parent) for name in launcher.send]
     profile = written.profile
     if profile and profile not in shipped_profiles():
-        profile = os.path.abspath(path.parent / os.path.expanduser(profile))
+        profile = absolute(profile, path.parent)
+    cabling = written.network.cabling and absolute(written.network.cabling, path.parent)
     inventory = Inventory(
         servers,
         launcher.model_copy(update={"send": sent}),
@@ -163,10 +182,40 @@ def read_inventory(path: Path) -> Inventory:
         written.max_loaded,
         written.ramp,
         written.simulation,
+        written.bmc and written.bmc.found_from(path.parent),
+        [feed.found_from(path.parent) for feed in written.feeds],
+        [switch.found_from(path.parent) for switch in written.switches],
+        written.network.model_copy(update={"cabling": cabling}),
     )
+    _require_a_sound_plant(inventory, file)
     if written.simulation:
         written.simulation.require_known(inventory.attributes, file.where(("simulation",)))
     return inventory
+
+
+def _require_a_sound_plant(inventory: Inventory, file: YamlFile) -> None:
+    """One device must not answer for many, and none may be left out by a misspelt rack."""
+    racks = {rack for each in inventory.servers if (rack := each.attributes.get("rack"))}
+    for key in ("feeds", "switches"):
+        for index, each in enumerate(getattr(inventory, key)):
+            if each.rack and each.rack not in racks:
+                fix = likely_meant(each.rack, racks, "give the servers their 'rack'")
+                problem = f"no server is in rack {each.rack!r}; {fix}"
+                raise SpecError(file.where((key, index)), problem)
+    for index, switch in enumerate(inventory.switches):
+        where = file.where(("switches", index))
+        way = " ".join([switch.address or "", *switch.command])
+        if len(_expand(switch.names, where)) > 1 and "{switch}" not in way:
+            raise SpecError(where, "put {switch} in its address or command")
+    first_with: dict[str, str] = {}
+    for host in inventory.attributes if inventory.bmc else ():
+        address = inventory.bmc_address(host)
+        if address and first_with.setdefault(address, host) != host:
+            problem = f"{first_with[address]} and {host} have the same BMC, {address}"
+            raise SpecError(file.where(("bmc",)), f"{problem}; put {{host}} in its address")
+    rails = inventory.network.rails
+    if twice := [rail for rail in rails if rails.count(rail) > 1]:
+        raise SpecError(file.where(("network", "rails")), f"{twice[0]} is listed twice")
 
 
 def _listed(file: YamlFile, entries: object) -> Iterator[Row]:

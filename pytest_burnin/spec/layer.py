@@ -18,14 +18,24 @@ from pydantic import (
 
 from pytest_burnin.results.faults import Severity
 from pytest_burnin.spec.errors import SpecError, likely_meant
-from pytest_burnin.spec.units import Amount, CountOrShare, Memory, Percent, Seconds, Watts
+from pytest_burnin.spec.units import (
+    Amount,
+    CountOrShare,
+    Gigabits,
+    Memory,
+    Percent,
+    Ratio,
+    Seconds,
+    Watts,
+)
 
 Level = Literal["l10", "l11", "l12"]
 Length = Literal["smoke", "quick", "full"]
 TypeName = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"]
 LimitKey = Literal["min", "max", "below_peers"]
-Pinned = Literal["driver", "vbios", "inforom", "bios", "kernel"]
+Pinned = Literal["driver", "vbios", "inforom", "bios", "kernel", "bmc", "nic", "nvswitch", "switch"]
 LIMIT_KEYS: tuple[LimitKey, ...] = typing.get_args(LimitKey)
+LEVELS: tuple[Level, ...] = typing.get_args(Level)
 LENGTHS: tuple[Length, ...] = typing.get_args(Length)
 TYPE_NAMES: tuple[TypeName, ...] = typing.get_args(TypeName)
 
@@ -72,6 +82,7 @@ class Device(Strict):
     types: Annotated[Several[TypeName], Field(min_length=1)] | None = None
     nvlinks: Count | None = None  # on each GPU
     fabric: bool | None = None  # its NVLinks go through switches, which Fabric Manager sets up
+    nvlink_domain: Count | None = None  # GPUs, where NVLink joins a whole rack
     power_limit: Watts | None = None  # None: the GPU's default
     positions: Positions | None = None  # module numbers that are cooled alike
 
@@ -82,6 +93,17 @@ class Device(Strict):
 
     def fits(self, gpu: Mapping[str, Any]) -> bool:
         return bool({gpu.get("name"), gpu.get("pci_id")} & set(self.models or ()))
+
+
+class Network(Strict):
+    """The east-west network as it was ordered."""
+
+    ports: Annotated[int, Field(strict=True, ge=1, le=64)] | None = None  # on each server
+    rate: Gigabits | None = None  # of each port
+    oversubscription: Ratio | None = None  # above the leaves
+    transport: Literal["rdma", "tcp"] | None = None  # None: RDMA for GPUs
+    nccl_tests: Text | None = None  # all_reduce_perf on the servers, in place of torch
+    mpirun: Text | None = None  # Open MPI's, with any options
 
 
 class LengthLayer(Strict):
@@ -97,6 +119,13 @@ class LengthLayer(Strict):
     power_steps: Seconds | None = None
     power_step: Seconds | None = None
     dcgm_level: DcgmLevel | None = None
+    rack_alone: Seconds | None = None
+    rack_hold: Seconds | None = None
+    rack_steps: Seconds | None = None
+    collective: Seconds | None = None
+    link_traffic: Seconds | None = None
+    soak: Seconds | None = None
+    soak_segment: Seconds | None = None
     sample_every: Seconds | None = None
     hang_after: Seconds | None = None
     check_timeout: Seconds | None = None
@@ -138,6 +167,7 @@ class Layer(Strict):
     name: Text | None = None
     extends: Text | None = None
     device: Device = Device()
+    network: Network = Network()
     firmware: dict[Pinned, Annotated[Several[Text], Field(min_length=1)] | None] = Field(
         default_factory=dict
     )
@@ -149,6 +179,7 @@ class Layer(Strict):
 
 _MODEL_UNDER: dict[object, type[BaseModel]] = {
     "device": Device,
+    "network": Network,
     "checks": CheckFile,
     "lengths": LengthLayer,
     "gates": GateLayer,

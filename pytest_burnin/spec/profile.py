@@ -16,6 +16,7 @@ from pytest_burnin.spec.layer import (
     Length,
     Level,
     LimitKey,
+    Network,
     Pinned,
     StopRule,
     Strict,
@@ -38,6 +39,13 @@ class Durations(Strict):
     power_steps: Seconds
     power_step: Seconds
     dcgm_level: int
+    rack_alone: Seconds
+    rack_hold: Seconds
+    rack_steps: Seconds
+    collective: Seconds
+    link_traffic: Seconds
+    soak: Seconds
+    soak_segment: Seconds
     sample_every: Seconds
     hang_after: Seconds
     check_timeout: Seconds
@@ -67,6 +75,7 @@ class GateSpec(Strict):
 class Profile(Strict):
     name: str
     device: Device
+    network: Network = Network()
     firmware: dict[Pinned, list[str]]
     checks: dict[Level, list[CheckFile]]
     lengths: dict[Length, Durations]

@@ -25,7 +25,9 @@ _USUAL_NAMES = {
     **dict.fromkeys(("rack_id", "rack_name", "rack_no", "rack_number"), "rack"),
     **dict.fromkeys(("pallet_id", "pallet_no", "pallet_number"), "pallet"),
     **dict.fromkeys(("serial_number", "serial_no", "s_n", "sn"), "serial"),
+    **dict.fromkeys(("bmc_ip", "bmc_address", "bmc_host", "bmc_hostname", "ipmi_ip"), "bmc"),
     "power_feed": "feed",
+    "leaf_switch": "leaf",
 }
 _UNCALCULATED = re.compile(
     rb'<c (?![^>]{0,80}t="str")[^>]{0,80}><f>[^<]{0,8192}</f>(<v ?/>|<v></v>)?</c>'

@@ -53,6 +53,23 @@ def _watts(written: object) -> float:
     return _scaled(written, {"W": 1, "": 1}, "700W")
 
 
+def _gigabits(written: object) -> float:
+    scales = {"G": 1.0, "Gb/s": 1.0, "Gbit/s": 1.0, "Gbps": 1.0, "Mb/s": 1e-3, "Mbit/s": 1e-3}
+    return _scaled(written, scales, "400Gb/s")
+
+
+def _ratio(written: object) -> float:
+    down, _, up = str(written).partition(":")
+    try:
+        ratio = float(down) / float(up or 1)
+    except (ValueError, ZeroDivisionError):
+        ratio = math.nan
+    # YAML 1.1 reads an unquoted 2:1 as 121, in base 60.
+    if not 1 <= ratio <= 32:
+        raise ValueError(f'{written!r} is not between 1 and 32; write it like 2 or "3:2"')
+    return ratio
+
+
 def _memory(written: object) -> float:
     if str(written).strip().endswith("%"):
         return _percent(written) / 100
@@ -92,6 +109,8 @@ def _write_memory(amount: float) -> str:
 Seconds = Annotated[float, BeforeValidator(_seconds), PlainSerializer(_write_seconds)]
 Percent = Annotated[float, BeforeValidator(_percent), PlainSerializer(lambda p: f"{p:.12g}%")]
 Watts = Annotated[float, BeforeValidator(_watts), PlainSerializer(lambda w: f"{w:.12g}W")]
+Gigabits = Annotated[float, BeforeValidator(_gigabits), PlainSerializer(lambda g: f"{g:.12g}Gb/s")]
+Ratio = Annotated[float, BeforeValidator(_ratio)]
 # A share of free memory if it is at most 1, else bytes.
 Memory = Annotated[float, BeforeValidator(_memory), PlainSerializer(_write_memory)]
 CountOrShare = Annotated[Allowance, PlainValidator(_allowance), PlainSerializer(str)]

@@ -150,8 +150,9 @@ class Census:
 
     @property
     def firmware_off_its_pin(self) -> dict[Any, Any]:
-        if not (pins := self._access.profile.firmware):
-            raise NotApplicable("the profile pins no firmware")
+        pins = self._access.profile.firmware
+        if not pins.keys() & {*host_versions(self._access.found), *OF_A_GPU}:
+            raise NotApplicable("the profile pins no firmware of the host or its GPUs")
 
         def compare(found: dict[str, str | None]) -> Reading | Unmeasured:
             pinned = {key: (found[key], wanted) for key, wanted in pins.items() if key in found}

@@ -15,6 +15,13 @@ lengths:
     power_steps: 6s
     power_step: 1.5s
     dcgm_level: 1
+    rack_alone: 1s
+    rack_hold: 3s
+    rack_steps: 3s
+    collective: 1s
+    link_traffic: 1s
+    soak: 6s
+    soak_segment: 3s
     sample_every: 0.25s
     hang_after: 5m
     check_timeout: 10m
@@ -31,6 +38,13 @@ lengths:
     power_steps: 1m
     power_step: 5s
     dcgm_level: 2
+    rack_alone: 10s
+    rack_hold: 3m
+    rack_steps: 1m
+    collective: 30s
+    link_traffic: 5s
+    soak: 10m
+    soak_segment: 2m
     sample_every: 0.5s
     hang_after: 5m
     check_timeout: 30m
@@ -47,6 +61,13 @@ lengths:
     power_steps: 15m
     power_step: 10s
     dcgm_level: 3
+    rack_alone: 1m
+    rack_hold: 2h
+    rack_steps: 15m
+    collective: 5m
+    link_traffic: 30s
+    soak: 24h
+    soak_segment: 30m
     sample_every: 1s
     hang_after: 5m
     check_timeout: 2h

@@ -1,7 +1,8 @@
 # One compute tray of a GB200 NVL72 rack: two superchips, with four GPUs.
 extends: gb200
 
-device: {count: 4, fabric: true}
+device: {count: 4, fabric: true, nvlink_domain: 72}
+network: {ports: 4, rate: 400Gb/s}  # NVIDIA's reference design
 
 gates:
   pairs.bandwidth:

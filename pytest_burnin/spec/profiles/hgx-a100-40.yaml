@@ -2,6 +2,7 @@
 extends: a100-sxm-40
 
 device: {count: 8, fabric: true}
+network: {ports: 8, rate: 200Gb/s}  # NVIDIA's reference design
 
 gates:
   pairs.bandwidth:

@@ -2,6 +2,7 @@
 extends: h100-sxm
 
 device: {count: 8, fabric: true}
+network: {ports: 8, rate: 400Gb/s}  # NVIDIA's reference design
 
 gates:
   pairs.bandwidth:
