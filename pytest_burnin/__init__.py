@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from pytest_burnin.plugin.gate import Gate
     from pytest_burnin.results.evidence import Evidence
     from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault, NotApplicable
-    from pytest_burnin.results.records import Reading, Unmeasured
+    from pytest_burnin.results.records import Part, Reading, Unmeasured
     from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+    from pytest_burnin.targets.group import Cluster, Rack
     from pytest_burnin.targets.server import CommandResult, Server
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Burnin",
     "CannotJudge",
+    "Cluster",
     "CommandResult",
     "Evidence",
     "Fault",
@@ -29,7 +31,9 @@ __all__ = [
     "Gpus",
     "HardwareFault",
     "NotApplicable",
+    "Part",
     "PerGpu",
+    "Rack",
     "Reading",
     "Server",
     "Unmeasured",
@@ -39,6 +43,7 @@ __all__ = [
 _MODULE_OF = {
     "Burnin": "plugin.context",
     "CannotJudge": "results.faults",
+    "Cluster": "targets.group",
     "CommandResult": "targets.server",
     "Evidence": "results.evidence",
     "Fault": "results.faults",
@@ -48,7 +53,9 @@ _MODULE_OF = {
     "Gpus": "targets.gpus",
     "HardwareFault": "results.faults",
     "NotApplicable": "results.faults",
+    "Part": "results.records",
     "PerGpu": "targets.gpus",
+    "Rack": "targets.group",
     "Reading": "results.records",
     "Server": "targets.server",
     "Unmeasured": "results.records",

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 from pytest_burnin.agent.commands import run_command
 from pytest_burnin.agent.discovery import discover, start_cuda, survey
 from pytest_burnin.agent.load import run_load
 from pytest_burnin.agent.locks import Locks
+from pytest_burnin.agent.meeting import meeting_place
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
+from pytest_burnin.agent.testimony import introduce
 from pytest_burnin.agent.watch import Watch
 from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.launch.parcel import unpack
 from pytest_burnin.probes import host
 from pytest_burnin.results.faults import Fault
 
@@ -39,6 +44,8 @@ class Agent:
             self._watch.wait_until_listening()
         operations: dict[str, Callable[..., Message]] = {
             "lock": dict,
+            "hello": partial(introduce, privileged, self._scratch, os.getpid()),
+            "meeting_place": meeting_place,
             "discover": partial(discover, supervisor),
             "survey": partial(survey, supervisor, privileged=privileged),
             "start_cuda": partial(start_cuda, supervisor),
@@ -56,9 +63,15 @@ class Agent:
         snapshot = take_snapshot(self._supervisor, gpus, timeout, privileged)
         return {"snapshot": snapshot, **self._watch.report(with_history)}
 
-    def _load(self, **request: object) -> Message:
+    def _load(self, workload: Message, parcel: str = "", **request: object) -> Message:
+        """A `parcel` holds the files of a workload that was written on another machine."""
         assert self._watch
-        return run_load(self._supervisor, self._watch, {**request, "scratch": self._scratch})
+        if parcel:
+            unpack(parcel, files := Path(self._scratch, "files"))
+            workload["file"] = workload["file"] and f"{files}{workload['file']}"
+            workload["path"] = [f"{files}{entry}" for entry in workload["path"]]
+        request |= {"workload": workload, "scratch": self._scratch}
+        return run_load(self._supervisor, self._watch, request)
 
 
 def _leave(*_: object) -> None:

@@ -10,7 +10,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,27 +17,21 @@ import threading
 import time
 from pathlib import Path
 
-from pytest_burnin.agent.testimony import testify
+from pytest_burnin.agent.testimony import birth, introduce, testify
 from pytest_burnin.launch.build import build, other_build
 from pytest_burnin.launch.messages import Message, Parent, encode
 from pytest_burnin.launch.parcel import unpack
-from pytest_burnin.probes import host, kernel_log
+from pytest_burnin.probes import host
 
 _GRACE_SECONDS = 6.0  # for a check's teardown
 _LAST_WORDS_SECONDS = 5
 
 
-def _birth(pid: int) -> str | None:
-    """With the boot, it tells a process from any later one of the same id."""
-    stat = host.read(Path(f"/proc/{pid}/stat"))
-    return stat and stat.rpartition(")")[2].split()[19]
-
-
 def _clear_up_after(earlier: Message) -> None:
     """A keeper of this run that was cut off from the head may still hold the server."""
     if earlier["boot"] == host.boot_id():
-        for kill, (pid, birth) in ((os.killpg, earlier["worker"]), (os.kill, earlier["keeper"])):
-            if birth and _birth(pid) == birth:
+        for kill, (pid, born) in ((os.killpg, earlier["worker"]), (os.kill, earlier["keeper"])):
+            if born and birth(pid) == born:
                 with contextlib.suppress(OSError):
                     kill(pid, signal.SIGKILL)
     shutil.rmtree(earlier["scratch"], ignore_errors=True)
@@ -64,16 +57,7 @@ class Keeper:
         )
 
     def hello(self) -> Message:
-        records = kernel_log.read_all(self._request["privileged"])
-        return {
-            "hostname": socket.gethostname(),
-            "boot": host.boot_id(),
-            "time": time.time(),
-            "logged_to": records[-1].sequence if records else None,
-            "scratch": str(self._scratch),
-            "keeper": (os.getpid(), _birth(os.getpid())),
-            "worker": (self._worker.pid, _birth(self._worker.pid)),
-        }
+        return introduce(self._request["privileged"], str(self._scratch), self._worker.pid)
 
     def keep(self) -> str:
         """Until the worker has ended. Returns why it was stopped, if it was."""

@@ -32,7 +32,7 @@ def run_load(supervisor: Supervisor, watch: Watch, request: Message) -> Message:
             return {"before": before, "logs": logs, **recording.evidence(watch.events.log_problem)}
 
         alarms, faults_sent = _Alarms(supervisor, watch, ranks, request["together"]), -1
-        for _ in _run_together(supervisor, ranks, alarms, request["together"]):
+        for _ in _run_together(supervisor, ranks, alarms, request):
             if faults_sent < (faults := alarms.count + sum(rank.faults for rank in ranks)):
                 faults_sent = faults  # in case the load is cut short before its reply
                 supervisor.emit({"event": "evidence", **evidence()})
@@ -78,15 +78,25 @@ class _Alarms:
 
 
 def _run_together(
-    supervisor: Supervisor, ranks: list[Rank], alarms: _Alarms, as_one_job: bool
+    supervisor: Supervisor, ranks: list[Rank], alarms: _Alarms, request: Message
 ) -> Iterator[None]:
     """Yields after each tick."""
-    clock, broken_at = Stopwatch(), None
+    clock, broken_at, as_one_job = Stopwatch(), None, request["together"]
+    job, has_asked = request.get("job"), False
     while running := [rank for rank in ranks if not rank.ending]:
-        if all(rank.waiting for rank in running):
-            moment = time.monotonic()
+        told = {supervisor.told.popleft()["event"] for _ in range(len(supervisor.told))}
+        if "stop" in told or (job and len(ranks) < job["local_ranks"]):
             for rank in running:
-                rank.release(clock.seconds(), moment)
+                rank.stop("because another part of the job had ended", clock.seconds())
+            continue
+        if all(rank.waiting for rank in running):
+            if "go" in told or not request.get("with_other_servers"):
+                moment, has_asked = time.monotonic(), False
+                for rank in running:
+                    rank.release(clock.seconds(), moment)
+            elif not has_asked:
+                has_asked = True
+                supervisor.emit({"event": "at_barrier"})
         supervisor.tick()
         alarms.sound(clock.seconds())  # first, so that a cause is told before its consequences
         for rank in running:

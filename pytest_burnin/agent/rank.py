@@ -36,13 +36,13 @@ _UNSAFE_VARIABLES = (
 )
 
 
-def _environment(device: Message, visible: Sequence[Message]) -> dict[str, str]:
+def _environment(device: Message, visible: Sequence[Message], job: Message) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in _UNSAFE_VARIABLES}
     env["CUDA_VISIBLE_DEVICES"] = ",".join(d["uuid"] for d in visible if d["kind"] == "gpu")
     env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS repeats bit for bit only with this set
     env["BURNIN_DEVICE"] = device["uuid"]
     env["PYTHONUNBUFFERED"] = "1"
-    return env
+    return {**env, **job.get("environment", {})}
 
 
 class Rank:
@@ -69,9 +69,11 @@ class Rank:
         self._released_at: float | None = None
         self._last_heard = 0.0
         self._waited = 0.0
+        self._last_pulse = self._last_in_collective = 0.0
+        job = request.get("job") or {}
         self.child = supervisor.start(
             [sys.executable, "-m", "pytest_burnin.workloads"],
-            _environment(device, visible),
+            _environment(device, visible, job),
             device["cpus"],
         )
         wanted = ("workload", "arguments", "seed", "scratch")
@@ -80,6 +82,7 @@ class Rank:
                 "kind": device["kind"],
                 "rank": place,
                 "ranks": len(devices),
+                "job": job,
                 **{key: request[key] for key in (*wanted, "together")},
             }
         )
@@ -87,7 +90,7 @@ class Rank:
     def release(self, now: float, moment: float) -> None:
         """`moment` is on the monotonic clock, which all the processes share."""
         if self._released_at is None:
-            self._released_at = now
+            self._released_at = self._last_pulse = now
         else:
             self._waited += now - self._last_heard
         self._last_heard, self.waiting = now, False
@@ -101,6 +104,10 @@ class Rank:
     def update(self, now: float) -> None:
         while self.child.messages and not self.ending:
             message = self.child.messages.popleft()
+            if message["event"] == "pulse":
+                self._last_pulse = now
+                self._last_in_collective = now if message["waits"] else self._last_in_collective
+                continue
             self._last_heard = now
             if message["event"] == "ready":
                 self.waiting = True
@@ -145,4 +152,7 @@ class Rank:
         started = self._released_at is not None
         seconds = 0 if self._released_at is None else now - self._released_at
         self.ending = {**ending, "started": started, "seconds": seconds}
+        if started and self._request.get("job") and not self.waiting:
+            self.ending["frozen_for"] = now - max(self._last_pulse, self._last_heard)
+            self.ending["stuck_alone_for"] = now - max(self._last_in_collective, self._last_heard)
         self._supervisor.emit({"event": "ended", "uuid": self.uuid, "ending": self.ending})

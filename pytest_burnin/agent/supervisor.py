@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import select
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
@@ -30,6 +30,7 @@ class Supervisor:
         self._children: list[Child] = []
         self._residents: list[Child] = []
         self._last_heartbeat = 0.0
+        self.told: deque[Message] = deque()  # by the worker, in the middle of an operation
         self.after_each_tick: Callable[[], None] = lambda: None
         self.vitals: Callable[[], Message] = dict  # they ride on each heartbeat
 
@@ -43,6 +44,7 @@ class Supervisor:
     def operation(self) -> Iterator[None]:
         """No process that is started inside outlives it, unless it is a resident."""
         self._last_heartbeat = time.monotonic()
+        self.told.clear()
         try:
             yield
         finally:
@@ -67,17 +69,21 @@ class Supervisor:
         return self._residents[-1]
 
     def next_request(self) -> Message | None:
-        while not select.select([self._parent], [], [], TICK_SECONDS)[0]:
-            attend(self._residents, patience=0)
-            self.after_each_tick()
-        return self._parent.receive()
+        while True:
+            while not self._parent.has_spoken(TICK_SECONDS):
+                attend(self._residents, patience=0)
+                self.after_each_tick()
+            message = self._parent.receive()
+            if not message or "operation" in message:  # else it was for one that has ended
+                return message
 
     def tick(self) -> None:
-        attend([*self._children, *self._residents])
+        attend([*self._children, *self._residents], parent=self._parent)
         self.after_each_tick()
-        # The worker says nothing while it waits for a reply, so input can only be its end.
-        if select.select([self._parent], [], [], 0)[0]:
-            raise WorkerGone
+        while self._parent.has_spoken():
+            if not (message := self._parent.receive()):
+                raise WorkerGone
+            self.told.append(message)
         if time.monotonic() - self._last_heartbeat >= _HEARTBEAT_SECONDS:
             self._last_heartbeat = time.monotonic()
             self.emit({"event": "heartbeat", "vitals": self.vitals()})

@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
+import os
+import socket
+import time
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.probes import kernel_log
+from pytest_burnin.probes import host, kernel_log
 
 _MOST_LINES = 5000
+
+
+def birth(pid: int) -> str | None:
+    """With the boot, it tells a process from any later one of the same id."""
+    stat = host.read(Path(f"/proc/{pid}/stat"))
+    return stat and stat.rpartition(")")[2].split()[19]
+
+
+def introduce(privileged: Sequence[str], scratch: str, worker: int) -> Message:
+    """What a later keeper needs in order to testify, and to clear up after this process."""
+    records = kernel_log.read_all(privileged)
+    return {
+        "hostname": socket.gethostname(),
+        "boot": host.boot_id(),
+        "time": time.time(),
+        "logged_to": records[-1].sequence if records else None,
+        "scratch": scratch,
+        "keeper": (os.getpid(), birth(os.getpid())),
+        "worker": (worker, birth(worker)),
+    }
 
 
 def testify(earlier: Message | None, boot: str | None, privileged: Sequence[str]) -> Message:

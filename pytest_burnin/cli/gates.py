@@ -16,6 +16,7 @@ from rich.text import Text
 
 from pytest_burnin.cli.refusal import refusing_bad_input
 from pytest_burnin.reports.text import printable
+from pytest_burnin.spec.layer import LEVELS
 
 _LEGEND = (
     "fail: the part goes to repair. error: a person must look, and nothing is condemned. "
@@ -41,7 +42,7 @@ def print_gates(
     if profile and (frozen := Path(profile, "profile.yaml")).is_file():
         profile = str(frozen)
     with refusing_bad_input():
-        resolved = Resolved(profile)
+        resolved = Resolved(profile, LEVELS)
     found = resolved.profile
     if as_json:
         typer.echo(json.dumps({**found.as_data(), "hash": found.hash}, indent=2))

@@ -1,10 +1,11 @@
-"""How long one server's L10 run can be expected to take, at the most."""
+"""How long a server's part in a run can be expected to take, at the most."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
-from pytest_burnin.spec.layer import TYPE_NAMES, Length
+from pytest_burnin.spec.layer import TYPE_NAMES, Length, Level
 from pytest_burnin.spec.profile import Durations, Profile
 
 _START_AND_END_SECONDS = 45  # the worker, the census and the closing counters
@@ -12,6 +13,7 @@ _SET_UP_SECONDS = 15  # of each load: importing torch, opening the GPUs, the sna
 _SET_UP_SECONDS_PER_TYPE = 5  # proving the known answers
 _OVERRUN = 1.05  # a load finishes the round that it is in
 _LEAST_SECONDS_PER_PAIR = 0.5  # its timed copies, over PCIe
+_LINK_ROUNDS = 3
 _DCGM_SECONDS_BY_LEVEL = {1: 30, 2: 11 * 60, 3: 45 * 60, 4: 150 * 60}
 _HOST_COPY_GATES = ("pcie.copy_errors", "pcie.width", "pcie.generation", "pcie.host_", "pcie.gpu_")
 
@@ -61,6 +63,30 @@ def seconds_for(profile: Profile, length: Length, gates: Collection[str]) -> flo
     ]
     shipped = sum(_SET_UP_SECONDS + _OVERRUN * seconds for runs, seconds in loads if runs)
     own = durations.check_timeout if profile.checks.get("l10") else 0
+    return _START_AND_END_SECONDS + shipped + own
+
+
+def seconds_together(
+    profile: Profile, level: Level, length: Length, gates: Collection[str], servers: int
+) -> float:
+    """As `seconds_for`, for a rack or cluster of so many servers in which nothing goes wrong."""
+    durations = profile.lengths[length]
+    power = servers * (_SET_UP_SECONDS + durations.rack_alone) + durations.rack_hold
+    segments = math.ceil(durations.soak / durations.soak_segment)
+    loads = {
+        ("rack.all_", "cluster.all_", "cluster.transport"): 2 * durations.collective,
+        ("rack.load.", "rack.power", "rack.inlet", "rack.supplies", "rack.event_log"): (
+            power + durations.rack_steps + 5 * durations.power_step
+        ),
+        ("links.",): _LINK_ROUNDS * 2 * (_SET_UP_SECONDS + durations.link_traffic),
+        ("soak.",): durations.soak + segments * 2 * _SET_UP_SECONDS,
+    }
+    shipped = sum(
+        2 * _SET_UP_SECONDS + _OVERRUN * seconds
+        for prefixes, seconds in loads.items()
+        if any(name.startswith(prefixes) for name in gates)
+    )
+    own = durations.check_timeout if profile.checks.get(level) else 0
     return _START_AND_END_SECONDS + shipped + own
 
 

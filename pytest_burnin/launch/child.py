@@ -9,12 +9,13 @@ import os
 import select
 import signal
 import subprocess
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO
 
-from pytest_burnin.launch.messages import Message, decode, encode
+from pytest_burnin.launch.messages import Message, Parent, decode, encode
 
 TICK_SECONDS = 0.2
 
@@ -108,6 +109,7 @@ class Child:
         self._speaks = speaks
         self._log_bytes = log_bytes
         self._unsent = bytearray()
+        self._sending = threading.RLock()
         self._log = bytearray()
         self.output = bytearray()
         self.messages: deque[Message] = deque()
@@ -130,12 +132,15 @@ class Child:
         return (self.log.strip().splitlines() or ["it printed nothing"])[-1]
 
     def send(self, message: Message) -> None:
-        self._unsent += encode(message)
-        self._write()
+        """Any thread may send."""
+        with self._sending:
+            self._unsent += encode(message)
+            self._write()
 
     def hang_up(self) -> None:
-        self._stdin.close()
-        self._unsent.clear()
+        with self._sending:
+            self._stdin.close()
+            self._unsent.clear()
 
     def signal(self, number: int) -> None:
         if self.returncode is None:
@@ -147,11 +152,12 @@ class Child:
                 os.killpg(self.pid, signal.SIGKILL)
 
     def _write(self) -> None:
-        if self._unsent and not self._stdin.closed:
-            try:
-                del self._unsent[: self._stdin.write(self._unsent) or 0]
-            except BrokenPipeError:
-                self._stdin.close()
+        with self._sending:
+            if self._unsent and not self._stdin.closed:
+                try:
+                    del self._unsent[: self._stdin.write(self._unsent) or 0]
+                except BrokenPipeError:
+                    self._stdin.close()
 
     def _register(self, poller: select.poll) -> bool:
         """Whether it still has a pipe that will say when it ends."""
@@ -180,7 +186,8 @@ class Child:
         if ended:
             self.kill()  # whatever it left behind
             self._process.wait()
-            for pipe in (self._stdin, self._stdout, self._stderr, self._lifeline):
+            self.hang_up()
+            for pipe in (self._stdout, self._stderr, self._lifeline):
                 pipe.close()
 
 
@@ -196,10 +203,14 @@ def _read(pipe: IO[bytes]) -> bytes:
     return b"".join(chunks)
 
 
-def attend(children: Iterable[Child], patience: float = TICK_SECONDS) -> None:
-    """Wait up to one tick for news from any of `children`, and take it in."""
+def attend(
+    children: Iterable[Child], patience: float = TICK_SECONDS, parent: Parent | None = None
+) -> None:
+    """Wait up to one tick for news from any of `children`, or from `parent`, and take theirs in."""
     running = [child for child in children if child.returncode is None]
     poller = select.poll()
+    if parent:
+        poller.register(parent, select.POLLIN)
     all_will_signal = all([child._register(poller) for child in running])  # noqa: C419
     poller.poll(1000 * patience if all_will_signal else 5)
     for child in running:

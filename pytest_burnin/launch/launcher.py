@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import socket
@@ -30,6 +31,12 @@ class Launcher:
     def __init__(self, python: str = sys.executable) -> None:
         self.python = python  # the interpreter on the host that has this package
         self.terms: Callable[[str], Message] = lambda _: {}  # what a host's agent must be told
+        self.withheld: set[str] = set()  # variables that hold passwords
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Of its commands. srun would carry a password to every node."""
+        return {name: value for name, value in os.environ.items() if name not in self.withheld}
 
     def command(self, host: str, argv: Sequence[str]) -> list[str]:
         """A command whose standard input and output are those of `argv` on `host`."""
@@ -98,7 +105,7 @@ def launcher_for(inventory: Inventory) -> Launcher:
         launcher = SshLauncher(python, spec.options)
     else:
         launcher = CommandLauncher(python, spec.command)
-    launcher.terms = inventory.terms
+    launcher.terms, launcher.withheld = inventory.terms, inventory.secret_variables
     return launcher
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import threading
 from typing import Any
 
@@ -34,7 +35,8 @@ class Parent:
     the process can read or garble a message; what others print goes to standard error."""
 
     def __init__(self) -> None:
-        self._input = os.fdopen(os.dup(0), "rb")
+        self._input = os.dup(0)
+        self._unread = bytearray()
         self.output = os.fdopen(os.dup(1), "wb")
         self._lock = threading.Lock()
         with open(os.devnull) as nothing:
@@ -42,11 +44,18 @@ class Parent:
         os.dup2(2, 1)
 
     def fileno(self) -> int:
-        return self._input.fileno()
+        return self._input
+
+    def has_spoken(self, patience: float = 0) -> bool:
+        """Or hung up."""
+        return b"\n" in self._unread or bool(select.select([self], [], [], patience)[0])
 
     def receive(self) -> Message | None:
         """The next message, or None once the parent has hung up or died."""
-        return decode(self._input.readline())
+        while b"\n" not in self._unread and (chunk := os.read(self._input, 2**20)):
+            self._unread += chunk
+        line, _, self._unread = self._unread.partition(b"\n")
+        return decode(bytes(line))
 
     def send(self, message: Message) -> None:
         line = encode(message)

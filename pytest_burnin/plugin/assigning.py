@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import pytest
 
 from pytest_burnin.plugin import markers, stages
 from pytest_burnin.plugin.arguments import worker_arguments
-from pytest_burnin.plugin.assignment import Assignment
+from pytest_burnin.plugin.assignment import Assignment, Muster
 from pytest_burnin.plugin.collection import check_of, parameter
 from pytest_burnin.plugin.planning import Planner
 from pytest_burnin.plugin.sending import Sending
@@ -30,7 +30,10 @@ class Assigner:
         items: Mapping[str, pytest.Item],
         shared: Sequence[str],
         sending: Sending | None,
+        muster_of: Callable[[str], Muster] | None,
     ) -> None:
+        """`sending` is for a worker on another machine, and `muster_of` for racks or a cluster."""
+        self._muster_of = muster_of
         self._planner = planner
         self._items = items
         self._sending = sending
@@ -40,6 +43,7 @@ class Assigner:
         checks = (check for each in planner.profile.checks.values() for check in each)
         self._common = Assignment(
             target="",
+            level=planner.level,
             tests=[],
             profile=planner.profile,
             length=planner.options.length,
@@ -62,7 +66,8 @@ class Assigner:
         own = {
             "target": target,
             "tests": tests,
-            "terms": self._planner.launcher.terms(target),
+            "terms": {} if self._muster_of else self._planner.launcher.terms(target),
+            "muster": self._muster_of and self._muster_of(target),
             "stagger": self._places[target] * _GOLDEN_RATIO % 1 if len(self._places) > 1 else None,
             "files": [file for file, is_installed in files if not is_installed],
             "shipped_files": [file for file, is_installed in files if is_installed],
@@ -83,7 +88,7 @@ class Assigner:
         for test in whole.tests:
             item = self._items[test.id]
             gpu = parameter(item, "gpu")
-            if test.module == stages.CLOSING:
+            if test.module in stages.CLOSING:
                 closing.append(test)
             elif gpu is None or "gpus" in getattr(item, "fixturenames", ()):
                 serial.append(test)

@@ -6,12 +6,26 @@ from pydantic import BaseModel, Field
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.records import PlannedTest
-from pytest_burnin.spec.layer import Length
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.layer import Length, Level
 from pytest_burnin.spec.profile import Profile
+from pytest_burnin.targets.server import SentFiles
+
+
+class Muster(BaseModel):
+    """What the worker of a rack or cluster must know of it."""
+
+    hosts: list[str]
+    inventory: Inventory  # of this rack or cluster alone, with the servers that were not chosen
+    dead_after: float
+    seconds: float  # for which a server must be held
+    sent: SentFiles | None
+    histories: dict[str, str] = Field(default_factory=dict)  # from the run's earlier workers
 
 
 class Assignment(BaseModel):
     target: str
+    level: Level
     tests: list[PlannedTest]
     profile: Profile
     length: Length
@@ -22,6 +36,7 @@ class Assignment(BaseModel):
     force_loads: bool = False
     terms: Message = Field(default_factory=dict)  # for its agent
     stagger: float | None = None  # None: it is the only server
+    muster: Muster | None = None
 
     # From the run's earlier workers.
     history: str = ""  # packed

@@ -9,7 +9,7 @@ from pathlib import Path
 import _pytest
 import pytest
 
-from pytest_burnin.results.faults import Fault, Finding, NotApplicable
+from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.records import Outcome
 
 _PYTEST = Path(_pytest.__file__).parent
@@ -34,6 +34,8 @@ class Causes:
             ]
         elif isinstance(error, NotApplicable):
             self.excuse = ("not_applicable", str(error))
+        elif isinstance(error, TooFewServers):
+            self.excuse = ("skipped", str(error))
         elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
             self.excuse = ("skipped", f"skipped: {error.msg or 'no reason given'}")
         elif inner := getattr(error, "exceptions", None):  # several teardowns failed

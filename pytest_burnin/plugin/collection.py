@@ -59,11 +59,13 @@ def check_of(item: pytest.Item) -> pytest.Item:
 class Collection:
     def __init__(
         self,
+        level: str,
         targets: Sequence[str],
         gpu_count: int,
         gate_names: Sequence[str],
         file_ids: Mapping[str, str],
     ) -> None:
+        self._level = level
         self._targets = targets
         self._gpu_count = gpu_count
         self._gate_names = gate_names
@@ -92,7 +94,7 @@ class Collection:
     def pytest_pycollect_makeitem(
         self, collector: pytest.Collector, name: str, obj: object
     ) -> Generator[None, Any, Any]:
-        """A shipped check is no part of a run whose profile lacks its gate."""
+        """A shipped check is no part of a run whose profile lacks its gate, or of another level."""
         made = yield
         marks = getattr(obj, "pytestmark", ()) if inspect.isfunction(obj) else ()
         if not made and any(mark.name == "gate" for mark in marks):
@@ -100,7 +102,8 @@ class Collection:
                 f"{name} has a gate marker but would never run; start its name with test_"
             )
         if isinstance(made, list) and suites_around(collector.path.resolve()):
-            made = [item for item in made if parameter(item, "gate") in self._gate_names]
+            wanted = self._gate_names if collector.path.parent.name == self._level else ()
+            made = [item for item in made if parameter(item, "gate") in wanted]
         if isinstance(made, list) and len(self._targets) > 1:
             return [copy for check in made for copy in self._copies(check)]
         return made

@@ -58,7 +58,9 @@ def compare_servers(
     for target, tests in owed.items():
         if should_abort() or target in halted:
             continue
-        cut_short = {b.test.gate: b.findings for b in run.briefs(target) if b.unfinished}
+        cut_short = {
+            b.test.gate: b.findings for b in run.briefs(target) if b.unfinished and not b.proven
+        }
         rest = []
         for test in tests:
             findings = cut_short.get(stages.source_of(test.gate) or "")

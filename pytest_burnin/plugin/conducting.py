@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_burnin.diagnosis.run_time import seconds_for
+from pytest_burnin.diagnosis.run_time import seconds_for, seconds_together
 from pytest_burnin.diagnosis.stop_rule import StopCount
+from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.switchboard import make_room_for
 from pytest_burnin.plugin import stages
@@ -21,6 +22,7 @@ from pytest_burnin.plugin.assigning import Assigner
 from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.comparing import compare_servers, run_here
 from pytest_burnin.plugin.dispatch import Dispatcher, Pace, Phases
+from pytest_burnin.plugin.groups import Groups
 from pytest_burnin.plugin.hall import Hall
 from pytest_burnin.plugin.options import INVENTORY_FILE, LAST_FLEET, PROFILE_FILE
 from pytest_burnin.plugin.outputs import Outputs, writing_before_the_run
@@ -34,9 +36,12 @@ from pytest_burnin.plugin.selection import write_gpu_list
 from pytest_burnin.plugin.sending import Sending
 from pytest_burnin.reports.files import remove_reports, replacing
 from pytest_burnin.reports.repro import PARCELS_PROFILE, Repro
+from pytest_burnin.reports.text import NOUNS
 from pytest_burnin.results.evidence import link_or_copy
+from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal import Journal
 from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.spec.inventory import LauncherSpec
 
 _RAMP_SECONDS = 0.2  # about 50 kW a second
 # A GPU server can take a quarter of an hour to boot, but nobody waits so long in a trial.
@@ -65,8 +70,14 @@ class Conductor:
         self._sending = None
         if planner.launcher.is_remote:
             self._sending = Sending(config, planner.profile, options.inventory.launcher.send)
-        self._assigner = Assigner(config, planner, self._items, shared, self._sending)
-        self._pace = self._choose_pace()
+        self._groups = None
+        if options.members:
+            self._groups = Groups(planner, self._sending, self._dead_after, self._seconds_each())
+            self._sending, self._side_by_side = None, 0  # their workers run here
+        muster_of = self._groups.muster if self._groups else None
+        self._assigner = Assigner(config, planner, self._items, shared, self._sending, muster_of)
+        self._units = self._groups.units if self._groups else options.inventory.servers
+        self._pace = self._groups.pace() if self._groups else self._choose_pace()
         self._reserve_time()
 
         self.folder = outputs.create(planner.level, options.resumed_folder)
@@ -76,7 +87,8 @@ class Conductor:
         self.run = journal.run
         if len(options.targets) > 1 and hasattr(config, "cache") and not config.getoption("lf"):
             config.cache.set(LAST_FLEET, str(self.folder))
-        self._progress = Progress(config, len(options.targets), max(1, len(self._items)))
+        noun = NOUNS[planner.level]
+        self._progress = Progress(config, len(options.targets), max(1, len(self._items)), noun)
         replay = Replay(
             session, self._items, self.shown_folder, self._progress, len(options.targets) > 1
         )
@@ -84,7 +96,7 @@ class Conductor:
         rule = (planner.profile.stop or {}).get(planner.level)
         servers, gpus_each = len(options.inventory.servers), planner.profile.device.count or 0
         self.stop_count = StopCount(rule, planner.level, servers, gpus_each)
-        self._recorder = Recorder(self.folder, journal, repro, replay.show, self.stop_count.add)
+        self._recorder = Recorder(self.folder, journal, repro, replay.show, self._count)
         if options.resumed:
             self._reopen(repro)
         self._owed: dict[str, list[PlannedTest]] = defaultdict(list)
@@ -97,6 +109,16 @@ class Conductor:
         here = self._session.config.invocation_params.dir
         return self.folder.relative_to(here) if self.folder.is_relative_to(here) else self.folder
 
+    @property
+    def _dead_after(self) -> float:
+        options = self._planner.options
+        return options.inventory.launcher.dead_after or _DEAD_AFTER_SECONDS[options.length]
+
+    def _count(self, target: str, finding: Finding) -> None:
+        members = self.run.plan.members.get(target)
+        for server in finding.servers_among(members) if members else [target]:
+            self.stop_count.add(server, finding)
+
     def _choose_pace(self) -> Pace:
         inventory, launcher = self._planner.options.inventory, self._planner.launcher
         lanes = max(1, self._side_by_side * launcher.shares_hosts)
@@ -108,14 +130,21 @@ class Conductor:
         total = max(1, make_room_for(int(total) * lanes) // lanes)
         return Pace(total, inventory.max_loaded.per_feed, ramp, lanes)
 
-    def _reserve_time(self) -> None:
-        planner, pace = self._planner, self._pace
-        gates = planner.profile.gates
+    def _seconds_each(self) -> float:
+        planner, gates = self._planner, self._planner.profile.gates
         selected = {parameter(item, "gate") for item in self._items.values()}
         judged = [name for name in gates if name in selected and not gates[name].waived]
-        each = seconds_for(planner.profile, planner.options.length, judged)
+        if members := planner.options.members:
+            most = max(map(len, members.values()))
+            return seconds_together(
+                planner.profile, planner.level, planner.options.length, judged, most
+            )
+        return seconds_for(planner.profile, planner.options.length, judged)
+
+    def _reserve_time(self) -> None:
+        planner, pace, each = self._planner, self._pace, self._seconds_each()
         hosts = set(map(planner.target_of, self._items.values()))
-        feeds = Counter(s.feed for s in planner.options.inventory.servers if s.host in hosts)
+        feeds = Counter(s.feed for s in self._units if s.host in hosts)
         turns = math.ceil(len(hosts) / pace.total)
         if pace.per_feed and feeds:
             turns = max(turns, math.ceil(max(feeds.values()) / pace.per_feed))
@@ -137,6 +166,8 @@ class Conductor:
             self._comparing.__contains__,
             partial(self._sending.parcel_with_profile, PARCELS_PROFILE) if self._sending else None,
             options.peers_folder or self.folder,
+            planner.level,
+            options.members,
         )
 
     @cached_property
@@ -192,18 +223,16 @@ class Conductor:
             run_here(self._session, whole, self._items, on_message)
 
     def run_workers(self, should_abort: Callable[[], object]) -> None:
-        planner, inventory = self._planner, self._planner.options.inventory
-        spec = inventory.launcher
-        dead_after = spec.dead_after or _DEAD_AFTER_SECONDS[planner.options.length]
+        planner = self._planner
         hall = Hall(
-            planner.launcher,
-            spec,
-            dead_after,
+            Launcher() if self._groups else planner.launcher,
+            LauncherSpec(kind="local") if self._groups else planner.options.inventory.launcher,
+            self._dead_after,
             self._recorder,
             self._sending,
-            planner.fit.out_of_reach,
+            {} if self._groups else planner.fit.out_of_reach,
         )
-        servers = [server for server in inventory.servers if server.host in self._owed]
+        servers = [unit for unit in self._units if unit.host in self._owed]
         dispatcher = Dispatcher(servers, self._phases_of, self._pace, hall, self._progress)
         dispatcher.run(should_abort, should_halt=lambda: self.stop_count.tripped)
 

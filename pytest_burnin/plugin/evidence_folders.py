@@ -97,16 +97,18 @@ class EvidenceFolders:
         for file in result.attachments:
             if not file.name.endswith(TELEMETRY_SUFFIX):
                 continue
-            load = file.name.removesuffix(TELEMETRY_SUFFIX)
+            # In a rack or cluster, its server's name comes first.
+            host, _, load = file.name.removesuffix(TELEMETRY_SUFFIX).rpartition(" ")
+            host = host or test.target
             try:
                 if result.outcome == "error" and len(self._drawn) >= _MOST_PLOTS // 4:
                     continue  # the rest are kept for failures
                 telemetry = plot.read_telemetry(self._root / file.path)
                 picked = {
-                    device: part.removeprefix(f"{test.target} ")
+                    device: part.removeprefix(f"{host} ")
                     for part in parts
                     for device in telemetry
-                    if f"{part} ".startswith(f"{test.target} {device} ")
+                    if f"{part} ".startswith(f"{host} {device} ")
                 }
                 if not picked and result.outcome == "error":
                     continue
@@ -114,8 +116,9 @@ class EvidenceFolders:
                     if len(self._drawn) >= _MOST_PLOTS:
                         result.notes.append(f"{file.name} is not drawn, after {_MOST_PLOTS} plots")
                         continue
-                    image = plot.draw(telemetry, picked, f"{test.target}: {load}")
-                    self._drawn[key] = self.add(test, f"{load}-plot.png", "image/png", image)
+                    image = plot.draw(telemetry, picked, f"{host}: {load}")
+                    name = f"{file.name.removesuffix(TELEMETRY_SUFFIX)}-plot.png"
+                    self._drawn[key] = self.add(test, name, "image/png", image)
                 yield self._drawn[key]
             except Exception as error:  # a picture is not worth a result
                 result.notes.append(f"{file.name} could not be drawn: {error!r}")

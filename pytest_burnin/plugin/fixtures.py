@@ -7,16 +7,18 @@ import pytest
 from pytest_burnin.plugin.context import Burnin
 from pytest_burnin.plugin.fleet import Fleet
 from pytest_burnin.plugin.gate import Gate
+from pytest_burnin.plugin.mustering import muster
 from pytest_burnin.plugin.runner import RUNNER
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.grab import grab_gpus, grab_server
+from pytest_burnin.targets.group import Cluster, Rack
 from pytest_burnin.targets.server import Server
 
 
 @pytest.fixture(autouse=True)
 def burnin_target(request: pytest.FixtureRequest) -> str:
-    """The name of the server under test, which is in every test id."""
+    """The name of the server, rack or cluster under test, which is in every test id."""
     return request.config.stash[RUNNER].assignment.target
 
 
@@ -58,6 +60,18 @@ def gpu(request: pytest.FixtureRequest) -> Gpu:
     if grabbed.fault:
         raise grabbed.fault
     return grabbed
+
+
+@pytest.fixture(scope="session")
+def rack(request: pytest.FixtureRequest) -> Rack:
+    """The rack's servers, exclusively."""
+    return muster(Rack, request)
+
+
+@pytest.fixture(scope="session")
+def cluster(request: pytest.FixtureRequest) -> Cluster:
+    """The cluster's servers, exclusively."""
+    return muster(Cluster, request)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -20,6 +20,7 @@ from pytest_burnin.targets.gpus import Gpu
 _NO_LIMIT = "the profile sets no limit"
 _PROVISIONAL = "this limit is provisional, so confirm it or change it in the profile"
 _MOST_PAIRS_LISTED = 3
+_MOST_NAMED = 16
 
 
 def _as_number(value: object) -> float | None:
@@ -61,6 +62,7 @@ class Gate:
         self._values: list[_Value] = []
         self._without_peers: dict[int, _Value] = {}  # by place in `measurements`
         self._unjudged: dict[str, str] = {}
+        self._answered: set[object] = set()  # the parts that gave a value, or had none to give
 
     def check(self, values: Any, *, what: str | None = None) -> None:
         """Judge a number, or a mapping of GPUs or part names to numbers, and raise for all misses.
@@ -146,6 +148,8 @@ class Gate:
         for part, value in by_part.items():
             if not self._spec.has_limit:
                 self._unjudged[self._describe(part)] = _NO_LIMIT
+            if not isinstance(value, Fault | Unmeasured) or not self._spec.has_limit:
+                self._answered.update(part if type(part) is tuple else [part])
             if isinstance(value, Fault):
                 findings += value.findings
             elif isinstance(value, NotApplicable):
@@ -172,7 +176,7 @@ class Gate:
         if isinstance(part, tuple) and len(part) == 2:
             ends = (self._describe(end).removeprefix(f"{self._host} ") for end in part)
             return f"{self._host} path from {' to '.join(ends)}"
-        return str(part) if isinstance(part, Gpu) else f"{self._host} {part}"
+        return str(part) if hasattr(part, "host") else f"{self._host} {part}"
 
     def _cannot_judge(self, part: object, problem: str) -> list[Finding]:
         name = self._describe(part)
@@ -237,11 +241,31 @@ class Gate:
             for finding in self._cannot_judge(gpu, "the check gave no value for this GPU")
         ]
 
+    @property
+    def servers_seen(self) -> set[str]:
+        return {part.host for part in self._seen if isinstance(part, Gpu)}
+
+    def proven(self, taking_part: Collection[str], findings: list[Finding]) -> list[str]:
+        """The servers that gave a value or, if the value was of them all, that took part."""
+        hosts = set(taking_part)
+        blamed = [finding.servers_among(hosts) for finding in findings if finding.parts]
+        named = {getattr(part, "host", None) for part in self._answered} - {None}
+        any_is_shared = any(finding.parts[:1] in ([], [self._host]) for finding in findings)
+        if any_is_shared:
+            return []
+        is_of_all = None in self._answered or (self._answered and not named)
+        shared_parts = (p for f in findings for p in f.parts if p.startswith(f"{self._host} "))
+        if is_of_all and not any(shared_parts):
+            named = set(hosts)
+        faulty = {host for each in blamed for host in each}
+        return [host for host in taking_part if host in named and host not in faulty]
+
     def not_judged(self) -> tuple[bool, str]:
         """Whether nothing at all was judged, and why some or all of it was not."""
         reason = "; ".join(dict.fromkeys(self._unjudged.values()))
         if self._spec.has_limit and 0 < len(self._unjudged) < len(self._seen):
-            reason = f"for {', '.join(self._unjudged)}: {reason}"
+            listed, more = list(self._unjudged)[:_MOST_NAMED], len(self._unjudged) - _MOST_NAMED
+            reason = f"for {', '.join(listed)}{f' and {more:,} more' * (more > 0)}: {reason}"
         return all(measurement.held is None for measurement in self.measurements), reason
 
 

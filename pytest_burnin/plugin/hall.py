@@ -64,7 +64,8 @@ class Hall:
         return self._start(host, "pytest_burnin.agent.keeper", request | work, on_news)
 
     def _start(self, host: str, module: str, first: Message, on_news: Callable[[], None]) -> Child:
-        child = Child(module_command(self.launcher, host, module), log_bytes=_LOG_BYTES_KEPT)
+        command = module_command(self.launcher, host, module)
+        child = Child(command, env=self.launcher.environment, log_bytes=_LOG_BYTES_KEPT)
         child.send(first)
         self.board.add(child, on_news)
         return child

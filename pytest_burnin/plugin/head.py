@@ -20,7 +20,7 @@ from pytest_burnin.plugin.planning import Planner
 from pytest_burnin.plugin.runner import set_up_for_checks
 from pytest_burnin.plugin.selection import MOST_GPUS
 from pytest_burnin.reports.terminal import closing_lines, describe_devices
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.text import NOUNS, printable
 from pytest_burnin.results import journal
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.spec.errors import SpecError
@@ -82,7 +82,9 @@ class Head:
     def pytest_report_header(self) -> list[str]:
         planner, options = self._planner, self._planner.options
         targets, simulated = options.targets, bool(options.inventory.simulation)
-        where = targets[0] if len(targets) == 1 else counted(len(targets), "server")
+        where = targets[0] if len(targets) == 1 else counted(len(targets), NOUNS[planner.level])
+        if options.members and not options.local:
+            where += f", {counted(len(options.hosts), 'server')}"
         where += " (SIMULATED)" * simulated
         where += f" ({describe_devices(planner.devices)})" * bool(planner.fit.found)
         origin = (
@@ -121,6 +123,7 @@ class Head:
             raise pytest.UsageError("a check file could not be collected; nothing was run")
         with _bad_input_is_a_usage_error():
             planner.freeze()
+        items[:] = (item for item in items if item not in planner.of_other_levels)
         planner.selection.require_every_wish_met(items)
         if unwanted := [item for item in items if not planner.wants(item)]:
             session.config.hook.pytest_deselected(items=unwanted)
@@ -138,7 +141,8 @@ class Head:
         if config.option.collectonly or not (session.items or planner.options.resumed):
             return True
         in_process = config.option.usepdb or config.option.trace
-        if in_process and (planner.launcher.is_remote or len(planner.options.targets) > 1):
+        runs_elsewhere = planner.launcher.is_remote and not planner.options.members
+        if in_process and (runs_elsewhere or len(planner.options.targets) > 1):
             raise pytest.UsageError("--pdb needs the check to run here; run repro.sh on the server")
         shared = shared_arguments(
             config, self._typed, self._conftest_options, bool(planner.profile.checks)

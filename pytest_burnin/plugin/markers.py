@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
 
 from pytest_burnin.plugin.collection import parameter
+from pytest_burnin.plugin.levels import LEVEL_OF
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
 from pytest_burnin.spec.draft import Draft, shipped_profiles
@@ -29,10 +30,13 @@ def is_shipped(item: pytest.Item) -> bool:
     return suites_around(item.path.resolve()) is not None
 
 
-def freeze(draft: Draft, items: Sequence[pytest.Item], level: Level) -> Profile:
-    """Raises `SpecError` unless every marker has its gate, and every gate its check."""
+def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
+    """Raises `SpecError` unless every marker has its gate, and every gate its check.
+
+    `items` hold the site's checks of every level, so that all levels freeze the same profile.
+    """
     defaults: dict[str, GateEntry] = {}
-    for item in items:
+    for item, level in items.items():
         for entry in _entries(item, draft, level):
             earlier = defaults.setdefault(entry.name, entry)
             if earlier.layer != entry.layer:
@@ -44,15 +48,21 @@ def freeze(draft: Draft, items: Sequence[pytest.Item], level: Level) -> Profile:
     checked = {parameter(item, "gate") for item in items if not is_shipped(item)}
     profile = draft.freeze(list(defaults.values()))
 
-    for name, gate in profile.gates.items():
-        if gate.level == level and name not in shipped | checked:
+    for name in profile.gates:
+        if name not in shipped | checked:
             fix = likely_meant(name, shipped | (checked - {None}), "list its file under 'checks:'")
             raise SpecError(
                 draft.where_gate_is_defined(name), f"no check takes gate {name!r}; {fix}"
             )
-    for item in items:
-        taken = {*getattr(item, "fixturenames", ())}
-        if "fleet" in taken and (hardware := sorted(taken & {"server", "gpus", "gpu"})):
+    for item, level in items.items():
+        taken = _our_fixtures(item)
+        if misplaced := sorted(name for name in taken if LEVEL_OF.get(name, level) != level):
+            its = LEVEL_OF[misplaced[0]]
+            problem = f"{misplaced[0]!r} is a fixture of {its}, and this check is of {level}"
+            raise SpecError(
+                _where(item), f"{problem}; list its file under 'checks: {{{its}: ...}}'"
+            )
+        if "fleet" in taken and (hardware := sorted(taken & LEVEL_OF.keys())):
             problem = (
                 f"a check that takes 'fleet' runs on the head, and cannot take {hardware[0]!r}"
             )
@@ -79,6 +89,13 @@ def freeze(draft: Draft, items: Sequence[pytest.Item], level: Level) -> Profile:
                 f"gate {name!r} belongs to {gate.level}, not to {level}",
             )
     return profile
+
+
+def _our_fixtures(item: pytest.Item) -> set[str]:
+    """A site may have a `rack` fixture of its own."""
+    defined = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    ours = "pytest_burnin.plugin.fixtures"
+    return {name for name, each in defined.items() if each[-1].func.__module__ == ours}
 
 
 def _where(item: pytest.Item) -> str:

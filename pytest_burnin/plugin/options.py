@@ -11,6 +11,7 @@ import pytest
 
 from pytest_burnin import __version__
 from pytest_burnin.launch.launcher import local_host
+from pytest_burnin.plugin.levels import groups_of, level_asked_for
 from pytest_burnin.plugin.selection import MOST_GPUS, parse_gpu_list, write_gpu_list
 from pytest_burnin.results.journal import Journal, read_journal, reading
 from pytest_burnin.results.run import Run
@@ -22,7 +23,7 @@ from pytest_burnin.spec.inventory import (
     inventory_of_this_machine,
     read_inventory,
 )
-from pytest_burnin.spec.layer import Length
+from pytest_burnin.spec.layer import Length, Level
 
 PROFILE_FILE, INVENTORY_FILE = "profile.yaml", "inventory.yaml"
 LAST_FLEET = "burnin/last_fleet"  # in pytest's cache
@@ -55,9 +56,18 @@ class Options:
         chosen = self.inventory
         if option.burnin_hosts is not None:
             chosen = chosen.only(option.burnin_hosts, "--burnin-hosts")
-        self.targets = [server.host for server in chosen.servers]
-        self.chosen = set(self.targets)  # a resumed run may leave some of its targets alone
+        self.hosts = [server.host for server in chosen.servers]
         self.named = self._named_profile(option.burnin_profile)
+        earlier_level = cast(Level, self.resumed.run.plan.level) if self.resumed else None
+        self.level = level_asked_for(config, self.named, earlier_level)
+        self.whole_groups = groups_of(self.level, self.inventory, self.local)
+        wanted = set(self.hosts)
+        members = {n: [h for h in each if h in wanted] for n, each in self.whole_groups.items()}
+        self.members = {name: hosts for name, hosts in members.items() if hosts}
+        self.targets = list(self.members or self.hosts)
+        self.chosen = set(self.targets)  # a resumed run may leave some of its targets alone
+        if self.members and self.gpu_list is not None:
+            raise SpecError("--burnin-gpus", "a rack or a cluster is tested with all of its GPUs")
         if self.resumed:
             self._take_over(self.resumed.run, option)
 
@@ -106,13 +116,15 @@ class Options:
         ):
             if now is not None and now != then:
                 raise SpecError("--burnin-resume", f"that run had {what} {then}, not {now}")
-        if absent := [target for target in run.targets if target not in self.inventory.attributes]:
-            where = f"this is {self.targets[0]}" if self.local else "the inventory lacks it"
+        hosts = [host for each in plan.members.values() for host in each] or run.targets
+        if absent := [host for host in hosts if host not in self.inventory.attributes]:
+            where = f"this is {self.hosts[0]}" if self.local else "the inventory lacks it"
             raise SpecError("--burnin-resume", f"that run tested {absent[0]}, and {where}")
         self.length, self.seed = cast(Length, plan.length), plan.seed
         self.gpu_list = gpu_list
         self.force_loads |= plan.force_loads
-        self.targets = run.targets
+        self.targets, self.hosts, self.members = run.targets, hosts, plan.members
+        self.whole_groups = {n: [*each, *plan.absent[n]] for n, each in plan.members.items()}
         assert self.named and self.resumed_folder
         frozen = Draft(PROFILE_FILE, self.resumed_folder, "--burnin-resume").device
         stated = self.named.device.model_dump(exclude_none=True)

@@ -15,7 +15,8 @@ Kind = tuple[object, ...]  # parts of one kind should measure alike
 def _took(run: Run, server: str, gate: str) -> bool:
     """What a stopped run owes is unfinished, and blames no part."""
     return any(
-        brief.test.gate == gate and (not brief.unfinished or any(f.parts for f in brief.findings))
+        brief.test.gate == gate
+        and (not brief.unfinished or brief.proven or any(f.parts for f in brief.findings))
         for brief in run.briefs(server)
     )
 

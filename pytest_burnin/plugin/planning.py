@@ -28,11 +28,10 @@ from pytest_burnin.targets.fitting import Fit, fit_to_fleet, fit_to_server, fit_
 
 
 class Planner:
-    level: Level = "l10"
-
     def __init__(self, config: pytest.Config) -> None:
         """Reads the inventory and the profile, and looks at the hardware if it must."""
         self.options = options = Options(config)
+        self.level = options.level
         self.launcher = Launcher()
         self.fit = self._fit(only_listing=config.option.collectonly)
         self.draft = self.fit.draft
@@ -44,8 +43,9 @@ class Planner:
         self._checks = self.draft.checks.get(self.level, [])
         typed = config.option.file_or_dir
         arguments = [f"suites/{self.level}"] if options.resumed and not typed else config.args
-        self.selection = Selection(config, self.level, self._checks, arguments)
+        self.selection = Selection(config, self.level, self.draft.checks, arguments)
         self.collected: list[pytest.Item] = []
+        self.of_other_levels: set[pytest.Item] = set()
         self.skipped_files: dict[str, str] = {}
         self._unfinished: set[str] | None = None
 
@@ -54,12 +54,12 @@ class Planner:
         if options.resumed and options.named:
             fit = Fit(options.named)
         elif options.local:
-            fit = fit_to_server(options.targets[0], self.launcher, options.named)
+            fit = fit_to_server(options.hosts[0], self.launcher, options.named)
         elif only_listing:
             fit = fit_unseen(options.named)
         else:
             self.launcher = launcher_for(options.inventory)
-            return fit_to_fleet(options.targets, self.launcher, options.named)
+            return fit_to_fleet(options.hosts, self.launcher, options.named)
         self.launcher = self.launcher if only_listing else launcher_for(options.inventory)
         return fit
 
@@ -79,10 +79,19 @@ class Planner:
         return getattr(item, "target", self.options.targets[0])
 
     def collection(self) -> Collection:
-        file_ids = {check.file: str(check.id) for check in self._checks}
-        return Collection(self.options.targets, self._gpu_count, self.draft.gate_names, file_ids)
+        file_ids = {c.file: str(c.id) for each in self.draft.checks.values() for c in each}
+        targets = self.options.targets
+        return Collection(self.level, targets, self._gpu_count, self.draft.gate_names, file_ids)
+
+    def _levels_of_checks(self) -> dict[pytest.Item, Level]:
+        listed = {c.file: level for level, each in self.draft.checks.items() for c in each}
+        listed |= {check.file: self.level for check in self._checks}
+        return {check: listed.get(str(check.path.resolve()), self.level) for check in self.checks}
 
     def freeze(self) -> None:
+        levels = self._levels_of_checks()
+        self.of_other_levels = {i for i in self.collected if levels[check_of(i)] != self.level}
+        self.collected = [item for item in self.collected if item not in self.of_other_levels]
         checks = self.checks
         own_files = {
             str(item.path.resolve()): item.nodeid.partition("::")[0]
@@ -101,7 +110,7 @@ class Planner:
         extra = [CheckFile(file=f, id=name) for f, name in own_files.items() if f not in listed]
         if files := [*self._checks, *extra]:
             self.draft.checks[self.level] = files
-        self.profile = markers.freeze(self.draft, checks, self.level)
+        self.profile = markers.freeze(self.draft, levels)
         self._require_the_earlier_runs_gates()
         if resumed := self.options.resumed:
             comparing = {item.nodeid for item in self.collected if stages.compares_servers(item)}
@@ -115,6 +124,7 @@ class Planner:
         if options.peers:
             plan, simulated = options.peers.plan, bool(options.inventory.simulation)
             for what, then, now in (
+                ("level", plan.level, self.level),
                 ("profile", plan.profile_hash, self.profile.hash),
                 ("seed", plan.seed, options.seed),
                 ("length", plan.length, options.length),
@@ -148,7 +158,7 @@ class Planner:
             and (
                 stages.compares_servers(item)
                 or (
-                    stages.module_of(item.nodeid) == stages.CLOSING
+                    stages.module_of(item.nodeid) in stages.CLOSING
                     and self.target_of(item) in targets
                 )
             )
@@ -157,7 +167,8 @@ class Planner:
     def _sources_for(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
         """A comparison of servers needs the test that measures what it compares."""
         peers = {*self.options.targets, *(self.options.peers.targets if self.options.peers else ())}
-        if len(peers) < LEAST_FOR_A_VOTE or len(items) == len(self.collected):
+        too_few = len(peers) < LEAST_FOR_A_VOTE and not self.options.members
+        if too_few or len(items) == len(self.collected):
             return []
         needed = {(self.target_of(i), stages.source_of(parameter(i, "gate"))) for i in items}
         selected = set(items)
@@ -206,13 +217,18 @@ class Planner:
             devices={target: self.devices if options.local else [] for target in options.targets},
             gaps={target: gaps[choice] for target, choice in choices.items()},
             simulated=bool(options.inventory.simulation),
-            attributes={target: options.inventory.attributes[target] for target in options.targets},
+            attributes={host: options.inventory.attributes[host] for host in options.hosts},
             gpus=self.gpus,
             force_loads=options.force_loads,
             local=options.local,
             peers=str(options.peers_folder or ""),
             started_in=str(repro.folder),
             resume_with=[] if self.fit.out_of_reach else ["pytest", *typed],
+            members=options.members,
+            absent={
+                name: sorted(set(options.whole_groups[name]) - set(hosts))
+                for name, hosts in options.members.items()
+            },
         )
 
     def _gaps(self, selected: frozenset[pytest.Item], checks: list[pytest.Item]) -> list[Gap]:
@@ -228,7 +244,9 @@ class Planner:
             elif gate.level == self.level and (deselected or name not in taken):
                 gaps.append(Gap("left_out", name, "not selected"))
         gaps += [Gap("left_out", name, "not selected") for name in left_out if "::" in name]
-        gaps += [Gap("left_out", name, why) for name, why in self.skipped_files.items()]
-        if self.gpus and (others := sorted(set(range(self._gpu_count)) - set(self.gpus))):
-            gaps.append(Gap("left_out", f"GPU {write_gpu_list(others)}", "--burnin-gpus"))
+        others = {c.id for k, each in self.draft.checks.items() if k != self.level for c in each}
+        skipped = self.skipped_files.items()
+        gaps += [Gap("left_out", name, why) for name, why in skipped if name not in others]
+        if self.gpus and (rest := sorted(set(range(self._gpu_count)) - set(self.gpus))):
+            gaps.append(Gap("left_out", f"GPU {write_gpu_list(rest)}", "--burnin-gpus"))
         return gaps

@@ -46,7 +46,8 @@ class Standing(NamedTuple):
 
 
 class Progress:
-    def __init__(self, config: pytest.Config, servers: int, tests: int) -> None:
+    def __init__(self, config: pytest.Config, servers: int, tests: int, noun: str) -> None:
+        self._noun = noun
         self._terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
         self._live = sys.stdout.isatty() and getattr(self._terminal, "hasmarkup", False)
         self._drawn: list[str] = []
@@ -100,7 +101,8 @@ class Progress:
         through = self._servers - standing.waiting - standing.running
         lines = [
             f"{duration(time.monotonic() - self._began)}, {100 * self._results // self._tests}% "
-            f"of the tests: {standing.waiting:,} servers waiting, {standing.running:,} running, "
+            f"of the tests: {standing.waiting:,} {self._noun}s waiting, "
+            f"{standing.running:,} running, "
             f"{through:,} through; {len(failed):,} failed, "
             f"{len(self._troubled['error'] - failed):,} with errors"
         ]

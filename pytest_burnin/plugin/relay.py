@@ -7,6 +7,7 @@ from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.recorder import Recorder
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.targets.group import notes_key
 from pytest_burnin.targets.watch import History
 
 
@@ -22,10 +23,15 @@ class Relay:
             history = History.unpack(self._recorder.run.histories.get(self._target, ""))
             history.events = history.events.merged(History.unpack(packed).events)
             packed = history.pack()
-        self._recorder.journal.add_history(self._target, packed)
+        self._recorder.journal.add_history(message["of"] or self._target, packed)
 
     def brief(self, assignment: Assignment) -> Assignment:
         run = self._recorder.run
+        if muster := assignment.muster:
+            keys = (*muster.hosts, notes_key(self._target))
+            histories = {key: run.histories[key] for key in keys if key in run.histories}
+            briefed = muster.model_copy(update={"histories": histories})
+            return assignment.model_copy(update={"muster": briefed})
         learnt = {
             "history": run.histories.get(self._target, ""),
             "census_failed": any(map(stages.makes_loads_pointless, run.briefs(self._target))),

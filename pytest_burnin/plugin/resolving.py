@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import io
 import os
+from collections.abc import Sequence
 
 import pytest
 
@@ -20,9 +21,14 @@ class Resolved:
     profile: Profile
     descriptions: dict[str, str]  # by gate, in the order of a run
 
-    def __init__(self, name: str | None) -> None:
-        """Collects the level and runs nothing. `name` is as for --burnin-profile."""
-        arguments = [str(installed_suites() / "l10"), "--collect-only", "-qq", "--color=no"]
+    def __init__(self, name: str | None, levels: Sequence[str] = ("l10",)) -> None:
+        """Collects and runs nothing. `name` is as for --burnin-profile."""
+        self.descriptions = {}
+        for level in levels:
+            self._collect(name, level)
+
+    def _collect(self, name: str | None, level: str) -> None:
+        arguments = [str(installed_suites() / level), "--collect-only", "-qq", "--color=no"]
         arguments += ["-p", "no:cacheprovider", "-o", "addopts="]
         arguments += [f"--burnin-profile={name}"] if name else []
         printed, complaint = io.StringIO(), io.StringIO()
@@ -39,7 +45,7 @@ class Resolved:
         head = session.config.pluginmanager.get_plugin(HEAD)
         if profile := getattr(head, "profile", None):
             self.profile = profile
-        self.descriptions = {
+        self.descriptions |= {
             gate: " ".join((inspect.getdoc(getattr(item, "function", None)) or "").split())
             for item in session.items
             if (gate := parameter(item, "gate"))

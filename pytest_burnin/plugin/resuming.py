@@ -31,7 +31,7 @@ def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
         if test.id not in failed
         and (
             test.module in modules[test.target]
-            or (test.module == stages.CLOSING and modules[test.target] - {stages.FLEET})
+            or (test.module in stages.CLOSING and modules[test.target] - {*stages.FLEET})
             or (test.id in of_the_fleet and any(modules.values()))
         )
     }

@@ -19,12 +19,13 @@ from pytest_burnin.plugin.gate import Gate
 from pytest_burnin.plugin.markers import declare_marker
 from pytest_burnin.plugin.peers import Peers
 from pytest_burnin.plugin.witness import Witness
-from pytest_burnin.results.faults import Fault
+from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.results.records import Outcome, PlannedTest, Result
 from pytest_burnin.results.run import outcome_of
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.gpus import Gpus
+from pytest_burnin.targets.gpus import Gpu, Gpus
+from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.server import Access, Server
 from pytest_burnin.targets.watch import History, RunWatch
 
@@ -69,6 +70,7 @@ class Runner:
             assignment.stagger,
         )
         self.gpus: Gpus | None = None  # set by their fixtures
+        self.group: Group | None = None
         self.gate: Gate | None = None
         self._send = send
         self._planned: dict[pytest.Item, PlannedTest] = {}
@@ -124,12 +126,23 @@ class Runner:
             result = self._result(test, item, start, reports)
             # On the head, one item serves every server.
             item.user_properties, item._report_sections = properties, []
-            if result.went_wrong or self.witness.fault_count > faults_before:
+            if self.group is not None:
+                self._attach_what_servers_left(self.group, result)
+            elif result.went_wrong or self.witness.fault_count > faults_before:
                 self._attach_nvidia_smi(result)
+        if self.assignment.muster and result.outcome not in ("pass", "fail", "error"):
+            result.servers = []
         self._census_failed |= stages.makes_loads_pointless(result)
         self._failures += result.went_wrong
         self._send({"event": "result", **fields_of(result)})
         return True
+
+    def _attach_what_servers_left(self, group: Group, result: Result) -> None:
+        for host in group.give_evidence_for(result.findings):
+            result.attachments += self.witness.attachments_of(host)
+        result.attachments = list(dict.fromkeys(result.attachments))
+        result.unfinished = group.is_short_for_an_error
+        group.save()
 
     def _attach_nvidia_smi(self, result: Result) -> None:
         """Run once for all the gates that read one load."""
@@ -186,7 +199,7 @@ class Runner:
             traceback="\n".join(causes.tracebacks),
             output=list(reports[-1].sections),
         )
-        findings = causes.findings
+        findings, gate = causes.findings, None
         if test.gate:
             # A check that does not ask for the fixture has not checked its gate either.
             spec = self.assignment.profile.gates[test.gate]
@@ -195,13 +208,29 @@ class Runner:
             result.ballots = gate.ballots
             findings = [*gate.conclude(), *findings]
             if not findings and not causes.excuse:
-                on_all_gpus = self.gpus and "gpu" not in fixtures
-                findings = gate.omissions(list(self.gpus or ()) if on_all_gpus else [])
+                findings = gate.omissions(self._gpus_owed_a_value(fixtures))
                 nothing_judged, result.reason = gate.not_judged()
                 result.outcome = "not_applicable" if nothing_judged else "pass"
+        if self.assignment.muster:
+            result.servers = self._proven(self.assignment.muster.hosts, gate, findings)
+            findings = [*(() if self.group is None else self.group.take_news()), *findings]
         if findings:
             result.outcome, result.reason = outcome_of(findings), ""
             result.findings = [f for at, f in enumerate(findings) if f not in findings[:at]]
         elif causes.excuse:
             result.outcome, result.reason = causes.excuse
         return result
+
+    def _gpus_owed_a_value(self, fixtures: Sequence[str]) -> list[Gpu]:
+        if self.group and self.gate:  # a server that gave no value at all is just not proven
+            gave = self.gate.servers_seen
+            return [gpu for server in self.group if server.name in gave for gpu in server.gpus]
+        return list(self.gpus or ()) if "gpu" not in fixtures else []
+
+    def _proven(self, hosts: list[str], gate: Gate | None, findings: list[Finding]) -> list[str]:
+        taking_part = [server.name for server in self.group] if self.group is not None else hosts
+        if excuse := self._causes.excuse:
+            return taking_part if excuse[0] == "not_applicable" and not findings else []
+        if gate:
+            return gate.proven(taking_part, findings)
+        return [] if findings else taking_part

@@ -9,9 +9,10 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -47,11 +48,12 @@ class Selection:
         self,
         config: pytest.Config,
         level: str,
-        checks: Sequence[CheckFile],
+        checks_by_level: Mapping[Any, Sequence[CheckFile]],
         arguments: Sequence[str],
     ) -> None:
         self._here, self._root = config.invocation_params.dir, config.rootpath
-        self._checks = checks
+        self._checks = [check for each in checks_by_level.values() for check in each]
+        checks = checks_by_level.get(level, ())
         self._wishes = [
             _Wish(argument, self._locate(argument), argument.partition("::")[2])
             for argument in arguments

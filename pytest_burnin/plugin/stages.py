@@ -6,10 +6,11 @@ import pytest
 
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import Brief
+from pytest_burnin.spec.layer import LEVELS
 
 CENSUS = "suites/l10/test_census.py"
-CLOSING = "suites/l10/test_counters.py"
-FLEET = "suites/l10/test_fleet.py"
+CLOSING = tuple(f"suites/{level}/test_counters.py" for level in LEVELS)
+FLEET = tuple(f"suites/{level}/test_fleet.py" for level in LEVELS)
 
 _SITE_CHECKS = "any other"
 _ORDER = [
@@ -21,8 +22,14 @@ _ORDER = [
     "suites/l10/test_power_steps.py",
     "suites/l10/test_compute.py",
     "suites/l10/test_dcgm.py",
+    "suites/l11/test_firmware.py",
+    "suites/l11/test_fabric.py",
+    "suites/l11/test_power.py",
+    "suites/l12/test_links.py",
+    "suites/l12/test_all_reduce.py",
     _SITE_CHECKS,
-    CLOSING,
+    "suites/l12/test_soak.py",
+    *CLOSING,
 ]
 
 
@@ -47,7 +54,7 @@ def source_of(gate: str | None) -> str | None:
 
 
 def may_load(module: str) -> bool:
-    return module not in (CENSUS, CLOSING)
+    return module not in (CENSUS, *CLOSING)
 
 
 def is_a_load(item: pytest.Item) -> bool:
@@ -67,4 +74,5 @@ def makes_loads_pointless(result: Result | Brief) -> bool:
 
 def to_reproduce(test_id: str) -> str:
     """The counters rise only under the loads before them."""
-    return "suites/l10" if module_of(test_id) == CLOSING else test_id
+    module = module_of(test_id)
+    return module.rpartition("/")[0] if module in CLOSING else test_id

@@ -6,6 +6,7 @@ import base64
 import itertools
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -33,6 +34,7 @@ class Witness:
         self._of_fixtures: dict[str, list[Attachment]] = {}
         self._fixtures_in_set_up: list[str] = []
         self._faults_seen: set[tuple[str, ...]] = set()
+        self._by_first_word: dict[str, list[Attachment]] = defaultdict(list)
         self.begin(first_test)
 
     def begin(self, test: PlannedTest) -> None:
@@ -57,6 +59,10 @@ class Witness:
         own = [file for file in self._own if file not in shared]
         return list(dict.fromkeys([*own, *reversed(shared)]))
 
+    def attachments_of(self, host: str) -> list[Attachment]:
+        """All that one server of a rack or cluster has left, in any test."""
+        return self._by_first_word[host]
+
     def fault(self, finding: Finding) -> None:
         """Each kind of hardware fault in each part is journalled once, when it is first seen."""
         key = (finding.signature, *finding.parts)
@@ -69,7 +75,11 @@ class Witness:
         return len(self._faults_seen)
 
     def history(self, history: History) -> None:
-        self._send({"event": "history", "packed": history.pack()})
+        self.remember(None, history.pack())
+
+    def remember(self, of: str | None, packed: str) -> None:
+        """For the run's next worker. None stands for the target."""
+        self._send({"event": "history", "of": of, "packed": packed})
 
     def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None:
         self._send({"event": "devices", **asdict(Devices(self._test.target, devices, gaps))})
@@ -93,6 +103,7 @@ class Witness:
         for index, chunk in enumerate(itertools.chain([b""], chunks)):
             self._send({**message, "first": not index, "data": base64.b64encode(chunk).decode()})
         self._own.append(attachment)
+        self._by_first_word[name.partition(" ")[0]].append(attachment)
         for fixture in self._fixtures_in_set_up:
             self._of_fixtures[fixture].append(attachment)
 

@@ -40,7 +40,9 @@ class Worker:
         file_ids = {os.path.realpath(file): name for file, name in assignment.file_ids.items()}
         count = assignment.profile.device.count or 0
         config.pluginmanager.register(
-            Collection([assignment.target], count, assignment.gate_names, file_ids)
+            Collection(
+                assignment.level, [assignment.target], count, assignment.gate_names, file_ids
+            )
         )
         shipped = (installed_suites().parent / name for name in assignment.shipped_files)
         config.args = [*map(str, shipped), *map(os.path.abspath, assignment.files)]

@@ -30,6 +30,7 @@ _NEXT_STEP = {
     "fail": "The hardware is at fault. Send the part to repair, then start again at L10.",
     "error": "The hardware could not be judged. Do not repair it: fix the cause and run again.",
 }
+_MOST_MEASUREMENTS = 200
 _HELD = {True: "Held", False: "MISSED", None: "Not judged"}
 
 
@@ -63,14 +64,17 @@ class _TargetWriter:
         plan, test = self._run.plan, result.test
         test_id = text.printable(test.id) + self._suffix
         history = hashlib.sha256(test_id.encode()).hexdigest()
-        rack = plan.attributes.get(test.target, {}).get("rack")
+        rack = test.target if plan.members else plan.attributes.get(test.target, {}).get("rack")
+        members = set(plan.members.get(test.target, ()))
+        blamed = [host for finding in result.findings for host in finding.servers_among(members)]
         labels = [
             ("parentSuite", plan.level.upper()),
             ("suite", text.printable(rack or "no rack")),
-            ("subSuite", test.target),
+            ("subSuite", Path(test.module).stem if plan.members else test.target),
             ("host", test.target),
             ("package", test_id.partition("::")[0]),
             ("framework", "pytest-burnin"),
+            *(("tag", host) for host in dict.fromkeys(blamed)),
             ("tag", f"{plan.length} run"),
             ("tag", "simulated" if plan.simulated else f"on the {plan.device_kind.upper()}"),
         ]
@@ -97,16 +101,19 @@ class _TargetWriter:
 
     def _description(self, result: Result) -> str:
         """Allure's style sheet flattens lists and paragraphs, so the layout is line breaks."""
-        judged = [m for m in result.measurements if m.limit]
+        shown = sorted(result.measurements, key=lambda m: m.held is not False)[:_MOST_MEASUREMENTS]
+        more = len(result.measurements) - len(shown)
         paragraphs = [
-            [_NEXT_STEP[result.outcome]] if result.went_wrong else [],
+            [self._next_step(result)] if result.went_wrong else [],
             [
                 f"{_HELD[m.held]}: {_measured(m)}; gate is {text.limit_text(m)}"
-                for m in sorted(judged, key=lambda m: m.held is not False)
+                for m in shown
+                if m.limit
             ],
             result.notes,
             [result.test.description] if result.test.description else [],
-            [_measured(m) for m in result.measurements if not m.limit],
+            [_measured(m) for m in shown if not m.limit],
+            [f"{more:,} more figures are in measurements.csv."] * bool(more),
             text.caveats(self._run.plan),
         ]
         return "<br><br>".join(
@@ -114,6 +121,15 @@ class _TargetWriter:
             for lines in paragraphs
             if lines
         )
+
+    def _next_step(self, result: Result) -> str:
+        members = set(self._run.plan.members.get(result.test.target, ()))
+        failures = [finding for finding in result.findings if finding.severity == "fail"]
+        if failures and members and not any(f.servers_among(members) for f in failures):
+            return "No server is blamed. Mend what the servers share, then run this level again."
+        if failures and all("firmware." in finding.signature for finding in failures):
+            return "Reflash it, then start again at L10. Nothing needs to be returned."
+        return _NEXT_STEP[result.outcome]
 
     def _attachments(self, result: Result) -> list[dict[str, str]]:
         files = list(result.attachments)
@@ -154,6 +170,9 @@ def _environment(stored: StoredRun) -> list[str]:
     facts = {f"verdict.{verdict}": fold(hosts) for verdict, hosts in run.by_verdict().items()}
     if len(run.targets) == 1:
         facts = {f"verdict.{target}": run.verdict(target) for target in run.targets}
+    facts |= {
+        f"servers.{verdict}": fold(each) for verdict, each in run.servers_by_verdict().items()
+    }
     facts_of_run = {
         "stopped": run.stopped,  # the overview shows only the first five
         "note": " ".join(text.caveats(plan)),

@@ -57,6 +57,7 @@ def _suite(stored: StoredRun, target: str, results: Sequence[Result]) -> junitpa
         ("profile", plan.profile),
         ("profile_hash", plan.profile_hash),
         *((f"server.{key}", value) for key, value in plan.attributes.get(target, {}).items()),
+        *((f"verdict.{host}", verdict) for host, verdict in run.server_verdicts(target).items()),
         *(("note", note) for note in text.caveats(plan)),
         *(("not_checked", line) for line in text.gap_lines(run.gaps(target))),
     ]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import shlex
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.inventory import Delivered, Inventory, LauncherSpec
 
 PARCELS_PROFILE = "burnin-profile.yaml"
@@ -71,15 +72,22 @@ class Repro:
     needs_peers: Callable[[str], bool]
     parcel: Callable[[], str] | None  # the user's files, for a server that is not this one
     peers_folder: Path
+    level: str
+    members: Mapping[str, list[str]]  # of racks, or of the cluster
     hostnames: dict[str, str] = field(default_factory=dict)  # as each server calls itself
     _inventories: dict[str, str] = field(default_factory=dict)
 
-    def command(self, test_id: str, host: str) -> str:
+    def command(self, test_id: str, target: str) -> str:
         words = ["pytest", shlex.quote(self.selection_for(test_id)), self._quoted_options]
-        words += [f"--burnin-hosts={host}"] * bool(self.inventory)
+        words += [self._hosts_option(target)] * bool(self.inventory)
         if self.needs_peers(test_id):
             words += [shlex.quote(f"--burnin-peers={self.peers_folder}")]
         return " ".join(words)
+
+    def _hosts_option(self, target: str) -> str:
+        return shlex.quote(
+            f"--burnin-hosts={fold(self.members[target]) if self.members else target}"
+        )
 
     @cached_property
     def _quoted_options(self) -> str:
@@ -91,7 +99,10 @@ class Repro:
     def script(self, test: PlannedTest, whole_level: bool, with_files: bool) -> str:
         """Only `with_files` can it run on a server that is not the head."""
         steps = [_here_document('cat > "$profile"', self.profile_yaml)]
-        if self.inventory:
+        if self.inventory and self.members:
+            steps += [self._whole_inventory, _WITH_INVENTORY]
+            steps.append(f'set -- {self._hosts_option(test.target)} "$@"\n')
+        elif self.inventory:
             if test.target not in self._inventories:
                 self._inventories[test.target] = self._writing(self.inventory, test.target)
             steps += [self._inventories[test.target], _WITH_INVENTORY]
@@ -102,7 +113,9 @@ class Repro:
         return _SCRIPT.format(
             folder=shlex.quote(str(self.folder)),
             python=shlex.quote(sys.executable),
-            test=shlex.quote("suites/l10" if whole_level else self.selection_for(test.id)),
+            test=shlex.quote(
+                f"suites/{self.level}" if whole_level else self.selection_for(test.id)
+            ),
             options=shlex.join(self.options),
             steps="".join(steps),
         )
@@ -125,6 +138,11 @@ class Repro:
                 files=_here_document('{ base64 -d | tar -xzf - -C "$work/files"; }', self._packed),
             )
         ]
+
+    @cached_property
+    def _whole_inventory(self) -> str:
+        assert self.inventory
+        return _here_document('cat > "$work/inventory.yaml"', self.inventory.as_yaml())
 
     @cached_property
     def _packed(self) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from pytest_burnin.reports.text import caveats
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.plain import fields_of
-from pytest_burnin.results.run import Run
+from pytest_burnin.results.run import Cause, Run
 
 FORMAT = 1
 
@@ -29,12 +31,21 @@ def write_summary(run: Run, file: TextIO, **first: str) -> None:
         "device_kind": plan.device_kind,
         "notes": caveats(plan),
     }
-    file.write(json.dumps(facts, indent=2).removesuffix("\n}") + ',\n  "targets": {')
-    for place, target in enumerate(run.targets):
-        fields = (f'      "{k}": {_laid_out(v)}' for k, v in _describe_target(run, target).items())
-        file.write("," * bool(place) + f"\n    {json.dumps(target)}: {{\n")
+    file.write(json.dumps(facts, indent=2).removesuffix("\n}"))
+    _write_section(file, "targets", ((name, _describe_target(run, name)) for name in run.targets))
+    if plan.members:
+        servers = (server for name in run.targets for server in _describe_servers(run, name))
+        _write_section(file, "servers", servers)
+    file.write("\n}\n")
+
+
+def _write_section(file: TextIO, key: str, entries: Iterable[tuple[str, dict[str, Any]]]) -> None:
+    file.write(f',\n  "{key}": {{')
+    for place, (name, entry) in enumerate(entries):
+        fields = (f'      "{k}": {_laid_out(v)}' for k, v in entry.items())
+        file.write("," * bool(place) + f"\n    {json.dumps(name)}: {{\n")
         file.write(",\n".join(fields) + "\n    }")
-    file.write("\n  }\n}\n")
+    file.write("\n  }")
 
 
 def _laid_out(value: object) -> str:
@@ -44,12 +55,14 @@ def _laid_out(value: object) -> str:
 
 
 def _describe_target(run: Run, target: str) -> dict[str, Any]:
+    causes = run.causes(target)
     return {
         "verdict": run.verdict(target),
+        **({"servers": run.plan.members[target]} if run.plan.members else {}),
         "attributes": run.plan.attributes.get(target, {}),
         "devices": run.plan.devices[target],
-        "failures": _causes(run, target, "fail"),
-        "errors": _causes(run, target, "error"),
+        "failures": _causes(causes, "fail"),
+        "errors": _causes(causes, "error"),
         "not_checked": [fields_of(gap) for gap in run.gaps(target)],
         "notes": run.notes(target),
         "results": [
@@ -59,7 +72,30 @@ def _describe_target(run: Run, target: str) -> dict[str, Any]:
     }
 
 
-def _causes(run: Run, target: str, severity: str) -> list[dict[str, Any]]:
+def _describe_servers(run: Run, target: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    verdicts, causes = run.server_verdicts(target), run.causes(target)
+    own, shared = defaultdict(list), []
+    for cause in causes:
+        for host in (blamed := cause.finding.servers_among(verdicts)):
+            own[host].append(cause)
+        shared += [] if blamed else [cause]
+    judged = [b for b in run.briefs(target) if b.proven or b.findings]
+    proofs = [(b.test.gate or b.test.id, set(b.proven)) for b in judged if b.test.id in run.tests]
+    for host, verdict in verdicts.items():
+        yield (
+            host,
+            {
+                "verdict": verdict,
+                "target": target,
+                "attributes": run.plan.attributes.get(host, {}),
+                "failures": _causes(own[host], "fail"),
+                "errors": _causes(own[host] or (shared if verdict == "error" else []), "error"),
+                "not_proven": [what for what, proven in proofs if host not in proven],
+            },
+        )
+
+
+def _causes(causes: Iterable[Cause], severity: str) -> list[dict[str, Any]]:
     return [
         {
             "signature": cause.finding.signature,
@@ -68,6 +104,6 @@ def _causes(run: Run, target: str, severity: str) -> list[dict[str, Any]]:
             "message": cause.finding.message,
             "tests": [test.id for test in cause.tests],
         }
-        for cause in run.causes(target)
+        for cause in causes
         if cause.finding.severity == severity
     ]

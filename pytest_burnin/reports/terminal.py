@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_burnin.reports import text
-from pytest_burnin.results.run import Cause, Run
+from pytest_burnin.results.run import Cause, Run, Verdict
 from pytest_burnin.spec.host_lists import fold
 
 _COLOURS = {"pass": "green", "fail": "red", "error": "yellow", "incomplete": "yellow"}
 _MOST_NOTES = 10
 _MOST_CAUSES = 30
+_MOST_CAUSES_OF_ONE = 60
 _LONGEST_LIST = 140
 
 
@@ -31,6 +32,9 @@ def describe_devices(models: list[str]) -> str:
 
 def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
     yield from _of_one(run, run.targets[0]) if len(run.targets) == 1 else _of_a_fleet(run, folder)
+    if sum(map(len, run.plan.members.values())) > 1:
+        yield Line("")
+        yield from _verdict_table("server", run.servers_by_verdict())
     yield Line("")
     if run.stopped:
         yield Line(text.printable(f"Stopped: {run.stopped}."), "red")
@@ -50,9 +54,10 @@ def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
 
 
 def _of_one(run: Run, target: str) -> Iterator[Line]:
-    width, verdict = max(len("server"), len(target)), run.verdict(target)
+    noun = text.NOUNS[run.plan.level]
+    width, verdict = max(len(noun), len(target)), run.verdict(target)
     counts = Counter(brief.outcome for brief in run.briefs(target))
-    yield Line(f"{'server':{width}}  verdict     passed  failed  errors  devices")
+    yield Line(f"{noun:{width}}  verdict     passed  failed  errors  devices")
     yield Line(
         f"{target:{width}}  {verdict.upper():10}  {counts['pass']:6}  {counts['fail']:6}  "
         f"{counts['error']:6}  {text.printable(describe_devices(run.plan.devices[target]))}",
@@ -60,24 +65,26 @@ def _of_one(run: Run, target: str) -> Iterator[Line]:
     )
     if causes := run.causes(target):
         yield Line("")
-    for finding, tests in causes:
+    for finding, tests in causes[:_MOST_CAUSES_OF_ONE]:
         reach = f" ({len(tests)} checks)" if len(tests) > 1 else ""
         label = text.printable(f"{finding.severity.upper()} {finding.signature}{reach}")
         yield Line(label, _COLOURS[finding.severity])
         yield _indented(finding.message)
+    if len(causes) > _MOST_CAUSES_OF_ONE:
+        yield Line(f"and {len(causes) - _MOST_CAUSES_OF_ONE:,} more, in summary.json")
     yield from _section(f"Not checked on {target}:", text.gap_lines(run.gaps(target)))
     yield from _section(f"Notes on {target}:", run.notes(target), _MOST_NOTES)
 
 
 def _of_a_fleet(run: Run, folder: Path) -> Iterator[Line]:
-    causes = _causes_together(run)
+    causes, noun = _causes_together(run), text.NOUNS[run.plan.level]
     for (severity, hosts), firsts in causes[:_MOST_CAUSES]:
         exact = [cause.finding.signature for cause in firsts]
         families = Counter(map(text.family_of, exact))
         signatures = text.fold_names(
             family if families[family := text.family_of(each)] > 1 else each for each in exact
         )
-        label = f"{severity.upper()} {_cut(signatures)}: {_listed(hosts)}"
+        label = f"{severity.upper()} {_cut(signatures)}: {_listed(hosts, noun)}"
         yield Line(text.printable(label), _COLOURS[severity])
         yield _indented(("for one, " if len(hosts) > 1 else "") + firsts[0].finding.message)
         yield _indented(f"evidence: {folder / firsts[0].tests[0].folder}")
@@ -89,14 +96,18 @@ def _of_a_fleet(run: Run, folder: Path) -> Iterator[Line]:
         for line in lines:
             hosts_with[line] += alike
     widest_first = sorted(hosts_with.items(), key=lambda item: -len(item[1]))
-    gaps = [f"{_listed(each)}: {_cut_names(line)}" for line, each in widest_first]
+    gaps = [f"{_listed(each, noun)}: {_cut_names(line)}" for line, each in widest_first]
     yield from _section("Not checked:", gaps, _MOST_NOTES)
     if noted := [target for target in run.targets if run.notes(target)]:
-        yield from _section("Notes, in summary.json:", [_listed(noted)])
+        yield from _section("Notes, in summary.json:", [_listed(noted, noun)])
     if causes or gaps or noted:
         yield Line("")
-    yield Line("verdict   servers")
-    for verdict, each in run.by_verdict().items():
+    yield from _verdict_table(noun, run.by_verdict())
+
+
+def _verdict_table(noun: str, by_verdict: dict[Verdict, list[str]]) -> Iterator[Line]:
+    yield Line(f"verdict   {noun + 's':>7}")
+    for verdict, each in by_verdict.items():
         yield Line(f"{verdict.upper():10} {len(each):6,}  {fold(each)}", _COLOURS[verdict])
 
 
@@ -112,8 +123,8 @@ def _causes_together(run: Run) -> list[tuple[tuple[str, tuple[str, ...]], list[C
     return sorted(together.items(), key=lambda item: (item[0][0] != "fail", -len(item[0][1])))
 
 
-def _listed(hosts: Sequence[str]) -> str:
-    return _cut(fold(hosts)) + (f" ({len(hosts):,} servers)" if len(hosts) > 1 else "")
+def _listed(hosts: Sequence[str], noun: str) -> str:
+    return _cut(fold(hosts)) + (f" ({len(hosts):,} {noun}s)" if len(hosts) > 1 else "")
 
 
 def _cut(words: str) -> str:

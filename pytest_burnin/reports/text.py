@@ -15,6 +15,7 @@ from pytest_burnin.results.run import Brief, Run
 from pytest_burnin.spec.layer import TYPE_NAMES
 
 REPRO_SCRIPT = "repro.sh"
+NOUNS = {"l10": "server", "l11": "rack", "l12": "cluster"}  # what each level's targets are
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")

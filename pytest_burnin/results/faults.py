@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -17,6 +17,11 @@ class Finding:
     signature: str
     message: str
     parts: list[str] = field(default_factory=list)
+
+    def servers_among(self, hosts: Container[str]) -> list[str]:
+        """Those that it blames. A server's part is named after the server."""
+        named = (part.partition(" ")[0] for part in self.parts)
+        return [host for host in dict.fromkeys(named) if host in hosts]
 
 
 class Fault(Exception):
@@ -59,3 +64,7 @@ class CannotJudge(Fault):
 
 class NotApplicable(Exception):
     """The frozen profile gives this gate nothing to test. It is listed, and blocks no pass."""
+
+
+class TooFewServers(Exception):
+    """Losses or a selection left a rack or cluster too small for this gate. It is no pass."""

@@ -82,6 +82,8 @@ class Journal:
         journal = cls(folder, "xb")
         journal.run = Run(plan, journal._load)
         header = replace(plan, tests=[], gaps={}, attributes={})
+        if plan.members:  # their attributes are their servers', and not their own
+            header = replace(header, attributes=plan.attributes)
         journal._append("plan", {"format": FORMAT, **fields_of(header)})
         by_target = defaultdict(list)
         for test in plan.tests:

@@ -33,6 +33,17 @@ class Unmeasured:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A key for `gate.check`: something in a server, other than a GPU."""
+
+    host: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.host} {self.name}"
+
+
+@dataclass(frozen=True)
 class Limit:
     min: float | None = None
     max: float | None = None
@@ -96,7 +107,7 @@ class Result:
     start: float
     stop: float
     attempt: int = 1
-    servers: list[str] = field(default_factory=list)
+    servers: list[str] = field(default_factory=list)  # of a rack or cluster, those that it proved
     reason: str = ""  # why all of it, or some of it, was not judged
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # worth knowing, whatever the outcome
@@ -162,3 +173,5 @@ class Plan:
     peers: str = ""  # the folder of the earlier run that its servers are compared with
     started_in: str = ""
     resume_with: list[str] = field(default_factory=list)  # a command; none if it cannot be resumed
+    members: dict[str, list[str]] = field(default_factory=dict)  # of each rack, or the cluster
+    absent: dict[str, list[str]] = field(default_factory=dict)  # its servers that were not chosen

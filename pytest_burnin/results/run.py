@@ -23,6 +23,8 @@ from pytest_burnin.results.records import (
 Verdict = Literal["pass", "fail", "error", "incomplete"]
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "incomplete", "pass")
 
+_NOT_CHOSEN = "not in --burnin-hosts"
+
 
 class Brief(NamedTuple):
     """What verdicts need of a result. The rest of a fleet's results would not fit in memory."""
@@ -33,6 +35,7 @@ class Brief(NamedTuple):
     findings: tuple[Finding, ...]
     notes: tuple[str, ...]
     unfinished: bool
+    proven: tuple[str, ...]  # servers of a rack or cluster
     whole: Result | int  # or where the journal has it
 
 
@@ -74,6 +77,7 @@ class Run:
                 briefs[-1].findings if briefs and briefs[-1].findings == findings else findings,
                 tuple(result.notes),
                 result.unfinished,
+                tuple(result.servers) if self.plan.members else (),
                 result if place is None else place,
             )
         )
@@ -128,7 +132,7 @@ class Run:
             start,
             stop,
             self.attempt,
-            servers=[test.target],
+            servers=[] if self.plan.members else [test.target],
             findings=[finding],
             attachments=list(self._attachments.get(test.id, ())),
             unfinished=True,
@@ -200,6 +204,10 @@ class Run:
         return sorted(causes.values(), key=lambda cause: cause.finding.severity != "fail")
 
     def gaps(self, target: str) -> list[Gap]:
+        absent = self.plan.absent.get(target, ())
+        return [*self._gaps_in_gates(target), *(Gap("left_out", h, _NOT_CHOSEN) for h in absent)]
+
+    def _gaps_in_gates(self, target: str) -> list[Gap]:
         gaps = [*self.plan.gaps.get(target, ()), *self._seen_gaps.get(target, ())]
         for result in self._results[target]:
             what = result.test.gate or result.test.id
@@ -221,7 +229,37 @@ class Run:
             return "error"
         if "pass" not in outcomes or any(gap.kind == "left_out" for gap in self.gaps(target)):
             return "incomplete"
-        return "pass"
+        return "pass" if set(self.server_verdicts(target).values()) <= {"pass"} else "incomplete"
+
+    def server_verdicts(self, target: str) -> dict[str, Verdict]:
+        """Of a rack or cluster. A server passes only if every check proved it."""
+        members = dict.fromkeys(self.plan.members.get(target, ()))
+        if not members:
+            return {}
+        having: dict[Verdict, set[str]] = {"fail": set(), "error": set(), "incomplete": set()}
+        judged = [b for b in self._results[target] if b.outcome in ("pass", "fail", "error")]
+        if not judged or any(gap.kind == "left_out" for gap in self._gaps_in_gates(target)):
+            having["incomplete"].update(members)
+        for brief in judged:
+            unproven = members.keys() - brief.proven
+            is_shared = False
+            for finding in brief.findings:
+                blamed = finding.servers_among(members)
+                is_shared |= not blamed
+                having[finding.severity].update(blamed)
+                if not blamed and brief.outcome == "error":
+                    having["error"] |= unproven
+            if is_shared or brief.test.id in self.tests:  # else it is a stray fault of one server
+                having["incomplete"] |= unproven
+        return {
+            host: next((verdict for verdict, hosts in having.items() if host in hosts), "pass")
+            for host in members
+        }
+
+    def servers_by_verdict(self) -> dict[Verdict, list[str]]:
+        every = {h: v for target in self._results for h, v in self.server_verdicts(target).items()}
+        grouped = {wanted: [h for h, v in every.items() if v == wanted] for wanted in WORST_FIRST}
+        return {verdict: hosts for verdict, hosts in grouped.items() if hosts}
 
     def by_verdict(self) -> dict[Verdict, list[str]]:
         targets: dict[Verdict, list[str]] = {verdict: [] for verdict in WORST_FIRST}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
@@ -14,12 +14,18 @@ from pytest_burnin.results.faults import CannotJudge, Fault, Finding
 _SILENCE_SECONDS = 120.0  # a working agent speaks every second
 _GRACE_SECONDS = 3.0
 
+LOST = "agent.lost"
+
 
 class Connection:
     """Starts the agent when it is first needed, and again if it has died."""
 
     def __init__(
-        self, host: str, launcher: Launcher, on_wait: Callable[[float], None] | None = None
+        self,
+        host: str,
+        launcher: Launcher,
+        on_wait: Callable[[float], None] | None = None,
+        lost_after: float = _SILENCE_SECONDS,
     ) -> None:
         """`on_wait` hears of the seconds spent in long requests, which have their own deadlines."""
         self._on_wait = on_wait
@@ -27,6 +33,8 @@ class Connection:
         self._launcher = launcher
         self._terms = launcher.terms(host)
         self._agent: Child | None = None
+        self._lost_after = lost_after
+        self.last_heard: float | None = None
         self._locks: dict[str, bool] = {}
         self.watch: Message = {}  # its orders; an agent starts it before its next request
 
@@ -43,17 +51,21 @@ class Connection:
         request = {"operation": operation, "details": details, "locks": self._locks}
         return self._exchange({**request, "watch": self.watch}, on_event)
 
+    def tell(self, event: str) -> None:
+        """In the middle of a request, from any thread."""
+        if agent := self._agent:
+            agent.send({"event": event})
+
     def close(self) -> None:
-        agent, self._agent = self._agent, None
-        if agent:
-            stop([agent], _GRACE_SECONDS)
+        close_all([self])
 
     def _exchange(
         self, request: Message, on_event: Callable[[Message], None] | None = None
     ) -> Message:
         if self._agent is None:
             module = "pytest_burnin.simulation" if "model" in self._terms else "pytest_burnin.agent"
-            self._agent = Child(module_command(self._launcher, self.host, module))
+            command = module_command(self._launcher, self.host, module)
+            self._agent = Child(command, env=self._launcher.environment)
         try:
             self._agent.send({**request, "terms": self._terms})
             reply = self._await_reply(self._agent, on_event)
@@ -69,10 +81,12 @@ class Connection:
 
     def _await_reply(self, agent: Child, on_event: Callable[[Message], None] | None) -> Message:
         silence, counted_to = Stopwatch(), time.monotonic()
-        while agent.returncode is None and silence.seconds() < _SILENCE_SECONDS:
+        while agent.returncode is None and silence.seconds() < (
+            self._lost_after if self.last_heard else max(self._lost_after, _SILENCE_SECONDS)
+        ):
             attend([agent])
             while agent.messages:
-                silence = Stopwatch()
+                silence, self.last_heard = Stopwatch(), time.monotonic()
                 message = agent.messages.popleft()
                 if message["event"] == "reply":
                     return message
@@ -82,6 +96,12 @@ class Connection:
                 if on_event:
                     on_event(message)
         what = "stopped answering" if agent.returncode is None else f"died ({agent.last_words()})"
-        raise CannotJudge(
-            f"{self.host}: the agent {what}", signature="agent.lost", parts=[self.host]
-        )
+        raise CannotJudge(f"{self.host}: the agent {what}", signature=LOST, parts=[self.host])
+
+
+def close_all(connections: Iterable[Connection]) -> None:
+    agents = []
+    for connection in connections:
+        agents.append(connection._agent)
+        connection._agent = None
+    stop([agent for agent in agents if agent], _GRACE_SECONDS)

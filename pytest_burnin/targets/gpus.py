@@ -10,6 +10,7 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.layer import Device
+from pytest_burnin.targets.crew import Crew
 from pytest_burnin.targets.identity import describe_device, device_name
 from pytest_burnin.targets.load import Load, Workload
 from pytest_burnin.targets.load_faults import Coupling
@@ -128,11 +129,12 @@ class Gpus:
         timeout: float | None = None,
         hang_after: float | None = None,
         coupling: Coupling = Coupling.APART,
+        crew: Crew | None = None,
     ) -> tuple[PerGpu[Any], PerGpu[Watched]]:
         """As `run`, with what the watch saw of each GPU."""
         timeout = timeout or self.access.durations.check_timeout
         identities = [gpu._identity for gpu in self]
-        load = Load(self.access, identities, workload, timeout, hang_after, coupling)
+        load = Load(self.access, identities, workload, timeout, hang_after, coupling, crew)
         by_uuid = load.run(arguments)
         results: PerGpu[Any] = PerGpu((gpu, by_uuid[gpu.uuid]) for gpu in self)
         watched: PerGpu[Watched] = PerGpu(

@@ -16,6 +16,7 @@ from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.targets import server
+from pytest_burnin.targets.crew import Crew
 from pytest_burnin.targets.identity import describe_device, device_name
 from pytest_burnin.targets.load_faults import Coupling, LoadFaults
 from pytest_burnin.targets.server import Access
@@ -52,15 +53,23 @@ class Load:
         timeout: float,
         hang_after: float | None,
         coupling: Coupling,
+        crew: Crew | None = None,
     ) -> None:
         self._access = access
+        self._crew = crew
         self._devices = {device["uuid"]: device for device in devices}
         self._address = _address(workload)
-        self._terms = {
+        self._terms: Message = {
             "timeout": timeout,
             "hang_after": hang_after,
             "together": coupling is not Coupling.APART,
         }
+        if crew:
+            self._terms |= crew.orders_for(access.connection.host)
+        if access.sent:
+            is_shipped = self._address["module"].startswith("pytest_burnin.")
+            self._address["path"] = [] if is_shipped else access.sent.import_path
+            self._terms["parcel"] = "" if is_shipped else access.sent.parcel
         self._faults = LoadFaults(access, self._devices, coupling, hang_after or timeout)
         self._values: dict[str, Any] = {}
         self._ended: set[str] = set()
@@ -119,6 +128,8 @@ class Load:
 
     def _on_event(self, event: Message) -> None:
         observer, uuid = self._access.observer, event.get("uuid", "")
+        if self._crew:
+            self._crew.hear(self._access.connection.host, event)
         if event["event"] == "progress":
             self._status[uuid] = event["text"]
         elif event["event"] == "fault":

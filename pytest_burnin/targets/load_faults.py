@@ -23,6 +23,7 @@ class Coupling(Enum):
     APART = auto()  # each process has its own GPU
     TOGETHER = auto()  # they wait for each other, so one that hangs stops all
     ONE_DRIVES_ALL = auto()  # so its death says nothing of its own GPU
+    ACROSS_SERVERS = auto()  # one job with other servers, whose faults may be what ends it
 
 
 class LoadFaults:
@@ -92,7 +93,12 @@ class LoadFaults:
     def settle(self) -> None:
         self._excuse_consequences()
         failed = {u: f for u, (f, _) in self._endings.items() if f.severity == "fail"}
-        if self._coupling is Coupling.APART:
+        if self._coupling is Coupling.ACROSS_SERVERS:
+            for uuid, finding in failed.items():
+                if endings.could_be_a_consequence(finding):
+                    why = "that may be another rank's doing"
+                    self._amend(uuid, uuid, replace(finding, severity="error"), why)
+        elif self._coupling is Coupling.APART:
             alike = len({finding.signature for finding in failed.values()}) == 1
             if alike and len(failed) == len(self._devices) > 1 and not self._journalled:
                 for uuid, finding in failed.items():

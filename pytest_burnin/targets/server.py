@@ -50,6 +50,12 @@ def survey(connection: Connection, found: Message) -> Message:
 
 
 @dataclass(frozen=True)
+class SentFiles:
+    parcel: str
+    import_path: list[str]  # as on the head
+
+
+@dataclass(frozen=True)
 class Access:
     """What a server and its GPUs need in order to reach the hardware."""
 
@@ -61,6 +67,7 @@ class Access:
     seed: int
     chosen: list[int] | None  # the GPUs under test; None for all
     stagger: float | None = None  # its share of a cycle by which its power steps are put off
+    sent: SentFiles | None = None  # None: the server has the worker's own files
 
     @property
     def device(self) -> Device:
@@ -82,7 +89,7 @@ class CommandResult:
 class Server:
     def __init__(self, access: Access) -> None:
         self._access = access
-        self.name = access.connection.host
+        self.name = self.host = access.connection.host
 
     def __str__(self) -> str:
         return self.name

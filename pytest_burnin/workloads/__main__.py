@@ -45,21 +45,28 @@ def _run(parent: Parent, request: Message) -> Message:
     devices = [name_of(request["kind"], ordinal) for ordinal in range(visible)]
     device = devices[request["rank"] if request["together"] else 0]
     prepare(device)
+    job, report = request["job"], Reporter(parent.send, barrier)
     offered = {
         "device": device,
         "devices": devices,
-        "rank": request["rank"],
-        "ranks": request["ranks"],
+        "rank": job.get("first_rank", 0) + request["rank"],
+        "ranks": job.get("ranks", request["ranks"]),
         "seed": request["seed"],
         "scratch": request["scratch"],
-        "report": Reporter(parent.send, barrier),
+        "report": report,
     }
     workload = _find_workload(request["workload"])
     parameters = inspect.signature(workload).parameters
     arguments = {name: value for name, value in offered.items() if name in parameters}
     barrier()
+    if job:
+        from pytest_burnin.workloads.job import join
+
+        join(job, device, offered["rank"], request["scratch"], report)
     ending = {"kind": "returned", "value": workload(**{**arguments, **request["arguments"]})}
     encode(ending)  # so that a result that is not JSON is reported as the workload's mistake
+    if job:
+        barrier()  # a rank that left early would break the others' connections
     return ending
 
 

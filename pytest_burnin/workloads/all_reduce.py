@@ -6,7 +6,6 @@ import os
 import statistics
 import time
 from collections import deque
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from pytest_burnin.diagnosis.wording import counted, number
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.workloads import bits
 from pytest_burnin.workloads.device import Stamp, derive_seed, share_of_memory
+from pytest_burnin.workloads.job import join_within_a_server
 from pytest_burnin.workloads.reporter import Reporter
 
 _GPU_BYTES = 8 * 2**30  # published bandwidths are for 8 GiB; 1 GiB is about 14% slower
@@ -23,15 +23,6 @@ _CPU_BYTES = 4 * 2**20
 _COLUMNS = 2**14
 _ROWS_CHECKED_AT_ONCE = 2**12
 _WARM_UP, _LEAST_TIMED = 2, 5
-# Nothing leaves the server, and the log names the transport.
-_ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_MNNVL_ENABLE": "0",
-    "NCCL_DEBUG": "INFO",
-}
 
 
 class Sums:
@@ -88,14 +79,8 @@ def all_reduce(
 ) -> dict[str, Any]:
     """Until `seconds` have passed, or any rank gets a wrong sum."""
     on = torch.device(device)
-    os.environ.update(_ENVIRONMENT)
-    dist.init_process_group(
-        "nccl" if on.type == "cuda" else "gloo",
-        store=dist.FileStore(os.path.join(scratch, meeting), ranks),  # type: ignore[attr-defined]
-        rank=rank,
-        world_size=ranks,
-        timeout=timedelta(days=1),  # the agent has the deadline; torch's would abort a good rank
-    )
+    os.environ["NCCL_DEBUG"] = "INFO"  # so that the log names the transport
+    join_within_a_server(device, rank, ranks, os.path.join(scratch, meeting))
     size = torch.tensor(share_of_memory(on, _GPU_BYTES, 3) if on.type == "cuda" else _CPU_BYTES)
     size = size.to(on)
     dist.all_reduce(size, dist.ReduceOp.MIN)

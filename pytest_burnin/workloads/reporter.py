@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _PROGRESS_INTERVAL_SECONDS = 0.5
@@ -18,6 +20,26 @@ class Reporter:
         self._send = send
         self._barrier = barrier
         self._last_progress = float("-inf")
+        self._waits = False
+
+    def start_pulse(self) -> None:
+        """When a job hangs, all its ranks stop. The pulse shows which one the rest wait for."""
+
+        def beat() -> None:
+            while True:
+                self._send({"event": "pulse", "waits": self._waits})
+                time.sleep(_PROGRESS_INTERVAL_SECONDS)
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    @contextmanager
+    def in_collective(self) -> Iterator[None]:
+        """A hang in here may be another rank's doing. One outside is this rank's own."""
+        self._waits = True
+        try:
+            yield
+        finally:
+            self._waits = False
 
     def progress(self, text: str) -> None:
         """Show `text` as live progress, and prove that the workload has not hung."""

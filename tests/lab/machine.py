@@ -31,6 +31,10 @@ BRIEF = {
     "all_reduce": "1ms",
     "power_steps": "1s",
     "power_step": "1s",
+    **dict.fromkeys(("rack_alone", "rack_hold", "rack_steps", "link_traffic"), "1s"),
+    "collective": "1ms",
+    "soak": "2s",
+    "soak_segment": "1s",
     "sample_every": "0.1s",
 }
 
@@ -70,6 +74,24 @@ class Outcome:
     @property
     def verdicts(self):
         return {name: target["verdict"] for name, target in self.summary["targets"].items()}
+
+    @property
+    def servers(self):
+        """Of a run of racks or a cluster: each one's verdict."""
+        return {name: server["verdict"] for name, server in self.summary["servers"].items()}
+
+    def by_gate(self, target):
+        return {r["gate"]: r["outcome"] for r in self.summary["targets"][target]["results"]}
+
+    def findings(self):
+        """(verdict, signature, part) of every target, with the part's details left out."""
+        return {
+            (kind, cause["signature"], part.split(" (")[0])
+            for target in self.summary["targets"].values()
+            for kind, key in (("fail", "failures"), ("error", "errors"))
+            for cause in target[key]
+            for part in cause["parts"]
+        }
 
     def of(self, host):
         """One server of a fleet: its outcomes in order, and its signatures."""

@@ -75,6 +75,7 @@ class Servers:
         if "kind" in (launcher or {}):
             way = {}
         launcher = {**way, "python": str(self.python), **(launcher or {})}
+        rest.setdefault("network", {"interface": "eth0" if self.lab else "lo"})
         servers = servers or [{"host": name, "rack": "r1"} for name in self.names]
         self.machine.write(
             "c.yaml", yaml.safe_dump({"launcher": launcher, "servers": servers, **rest})

@@ -127,3 +127,22 @@ gates:
   fleet.compute.vote.fp16: {}
   fleet.compute.vote.bf16: {}
   fleet.compute.vote.int8: {}
+
+  # L11: firmware
+  # (firmware gates)
+
+  # L11: collectives
+  # (rack collectives)
+
+  # L11: power and heat
+  # (power gates)
+
+  rack.counters: {level: l11, unit: gates missed, max: 0, source: &again The limits of L10}
+
+  # L12: links
+  # (link gates)
+
+  # L12: all-reduce and soak
+  # (cluster gates)
+
+  cluster.counters: {level: l12, unit: gates missed, max: 0, source: *again}

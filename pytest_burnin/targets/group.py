@@ -1,0 +1,316 @@
+"""A rack or a cluster: servers that are held, and worked, together."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from pytest_burnin.diagnosis.unreached import UNREACHABLE
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable, TooFewServers
+from pytest_burnin.results.plain import fields_of
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.profile import Durations, Profile
+from pytest_burnin.targets.connection import LOST, Connection, close_all
+from pytest_burnin.targets.gpus import PerGpu
+from pytest_burnin.targets.load import Workload
+from pytest_burnin.targets.member import Backlog, Member
+from pytest_burnin.targets.roll import Roll
+from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
+from pytest_burnin.targets.together import Job, load_together, run_jobs
+from pytest_burnin.targets.watch import History, RunWatch
+
+Value = TypeVar("Value")
+
+_SECONDS_BETWEEN_LOGINS = 0.05  # a jump host drops those that come in a burst
+_MOST_TELLING = 16  # servers whose evidence goes with one result
+_WITNESSES = 4  # of a fault that blames no server
+_SMI_SECONDS = 30.0
+_RETRY_SECONDS = 2.0
+
+
+def notes_key(name: str) -> str:
+    return f"{name} notes"
+
+
+class Chronicler(Observer, Protocol):
+    def waited(self, seconds: float) -> None: ...
+
+    def remember(self, of: str | None, packed: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Charter:
+    """What was settled for a group before the run."""
+
+    name: str
+    hosts: Sequence[str]
+    inventory: Inventory  # of this group alone, with the servers that were not chosen
+    launcher: Launcher
+    profile: Profile
+    durations: Durations
+    seed: int
+    stagger: float | None
+    dead_after: float
+    sent: SentFiles | None
+
+
+class Group:
+    """Iterating gives the servers that still take part."""
+
+    def __init__(
+        self, charter: Charter, observer: Chronicler, histories: Mapping[str, str]
+    ) -> None:
+        self.name, self.inventory = charter.name, charter.inventory
+        self.profile, self.durations = charter.profile, charter.durations
+        self.evidence = observer.evidence
+        self.charter = charter
+        self.observer = observer
+        # JSON that reaches the next worker, and a resumed run, once it is saved.
+        self.notes: dict[str, Any] = json.loads(histories.get(notes_key(self.name), "{}"))
+        waived = [name for name, gate in self.profile.gates.items() if gate.waived]
+        self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault)
+        self._unsaved: dict[str, History] = {}
+        self._saved_notes = ""
+        self._smi_after_reading: dict[str, int] = {}
+        self._members = {h: self._enlist(h, histories.get(h, "")) for h in charter.hosts}
+
+    def _enlist(self, host: str, packed: str) -> Member:
+        def on_wait(seconds: float) -> None:
+            if threading.current_thread() is threading.main_thread():  # else `each` tells of it
+                self.observer.waited(seconds)
+
+        charter, backlog = self.charter, Backlog(self.observer.fault)
+        connection = Connection(host, charter.launcher, on_wait, self.inventory.launcher.lost_after)
+        watch = RunWatch(
+            connection, History.unpack(packed), lambda h: self._unsaved.update({host: h})
+        )
+        access = Access(
+            connection,
+            backlog,
+            watch,
+            self.profile,
+            self.durations,
+            charter.seed,
+            None,
+            charter.stagger,
+            charter.sent,
+        )
+        return Member(access, backlog, self.inventory.attributes[host])
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter([m for host, m in self._members.items() if host not in self._roll.aside])
+
+    def __len__(self) -> int:
+        return len(self._members) - len(self._roll.aside)
+
+    def __getitem__(self, which: str | int) -> Member:
+        """By name, or by place among those that still take part."""
+        return self._members[which] if isinstance(which, str) else list(self)[which]
+
+    def __contains__(self, server: Member | str) -> bool:
+        return str(server) in self._members and str(server) not in self._roll.aside
+
+    def each(
+        self, work: Callable[[Member], Value], on: Iterable[Member] | None = None
+    ) -> dict[Member, Value | Fault]:
+        """`work` for every server at once. One that is lost meanwhile is set aside."""
+        servers = list(self if on is None else filter(self.__contains__, on))
+        outcomes: dict[Member, Any] = {}
+
+        def attempt(server: Member) -> None:
+            try:
+                outcomes[server] = work(server)
+            except BaseException as error:
+                outcomes[server] = error
+                if isinstance(error, Fault) and error.findings[0].signature == LOST:
+                    self._roll.lose(server, str(error), lambda: bool(len(self)))
+                    outcomes[server] = Fault.of(self._roll.aside[server.name][:1])
+
+        threads = [threading.Thread(target=attempt, args=[s], daemon=True) for s in servers]
+        for server, thread in zip(servers, threads, strict=True):
+            server.backlog.doing = ""
+            thread.start()
+        self._wait(threads, lambda: [server for server in servers if server not in outcomes])
+        for outcome in outcomes.values():
+            if isinstance(outcome, BaseException) and not isinstance(
+                outcome, Fault | NotApplicable
+            ):
+                raise outcome
+        return {server: outcomes[server] for server in servers}
+
+    def _wait(self, threads: Sequence[threading.Thread], busy: Callable[[], list[Member]]) -> None:
+        counted_to = time.monotonic()
+        for thread in threads:
+            while thread.is_alive():
+                thread.join(max(0, counted_to + 1 - time.monotonic()))
+                if (now := time.monotonic()) >= counted_to + 1:
+                    self.observer.waited(now - counted_to)
+                    counted_to = now
+                    self._show_progress(busy())
+
+    def _show_progress(self, busy: Sequence[Member]) -> None:
+        if telling := next((server for server in busy if server.backlog.doing), None):
+            more = f" ({counted(len(busy), 'server')})" * (len(busy) > 1)
+            heat = max((server.backlog.hottest or 0 for server in busy), default=0)
+            vitals: dict[str, list[Any]] = {"hottest GPU": [heat or None, None, None, None, None]}
+            self.observer.progress(f"{telling} {telling.backlog.doing}{more}", vitals)
+
+    def run(
+        self,
+        *argv: str | os.PathLike[str],
+        timeout: float = 60,
+        check: bool = True,
+        on: Iterable[Member] | None = None,
+    ) -> dict[Member, CommandResult | Fault]:
+        """As `server.run`, on every server at once."""
+        results = self.each(lambda server: server.run(*argv, timeout=timeout, check=check), on)
+        printed = (
+            f"== {server}\n{each if isinstance(each, Fault) else each.stdout + each.stderr}\n"
+            for server, each in results.items()
+        )
+        words = [os.fspath(word) for word in argv]
+        self.evidence.text(
+            f"command-{os.path.basename(words[0])}.log",
+            f"$ {shlex.join(words)}\n{''.join(printed)}",
+        )
+        return results
+
+    def load(
+        self,
+        workload: Workload,
+        /,
+        *,
+        timeout: float | None = None,
+        hang_after: float | None = None,
+        on: Iterable[Member] | None = None,
+        **arguments: Any,
+    ) -> PerGpu[Any]:
+        """As `gpus.run`, with one barrier for the GPUs of all the servers."""
+        servers = list(self if on is None else on)
+        return load_together(self, servers, workload, arguments, timeout, hang_after)[0]
+
+    def job(
+        self,
+        workload: Workload,
+        /,
+        *,
+        timeout: float | None = None,
+        hang_after: float | None = None,
+        on: Iterable[Member] | None = None,
+        **arguments: Any,
+    ) -> PerGpu[Any]:
+        """One torch.distributed job, with a rank for each GPU. Raises a `Fault` if it breaks."""
+        job = Job(list(self if on is None else on), workload, arguments, timeout, hang_after)
+        run_jobs(self, [job])
+        if job.trouble:
+            raise Fault.of(job.findings(self.name))
+        return job.values
+
+    def set_aside(self, server: Member, findings: Sequence[Finding]) -> None:
+        """It takes no further part. The findings are reported with the check that is running."""
+        self._roll.set_aside(server.name, findings)
+        server.backlog.hand_over(server.name, self.evidence)
+        self.save()
+
+    @property
+    def is_a_lone_server(self) -> bool:
+        """By its inventory, and not through a loss or a selection."""
+        return len(self.inventory.servers) == 1
+
+    def require_partners(self) -> None:
+        if self.is_a_lone_server:
+            raise NotApplicable("it takes two servers")
+        if len(self) < 2:
+            raise TooFewServers(f"it takes two servers, and {self} has {len(self)} in this run")
+
+    def save(self) -> None:
+        for host in list(self._unsaved):
+            self.observer.remember(host, self._unsaved.pop(host).pack())
+        self.notes["failed"] = self._roll.failed
+        if (packed := json.dumps(self.notes, default=fields_of)) != self._saved_notes:
+            self._saved_notes = packed
+            self.observer.remember(notes_key(self.name), packed)
+
+    def wait_for_the_lost(self) -> None:
+        while self._roll.is_searching:
+            time.sleep(1)
+            self.observer.waited(1)
+            self.observer.progress("calling the servers that were lost", {})
+
+    # The rest is for the plugin.
+
+    def grab(self) -> None:
+        for host, findings in self.notes.get("failed", {}).items():
+            self._roll.set_aside(host, [Finding(**finding) for finding in findings])
+        launcher, turns = self.charter.launcher, {s: turn for turn, s in enumerate(self)}
+
+        def grab_one(server: Member) -> None:
+            if obstacle := launcher.obstacle(server.name):
+                raise CannotJudge(f"{server}: {obstacle}", signature=UNREACHABLE)
+            time.sleep(turns[server] * _SECONDS_BETWEEN_LOGINS)
+            try:
+                server.grab()
+            except OSError as error:
+                problem = f"{server}: the launcher cannot be run: {error}"
+                raise CannotJudge(problem, signature="launcher.broken") from None
+            except Fault as fault:
+                if fault.findings[0].signature != LOST or server.access.connection.last_heard:
+                    raise
+                time.sleep(_RETRY_SECONDS)  # sshd drops a few logins
+                server.grab()
+
+        for server, outcome in self.each(grab_one).items():
+            if isinstance(outcome, Fault):
+                self._roll.set_aside(server.name, outcome.findings)
+        backlogs = [server.backlog for server in self._members.values()]
+        gaps = dict.fromkeys(gap for backlog in backlogs for gap in backlog.gaps)
+        self.observer.devices([seen for b in backlogs for seen in b.seen], list(gaps))
+        self.save()
+
+    def release(self) -> None:
+        close_all(server.access.connection for server in self._members.values())
+
+    def take_news(self) -> list[Finding]:
+        """Why servers were set aside since the last check."""
+        return self._roll.take_news()
+
+    @property
+    def is_short_for_an_error(self) -> bool:
+        return len(self._roll.aside) > len(self._roll.failed)
+
+    def give_evidence_for(self, findings: Sequence[Finding]) -> list[str]:
+        """Attaches what the servers concerned have left, and returns their names."""
+        worst_first = sorted(findings, key=lambda finding: finding.severity != "fail")
+        blamed = [host for f in worst_first for host in f.servers_among(self._members)]
+        hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
+        self.each(self._ask_nvidia_smi, [self._members[host] for host in hosts])
+        if not all(finding.servers_among(self._members) for finding in findings):
+            hosts += [server.name for server in self][:_WITNESSES]
+        for host in hosts:
+            self._members[host].backlog.hand_over(host, self.evidence)
+        return hosts
+
+    def _ask_nvidia_smi(self, server: Member) -> None:
+        watch = server.access.watch
+        if watch.gpus and self._smi_after_reading.get(server.name) != watch.readings:
+            self._smi_after_reading[server.name] = watch.readings
+            server.run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
+
+
+class Rack(Group):
+    """The `rack` fixture."""
+
+
+class Cluster(Group):
+    """The `cluster` fixture."""

@@ -1,0 +1,86 @@
+"""One server of a rack or cluster."""
+
+from __future__ import annotations
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pytest_burnin.launch.build import build, other_build
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.evidence import Evidence
+from pytest_burnin.results.faults import Fault, Finding, Severity
+from pytest_burnin.results.records import Gap, SeenDevice
+from pytest_burnin.targets.gpus import Gpus
+from pytest_burnin.targets.grab import grab_gpus, grab_server
+from pytest_burnin.targets.look import Look
+from pytest_burnin.targets.server import Access, Server
+
+_ATTACHMENTS_HELD = 12  # those of three loads
+
+
+class Backlog:
+    """Observes one server. Its latest evidence is held back until somebody needs it, since a
+    thousand healthy servers' would bury the one that matters."""
+
+    def __init__(self, on_fault: Callable[[Finding], None]) -> None:
+        self.evidence = Evidence(self._hold)
+        self.faults: list[Finding] = []
+        self.doing = ""
+        self.hottest: float | None = None
+        self.seen: list[SeenDevice] = []
+        self.gaps: list[Gap] = []
+        self._on_fault = on_fault
+        self._held: deque[tuple[str, str, bytes]] = deque(maxlen=_ATTACHMENTS_HELD)
+
+    def _hold(self, name: str, media_type: str, chunks: Iterable[bytes]) -> None:
+        self._held.append((name, media_type, zlib.compress(b"".join(chunks), 1)))
+
+    def hand_over(self, host: str, evidence: Evidence) -> None:
+        while self._held:
+            name, media_type, packed = self._held.popleft()
+            evidence.data(f"{host} {name}", zlib.decompress(packed), media_type)
+
+    def fault(self, finding: Finding) -> None:
+        if finding.severity == "fail":
+            self.faults.append(finding)
+        self._on_fault(finding)
+
+    def progress(self, text: str, vitals: dict[str, list[Any]]) -> None:
+        self.doing = text
+        self.hottest = max(filter(None, (each[0] for each in vitals.values())), default=None)
+
+    def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None:
+        self.seen, self.gaps = devices, gaps
+
+
+class Member(Server):
+    gpus: Gpus
+
+    def __init__(self, access: Access, backlog: Backlog, attributes: dict[str, str]) -> None:
+        super().__init__(access)
+        self.access = access
+        self.backlog = backlog
+        self.attributes = attributes  # the inventory's
+        self.hello: Message | None = None  # its agent's, for the inquest if it is lost
+        self.under_load = False
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+    def grab(self) -> None:
+        """Raises a `Fault` unless it can take its whole part."""
+        access = self.access
+        if (theirs := access.found.get("build", build())) != build():
+            raise self._fault("error", "setup.wrong_version", other_build(theirs, build()))
+        grab_server(access, shared=False)
+        self.hello = access.connection.call("hello", {})
+        self.gpus = grab_gpus(access, None, shared=False)
+        if access.device.kind == "gpu" and (missing := self.gpus.missing()).value:
+            raise self._fault("fail", "census.missing_gpus", missing.explanation)
+        if not access.watch.history.tally.parts:
+            Look(self.gpus)  # the counters that the closing ones are held against
+
+    def _fault(self, severity: Severity, signature: str, problem: str) -> Fault:
+        return Fault.of([Finding(severity, signature, f"{self}: {problem}", [self.name])])

@@ -1,0 +1,94 @@
+"""Which servers of a rack or cluster still take part, and why the others do not."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+from pytest_burnin.diagnosis.lost_server import Loss, judge_loss
+from pytest_burnin.diagnosis.unreached import why_unreached
+from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.targets.lost_member import Search
+from pytest_burnin.targets.member import Member
+
+_SAME_MOMENT_SECONDS = 6.0
+
+
+class Roll:
+    def __init__(
+        self,
+        launcher: Launcher,
+        dead_after: float,
+        waived: Collection[str],
+        on_fault: Callable[[Finding], None],
+    ) -> None:
+        self.aside: dict[str, list[Finding]] = {}
+        self._launcher = launcher
+        self._dead_after = dead_after
+        self._waived = waived
+        self._on_fault = on_fault
+        self._news: list[Finding] = []
+        self._lost: dict[str, float] = {}  # when each had last spoken
+        self._searches: dict[str, Search] = {}
+        self._lock = threading.RLock()
+
+    def set_aside(self, host: str, findings: Sequence[Finding]) -> None:
+        with self._lock:
+            known = self.aside.setdefault(host, [])
+            for finding in findings:
+                if host not in finding.servers_among([host]):
+                    finding = replace(finding, parts=[host, *finding.parts])
+                if finding not in known:
+                    known.append(finding)
+                    self._news.append(finding)
+                    self._on_fault(finding)
+
+    def take_news(self) -> list[Finding]:
+        with self._lock:
+            news, self._news = self._news, []
+        return news
+
+    @property
+    def failed(self) -> dict[str, list[Finding]]:
+        with self._lock:
+            aside = {host: list(findings) for host, findings in self.aside.items()}
+        return {h: each for h, each in aside.items() if any(f.severity == "fail" for f in each)}
+
+    @property
+    def is_searching(self) -> bool:
+        return any(search.is_alive() for search in self._searches.values())
+
+    def lose(self, server: Member, how: str, others_answer: Callable[[], bool]) -> None:
+        """It is an error at once, and a failure later if the evidence says so."""
+        host, heard = server.name, server.access.connection.last_heard
+        how = how.removeprefix(f"{host}: ")
+        if not server.hello or not heard:
+            said = how.removeprefix("the agent died (").removesuffix(")")
+            signature, words = why_unreached(self._launcher.python, said)
+        else:
+            signature, words = "server.lost", f"it was lost, and the others went on; {how}"
+            self._lost[host] = heard
+        self.set_aside(host, [Finding("error", signature, f"{host}: {words}", [host])])
+        if server.hello and heard and self._launcher.is_remote:
+            loss = Loss(host, how, server.under_load)
+            conclude = partial(self._conclude, server, others_answer)
+            self._searches[host] = Search(
+                loss, server.hello, self._launcher, self._dead_after, conclude
+            )
+            self._searches[host].start()
+
+    def _conclude(self, server: Member, others_answer: Callable[[], bool]) -> None:
+        search = self._searches[server.name]
+        loss, moment = search.loss, self._lost[server.name]
+        if search.log:
+            server.backlog.evidence.text("kernel-log-after-it-was-lost.log", search.log)
+        if judge_loss(loss, self._waived).severity == "fail":
+            time.sleep(max(0, _SAME_MOMENT_SECONDS - loss.waited))  # to hear of other losses
+        moments = list(self._lost.values())
+        loss.others_lost = sum(abs(at - moment) <= _SAME_MOMENT_SECONDS for at in moments) - 1
+        loss.others_answer = others_answer()
+        self.set_aside(loss.host, [judge_loss(loss, self._waived)])

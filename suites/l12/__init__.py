@@ -1,0 +1,1 @@
+"""L12: the whole cluster."""

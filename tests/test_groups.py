@@ -1,0 +1,168 @@
+"""The `rack` and `cluster` fixtures, and what a shared result means for each server."""
+
+import os
+import subprocess
+
+import pytest
+
+RACKS = [{"hosts": "n[1-2]", "rack": "Row 1/A"}, {"host": "n3", "rack": "r2"}]
+ONLY_OURS = {"rack.*": {"waived": "not the subject"}, "*firmware.*": {"waived": "not the subject"}}
+
+
+def only_site_checks(servers, source, **rest):
+    servers.checks(source)
+    gates = {"rack.*": ONLY_OURS["rack.*"]}
+    servers.machine.profile(checks={"l11": ["test_site.py"]}, gates=gates, **rest)
+
+
+def test_a_shared_failure_names_its_server_and_spares_the_others(servers):
+    servers.inventory(servers=RACKS)
+    only_site_checks(
+        servers,
+        """
+    @pytest.mark.gate("site.odd", max=0, unit="faults")
+    def test_odd(rack, gate):
+        said = rack.run("sh", "-c", "echo $LAB_HOST")
+        gate.check({s: int(result.stdout.strip() == "n2") for s, result in said.items()})
+    """,
+    )
+    run = servers.run("suites/l11")
+    assert (run.code, run.verdicts) == (1, {"Row-1-A": "fail", "r2": "pass"})
+    assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
+    (failure,) = run.summary["servers"]["n2"]["failures"]
+    assert (failure["signature"], failure["parts"]) == ("site.odd", ["n2"])
+    evidence = run.folder / failure["evidence"]
+    assert "echo $LAB_HOST" in (evidence / "n2-command-sh.log").read_text()
+
+    again = subprocess.run(
+        ["sh", evidence / "repro.sh"], env=servers.machine.env, capture_output=True, text=True
+    )
+    assert again.returncode == 1
+    assert "n2: 1 faults odd" in again.stdout
+    assert "n3" not in again.stdout
+    servers.assert_nothing_is_left()
+
+
+def test_a_fault_of_the_whole_blames_no_server_and_passes_none(servers):
+    only_site_checks(
+        servers,
+        """
+    @pytest.mark.gate("site.draw", max=10, unit="kW")
+    def test_draw(rack, gate):
+        gate.check(4 * len(rack))
+    """,
+    )
+    run = servers.run("suites/l11")
+    assert run.verdicts == {"r1": "fail"}
+    assert set(run.servers.values()) == {"incomplete"}
+
+    short = servers.run("suites/l11", "--burnin-hosts=n[1-2]")
+    assert (short.code, short.verdicts) == (0, {"r1": "incomplete"})
+    assert short.servers == {"n1": "pass", "n2": "pass"}
+
+
+def test_a_server_that_gave_no_value_or_no_answer_is_no_pass(servers):
+    servers.export("n3", PYTHONHOME="/nowhere")
+    only_site_checks(
+        servers,
+        """
+    @pytest.mark.gate("site.first", max=0, unit="faults")
+    def test_first(rack, gate):
+        gate.check({rack[0]: 0})
+    """,
+    )
+    run = servers.run("suites/l11")
+    assert run.servers == {"n1": "pass", "n2": "incomplete", "n3": "error"}
+    assert run.verdicts == {"r1": "error"}
+
+    (servers.base / "n3/profile").write_text("")
+    resumed = servers.machine.plain_pytest(f"--burnin-resume={run.folder}")
+    assert run.servers == {"n1": "pass", "n2": "incomplete", "n3": "incomplete"}
+    assert (resumed.code, run.verdicts) == (0, {"r1": "incomplete"})
+
+
+def test_a_sites_job_runs_on_servers_that_lack_its_file(lab):
+    lab.checks(
+        """
+    def add_ranks(rank):
+        import torch
+        total = torch.tensor(rank + 1)
+        torch.distributed.all_reduce(total)
+        return int(total)
+
+    def test_job(cluster):
+        assert list(cluster.job(add_ranks, on=[cluster["n1"], cluster["n3"]]).values()) == [3, 3]
+    """
+    )
+    run = lab.run("test_site.py")
+    assert run.summary["level"] == "l12"
+    assert run.by_gate("cluster") == {None: "pass"}
+    lab.assert_nothing_is_left()
+
+
+def test_a_server_that_reboots_under_load_fails_and_the_rest_go_on(servers):
+    only_site_checks(
+        servers,
+        """
+    def wait(report):
+        open(f"{BASE}/{os.environ['LAB_HOST']}/notes", "w").write("holding 0")
+        while not os.path.exists(f"{BASE}/n1/released"):
+            time.sleep(0.1)
+        report.wait_for_others()
+        return 0
+
+    @pytest.mark.gate("site.load", max=0, unit="faults")
+    def test_load(rack, gate):
+        gate.check(rack.load(wait))
+
+    def test_after(rack):
+        rack.wait_for_the_lost()
+        assert [server.name for server in rack] == ["n1", "n3"]
+    """,
+    )
+    process = servers.start("suites/l11")
+    servers.wait_until_holding("n1", "n2", "n3")
+    servers.boot("n2", "second")
+    servers.crash("n2")
+    servers.release("n1")
+    run = servers.machine.finish(process)
+    assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
+    assert ("fail", "server.rebooted", "n2") in run.findings()
+
+
+def test_every_level_freezes_the_same_profile(machine):
+    machine.write(
+        "test_a.py",
+        "import pytest\n@pytest.mark.gate('a.x', min=1, unit='u')\ndef test_a(gate): gate.check(3)",
+    )
+    machine.write(
+        "test_b.py",
+        "import pytest\n@pytest.mark.gate('b.x', min=1, unit='u')\ndef test_b(gate): gate.check(3)",
+    )
+    machine.profile(checks={"l10": "test_a.py", "l12": "test_b.py"}, gates={"a.x": {"min": 2}})
+    first, second = machine.run("test_a.py"), machine.run("test_b.py")
+    assert (first.outcomes, second.outcomes) == ({"test_a[x]": "pass"}, {"test_b[x]": "pass"})
+    assert (first.summary["level"], second.summary["level"]) == ("l10", "l12")
+    assert first.summary["profile"] == second.summary["profile"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "inventory", "complaint"),
+    [
+        (["suites/l10", "suites/l11"], {}, "one run is one level"),
+        (["suites/l11", "--burnin-gpus=0"], {}, "with all of its GPUs"),
+        (["suites/l11"], {"servers": [{"host": "n1", "rack": "a"}, "n2"]}, "a 'rack' for n2"),
+        (["suites/l12"], {"max_loaded": {"total": 2}}, "cluster loads 3 servers at once"),
+        (["suites/l10", "test_site.py"], {}, "'rack' is a fixture of l11"),
+        (["suites/l11"], {"bmc": {"password": "hunter2"}}, "use password_env"),
+        (["suites/l11"], {"bmc": {"address": "bmc"}}, "n1 and n2 have the same BMC"),
+        (["suites/l11"], {"feeds": [{"rack": "r01", "address": "a"}]}, "did you mean 'r1'"),
+    ],
+)
+def test_bad_input_is_refused_before_any_load(servers, arguments, inventory, complaint):
+    servers.inventory(**inventory)
+    servers.checks("\n    def test_it(rack): pass")
+    run = servers.run(*arguments)
+    assert (run.code, os.path.exists(run.folder)) == (4, False)
+    assert complaint in run.text
+    assert "hunter2" not in run.text
