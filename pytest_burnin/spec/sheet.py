@@ -7,7 +7,7 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,9 +35,10 @@ _UNCALCULATED = re.compile(
 _MOST_BYTES = 32 * 2**20
 _MOST_UNPACKED_BYTES = 256 * 2**20
 _MOST_CELLS = 5_000_000
-_MOST_TITLE_ROWS = 50
+MOST_TITLE_ROWS = 50
 
-_Line = tuple[str, list[str]]  # where it is, and its cells
+Line = tuple[str, list[str]]  # where it is, and its cells
+HeaderFinder = Callable[[Sequence[Line]], int | None]
 
 
 class Row(NamedTuple):
@@ -51,8 +52,8 @@ def column_name(written: str) -> str:
     return _USUAL_NAMES.get(name, name)
 
 
-def read_sheet(path: Path, remarks: list[str]) -> Iterator[Row]:
-    """`remarks` is told of each worksheet that is not read."""
+def read_tables(path: Path, header_of: HeaderFinder) -> list[list[Line]]:
+    """The filled rows of each visible worksheet. A CSV's header tells which separator it has."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MOST_BYTES + 1)
@@ -63,7 +64,12 @@ def read_sheet(path: Path, remarks: list[str]) -> Iterator[Row]:
         raise SpecError(str(path), f"is larger than {_MOST_BYTES // 2**20} MiB")
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
         raise SpecError(str(path), "is an old or encrypted Excel file; save it as .xlsx or CSV")
-    tables = _worksheets(path, raw) if raw.startswith(b"PK\x03\x04") else [_csv(path, raw)]
+    return _worksheets(path, raw) if raw.startswith(b"PK\x03\x04") else [_csv(path, raw, header_of)]
+
+
+def read_sheet(path: Path, remarks: list[str]) -> Iterator[Row]:
+    """`remarks` is told of each worksheet that is not read."""
+    tables = read_tables(path, _header_of)
     headers = [_header_of(table) for table in tables]
     ranks = [
         _NO_HOSTS if at is None else _rank(t[at]) for t, at in zip(tables, headers, strict=True)
@@ -77,33 +83,40 @@ def read_sheet(path: Path, remarks: list[str]) -> Iterator[Row]:
             remarks.append(f"{table[0][0]}: this worksheet has no host column, and was not read")
 
 
-def _rank(line: _Line) -> int:
+def _rank(line: Line) -> int:
     names = set(map(column_name, line[1]))
     return next((at for at, name in enumerate(HOST_COLUMNS) if name in names), _NO_HOSTS)
 
 
-def _header_of(lines: Sequence[_Line]) -> int | None:
+def _header_of(lines: Sequence[Line]) -> int | None:
     """The row with the most telling name for hosts; of two alike, a title is the narrower."""
     found = [
         (rank, sum(map(bool, line[1])) < 2, at)
-        for at, line in enumerate(lines[:_MOST_TITLE_ROWS])
+        for at, line in enumerate(lines[:MOST_TITLE_ROWS])
         if (rank := _rank(line)) != _NO_HOSTS
     ]
     return min(found)[2] if found else None
 
 
-def _rows(lines: Sequence[_Line]) -> Iterator[Row]:
-    (header_at, header), *body = lines
-    columns = [column_name(cell) for cell in header]
-    if twice := [name for name in columns if name and columns.count(name) > 1]:
-        raise SpecError(header_at, f"two columns are called {twice[0]!r}; rename one")
-    host_column = next(name for name in HOST_COLUMNS if name in columns)
+def body_of(lines: Sequence[Line]) -> Iterator[Line]:
+    """The rows under the header, which is the first, less remarks and the header's repeats."""
+    (_, header), *body = lines
     for where, cells in body:
         is_a_remark = cells[0].startswith("#") and not any(cells[1:])
         if cells == header or is_a_remark:
             continue
-        if any(cells[len(columns) :]):
+        if any(cells[len(header) :]):
             raise SpecError(where, "it has more cells than the header; quote a cell with a comma")
+        yield where, cells
+
+
+def _rows(lines: Sequence[Line]) -> Iterator[Row]:
+    header_at, header = lines[0]
+    columns = [column_name(cell) for cell in header]
+    if twice := [name for name in columns if name and columns.count(name) > 1]:
+        raise SpecError(header_at, f"two columns are called {twice[0]!r}; rename one")
+    host_column = next(name for name in HOST_COLUMNS if name in columns)
+    for where, cells in body_of(lines):
         values = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
         if host_column not in values:
             raise SpecError(where, f"its {host_column} cell is empty; fill it, or remove the row")
@@ -112,10 +125,10 @@ def _rows(lines: Sequence[_Line]) -> Iterator[Row]:
         yield Row(where, values.pop(host_column), values)
 
 
-def _csv(path: Path, raw: bytes) -> list[_Line]:
+def _csv(path: Path, raw: bytes, header_of: HeaderFinder) -> list[Line]:
     text = decode(raw)
 
-    def split(separator: str, strict: bool = False) -> Iterator[_Line]:
+    def split(separator: str, strict: bool = False) -> Iterator[Line]:
         lines = io.StringIO(text, newline="")
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
         starts = 1
@@ -128,14 +141,14 @@ def _csv(path: Path, raw: bytes) -> list[_Line]:
             raise SpecError(f"{path}:{starts}", f"not valid CSV: {error}") from None
 
     def header_width(separator: str) -> int:
-        top = [line for _, line in zip(range(_MOST_TITLE_ROWS), split(separator), strict=False)]
-        return 0 if (at := _header_of(top)) is None else len(top[at][1])
+        top = [line for _, line in zip(range(MOST_TITLE_ROWS), split(separator), strict=False)]
+        return 0 if (at := header_of(top)) is None else len(top[at][1])
 
     # Strictly, or a quotation mark that is never closed would swallow the rows after it.
     return list(split(max(",;\t|", key=header_width), strict=True))
 
 
-def _worksheets(path: Path, raw: bytes) -> list[list[_Line]]:
+def _worksheets(path: Path, raw: bytes) -> list[list[Line]]:
     import openpyxl  # slow to import, and seldom needed
 
     try:
@@ -155,7 +168,7 @@ def _worksheets(path: Path, raw: bytes) -> list[list[_Line]]:
     return [_lines_of(path, sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"]
 
 
-def _lines_of(path: Path, sheet: Any) -> list[_Line]:
+def _lines_of(path: Path, sheet: Any) -> list[Line]:
     if sheet.max_row * sheet.max_column > _MOST_CELLS:
         raise SpecError(f"{path}, {sheet.title}", f"has over {_MOST_CELLS:,} cells; save it as CSV")
     rows = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows()]

@@ -1,0 +1,138 @@
+"""A cabling sheet: which port should be joined to which."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.sheet import MOST_TITLE_ROWS, Line, body_of, column_name, read_tables
+
+_SIDES = {
+    **dict.fromkeys(("from", "source", "src", "a", "1", "local", "near", "start"), "from"),
+    **dict.fromkeys(("to", "destination", "dest", "dst", "b", "z", "2", "target"), "to"),
+    **dict.fromkeys(("remote", "far", "peer", "neighbor", "neighbour"), "to"),
+}
+_DEVICES = {
+    **dict.fromkeys(("host", "hostname", "server", "node", "fqdn"), "host"),
+    **dict.fromkeys(("switch", "sw", "leaf", "tor"), "switch"),
+    "spine": "spine",
+    "core": "core",
+}
+_ADAPTERS = {"nic", "hca", "adapter"}
+_PORTS = {"port", "interface", "if", "iface", "intf"}
+_FILLERS = {"device", "name", "side", "end", "no", "number", "num", "id", "ib"}
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_DATE = re.compile(rf"\d{{4}}-\d\d-\d\d.*|\d\d?/\d\d?/\d{{4}}|\d\d?-{_MONTH}.*|{_MONTH}-\d+", re.I)
+_NOTHING = ("", "-", "?", "n/a", "#n/a", "#ref!", "tbd")
+
+
+class Plug(NamedTuple):
+    device: str
+    port: str
+
+    def __str__(self) -> str:
+        return f"{self.device} port {self.port}"
+
+    @property
+    def key(self) -> Plug:
+        """Equal for the usual spellings of one port."""
+        port = re.sub(r"\s+", "", self.port.lower())
+        port = re.sub(r"^(?:port|p|#)?0*(\d+)(?:\.0+)?$", r"\1", port)
+        port = re.sub(r"^(ethernet|et)(?=\d)", "eth", port)
+        if adapter := re.fullmatch(r"([a-z]\w*_\d+|hca-\d+)[/:](\d)", port):
+            port = adapter[1] if adapter[2] == "1" else f"{adapter[1]}/{adapter[2]}"
+        return Plug(short_name(self.device), port)
+
+
+class Cable(NamedTuple):
+    where: str  # its row
+    a: Plug
+    b: Plug
+
+
+def short_name(written: str) -> str:
+    """leaf01, from LEAF01, leaf01.example.com or MF0;leaf01:MQM9700/U1."""
+    name = re.sub(r"^mf\d+;([^:]+):.*", r"\1", written.strip().lower())
+    return name if re.fullmatch(r"[\d.]+", name) else name.partition(".")[0]
+
+
+def read_cabling(path: Path, remarks: list[str] | None = None) -> list[Cable]:
+    """`remarks` is told of each worksheet that is not read."""
+    cables: list[Cable] = []
+    taken: dict[Plug, Cable] = {}
+    tables = [(table, _header_of(table)) for table in read_tables(path, _header_of) if table]
+    if all(at is None for _, at in tables):
+        raise SpecError(str(path), "has no header for cables; use from, from port, to, to port")
+    for table, at in tables:
+        if at is None:
+            if remarks is not None:
+                remarks.append(f"{table[0][0]}: this worksheet lists no cables, and was not read")
+            continue
+        for cable in _cables(table[at:]):
+            other = taken.get(cable.a.key)
+            if other and (other.b.key, other.a.key) == (cable.a.key, cable.b.key):
+                continue  # some sheets list each cable from both of its ends
+            for plug in (cable.a, cable.b):
+                if other := taken.get(plug.key):
+                    raise SpecError(cable.where, f"{plug} is listed twice; see {other.where}")
+                taken[plug.key] = cable
+            cables.append(cable)
+    if not cables:
+        raise SpecError(str(path), "lists no cables")
+    return cables
+
+
+def _ends(header: Sequence[str]) -> list[dict[str, list[int]]]:
+    """For each end that the header describes, its device, adapter and port columns."""
+    ends: dict[str, dict[str, list[int]]] = {}
+    latest = ""
+    for at, cell in enumerate(header):
+        words = set(column_name(re.sub(r"(?<=[a-z])(?=[A-Z\d])", " ", cell)).split("_"))
+        if words - {*_SIDES, *_DEVICES, *_ADAPTERS, *_PORTS, *_FILLERS}:
+            continue  # such as "from rack" or "port speed"
+        named = [names[word] for names in (_SIDES, _DEVICES) for word in sorted(words & {*names})]
+        if words & (_PORTS | _ADAPTERS):
+            # A bare "port" belongs to the device on its left.
+            end = named[0] if named else "host" if words & _ADAPTERS and "host" in ends else latest
+            role = "port" if words & _PORTS else "adapter"
+        elif named or "device" in words:
+            end = latest = named[0] if named else f"column {at}"
+            role = "device"
+        else:
+            continue
+        ends.setdefault(end, {}).setdefault(role, []).append(at)
+    return [columns for columns in ends.values() if "device" in columns and len(columns) > 1]
+
+
+def _header_of(lines: Sequence[Line]) -> int | None:
+    top = enumerate(lines[:MOST_TITLE_ROWS])
+    return next((at for at, (_, cells) in top if len(_ends(cells)) >= 2), None)
+
+
+def _cables(lines: Sequence[Line]) -> Iterator[Cable]:
+    header_at, header = lines[0]
+    ends = _ends(header)
+    if len(ends) > 2:
+        raise SpecError(header_at, "it has more than two ends; give each cable a row of its own")
+    for first, *others in (columns for end in ends for columns in end.values()):
+        if others:
+            both = f"{header[first]!r} and {header[others[0]]!r}"
+            raise SpecError(header_at, f"the columns {both} mean the same; rename one")
+    for where, cells in body_of(lines):
+        cells = cells + [""] * len(header)
+        if any(cells[at] for end in ends for (at,) in end.values()):
+            yield Cable(where, *(_plug(where, header, cells, end) for end in ends))
+
+
+def _plug(where: str, header: list[str], cells: list[str], end: dict[str, list[int]]) -> Plug:
+    found = {role: cells[at] for role, (at,) in end.items() if cells[at].lower() not in _NOTHING}
+    port = "/".join(found[role] for role in ("adapter", "port") if role in found)
+    if "device" not in found or not port:
+        (at,) = next(end[role] for role in end if role not in found)
+        raise SpecError(where, f"its {header[at]!r} cell is empty; fill it, or remove the row")
+    if _DATE.fullmatch(found.get("port", "")):
+        raise SpecError(where, f"the port {port!r} has become a date; format the column as text")
+    return Plug(found["device"], port)
