@@ -1,0 +1,181 @@
+"""`ipmitool`: sensors, DCMI power, the event log, and why a session did not open.
+
+Each parser picks out its own lines, so several commands can share one output.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_burnin.formats import bmc
+from pytest_burnin.formats.bmc import ABSENT, Event, Firmware, Supply, Temperature
+
+_READING = re.compile(r"(-?\d{1,9}(?:\.\d+)?) ([A-Za-z][^,]*)")
+_SUPPLY_NAME = re.compile(r"(status )?(psu?|pws|power supply)( status| stat| state)?")
+_SUPPLY_FAULT = re.compile(r"(?i)fail|lost|out-of-range|error")
+_SUPPLY_ENTITY = "10."
+
+
+@dataclass(frozen=True)
+class Sensor:
+    name: str
+    status: str
+    value: float | None
+    unit: str
+    states: str = ""  # of a discrete sensor
+    number: int | None = None
+    entity: str = ""
+
+    @property
+    def out_of_threshold(self) -> bool:
+        return bool(re.fullmatch("[lu]?(nc|cr|nr)", self.status))
+
+    @property
+    def is_supply(self) -> bool:
+        said = bmc.words(self.name)
+        of_a_supply = self.entity.startswith(_SUPPLY_ENTITY)
+        by_entity = of_a_supply and (said == "status" or "Presence detected" in self.states)
+        return not self.unit and (by_entity or bool(_SUPPLY_NAME.fullmatch(said)))
+
+
+def _rows(output: str) -> list[list[str]]:
+    return [[cell.strip() for cell in line.split("|")] for line in output.splitlines()]
+
+
+def _field(output: str, name: str) -> str:
+    found = re.search(rf"(?m)^[ \t]*{name}[ \t]*:(.*)", output)
+    return found[1].strip() if found else ""
+
+
+def sensors(output: str) -> list[Sensor]:
+    """From `sdr elist` or `sensor`."""
+    found = []
+    for row in _rows(output):
+        if len(row) == 5 and re.fullmatch("[0-9A-Fa-f]{2}h", row[1]):
+            name, status, reading = row[0], row[2], row[4]
+            number, entity = int(row[1][:2], 16), row[3]
+        elif len(row) == 10:
+            name, status, reading = row[0], row[3], f"{row[1]} {row[2]}"
+            number, entity = None, ""
+        else:
+            continue
+        if status not in ("ns", "na") and (match := _READING.match(reading)):
+            found.append(Sensor(name, status, float(match[1]), match[2], "", number, entity))
+        else:
+            found.append(Sensor(name, status, None, "", reading, number, entity))
+    return found
+
+
+def dcmi_watts(output: str, which: str = "Instantaneous") -> float | None:
+    found = re.match(r"(\d{1,9}) Watts", _field(output, f"{which} [a-z ]*"))
+    measuring = _field(output, "Power reading state is") == "activated"
+    return (float(found[1]) or None) if found and measuring else None
+
+
+def total_watts(found: Sequence[Sensor]) -> float | None:
+    totals = [s.value for s in found if s.unit == "Watts" and bmc.is_total_power(s.name)]
+    return max((watts for watts in totals if watts and watts > 0), default=None)
+
+
+def temperatures(found: Sequence[Sensor]) -> list[Temperature]:
+    """A sensor with no reading prints no unit, and may be the inlet."""
+    return [
+        Temperature(f"PSU {s.name}" if s.entity.startswith(_SUPPLY_ENTITY) else s.name, s.value)
+        for s in found
+        if s.unit == "degrees C" or s.status in ("ns", "na")
+    ]
+
+
+def supply_name(sensor: Sensor) -> str:
+    """Dell calls each of them "Status"."""
+    if re.search(r"\d", sensor.name):
+        return sensor.name
+    return f"{sensor.name} {sensor.entity}".strip()
+
+
+def supply(sensor: Sensor) -> Supply:
+    name, states = supply_name(sensor), sensor.states
+    if sensor.status in ("ns", "na"):
+        return Supply(name, None, "no reading")
+    if _SUPPLY_FAULT.search(states):
+        return Supply(name, False, states)
+    if not states or "Absent" in states:
+        return Supply(name, False, ABSENT)
+    return Supply(name, "Presence detected" in states or None, states)
+
+
+def only_sensors(dump: bytes, numbers: Collection[int | None]) -> bytes:
+    """The records of those sensors, out of a file that `sdr dump` wrote."""
+    kept, start = [], 0
+    while start + 5 <= len(dump):
+        record = dump[start : start + 5 + dump[start + 4]]  # the header ends with the body's size
+        if len(record) > 7 and record[3] in (1, 2) and record[7] in numbers:  # full, or compact
+            kept.append(record)
+        start += len(record)
+    return b"".join(kept)
+
+
+def log_entries(output: str) -> int | None:
+    """How many `sel info` counts."""
+    return int(count) if re.fullmatch(r"\d{1,9}", count := _field(output, "Entries")) else None
+
+
+def log_is_full(output: str) -> bool:
+    free = re.match(r"\d{1,9}", _field(output, "Free Space"))
+    return _field(output, "Overflow") == "true" or bool(free and int(free[0]) < 16)  # one record
+
+
+def log_is_disabled(output: str) -> bool:
+    """From `mc getenables`."""
+    return _field(output, "System Event Logging") == "disabled"
+
+
+def events(output: str) -> list[Event]:
+    """From `sel elist`."""
+    found = []
+    for row in _rows(output):
+        if len(row) < 2 or not re.fullmatch("[0-9a-f]{1,4}", row[0]):
+            continue
+        if len(row) < 6 or row[5] not in ("Asserted", "Deasserted"):
+            panic = "kernel panic" in row[1]
+            message = " | ".join(row[1:])
+            found.append(Event("|".join(row), "critical" if panic else "warning", message))
+            continue
+        sensor, description, direction = row[3:6]
+        severity = bmc.severity_of(description, sensor)
+        if direction == "Deasserted":  # the end of a good state is bad news, and the reverse
+            severity = "warning" if severity == "ok" else "ok"
+        # The sensor's name is looked up anew for each read, and the look-up can fail.
+        key = "|".join((*row[:3], description, direction))
+        found.append(Event(key, severity, " | ".join(filter(None, row[3:]))))
+    return found
+
+
+def firmware(output: str) -> list[Firmware]:
+    """From `mc info`. Builds of one revision differ only in the auxiliary bytes."""
+    found = [Firmware("BMC", "bmc", bmc.version(_field(output, "Firmware Revision")))]
+    build = re.findall("0x([0-9a-f]{2})", output.partition("Aux Firmware Rev Info")[2])
+    return [*found, Firmware("BMC build", "other", ".".join(build))] if build else found
+
+
+def cipher_suite(log: str) -> int | None:
+    """The one that ipmitool chose by itself, from its verbose log."""
+    if chosen := re.search(r"best available cipher suite (\d+)", log):
+        return int(chosen[1])
+    return 3 if "Unable to Get Channel Cipher Suites" in log else None
+
+
+def obstacle(log: str) -> Literal["silent", "busy", "cipher", "too_long"] | None:
+    """What stopped a session before any login was tried. None: one may have been."""
+    if "RAKP" in log:
+        return None
+    if re.search("is too long|is longer than", log):
+        return "too_long"
+    if re.search("Address lookup|Could not open socket|Get Auth Capabilities error", log):
+        return "silent"
+    if "Error in open session response" in log:
+        return "busy" if "insufficient resources" in log else "cipher"
+    return None

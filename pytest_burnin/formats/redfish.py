@@ -1,0 +1,232 @@
+"""Redfish resources, in the current schemas and the deprecated ones.
+
+Any property can be missing, null or of the wrong type. None of those is ever read as a zero.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from pytest_burnin.formats import bmc
+from pytest_burnin.formats.bmc import ABSENT, Event, Firmware, FirmwareKind, Supply, Temperature
+
+Resource = dict[str, Any]
+
+_SEVERITIES: dict[str, bmc.EventSeverity] = {
+    "ok": "ok",
+    "informational": "ok",
+    "warning": "warning",
+    "critical": "critical",
+    "fatal": "critical",
+}
+_PART_TYPES = ("Card", "Cartridge", "Component", "Module", "StorageEnclosure", "Zone")
+_PART_NAME = re.compile(r"\b(hgx|ubb|gpu|[ei] ?ro ?t|cpld|nvswitch|retimer|backplane)\b")
+_NOT_EVENTS = re.compile(
+    r"(?i)journal|dump|post.?code|audit|diagnostic|debug|maintenance|host.?logger"
+    r"|^(fdr|salog|lclog|faultlog)$"
+)
+_MAIN_LOG = re.compile(r"(?i)sel|iml|log\d*|(event|platform|system) ?(log)?")
+_NOT_RUNNING = re.compile(
+    r"\b(previous|available|backup|pending|golden|staging|staged|capsule|redundant|rollback"
+    r"|recovery|inactive)\b"
+)
+_KINDS: tuple[tuple[FirmwareKind, str], ...] = (
+    ("other", r"\b([ei] ?ro ?t|info ?rom|cpld|fpga|hgx fw bmc|service module|bios me)\b"),
+    ("nvswitch", r"\bnv ?switch\b"),
+    ("nic", r"\b(nic|cx|connect ?x|blue ?field|infini ?band|ethernet|network adapter)\b"),
+    ("bmc", r"\b(bmc|i ?drac|i ?lo|xcc|remote access controller)\b"),
+    ("other", r"\bslot\b"),  # a card's own UEFI driver is not the BIOS
+    ("bios", r"\b(s?bios|uefi|system rom)\b"),
+)
+
+
+def at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def text(value: Any, *keys: str) -> str:
+    found = at(value, *keys)
+    return str(found).strip() if type(found) in (str, int) else ""
+
+
+def number(value: Any, *keys: str) -> float | None:
+    found = at(value, *keys)
+    return float(found) if type(found) in (int, float) and abs(found) < 1e12 else None
+
+
+def objects(value: Any, *keys: str) -> list[Resource]:
+    found = at(value, *keys)
+    return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+
+def link(value: Any, *keys: str) -> str:
+    return text(value, *keys, "@odata.id")
+
+
+def last_part(url: str) -> str:
+    return unquote(url.rstrip("/").rpartition("/")[2])
+
+
+def id_of(resource: Resource) -> str:
+    return text(resource, "Id") or last_part(link(resource))
+
+
+def _is_live(sensor: Resource) -> bool:
+    """One that is not may still show its last reading, or zero."""
+    return text(sensor, "Status", "State") in ("", "Enabled")
+
+
+def watts(resource: Resource) -> float | None:
+    """Of a Power, a Sensor, a Circuit or any kind of metrics."""
+    if controls := objects(resource, "PowerControl"):
+        # The others are subsystems, which the first includes.
+        part = re.search(r"(?i)cpu|memory|gpu|sub-?system", text(controls[0], "Name"))
+        return None if part else number(controls[0], "PowerConsumedWatts")
+    if text(resource, "ReadingType") == "Power" or text(resource, "ReadingUnits") == "W":
+        return number(resource, "Reading") if _is_live(resource) else None
+    return number(resource, "PowerWatts", "Reading")
+
+
+def temperatures(resource: Resource) -> list[Temperature]:
+    """Of a ThermalMetrics, a Thermal or a Sensor."""
+    sensors = objects(resource, "TemperatureReadingsCelsius") + objects(resource, "Temperatures")
+    if text(resource, "ReadingType") == "Temperature" or text(resource, "ReadingUnits") == "Cel":
+        sensors = [resource]
+    found = []
+    for sensor in sensors:
+        name = text(sensor, "Name") or text(sensor, "DeviceName")
+        name = name or last_part(text(sensor, "DataSourceUri"))
+        context = text(sensor, "PhysicalContext")
+        if context in ("PowerSupply", "GPU", "CPU"):
+            name = f"{context} {name}"
+        celsius = number(sensor, "ReadingCelsius" if "ReadingCelsius" in sensor else "Reading")
+        if text(sensor, "Status", "State") != "Absent":
+            intake = "Intake" in (context, text(sensor, "PhysicalSubContext"))
+            found.append(Temperature(name, celsius if _is_live(sensor) else None, intake))
+    if isinstance(summary := at(resource, "TemperatureSummaryCelsius", "Intake"), dict):
+        found.append(Temperature("Intake", number(summary, "Reading"), True))
+    return found
+
+
+def supplies(listed: Sequence[Resource]) -> list[Supply]:
+    def name(place: int, supply: Resource) -> str:
+        written = text(supply, "Name")
+        if re.search(r"\d", written):
+            return written
+        # Some vendors give all of them one name.
+        return f"{written or 'PSU'} {text(supply, 'Id') or text(supply, 'MemberId') or place}"
+
+    names = bmc.told_apart(name(*each) for each in enumerate(listed))
+    return [Supply(name, *_condition(each)) for name, each in zip(names, listed, strict=True)]
+
+
+def _condition(supply: Resource) -> tuple[bool | None, str]:
+    state, health = text(supply, "Status", "State"), text(supply, "Status", "Health")
+    line = text(supply, "LineInputStatus")
+    detail = ", ".join(filter(None, (state, health, line))) or "no status"
+    if state == "Absent":
+        return False, ABSENT
+    if line in ("LossOfInput", "OutOfRange") or health in ("Warning", "Critical"):
+        return False, detail
+    if state in ("Disabled", "UnavailableOffline"):
+        return False, detail
+    if number(supply, "LineInputVoltage") == 0:
+        return None, f"{detail}, but 0 V at its input"
+    return (health == "OK" and state in ("", "Enabled", "StandbySpare")) or None, detail
+
+
+def is_a_part(chassis: Resource) -> bool:
+    """A GPU baseboard says that it is inside nothing, and has a system and a draw of its own."""
+    named = _PART_NAME.search(bmc.words(id_of(chassis)))
+    return bool(named) or text(chassis, "ChassisType") in _PART_TYPES
+
+
+def outermost(chassis: Sequence[Resource]) -> list[Resource]:
+    urls = {link(each).rstrip("/") for each in chassis} - {""}
+    held = {link(inner).rstrip("/") for c in chassis for inner in objects(c, "Links", "Contains")}
+    return [
+        each
+        for each in chassis
+        if link(each, "Links", "ContainedBy").rstrip("/") not in urls
+        and link(each).rstrip("/") not in held
+    ]
+
+
+def of_the_server(chassis: Sequence[Resource]) -> list[Resource]:
+    """Those that can be the whole server: neither a part of it nor what it shares with others."""
+    whole = [c for c in chassis if text(c, "ChassisType") not in ("Rack", "Row", "Pod")]
+    whole = [each for each in whole if not is_a_part(each)]
+    whole = [each for each in whole if objects(each, "Links", "ComputerSystems")] or whole
+    return outermost([c for c in whole if text(c, "ChassisType") in ("Sled", "Blade")] or whole)
+
+
+def holds_events(log: Resource) -> bool:
+    """Journals, dumps and audit trails are huge, and say nothing new of the hardware."""
+    return not _NOT_EVENTS.search(id_of(log))
+
+
+def is_main_log(log: Resource) -> bool:
+    return bool(_MAIN_LOG.fullmatch(id_of(log)))
+
+
+def is_disabled(log: Resource) -> bool:
+    return log.get("ServiceEnabled") is False or text(log, "Status", "State") == "Disabled"
+
+
+def is_full(log: Resource, entries: int) -> bool:
+    room = number(log, "MaxNumberOfRecords")
+    filled = log.get("Overflow") is True or bool(room and entries >= room)
+    return filled and text(log, "OverWritePolicy") != "WrapsWhenFull"
+
+
+def event(log: str, entry: Resource) -> Event:
+    message = text(entry, "Message") or text(entry, "MessageId") or text(entry, "Name")
+    stated = text(entry, "Severity") or text(entry, "MessageSeverity")
+    severity = _SEVERITIES.get(stated.lower()) or bmc.severity_of(message)
+    if severity == "critical" and text(entry, "EntryCode") == "Deassert":
+        severity = "warning"
+    # HPE folds a repeat into the old entry, and counts it.
+    repeats = text(entry, "Oem", "Hpe", "Count")
+    key = "|".join((log, id_of(entry), text(entry, "Created"), repeats, message))
+    return Event(key, severity, message or "an entry with no message")
+
+
+def is_running(image: Resource) -> bool:
+    spare = _NOT_RUNNING.search(bmc.words(f"{id_of(image)} {text(image, 'Name')}"))
+    state = text(image, "Status", "State")
+    return not spare and image.get("Active") is not False and state != "Absent"
+
+
+def firmware(images: Sequence[Resource]) -> list[Firmware]:
+    ids = {id_of(image) for image in images}
+    running = [
+        image
+        for image in filter(is_running, images)
+        # Dell lists some twice.
+        if not (id_of(image).startswith("Current-") and f"Installed-{id_of(image)[8:]}" in ids)
+    ]
+    names = bmc.told_apart(map(_image_name, running))
+    return [
+        Firmware(name, _kind(f"{name} {text(image, 'Name')}"), bmc.version(image.get("Version")))
+        for name, image in zip(names, running, strict=True)
+    ]
+
+
+def _image_name(image: Resource) -> str:
+    """Dell's ids hold the version and its names a MAC address. HPE's ids are places in a list."""
+    name = id_of(image)
+    if name.isdigit() or re.match("(Installed|Current)-", name):
+        written = re.sub(r"[- ]*(\w\w:){5,}\w\w", "", text(image, "Name"))
+        place = text(image, "Oem", "Hpe", "DeviceContext")
+        return name.partition("__")[2] or ", ".join(filter(None, (written, place))) or name
+    return name or text(image, "Name")
+
+
+def _kind(name: str) -> FirmwareKind:
+    said = bmc.words(name)
+    return next((kind for kind, pattern in _KINDS if re.search(pattern, said)), "other")

@@ -1,0 +1,51 @@
+"""One way to read a BMC, whichever protocol it speaks.
+
+Every failure is a `CannotJudge` that leaves the address out, so that like problems fold into one.
+"""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from pytest_burnin.formats.bmc import ABSENT, Event, Firmware, Readings, Supply
+from pytest_burnin.probes.bmc.access import login_of
+from pytest_burnin.probes.bmc.ipmi import Ipmi
+from pytest_burnin.probes.bmc.redfish import Redfish
+from pytest_burnin.spec.plant import BmcSpec
+
+__all__ = [
+    "ABSENT",
+    "Bmc",
+    "Event",
+    "Firmware",
+    "Readings",
+    "Redfish",
+    "Supply",
+    "login_of",
+    "open_bmc",
+]
+
+
+class Bmc(Protocol):
+    """Safe to share between threads. After a refused login it never touches the network again."""
+
+    address: str
+
+    def log_in(self) -> None:
+        """The cheapest request that needs the password."""
+
+    def readings(self) -> Readings:
+        """Raises if the BMC cannot be asked. What it does not tell is None, with the reason."""
+
+    def events(self) -> list[Event]:
+        """All of its event logs. Raises if there is none, or one could not gain an entry."""
+
+    def firmware(self) -> list[Firmware]:
+        """The images that are running, among them always the BMC's own."""
+
+    def close(self) -> None: ...
+
+
+def open_bmc(address: str, spec: BmcSpec) -> Bmc:
+    """Neither the password nor the network is touched until the first call."""
+    return Ipmi(address, spec) if spec.protocol == "ipmi" else Redfish(address, spec)
