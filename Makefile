@@ -13,6 +13,8 @@ ALLURE := .tools/node_modules/.bin/allure
 
 smoke: $(PACKAGE)
 	$(RUN) -m pytest suites/l10
+	$(RUN) -m pytest suites/l11
+	$(RUN) -m pytest suites/l12
 
 test: $(DEV) $(ALLURE)
 	PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n auto --maxprocesses 8 -rs
@@ -28,6 +30,8 @@ bench: $(PACKAGE)
 	$(RUN) benchmarks/memory_patterns.py
 	$(RUN) benchmarks/idle_plugin.py
 	$(RUN) benchmarks/fleet_head.py
+	$(RUN) benchmarks/isolation.py
+	$(RUN) benchmarks/all_reduce_overhead.py
 
 gpu-check: $(PACKAGE)
 	$(RUN) benchmarks/gpu_check.py

@@ -46,16 +46,23 @@ def main() -> int:
         sys.exit(f"gpu-check needs an NVIDIA GPU, and torch {torch.__version__} sees none")
 
     work = Path(tempfile.mkdtemp(prefix="gpu-check-"))
-    smoke, tests = work / "smoke", work / "tests.xml"
+    tests, sums = work / "tests.xml", work / "all_reduce.json"
     compute, memory = work / "compute.json", work / "memory.json"
     steps = {
-        "smoke": (["-m", "pytest", "suites/l10", f"--burnin-out={smoke}"], smoke / "summary.json"),
+        **{
+            f"smoke_{level}": (
+                ["-m", "pytest", f"suites/{level}", f"--burnin-out={work / level}"],
+                work / level / "summary.json",
+            )
+            for level in ("l10", "l11", "l12")
+        },
         "tests": (["-m", "pytest", "-q", "-m", "real_gpu", f"--junitxml={tests}"], tests),
         "verified_compute": (
             ["benchmarks/verified_compute.py", f"--seconds={args.seconds}", f"--json={compute}"],
             compute,
         ),
         "memory_patterns": (["benchmarks/memory_patterns.py", f"--json={memory}"], memory),
+        "all_reduce_overhead": (["benchmarks/all_reduce_overhead.py", f"--json={sums}"], sums),
     }
     results: dict[str, Any] = {"torch": torch.__version__, "cuda": torch.version.cuda, "steps": {}}
     for name, (arguments, result) in steps.items():

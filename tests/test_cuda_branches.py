@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_burnin import CannotJudge
 from pytest_burnin.workloads import bits, copies, memory_region
-from pytest_burnin.workloads.all_reduce import Sums
 from pytest_burnin.workloads.device import share_of_memory
+from pytest_burnin.workloads.exchanges import Sums
 from pytest_burnin.workloads.known_answer import KnownAnswer
 from pytest_burnin.workloads.memory import PatternTest, choose_sweeper
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply

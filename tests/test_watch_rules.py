@@ -13,7 +13,7 @@ from pytest_burnin.diagnosis.heat import above_peers, rows_of
 from pytest_burnin.diagnosis.pairs import blame_pairs
 from pytest_burnin.diagnosis.tally import HOUR, MINUTE, Tally
 from pytest_burnin.reports import plot
-from pytest_burnin.workloads.all_reduce import Sums
+from pytest_burnin.workloads.exchanges import Sums
 
 PAIRS = list(itertools.permutations(range(8), 2))
 SAMPLE = {

@@ -28,7 +28,7 @@ def run_load(supervisor: Supervisor, watch: Watch, request: Message) -> Message:
         ranks = [Rank(supervisor, watch, fit, place, request) for place in range(len(fit))]
 
         def evidence() -> Message:
-            logs = {rank.uuid: rank.child.log for rank in ranks}
+            logs = {rank.uuid: rank.log for rank in ranks}
             return {"before": before, "logs": logs, **recording.evidence(watch.events.log_problem)}
 
         alarms, faults_sent = _Alarms(supervisor, watch, ranks, request["together"]), -1

@@ -6,12 +6,16 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.agent.watch import Watch
 from pytest_burnin.diagnosis.wording import duration
 from pytest_burnin.launch.child import wait_for
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.probes import host
+
+_NCCL_LOG_KEPT = {False: 2000, True: 16000}  # characters, by whether its rank had trouble
 
 # Each changes the arithmetic or its speed, and would make good hardware look bad.
 _UNSAFE_VARIABLES = (
@@ -36,13 +40,19 @@ _UNSAFE_VARIABLES = (
 )
 
 
-def _environment(device: Message, visible: Sequence[Message], job: Message) -> dict[str, str]:
+def _environment(device: Message, visible: Sequence[Message]) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in _UNSAFE_VARIABLES}
     env["CUDA_VISIBLE_DEVICES"] = ",".join(d["uuid"] for d in visible if d["kind"] == "gpu")
     env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS repeats bit for bit only with this set
     env["BURNIN_DEVICE"] = device["uuid"]
     env["PYTHONUNBUFFERED"] = "1"
-    return {**env, **job.get("environment", {})}
+    return env
+
+
+def _of_a_job(job: Message, nccl_log: Path | None) -> dict[str, str]:
+    """NCCL logs to a file, since thousands of ranks' logs would swamp the head."""
+    logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+    return {**logging, "NCCL_DEBUG_FILE": str(nccl_log), **job["environment"]} if job else {}
 
 
 class Rank:
@@ -70,10 +80,13 @@ class Rank:
         self._last_heard = 0.0
         self._waited = 0.0
         self._last_pulse = self._last_in_collective = 0.0
-        job = request.get("job") or {}
+        job, self._nccl_log = request.get("job") or {}, None
+        if job:
+            self._nccl_log = Path(request["scratch"], f"nccl-{place}.log")
+            self._nccl_log.unlink(missing_ok=True)
         self.child = supervisor.start(
             [sys.executable, "-m", "pytest_burnin.workloads"],
-            _environment(device, visible, job),
+            _environment(device, visible) | _of_a_job(job, self._nccl_log),
             device["cpus"],
         )
         wanted = ("workload", "arguments", "seed", "scratch")
@@ -86,6 +99,12 @@ class Rank:
                 **{key: request[key] for key in (*wanted, "together")},
             }
         )
+
+    @property
+    def log(self) -> str:
+        nccl = self._nccl_log and host.read(self._nccl_log)
+        kept = _NCCL_LOG_KEPT[bool(self.faults)]
+        return self.child.log + (f"\n(the end of NCCL's log)\n{nccl[-kept:]}" if nccl else "")
 
     def release(self, now: float, moment: float) -> None:
         """`moment` is on the monotonic clock, which all the processes share."""

@@ -213,7 +213,12 @@ class Runner:
                 result.outcome = "not_applicable" if nothing_judged else "pass"
         if self.assignment.muster:
             result.servers = self._proven(self.assignment.muster.hosts, gate, findings)
-            findings = [*(() if self.group is None else self.group.take_news()), *findings]
+        if self.group is not None:
+            tests = self.assignment.tests
+            later = [
+                t.gate or "" for t in tests[tests.index(test) + 1 :] if t.module == test.module
+            ]
+            findings = [*self.group.take_news(later), *findings]
         if findings:
             result.outcome, result.reason = outcome_of(findings), ""
             result.findings = [f for at, f in enumerate(findings) if f not in findings[:at]]

@@ -7,7 +7,8 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -78,7 +79,7 @@ class Group:
         waived = [name for name, gate in self.profile.gates.items() if gate.waived]
         self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault)
         self._unsaved: dict[str, History] = {}
-        self._saved_notes = ""
+        self._saved_notes = self._doing = ""
         self._smi_after_reading: dict[str, int] = {}
         self._members = {h: self._enlist(h, histories.get(h, "")) for h in charter.hosts}
 
@@ -164,7 +165,7 @@ class Group:
             more = f" ({counted(len(busy), 'server')})" * (len(busy) > 1)
             heat = max((server.backlog.hottest or 0 for server in busy), default=0)
             vitals: dict[str, list[Any]] = {"hottest GPU": [heat or None, None, None, None, None]}
-            self.observer.progress(f"{telling} {telling.backlog.doing}{more}", vitals)
+            self.observer.progress(f"{self._doing}{telling} {telling.backlog.doing}{more}", vitals)
 
     def run(
         self,
@@ -222,6 +223,22 @@ class Group:
         self._roll.set_aside(server.name, findings)
         server.backlog.hand_over(server.name, self.evidence)
         self.save()
+
+    def has_failed(self, host: str) -> bool:
+        return host in self._roll.failed
+
+    def park(self, servers: Sequence[Member], finding: Finding) -> None:
+        """They sit behind a shared part that is at fault. They are neither blamed nor proven."""
+        self._roll.park([server.name for server in servers], finding)
+
+    @contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        """Shown before the servers' own progress."""
+        self._doing = f"{what}; "
+        try:
+            yield
+        finally:
+            self._doing = ""
 
     @property
     def is_a_lone_server(self) -> bool:
@@ -281,13 +298,13 @@ class Group:
     def release(self) -> None:
         close_all(server.access.connection for server in self._members.values())
 
-    def take_news(self) -> list[Finding]:
-        """Why servers were set aside since the last check."""
-        return self._roll.take_news()
+    def take_news(self, later_gates: Collection[str]) -> list[Finding]:
+        """Why servers were set aside since the last check, but for what a later one will tell."""
+        return self._roll.take_news(later_gates)
 
     @property
     def is_short_for_an_error(self) -> bool:
-        return len(self._roll.aside) > len(self._roll.failed)
+        return sum(map(bool, list(self._roll.aside.values()))) > len(self._roll.failed)
 
     def give_evidence_for(self, findings: Sequence[Finding]) -> list[str]:
         """Attaches what the servers concerned have left, and returns their names."""

@@ -6,19 +6,24 @@ from typing import Any
 
 from pytest_burnin.diagnosis.mismatches import describe_mismatch
 from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.gpus import Gpus, PerGpu
 from pytest_burnin.targets.load import SET_UP_SECONDS
 
 _HUNGRIEST_FIRST = ("bf16", "fp16", "tf32", "fp8", "int8", "fp32", "fp64")
 
 
+def hungriest_type(device: Device) -> str:
+    return next(name for name in _HUNGRIEST_FIRST if name in (device.types or ()))
+
+
 class PowerSteps:
     def __init__(self, gpus: Gpus) -> None:
-        durations, types = gpus.access.durations, gpus.access.device.types or ()
+        durations = gpus.access.durations
         self._results, self.watched = gpus.load(
             "pytest_burnin.workloads.compute:step_power",
             {
-                "type_name": next(name for name in _HUNGRIEST_FIRST if name in types),
+                "type_name": hungriest_type(gpus.access.device),
                 "seconds": durations.power_steps,
                 "step": durations.power_step,
                 "stagger": gpus.access.stagger,

@@ -47,9 +47,16 @@ class Roll:
                     self._news.append(finding)
                     self._on_fault(finding)
 
-    def take_news(self) -> list[Finding]:
+    def park(self, hosts: Sequence[str], finding: Finding) -> None:
         with self._lock:
-            news, self._news = self._news, []
+            self.aside |= {host: [] for host in hosts if host not in self.aside}
+            self._news.append(finding)
+            self._on_fault(finding)
+
+    def take_news(self, later_gates: Collection[str]) -> list[Finding]:
+        with self._lock:
+            later = [f for f in self._news if f.signature.removesuffix(".leaf") in later_gates]
+            news, self._news = [f for f in self._news if f not in later], later
         return news
 
     @property

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import socket
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from pytest_burnin.formats.nccl_log import telling_lines
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.workloads.reporter import Reporter
 
@@ -30,7 +32,6 @@ def join_within_a_server(device: str, rank: int, ranks: int, meeting_file: str) 
 
 def join(job: Message, device: str, rank: int, scratch: str, report: Reporter) -> None:
     report.start_pulse()
-    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=os.path.join(scratch, f"nccl-{rank}.log"))
     with report.in_collective():
         if not (place := job["meeting_place"]):
             join_within_a_server(device, rank, job["ranks"], os.path.join(scratch, job["name"]))
@@ -46,6 +47,14 @@ def join(job: Message, device: str, rank: int, scratch: str, report: Reporter) -
             master_listen_fd=listener.detach() if listener else None,
         )
         _start(device, rank, job["ranks"], store)
+
+
+def transport() -> dict[str, str | None]:
+    """What this rank's NCCL log says of it. gloo has none."""
+    if dist.get_backend() != "nccl":
+        return {"nccl_log": None}
+    log = Path(os.environ["NCCL_DEBUG_FILE"])
+    return {"nccl_log": telling_lines(log.read_text(errors="replace")) if log.exists() else ""}
 
 
 def _start(device: str, rank: int, ranks: int, store: object) -> None:

@@ -108,6 +108,10 @@ class VerifiedLoad:
         self._busy_seconds = 0.0
         self._operations = 0
 
+    @property
+    def has_erred(self) -> bool:
+        return any(self._wrong.values())
+
     def renew_known_answers(self) -> None:
         self._known = []
         for dtype in self._outputs:

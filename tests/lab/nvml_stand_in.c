@@ -118,6 +118,8 @@ CALL(GpuFabricInfoV, nvmlGpuFabricInfoV_t *info)
   if (info->version != nvmlGpuFabricInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
   ((nvmlGpuFabricInfo_v2_t *)info)->state = SETTING("fabric_state", 3);
   ((nvmlGpuFabricInfo_v2_t *)info)->healthMask = SETTING("fabric_health", 0x11AA);
+  ((nvmlGpuFabricInfo_v2_t *)info)->clusterUuid[15] = SETTING("fabric_cluster", 0);
+  ((nvmlGpuFabricInfo_v2_t *)info)->cliqueId = SETTING("fabric_clique", 0);
 END
 
 CALL(TotalEccErrors, nvmlMemoryErrorType_t type, nvmlEccCounterType_t span, unsigned long long *n)

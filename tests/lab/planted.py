@@ -225,6 +225,41 @@ def bad_all_reduce(patch, when):
     patch(torch.distributed, "all_reduce", faulty)
 
 
+def spoil_every_sum(patch):
+    real = torch.distributed.all_reduce
+
+    def faulty(tensor, *args, **kwargs):
+        if tensor.dim():
+            tensor[ELEMENT] += 1
+        return real(tensor, *args, **kwargs)
+
+    patch(torch.distributed, "all_reduce", faulty)
+
+
+def once_in_a_sum(patch, what, marker, after_jobs=0):
+    """In one job alone, the fourth sum is "spoilt", "misread", "stuck", or meets a signal."""
+    with open(marker, "a+") as jobs:
+        jobs.write("x")
+        if jobs.tell() != after_jobs + 1:
+            return
+    count, real = itertools.count(), torch.distributed.all_reduce
+
+    def faulty(tensor, *args, **kwargs):
+        hit = what if tensor.dim() and next(count) == 3 else ""
+        if hit.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, hit))
+        if hit == "stuck":
+            time.sleep(600)
+        if hit == "spoilt":
+            tensor[ELEMENT] += 1
+        work = real(tensor, *args, **kwargs)
+        if hit == "misread":
+            as_integers(tensor)[ELEMENT] ^= 1
+        return work
+
+    patch(torch.distributed, "all_reduce", faulty)
+
+
 def without_cuda(patch):
     patch(torch.backends.cuda, "is_built", lambda: False)
 

@@ -33,13 +33,21 @@ def links_up(gpu: Reader) -> list[int]:
     return [link for link, state in enumerate(_states(gpu)) if state in _UP]
 
 
-def fabric(gpu: Reader) -> dict[str, int] | None:
+def fabric(gpu: Reader) -> dict[str, Any] | None:
     """None unless the GPU registers with Fabric Manager, as it does from Hopper on."""
     info = gpu.fill("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v2_t")
     info = info or gpu.fill("GpuFabricInfo", "c_nvmlGpuFabricInfo_t")
     if not info or not info.state:
         return None
-    return {"state": info.state, "status": info.status, "health": getattr(info, "healthMask", 0)}
+    # Older bindings declare the UUID as text, which would end at its first zero.
+    uuid = bytes(info)[type(info).clusterUuid.offset :][:16]
+    return {
+        "state": info.state,
+        "status": info.status,
+        "health": getattr(info, "healthMask", 0),
+        "cluster": uuid.hex(),
+        "clique": getattr(info, "cliqueId", None),
+    }
 
 
 def link_state(gpu: Reader) -> dict[str, Any]:

@@ -132,7 +132,11 @@ gates:
   # (firmware gates)
 
   # L11: collectives
-  # (rack collectives)
+  rack.all_reduce.errors: {level: l11, unit: sums, max: 0, source: *exact}
+  rack.transport: {level: l11, unit: servers, max: 0, source: &way Servers are tested as they will be used}
+  rack.all_reduce.efficiency: {level: l11, unit: &bound "% of the bound", optional: true}
+  rack.all_to_all.errors: {level: l11, unit: exchanges, max: 0, source: *exact}
+  rack.all_to_all.bandwidth: {level: l11, unit: GB/s, optional: true}
 
   # L11: power and heat
   # (power gates)
@@ -143,6 +147,12 @@ gates:
   # (link gates)
 
   # L12: all-reduce and soak
-  # (cluster gates)
+  cluster.all_reduce.errors: {level: l12, unit: sums, max: 0, source: *exact}
+  cluster.transport: {level: l12, unit: servers, max: 0, source: *way}
+  cluster.all_reduce.efficiency: {level: l12, unit: *bound, optional: true}
+  soak.errors: {level: l12, unit: results, max: 0, source: *exact}
+  soak.interruptions: {level: l12, unit: segments, max: 0, on_miss: error, source: *exact}
+  soak.efficiency: {level: l12, unit: *bound, optional: true}
+  soak.clean_hours: {level: l12, unit: "% of the soak", min: 100, on_miss: error, source: The length's soak}
 
   cluster.counters: {level: l12, unit: gates missed, max: 0, source: *again}

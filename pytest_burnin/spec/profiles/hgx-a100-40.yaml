@@ -11,3 +11,4 @@ gates:
     source: {min: "Azure's node health checks", below_peers: The switches give every pair the same links}
   all_reduce.bandwidth: {min: 200, provisional: true, source: "Under Azure's floor of 228, which was set with nccl-tests"}
   dcgm.diag: {max: 0, source: "Vendors ask for DCGM's diagnostic with a return"}
+  "*.efficiency": {min: 90, source: Published rings over 2 to 12 servers reach 91% to 97% of their ports}

@@ -12,3 +12,4 @@ gates:
     source: {min: "60% of 18 links of 50 GB/s", below_peers: The switches give every pair the same links}
   all_reduce.bandwidth: {min: 550, provisional: true, source: "80% of the 682 by ring in stas00/ml-engineering"}
   dcgm.diag: {max: 0, source: "Vendors ask for DCGM's diagnostic with a return"}
+  "*.efficiency": {min: 90, source: Published rings over 2 to 12 servers reach 91% to 97% of their ports}

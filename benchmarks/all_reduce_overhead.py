@@ -1,0 +1,86 @@
+"""The bus bandwidth that a verified all-reduce reports, against a bare `all_reduce` loop's."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from common import SILENT, conclude
+
+from pytest_burnin.workloads.collectives import Rounds
+from pytest_burnin.workloads.device import Stamp, prepare
+from pytest_burnin.workloads.job import join_within_a_server
+
+TARGET = 0.97
+
+
+def bare_loop(rounds: Rounds, iterations: int, device: torch.device) -> float:
+    """Back to back on zeros, and timed as a whole, as nccl-tests does."""
+    values = rounds.exchange.values.zero_()
+    dist.all_reduce(values)
+    started = Stamp(device)
+    for _ in range(iterations):
+        dist.all_reduce(values)
+    seconds = Stamp(device).seconds_since(started)
+    return iterations * values.nbytes * rounds.exchange.bus_share / seconds / 1e9
+
+
+def slowest(speed: float, device: torch.device) -> float:
+    agreed = torch.tensor(speed, device=device)
+    dist.all_reduce(agreed, dist.ReduceOp.MIN)
+    return float(agreed)
+
+
+def rank_main(rank: int, ranks: int, on_gpus: bool, meeting: str, args: argparse.Namespace) -> None:
+    name = f"cuda:{rank}" if on_gpus else "cpu"
+    device = torch.device(name)
+    prepare(name)
+    torch.set_num_threads(1)
+    join_within_a_server(name, rank, ranks, meeting)
+    SILENT.start_pulse()
+    rounds, pairs = Rounds("all-reduce", name, rank, ranks, 1, SILENT), []
+    for _ in range(args.pairs + 1):
+        before = rounds.checked
+        ours = slowest(rounds.timed(args.seconds) or 0, device)
+        pairs.append((ours, slowest(bare_loop(rounds, rounds.checked - before, device), device)))
+    if rank:
+        time.sleep(1)  # until the first has left the last collective
+        return
+    ratios = [ours / bare for ours, bare in pairs[1:]]
+    row = {
+        "name": f"{ranks} ranks of {dist.get_backend()}",
+        "ours": statistics.median(ours for ours, _ in pairs[1:]),
+        "bare": statistics.median(bare for _, bare in pairs[1:]),
+        "ratio": statistics.median(ratios),
+    }
+    print(
+        f"{row['name']}: {row['ours']:.3g} GB/s reported, {row['bare']:.3g} bare: "
+        f"{row['ratio']:.1%} (pairs from {min(ratios):.0%} to {max(ratios):.0%})"
+    )
+    sys.exit(conclude([row], TARGET, device, args.json))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=0.5, help="of each verified round")
+    parser.add_argument("--pairs", type=int, default=30)
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    gpus = torch.cuda.device_count()
+    ranks = max(2, gpus)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            torch.multiprocessing.spawn(rank_main, (ranks, gpus > 1, f"{folder}/m", args), ranks)
+        except torch.multiprocessing.ProcessExitedException as ended:
+            return int(ended.exit_code)
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,133 @@
+"""A verified collective over a rack or cluster, judged without the servers that spoil it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from pytest_burnin.diagnosis.bounds import Bound
+from pytest_burnin.diagnosis.job_endings import BROKEN
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable, TooFewServers
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.group import Group
+from pytest_burnin.targets.hunt import Hunt
+from pytest_burnin.targets.member import Member
+from pytest_burnin.targets.nccl_tests import run_nccl_tests
+from pytest_burnin.targets.standard import Standard
+from pytest_burnin.targets.trials import Trial, run_trials
+
+_MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one share a cause
+_MOST_OF_THE_WIRES = 1.15  # NVLS reaches 107%
+
+
+class Collective:
+    def __init__(
+        self, group: Group, gates: str, selected: Collection[str], over_nvlink: bool = False
+    ) -> None:
+        """`gates` is what its gates' names start with, such as `rack.all_to_all`."""
+        self._group = group
+        self._kind = gates.rpartition(".")[2].replace("_", "-")
+        if not group.is_a_lone_server:
+            group.require_partners()
+        elif group.profile.device.kind == "gpu" and len(group[0].gpus) < 2:
+            raise NotApplicable("it takes two GPUs")
+        speed_gate = f"{gates}.efficiency"
+        self._standard = Standard(
+            group, speed_gate if speed_gate in selected else None, over_nvlink
+        )
+        self._hunt = Hunt(group, self._kind, f"{gates}.errors", self._measure, self._standard)
+        self._last: Trial | None = None
+        try:
+            for _ in range(_MOST_ATTEMPTS):
+                trial, again = self._hunt.attempt(group.durations.collective)
+                self._last = None if again else trial
+                if not again or len(group) < 2:
+                    break
+        finally:
+            self._hunt.attach_evidence()
+
+    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
+        group, standard = self._group, self._standard
+        if group.profile.network.nccl_tests and self._kind == "all-reduce":
+            return run_nccl_tests(group, subsets, seconds, standard)
+        arguments = {"kind": self._kind, "seconds": seconds}
+        return run_trials(group, subsets, "collective", arguments, standard.environment)
+
+    @property
+    def _trial(self) -> Trial:
+        """The one on the servers that are left."""
+        name = self._group.name
+        if wrong := self._hunt.unexplained_wrong():
+            raise Fault.of(wrong)
+        if not self._last and len(self._group) < 2:
+            raise TooFewServers(f"too few servers were left for the {self._kind}")
+        if not self._last:
+            problem = (
+                f"servers were set aside in each of {_MOST_ATTEMPTS} tries at the {self._kind}"
+            )
+            raise CannotJudge(f"{problem}; look for what they share", signature=BROKEN)
+        if self._last.broke:
+            problem = (
+                f"the {self._kind} broke off, and the cause is not isolated; {self._last.broke}"
+            )
+            raise Fault.of([Finding("error", BROKEN, f"{name}: {problem}", [name])])
+        return self._last
+
+    @property
+    def checked(self) -> int | None:
+        return self._last.checked if self._last else None
+
+    @property
+    def wrong(self) -> int:
+        return int(bool(self._trial.wrong))
+
+    @property
+    def bus_bandwidth(self) -> float | Unmeasured:
+        speed = self._trial.speed
+        return Unmeasured("it gave no speed") if speed is None else speed
+
+    @property
+    def arithmetic(self) -> list[str]:
+        bound = self._standard.bound(self._trial.hosts)
+        if isinstance(bound, Unmeasured) or self._group.is_a_lone_server:
+            return []
+        return [f"the bound is {bound.arithmetic}"]
+
+    @property
+    def efficiency(self) -> Reading | Unmeasured:
+        trial, standard = self._trial, self._standard
+        self._group.require_partners()
+        if standard.detours(trial):
+            return Unmeasured("the data did not go the way that is under test; see the transport")
+        if isinstance(bound := standard.bound(trial.hosts), Unmeasured):
+            return bound
+        if (share := standard.share(trial)) is None:
+            return Unmeasured("it gave no speed")
+        figures = f"{standard.describe(trial)} ({bound.arithmetic})"
+        if self._beats_the_wires(trial):
+            return Unmeasured(f"{figures} is more than is possible; correct the profile's network")
+        return Reading(
+            share,
+            f"the {self._kind} over {counted(len(trial.hosts), 'server')} reached {figures}; "
+            "no server or leaf stood out, so look at what they all share",
+        )
+
+    def _beats_the_wires(self, trial: Trial) -> bool:
+        """A ring that seldom crosses a spine can beat the oversubscription, but not the ports."""
+        unshared = self._standard.bound(trial.hosts, within_a_leaf=True)
+        return (
+            isinstance(unshared, Bound) and (trial.speed or 0) > _MOST_OF_THE_WIRES * unshared.speed
+        )
+
+    @property
+    def transports(self) -> list[str]:
+        self._group.require_partners()
+        counts = Counter(each.name for each in self._trial.transports.values())
+        return [f"{counted(count, 'server')} used {name}" for name, count in counts.items()]
+
+    @property
+    def detours(self) -> dict[Member, Any]:
+        found = self._standard.detours(self._trial)
+        return {s: Fault.of([found[s.name]]) if s.name in found else 0 for s in self._group}

@@ -1,0 +1,90 @@
+"""An all-reduce by nccl-tests under Open MPI, where the profile names it."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+
+from pytest_burnin.diagnosis.bounds import Bound
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.formats.nccl_log import transport_in
+from pytest_burnin.formats.nccl_tests import NcclTests
+from pytest_burnin.results.faults import Fault
+from pytest_burnin.targets.group import Group
+from pytest_burnin.targets.member import Member
+from pytest_burnin.targets.server import CommandResult
+from pytest_burnin.targets.standard import Standard
+from pytest_burnin.targets.trials import Trial
+
+_GIBIBYTES = 8
+_LEAST_ITERATIONS = 20
+# Thousands of ranks would log more than a command may print.
+_SIEVE = (
+    '"$@" 2>&1 | awk \'!/NCCL INFO/ || /Using network|elected [Pp]rovider/ {print; next} '
+    "match($0, / via (NET.[^\\/]*|P2P.MNNVL)/) && !seen[substr($0, RSTART, RLENGTH)]++'"
+)
+
+
+def run_nccl_tests(
+    group: Group, subsets: Sequence[Sequence[Member]], seconds: float, standard: Standard
+) -> list[Trial]:
+    """Each subset's first server runs its mpirun."""
+    led_by = {subset[0]: subset for subset in subsets}
+
+    def lead(first: Member) -> CommandResult:
+        command = _command(group, led_by[first], seconds, standard)
+        timeout = 10 * seconds + group.durations.hang_after
+        return first.run("sh", "-c", _SIEVE, "sh", *command, timeout=timeout, check=False)
+
+    outcomes = group.each(lead, led_by)
+    trials = [_trial_of(subset, outcomes.get(first)) for first, subset in led_by.items()]
+    for trial, subset in zip(trials, subsets, strict=True):
+        for server in subset:
+            server.access.watch.history.tally.loads += bool(trial.speed)
+        trial.culprits = [server.name for server in subset if server not in group]
+    return trials
+
+
+def _command(
+    group: Group, servers: Sequence[Member], seconds: float, standard: Standard
+) -> list[str]:
+    network, hosts = group.profile.network, [server.name for server in servers]
+    environment = {**standard.environment, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+    if interface := group.inventory.network.interface:
+        environment["NCCL_SOCKET_IFNAME"] = f"={interface}"
+    bound = standard.bound(hosts)
+    # It runs them in place and out of place, and each moves twice its size.
+    fitting = seconds * bound.speed / (4 * _GIBIBYTES) if isinstance(bound, Bound) else 0
+    size, iterations = f"{_GIBIBYTES}G", max(_LEAST_ITERATIONS, math.ceil(fitting))
+    return [
+        *shlex.split(network.mpirun or "mpirun"),
+        *("-np", str(sum(len(server.gpus) for server in servers))),
+        *("-H", ",".join(f"{server}:{len(server.gpus)}" for server in servers)),
+        *("--bind-to", "none"),
+        *(word for name, value in environment.items() for word in ("-x", f"{name}={value}")),
+        *(str(network.nccl_tests), "-b", size, "-e", size, "-g", "1", "-c", "1"),
+        *("-n", str(iterations)),
+    ]
+
+
+def _trial_of(servers: Sequence[Member], outcome: CommandResult | Fault | None) -> Trial:
+    trial = Trial(tuple(server.name for server in servers))
+    if not isinstance(outcome, CommandResult):
+        trial.broke = re.sub("`sh -c .*` ", "nccl-tests ", str(outcome), flags=re.DOTALL)
+        return trial
+    parser = NcclTests()
+    for line in outcome.stdout.splitlines():
+        parser.feed(line)
+    if wrong := max(parser.wrong or 0, parser.out_of_bounds):
+        trial.wrong = f"nccl-tests counted {counted(wrong, 'wrong value')}"
+    elif parser.died or not parser.complete or not parser.peak_busbw:
+        said = (line for line in reversed(outcome.stdout.splitlines()) if line.strip("-# "))
+        trial.broke = parser.died or f"it ended with: {next(said, 'nothing')}"
+    elif parser.wrong is None:
+        trial.broke = "it checked no result"
+    else:
+        trial.speed, trial.checked = parser.peak_busbw, 1
+        trial.transports = dict.fromkeys(trial.hosts, transport_in(outcome.stdout))
+    return trial

@@ -1,0 +1,125 @@
+"""Compute and network loaded together for hours, in segments, so that a failure costs one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from pytest_burnin.diagnosis.wording import counted, duration
+from pytest_burnin.results.faults import Fault, TooFewServers
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.group import Group
+from pytest_burnin.targets.hunt import Hunt
+from pytest_burnin.targets.member import Member
+from pytest_burnin.targets.power_steps import hungriest_type
+from pytest_burnin.targets.standard import Standard
+from pytest_burnin.targets.trials import Trial, run_trials
+
+_SPEED_GATE = "soak.efficiency"
+_MOST_LOST_IN_A_ROW = 3  # with nobody to blame
+_HOUR = 3600
+
+
+class Soak:
+    def __init__(self, group: Group, selected: Collection[str]) -> None:
+        self._group = group
+        if not group.is_a_lone_server:
+            group.require_partners()
+        fresh = {"earned": {}, "segments": 0, "interruptions": [], "slow": ""}
+        self._record: dict[str, Any] = group.notes.setdefault("soak", fresh)
+        self._standard = Standard(group, _SPEED_GATE if _SPEED_GATE in selected else None, False)
+        self._hunt = Hunt(group, "soak", "soak.errors", self._measure, self._standard)
+        try:
+            self._run()
+        finally:
+            self._hunt.attach_evidence()
+
+    def _run(self) -> None:
+        group, record, durations = self._group, self._record, self._group.durations
+        lost_in_a_row, least = 0, 1 if group.is_a_lone_server else 2
+        while len(group) >= least and lost_in_a_row < _MOST_LOST_IN_A_ROW:
+            if (owed := durations.soak - min(map(self._earned, group))) <= 0:
+                return
+            record["segments"] += 1
+            trial, is_explained = self._hunt.attempt(min(owed, durations.soak_segment))
+            if trial.broke or trial.wrong:
+                lost_in_a_row = 0 if is_explained else lost_in_a_row + 1
+                if trial.broke and not is_explained:
+                    record["interruptions"].append(
+                        f"in segment {record['segments']}: {trial.broke}"
+                    )
+            else:
+                lost_in_a_row = 0
+                self._credit(trial, is_explained)
+            group.save()
+
+    def _credit(self, trial: Trial, is_explained: bool) -> None:
+        for server in self._group:
+            self._record["earned"][server.name] = self._earned(server) + trial.seconds
+        share = self._standard.share(trial)
+        if share is not None and not is_explained and share < self._record.get("lowest", 1e9):
+            self._record["lowest"] = share
+            when, figures = self._record["segments"], self._standard.describe(trial)
+            self._record["slow"] = f"after segment {when}, the all-reduce reached {figures}"
+            # A shortfall that no search has explained would cost a search in every segment.
+            self._hunt.looks_for_the_slow = not self._standard.is_slow(trial)
+
+    def _earned(self, server: Member) -> float:
+        return float(self._record["earned"].get(server.name, 0))
+
+    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
+        group = self._group
+        arguments = {
+            "type_name": hungriest_type(group.profile.device),
+            "segment": self._record["segments"],
+            "seconds": seconds,
+        }
+        done = f"{duration(min(map(self._earned, group)))} of {duration(group.durations.soak)}"
+        with group.doing(f"soak at {done}"):
+            return run_trials(group, subsets, "soak", arguments, self._standard.environment)
+
+    def _require_a_segment(self) -> None:
+        if not any(map(self._earned, self._group)):
+            raise TooFewServers("no segment of the soak was finished")
+
+    @property
+    def wrong(self) -> int:
+        if unexplained := self._hunt.unexplained_wrong():
+            raise Fault.of(unexplained)
+        self._require_a_segment()
+        return 0
+
+    @property
+    def interruptions(self) -> Reading:
+        if not (seen := self._record["interruptions"]):
+            self._require_a_segment()
+            return Reading(0)
+        lost = f"{counted(len(seen), 'segment')} broke off, and the cause is not isolated"
+        return Reading(len(seen), f"{lost}; first {seen[0]}")
+
+    @property
+    def efficiency(self) -> Reading | Unmeasured:
+        self._group.require_partners()
+        self._require_a_segment()
+        if "lowest" not in self._record:
+            return Unmeasured("no segment gave a speed that the bound applies to")
+        shared = "no server or leaf stood out, so look at what they all share"
+        return Reading(self._record["lowest"], f"{self._record['slow']}; {shared}")
+
+    @property
+    def hours(self) -> dict[Member, float]:
+        return {server: self._earned(server) / _HOUR for server in self._group}
+
+    @property
+    def share_earned(self) -> dict[Member, Reading]:
+        if not len(self._group):
+            raise TooFewServers("no server was left in the soak")
+        owed = self._group.durations.soak
+        return {
+            server: Reading(
+                min(100, 100 * earned / owed),
+                f"it has {duration(earned)} of the {duration(owed)} that it needs",
+            )
+            for server in self._group
+            for earned in [self._earned(server)]
+        }

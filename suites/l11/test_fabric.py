@@ -1,0 +1,58 @@
+"""Verified traffic among all of a rack's GPUs: over its NVLink switches, or else its network."""
+
+import pytest
+
+from pytest_burnin import Burnin, Gate, Rack
+from pytest_burnin.targets.collective import Collective
+from pytest_burnin.targets.domain import outside_the_domain, spans_the_rack
+
+
+@pytest.fixture(scope="module")
+def all_reduce(rack: Rack, burnin: Burnin) -> Collective:
+    return Collective(rack, "rack.all_reduce", burnin.selected_gates, spans_the_rack(rack))
+
+
+@pytest.fixture(scope="module")
+def all_to_all(rack: Rack, burnin: Burnin) -> Collective:
+    return Collective(rack, "rack.all_to_all", burnin.selected_gates, spans_the_rack(rack))
+
+
+@pytest.mark.gate("rack.domain")
+def test_gpus_form_one_domain(rack: Rack, gate: Gate) -> None:
+    """Where NVLink joins the rack, every GPU is registered, healthy and in one clique."""
+    gate.check(outside_the_domain(rack))
+
+
+@pytest.mark.gate("rack.all_reduce.errors")
+def test_all_reduce_is_exact(all_reduce: Collective, gate: Gate) -> None:
+    """Sums of integers over the whole rack, renewed every time, come out exactly right."""
+    gate.record("checked", all_reduce.checked, "sums")
+    gate.check(all_reduce.wrong)
+
+
+@pytest.mark.gate("rack.transport")
+def test_transport(all_reduce: Collective, gate: Gate) -> None:
+    """The data went over NVLink or RDMA, as it should, and did not fall back in silence."""
+    gate.note(*all_reduce.transports)
+    gate.check(all_reduce.detours)
+
+
+@pytest.mark.gate("rack.all_reduce.efficiency")
+def test_all_reduce_speed(all_reduce: Collective, gate: Gate) -> None:
+    """Bus bandwidth, as a share of what the rack's NVLinks or its network can carry."""
+    gate.record("bus_bandwidth", all_reduce.bus_bandwidth, "GB/s")
+    gate.note(*all_reduce.arithmetic)
+    gate.check(all_reduce.efficiency)
+
+
+@pytest.mark.gate("rack.all_to_all.errors")
+def test_all_to_all_is_exact(all_to_all: Collective, gate: Gate) -> None:
+    """Every GPU sends to every other, and each word is compared where it arrives."""
+    gate.record("checked", all_to_all.checked, "exchanges")
+    gate.check(all_to_all.wrong)
+
+
+@pytest.mark.gate("rack.all_to_all.bandwidth")
+def test_all_to_all_speed(all_to_all: Collective, gate: Gate) -> None:
+    """Bus bandwidth, as nccl-tests defines it."""
+    gate.check(all_to_all.bus_bandwidth, what="of all-to-all bus bandwidth")

@@ -1,0 +1,33 @@
+"""One verified ring all-reduce across the cluster. Servers that spoil it are found and left out."""
+
+import pytest
+
+from pytest_burnin import Burnin, Cluster, Gate
+from pytest_burnin.targets.collective import Collective
+
+
+@pytest.fixture(scope="module")
+def all_reduce(cluster: Cluster, burnin: Burnin) -> Collective:
+    return Collective(cluster, "cluster.all_reduce", burnin.selected_gates)
+
+
+@pytest.mark.gate("cluster.all_reduce.errors")
+def test_all_reduce_is_exact(all_reduce: Collective, gate: Gate) -> None:
+    """Sums of integers over the whole cluster, renewed every time, come out exactly right."""
+    gate.record("checked", all_reduce.checked, "sums")
+    gate.check(all_reduce.wrong)
+
+
+@pytest.mark.gate("cluster.transport")
+def test_transport(all_reduce: Collective, gate: Gate) -> None:
+    """The data went over RDMA, and did not fall back to TCP in silence."""
+    gate.note(*all_reduce.transports)
+    gate.check(all_reduce.detours)
+
+
+@pytest.mark.gate("cluster.all_reduce.efficiency")
+def test_all_reduce_speed(all_reduce: Collective, gate: Gate) -> None:
+    """Bus bandwidth, as a share of the bound that follows from the profile's network."""
+    gate.record("bus_bandwidth", all_reduce.bus_bandwidth, "GB/s")
+    gate.note(*all_reduce.arithmetic)
+    gate.check(all_reduce.efficiency)

@@ -1,0 +1,226 @@
+"""Collectives over racks and the cluster, the search for who spoils them, and the soak."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from machine import LAB, wait_until
+from servers import Servers
+
+from pytest_burnin.diagnosis.bounds import ring_bound
+from pytest_burnin.formats.nccl_log import telling_lines, transport_in
+from pytest_burnin.results.journal import read_journal
+from pytest_burnin.spec.draft import Draft
+from pytest_burnin.workloads.exchanges import Parcels
+
+ALL_REDUCE, SOAK = "suites/l12/test_all_reduce.py", "suites/l12/test_soak.py"
+LAB_NETWORK = {"ports": 1, "rate": "100Gb/s"}
+
+
+def only(servers, module, gates=None, **rest):
+    """With the other gates waived, so that a server can pass."""
+    others = {ALL_REDUCE: "soak.*", SOAK: "cluster.*"}[module]
+    waived = {name: {"waived": "tested apart"} for name in (others, "cluster.counters")}
+    servers.machine.profile(gates={**waived, **(gates or {})}, **rest)
+
+
+def test_a_throttled_server_is_found_and_the_rest_are_judged_without_it(lab):
+    only(lab, ALL_REDUCE, {"cluster.all_reduce.efficiency": {"min": 0.2}}, network=LAB_NETWORK)
+    throttle = "qdisc add dev to-n2 root tbf rate 120mbit burst 256kb latency 50ms"
+    subprocess.run(["tc", "-n", lab.lab[0], *throttle.split()], check=True)
+    run = lab.run(ALL_REDUCE)
+    assert run.findings() == {("fail", "cluster.all_reduce.efficiency", "n2")}
+    assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
+    assert run.by_gate("cluster")["cluster.all_reduce.errors"] == "pass"
+    assert "the bound is 1 port x 100 Gb/s / 8 = 12.5 GB/s" in run.text
+    lab.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "signature"),
+    [
+        ({"fault": "once_in_a_sum", "what": "SIGKILL"}, "error", "load.killed"),
+        ({"fault": "once_in_a_sum", "what": "SIGSTOP"}, "fail", "load.hung"),
+        ({"fault": "spoil_every_sum"}, "fail", "soak.errors"),
+    ],
+    ids=["killed", "frozen", "corrupting"],
+)
+def test_the_soak_names_a_bad_rank_and_finishes_without_it(lab, fault, verdict, signature):
+    only(lab, SOAK, lengths={"hang_after": "8s", "soak": "1s"})
+    lab.plant("n3", {**fault, **({"marker": str(lab.base / "jobs")} if "what" in fault else {})})
+    run = lab.run(SOAK)
+    assert {(*cause[:2], cause[2].split()[0]) for cause in run.findings()} == {
+        (verdict, signature, "n3")
+    }
+    assert run.servers == {"n1": "pass", "n2": "pass", "n3": verdict}
+    earned = {row["part"]: float(row["value"]) for row in run.measurements("soak.clean_hours")}
+    assert earned == {"n1": 100, "n2": 100}
+    lab.assert_nothing_is_left()
+
+
+def test_a_wrong_sum_that_never_comes_back_passes_nobody(machine):
+    pair = Servers(machine, ["n1", "n2"])
+    only(pair, SOAK, lengths={"soak": "1s"})
+    pair.plant("n2", {"fault": "once_in_a_sum", "what": "spoilt", "marker": str(pair.base / "j")})
+    run = pair.run(SOAK)
+    assert run.findings() == {("fail", "soak.errors", "cluster")}
+    assert run.servers == {"n1": "incomplete", "n2": "incomplete"}
+    assert "not isolated" in run.text
+
+
+def test_a_resumed_soak_keeps_its_hours_and_its_failures(servers):
+    only(servers, SOAK, lengths={"soak": "3s", "soak_segment": "2s"})
+    marker = str(servers.base / "jobs")
+    servers.plant("n1", {"fault": "once_in_a_sum", "what": "SIGSEGV", "marker": marker})
+    process = servers.start(SOAK)
+
+    def soak_notes():
+        if not (process.folder / "profile.yaml").exists():
+            return {}
+        return json.loads(read_journal(process.folder).histories.get("cluster notes", "{}"))
+
+    wait_until(lambda: soak_notes().get("soak", {}).get("earned"), 120)
+    process.kill()
+    earned = soak_notes()["soak"]["earned"]["n2"]
+    servers.assert_nothing_is_left()
+    servers.machine.plain_pytest(f"--burnin-resume={process.folder}")
+    run = servers.machine.finish(process)
+    assert run.servers == {"n1": "fail", "n2": "pass", "n3": "pass"}
+    assert ("fail", "load.crashed", "n1 CPU 0") in run.findings()
+    record = soak_notes()["soak"]
+    assert record["segments"] == 3, "the lost one, the one before the kill, and what was still owed"
+    assert earned < 3 <= record["earned"]["n2"]
+
+
+def test_a_rack_is_reached_through_slurm(lab, slurm):
+    lab.inventory({"kind": "slurm", "partition": "gpu"})
+    run = lab.run("suites/l11/test_fabric.py", "-k", "all_to_all")
+    assert (run.code, run.by_gate("r1")["rack.all_to_all.errors"]) == (0, "pass")
+    wait_until(lambda: not slurm("squeue", "-h").strip())
+
+
+def under_nccl_tests(servers, **network):
+    (servers.base / "network.json").write_text(json.dumps({"healthy": 48, **network}))
+    mpirun = f"{sys.executable} {LAB / 'mpirun.py'}"
+    return {"ports": 1, "rate": "400G", "nccl_tests": "all_reduce_perf", "mpirun": mpirun}
+
+
+@pytest.mark.parametrize(
+    ("model", "findings", "passing", "failing"),
+    [
+        ({"n4": 30}, {("fail", "cluster.all_reduce.efficiency", "n4")}, "12356789", "4"),
+        (
+            {"behind_a_bad_uplink": ["n7", "n8", "n9"]},
+            {("fail", "cluster.all_reduce.efficiency.leaf", "cluster leaf2")},
+            "123456",
+            "",
+        ),
+        ({"healthy": 40}, {("fail", "cluster.all_reduce.efficiency", "cluster")}, "", ""),
+        (
+            {"healthy": 45.1, "n4": 44.9},
+            {("fail", "cluster.all_reduce.efficiency", "cluster")},
+            "",
+            "",
+        ),
+    ],
+    ids=["one server", "one leaf", "everywhere", "within the noise"],
+)
+def test_a_slow_all_reduce_blames_what_the_subsets_show(machine, model, findings, passing, failing):
+    fleet = Servers(machine, [f"n{number}" for number in range(1, 10)])
+    fleet.inventory(
+        servers=[{"host": h, "leaf": f"leaf{n // 3}"} for n, h in enumerate(fleet.names)]
+    )
+    gates = {"cluster.all_reduce.efficiency": {"min": 90}}
+    only(fleet, ALL_REDUCE, gates, network=under_nccl_tests(fleet, **model))
+    run = fleet.run(ALL_REDUCE)
+    assert run.findings() == findings
+    assert run.servers == {
+        name: "pass" if name[1] in passing else "fail" if name[1] in failing else "incomplete"
+        for name in fleet.names
+    }
+
+
+def test_a_fall_back_to_tcp_is_caught_and_condemns_nothing(servers, nvml):
+    for name in servers.names:
+        servers.fit_gpus(name, nvml, 2)
+    network = under_nccl_tests(servers, healthy=2, transport="Socket")
+    servers.machine.gpu_profile(count=2, network=network)
+    run = servers.run(ALL_REDUCE)
+    assert set(run.servers.values()) == {"error"}
+    assert {("error", "transport.fell_back", name) for name in servers.names} <= run.findings()
+    assert "fail" not in {verdict for verdict, _, _ in run.findings()}
+
+
+def test_gpus_outside_the_racks_nvlink_domain_are_named(machine, nvml):
+    rack = Servers(machine, ["n1", "n2", "n3", "n4"])
+    for name in rack.names:
+        rack.fit_gpus(name, nvml, 2)
+        rack.hardware[name].set(fabric_cluster=7, fabric_clique=1)
+    rack.hardware["n3"].set(**{"fabric_clique.1": 2})
+    rack.hardware["n4"].set(**{"fabric_health.0": 0x11A9})
+    machine.gpu_profile(count=2, device={"nvlink_domain": 8})
+    run = rack.run("suites/l11/test_fabric.py", "-k", "domain or all_reduce_is_exact or transport")
+    assert run.findings() == {
+        ("error", "domain.other_clique", "n3 GPU 1"),
+        ("fail", "domain.unhealthy", "n4 GPU 0"),
+        # The stand-in's ranks speak gloo, and so use no NVLink.
+        ("error", "transport.fell_back", "n1"),
+        ("error", "transport.fell_back", "n2"),
+    }
+    assert run.by_gate("r1")["rack.all_reduce.errors"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("profile", "crosses", "speed", "words"),
+    [
+        ("extends: hgx-h100", True, 400, "8 ports x 400 Gb/s / 8 = 400 GB/s and 18 NVLinks x 25"),
+        ("extends: hgx-h100\nnetwork: {rate: 800G}", True, 450, "= 800 GB/s"),
+        ("extends: hgx-h100\nnetwork: {oversubscription: '2:1'}", True, 200, "/ 2 for oversub"),
+        ("extends: hgx-h100\nnetwork: {oversubscription: 2}", False, 400, "/ 8 = 400"),
+        ("extends: gb200-nvl72", True, 200, "4 ports"),
+    ],
+)
+def test_the_bound_follows_from_the_profile(machine, profile, crosses, speed, words):
+    frozen = Draft(machine.write("site.yaml", profile).name, machine.path).freeze()
+    bound = ring_bound(frozen, crosses)
+    assert bound.speed == speed
+    assert words in bound.arithmetic
+
+
+@pytest.mark.parametrize(
+    ("lines", "way"),
+    [
+        (
+            ["NET/Socket : Using [0]eth0", "Using network IB", "3[3] [send] via NET/IB/2/GDRDMA"],
+            "rdma",
+        ),
+        (["Using network Socket", "Channel 03/0 : 15[7] -> 6[6] [send] via NET/Socket/3"], "tcp"),
+        (["NET/OFI Selected provider is tcp, fabric is x", "Using network Libfabric"], "tcp"),
+        (["Using network Socket", "Channel 00/0 : 3[3] -> 4[0] via P2P/MNNVL"], "nvlink"),
+        (["1[1] -> 4[0] via P2P/MNNVL", "0[0] -> 8[0] [send] via NET/IBext_v8/0"], "rdma"),
+        (["Bootstrap : Using eth0"], None),
+    ],
+)
+def test_the_transport_is_read_from_nccls_log(lines, way):
+    log = "".join(f"gpu1:7:9 [0] NCCL INFO {line}\n" for line in lines)
+    assert transport_in(log).way == way
+    assert transport_in(telling_lines(log)) == transport_in(log)
+
+
+def test_an_all_to_all_shows_a_flip_a_swap_and_an_old_result():
+    ranks = [Parcels(torch.device("cpu"), 2**12, 4, seed=1) for _ in range(4)]
+
+    def delivered_to_rank_2(iteration):
+        for rank, parcels in enumerate(ranks):
+            parcels.refill(rank, iteration)
+        return torch.stack([parcels._outgoing[2] for parcels in ranks])
+
+    stale, right = delivered_to_rank_2(0), delivered_to_rank_2(1)
+    flipped = right.clone()
+    flipped[3, 5] ^= 1 << 40
+    for values, damage in ((right, None), (flipped, 3), (right[[0, 2, 1, 3]], 1), (stale, 0)):
+        ranks[2].values.copy_(values)
+        found = ranks[2].damage()
+        assert found is None if damage is None else f"from rank {damage}," in found
