@@ -21,6 +21,7 @@ _NO_LIMIT = "the profile sets no limit"
 _PROVISIONAL = "this limit is provisional, so confirm it or change it in the profile"
 _MOST_PAIRS_LISTED = 3
 _MOST_NAMED = 16
+_MOST_PEERS_DESCRIBED = 512  # the cost grows with their square
 
 
 def _as_number(value: object) -> float | None:
@@ -72,8 +73,9 @@ class Gate:
         """
         measured, findings = self._sort(self._by_part(values), what)
         self._values += measured
+        compares = self.limit.below_peers is not None or len(measured) <= _MOST_PEERS_DESCRIBED
         for value in measured:
-            peers = _peers(value, measured)
+            peers = _peers(value, measured) if compares else []
             if self.limit.below_peers is not None and not peers:
                 self._without_peers[len(self.measurements)] = value
             measurement, missed = self._judge(value, peers)
@@ -144,7 +146,9 @@ class Gate:
         """The numbers, and the findings for all that is not one."""
         self._seen.update(by_part or [None])
         findings = [] if by_part else self._cannot_judge(None, "there was no measurement")
-        measured = []
+        measured, first = [], next(iter(by_part.values()), None)
+        alike = isinstance(first, Unmeasured) and len(by_part) > 1
+        alike = alike and all(first == other for other in by_part.values())
         for part, value in by_part.items():
             if not self._spec.has_limit:
                 self._unjudged[self._describe(part)] = _NO_LIMIT
@@ -155,7 +159,6 @@ class Gate:
             elif isinstance(value, NotApplicable):
                 self._unjudged[self._describe(part)] = str(value)
             elif isinstance(value, Unmeasured):
-                alike = len(by_part) > 1 and all(other == value for other in by_part.values())
                 if self._spec.has_limit:
                     findings += self._cannot_judge(None if alike else part, value.reason)
             elif (number := _as_number(value)) is None:

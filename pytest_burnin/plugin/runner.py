@@ -221,7 +221,8 @@ class Runner:
             findings = [*self.group.take_news(later), *findings]
         if findings:
             result.outcome, result.reason = outcome_of(findings), ""
-            result.findings = [f for at, f in enumerate(findings) if f not in findings[:at]]
+            distinct = {(f.severity, f.signature, f.message, *f.parts): f for f in findings}
+            result.findings = list(distinct.values())
         elif causes.excuse:
             result.outcome, result.reason = causes.excuse
         return result

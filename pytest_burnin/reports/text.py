@@ -17,6 +17,7 @@ from pytest_burnin.spec.layer import TYPE_NAMES
 REPRO_SCRIPT = "repro.sh"
 NOUNS = {"l10": "server", "l11": "rack", "l12": "cluster"}  # what each level's targets are
 
+_MOST_FINDINGS = 100
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -32,7 +33,9 @@ def printable(text: str) -> str:
 def headline(result: Result) -> str:
     """What went wrong, a line for each finding; or why it was not judged."""
     if result.findings:
-        return printable("\n".join(finding.message for finding in result.findings))
+        lines = [finding.message for finding in result.findings[:_MOST_FINDINGS]]
+        more = len(result.findings) - len(lines)
+        return printable("\n".join(lines + [f"and {more:,} more, in summary.json"] * bool(more)))
     return printable(f"{result.outcome.replace('_', ' ')}: {result.reason}")
 
 

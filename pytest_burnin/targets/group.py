@@ -80,6 +80,7 @@ class Group:
         self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault)
         self._unsaved: dict[str, History] = {}
         self._saved_notes = self._doing = ""
+        self._is_held = True
         self._smi_after_reading: dict[str, int] = {}
         self._members = {h: self._enlist(h, histories.get(h, "")) for h in charter.hosts}
 
@@ -134,7 +135,11 @@ class Group:
                 outcomes[server] = work(server)
             except BaseException as error:
                 outcomes[server] = error
-                if isinstance(error, Fault) and error.findings[0].signature == LOST:
+                if (
+                    self._is_held
+                    and isinstance(error, Fault)
+                    and error.findings[0].signature == LOST
+                ):
                     self._roll.lose(server, str(error), lambda: bool(len(self)))
                     outcomes[server] = Fault.of(self._roll.aside[server.name][:1])
 
@@ -296,6 +301,7 @@ class Group:
         self.save()
 
     def release(self) -> None:
+        self._is_held = False
         close_all(server.access.connection for server in self._members.values())
 
     def take_news(self, later_gates: Collection[str]) -> list[Finding]:
@@ -313,7 +319,8 @@ class Group:
         hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
         self.each(self._ask_nvidia_smi, [self._members[host] for host in hosts])
         if not all(finding.servers_among(self._members) for finding in findings):
-            hosts += [server.name for server in self][:_WITNESSES]
+            parked = [host for host, why in list(self._roll.aside.items()) if not why]
+            hosts += [*parked, *(server.name for server in self)][:_WITNESSES]
         for host in hosts:
             self._members[host].backlog.hand_over(host, self.evidence)
         return hosts

@@ -58,7 +58,9 @@ class Hunt:
         if not self._unexplained:
             return []
         name, (hosts, said) = self._group.name, self._unexplained[0]
-        wrong = f"the {self._what} on {fold(hosts)} was wrong, and who spoilt it is not isolated"
+        wrong = (
+            f"the {self._what} on {fold(hosts)} gave a wrong result, whose cause is not isolated"
+        )
         return [Finding("fail", self._wrong_as, f"{name}: {wrong}; {said}", [name])]
 
     def attach_evidence(self) -> None:
@@ -158,17 +160,17 @@ class Hunt:
     ) -> tuple[Severity, str, str]:
         what, standard = self._what, self._standard
         if symptom == "wrong":
-            return "fail", self._wrong_as, f"got a wrong {what} ({bad[0].wrong})"
+            return "fail", self._wrong_as, f"got a wrong result in the {what} ({bad[0].wrong})"
         if symptom == "slow":
             best = max(bad, key=lambda trial: standard.share(trial) or 0)
             return (
                 standard.severity,
                 standard.gate,
-                f"had a slow {what} (at best {standard.describe(best)})",
+                f"were slow in the {what} (at best {standard.describe(best)})",
             )
         said = next((s for h, s in bad[0].symptoms.items() if h in hosts), bad[0].broke)
         severity: Severity = "fail" if _OF_THE_NETWORK.search(said) else "error"
-        return severity, BROKEN, f"broke off their {what} ({said})"
+        return severity, BROKEN, f"broke off in the {what} ({said})"
 
     def _blame_a_lone_witness(self, whole: Trial) -> None:
         """A spoilt input reaches every rank, so a result that one alone saw was spoilt there."""
