@@ -15,7 +15,7 @@ def blocks(page, language):
 
 
 def test_the_example_checks_run(machine):
-    sources = [file.read_text() for file in (CHECKOUT / "examples").glob("test_*.py")]
+    sources = [file.read_text() for file in (CHECKOUT / "examples").glob("*.py")]
     pages = ("README.md", "docs/writing-a-check.md", "docs/fleet.md")
     for block in (block for page in pages for block in blocks(page, "python")):
         assert any(block in source for source in sources), block
@@ -26,6 +26,14 @@ def test_the_example_checks_run(machine):
         "test_sorting[misplaced]": "pass",
         "test_scratch_among_servers[free]": "not_applicable",
     }
+
+
+def test_the_example_check_of_a_rack_runs(servers):
+    shutil.copy(CHECKOUT / "examples/rack_checks.py", servers.machine.path)
+    servers.machine.profile(checks={"l11": "rack_checks.py"}, gates={"scratch.files": {"min": 0}})
+    run = servers.run("rack_checks.py")
+    assert run.by_gate("r1") == {"scratch.files": "pass"}
+    assert [row["part"] for row in run.measurements("scratch.files")] == servers.names
 
 
 def test_the_example_inventories_are_accepted(machine):

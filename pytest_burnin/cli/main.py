@@ -20,4 +20,4 @@ app.command("inspect")(inspect_files)
 
 @app.callback()
 def burnin() -> None:
-    """Tools around a burn-in. The burn-in itself is `pytest suites/l10`."""
+    """Tools around a burn-in. The burn-in itself is `pytest suites/l10`, l11 and l12."""

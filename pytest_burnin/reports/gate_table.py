@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from pytest_burnin.diagnosis.bounds import Bound, ring_bound
 from pytest_burnin.diagnosis.limits import clauses
 from pytest_burnin.diagnosis.wording import counted, duration, with_unit
 from pytest_burnin.reports.text import fold_names
@@ -68,10 +69,13 @@ def terms(profile: Profile) -> list[str]:
     }
     if device.kind == "gpu":
         loads |= {"PCIe copies": full.pcie_copies, "power steps": full.power_steps}
+    loads |= {"each rack at full load": full.rack_hold, "the cluster's soak": full.soak}
     lines = [
         f"Server: {', '.join(equipment)}",
         f"A full run: {'; '.join(f'{duration(time)} of {load}' for load, time in loads.items())}",
     ]
+    if isinstance(bound := ring_bound(profile, crosses_leaves=True), Bound):
+        lines.append(f"Bound of the cluster's all-reduce: {bound.arithmetic}")
     pins = [f"{key} {' or '.join(versions)}" for key, versions in profile.firmware.items()]
     rows = [
         f"{name} {', '.join(map(str, group))}" for name, group in (device.positions or {}).items()
