@@ -101,6 +101,19 @@ def port_findings(
     return findings
 
 
+def judged_counters(counters: Counters) -> dict[str, int | None]:
+    """Without those that no rule reads."""
+    names = (*_INFINIBAND, *_ETHERNET, *_traffic("infiniband"), *_traffic("ethernet"))
+    return {name: counters[name] for name in names if name in counters}
+
+
+def error_rate(before: Counters, after: Counters, seconds: float) -> float:
+    """An hour's worth of the commonest error. `port_findings` says whether it can be believed."""
+    names = (name for name, rule in (_INFINIBAND | _ETHERNET).items() if rule.by_rate)
+    most = max(0, *(_rise(before, after, name) or 0 for name in names))
+    return most * 3600 / (seconds if most > 1 and seconds > 0 else max(seconds, 3600))
+
+
 def bytes_carried(kind: str, before: Counters, after: Counters) -> Carried:
     def carried(name: str) -> int | None:
         rise = _rise(before, after, name)
