@@ -11,6 +11,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from pytest_burnin.agent import network
 from pytest_burnin.agent.commands import run_command
 from pytest_burnin.agent.discovery import discover, start_cuda, survey
 from pytest_burnin.agent.load import run_load
@@ -19,6 +20,7 @@ from pytest_burnin.agent.meeting import meeting_place
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
 from pytest_burnin.agent.testimony import introduce
+from pytest_burnin.agent.traffic import run_traffic
 from pytest_burnin.agent.watch import Watch
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.launch.parcel import unpack
@@ -51,6 +53,11 @@ class Agent:
             "start_cuda": partial(start_cuda, supervisor),
             "available_memory": lambda: {"bytes": host.available_memory()},
             "command": partial(run_command, supervisor),
+            "ports": network.read_ports,
+            "neighbours": partial(network.neighbours, supervisor),
+            "discover_fabric": partial(network.discover_fabric, supervisor),
+            "switch_counters": partial(network.switch_counters, supervisor),
+            "traffic": partial(run_traffic, supervisor),
             "look": partial(self._look, privileged=privileged),
             "load": self._load,
         }

@@ -51,10 +51,10 @@ class Connection:
         request = {"operation": operation, "details": details, "locks": self._locks}
         return self._exchange({**request, "watch": self.watch}, on_event)
 
-    def tell(self, event: str) -> None:
+    def tell(self, event: str, **details: object) -> None:
         """In the middle of a request, from any thread."""
         if agent := self._agent:
-            agent.send({"event": event})
+            agent.send({"event": event, **details})
 
     def close(self) -> None:
         close_all([self])

@@ -1,0 +1,123 @@
+"""Reads a server's network ports and, through one of them, its InfiniBand fabric."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+
+from pytest_burnin.agent.commands import run_command
+from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.diagnosis.port_counters import judged_counters
+from pytest_burnin.formats import perfquery
+from pytest_burnin.formats.parser import excerpt
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.probes import host
+from pytest_burnin.probes.ports import ports, rdma_readiness
+from pytest_burnin.results.faults import CannotJudge
+
+_PACKAGES = {
+    "ib_write_bw": "perftest",
+    "iperf3": "iperf3",
+    "ibnetdiscover": "infiniband-diags",
+    "perfquery": "infiniband-diags",
+    "lldpctl": "lldpd",
+}
+_BRIEF_SECONDS = 30.0
+_DISCOVERY_SECONDS = 600.0
+_MOST_RETRIES = 256  # ports, since each that is silent costs a time-out
+
+
+def _find(tool: str) -> str | None:
+    """An ordinary account's PATH lacks the folders where the fabric's tools are."""
+    return shutil.which(tool, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
+
+
+def _absence(tool: str) -> str:
+    return f"{tool} is not on the PATH; install the package {_PACKAGES[tool]}"
+
+
+def locate(tool: str) -> str:
+    if not (found := _find(tool)):
+        raise CannotJudge(_absence(tool), signature="setup.no_tool")
+    return found
+
+
+def _printed(supervisor: Supervisor, tool: str, *words: object, timeout: float) -> str:
+    ran = run_command(supervisor, [locate(tool), *map(str, words)], timeout)
+    return f"{ran['stdout']}\n{ran['stderr']}\n{ran['cut_short'] or ''}"
+
+
+def help_of(supervisor: Supervisor, tool: str) -> str:
+    """Its options depend on its version, and on how it was built."""
+    return _printed(supervisor, tool, "--help", timeout=_BRIEF_SECONDS)
+
+
+def read_ports() -> Message:
+    found = ports()
+    for port in found.values():
+        port["counters"] = judged_counters(port["counters"])
+    return {
+        "ports": found,
+        "boot": host.boot_id(),
+        "lacks": {tool: _absence(tool) for tool in _PACKAGES if not _find(tool)},
+    }
+
+
+def survey_network(supervisor: Supervisor) -> Message:
+    found = read_ports()
+    kinds = {name: port["kind"] for name, port in found["ports"].items()}
+    options = ""
+    if set(kinds.values()) - {"ethernet"} and "ib_write_bw" not in found["lacks"]:
+        try:
+            options = help_of(supervisor, "ib_write_bw")
+        except CannotJudge as fault:
+            found["lacks"]["ib_write_bw"] = str(fault)
+    umads = list(host.ROOT.glob("dev/infiniband/umad*"))
+    return {
+        "kinds": kinds,
+        "lacks": found["lacks"],
+        "perftest_has_cuda": "--use_cuda_bus_id" in options,
+        "perftest_has_dma_buf": "--use_cuda_dmabuf" in options,
+        "umad_denied": bool(umads) and not any(os.access(f, os.R_OK | os.W_OK) for f in umads),
+        **rdma_readiness(),
+    }
+
+
+def neighbours(supervisor: Supervisor) -> Message:
+    return {"text": _printed(supervisor, "lldpctl", "-f", "json", timeout=_BRIEF_SECONDS)}
+
+
+def discover_fabric(supervisor: Supervisor, device: str, port: int) -> Message:
+    via = ("-C", device, "-P", port)
+    return {"text": _printed(supervisor, "ibnetdiscover", *via, timeout=_DISCOVERY_SECONDS)}
+
+
+def switch_counters(
+    supervisor: Supervisor, device: str, port: int, wanted: Mapping[str, Sequence[int]]
+) -> Message:
+    """By "LID/port". A third bare argument, like -r and -R, would reset them."""
+    complaint = ""
+
+    def read(*which: object) -> dict[tuple[int, int], dict[str, int | None]]:
+        nonlocal complaint
+        via = ("-C", device, "-P", port)
+        plain, wide = (
+            _printed(supervisor, "perfquery", *via, *more, *which, timeout=_BRIEF_SECONDS)
+            for more in ((), ("-x",))
+        )
+        # Both or neither, or one reading might be of narrow counters and the next of wide ones.
+        both = perfquery.parse(plain).keys() & perfquery.parse(wide).keys()
+        if not both:
+            complaint = excerpt(plain if perfquery.parse(wide) else wide)
+        return {key: each for key, each in perfquery.parse(plain + wide).items() if key in both}
+
+    counters, retries = {}, 0
+    for lid, numbers in wanted.items():
+        found = read("-l", "-a", lid)
+        for number in numbers:
+            if (int(lid), number) not in found and (retries := retries + 1) <= _MOST_RETRIES:
+                found |= read(lid, number)
+            if each := found.get((int(lid), number)):
+                counters[f"{lid}/{number}"] = judged_counters(each)
+    return {"counters": counters, "complaint": complaint}
