@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from pytest_burnin.agent.network import survey_network
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.build import build
@@ -77,6 +78,7 @@ def survey(
         "has_dcgm": bool(shutil.which("dcgmi")),
         "has_nvidia_smi": bool(shutil.which("nvidia-smi")),
         "torch_has_cuda": _torch_has_cuda(),
+        "network": survey_network(supervisor),
         "free_bytes": shutil.disk_usage(tempfile.gettempdir()).free,
     }
 

@@ -19,6 +19,7 @@ from pytest_burnin.spec.inventory import (
     inventory_of_hosts,
     inventory_of_this_machine,
     read_inventory,
+    with_cabling_read,
 )
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.checkup import check_up
@@ -43,14 +44,14 @@ def doctor(
     Exits with 0 if all are ready, 1 if some are not, and 4 for bad input.
     """
     with refusing_bad_input():
-        fleet = _fleet(inventory, hosts)
+        fleet = with_cabling_read(_fleet(inventory, hosts))
         named = profile or fleet.profile
         resolved = _resolve(named) if named else None
         launcher = launcher_for(fleet)
     for remark in fleet.remarks:
         typer.echo(printable(remark), err=True)
     names = [server.host for server in fleet.servers]
-    problems, sudoers = check_up(names, launcher, resolved)
+    problems, sudoers = check_up(names, launcher, resolved, fleet.network.rails)
     lacks_prefix = bool(sudoers) and not fleet.launcher.privileged
     troubled = {host for each in problems.values() for host in each}
     ready = [host for host in names if host not in troubled]

@@ -23,6 +23,7 @@ from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.evidence import unique_file_name
 from pytest_burnin.results.records import Gap, Plan, PlannedTest
 from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.inventory import with_cabling_read
 from pytest_burnin.spec.layer import CheckFile, Level
 from pytest_burnin.targets.fitting import Fit, fit_to_fleet, fit_to_server, fit_unseen
 
@@ -32,6 +33,8 @@ class Planner:
         """Reads the inventory and the profile, and looks at the hardware if it must."""
         self.options = options = Options(config)
         self.level = options.level
+        if self.level == "l12":
+            options.inventory = with_cabling_read(options.inventory)
         self.launcher = Launcher()
         self.fit = self._fit(only_listing=config.option.collectonly)
         self.draft = self.fit.draft

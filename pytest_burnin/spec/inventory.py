@@ -13,6 +13,7 @@ import yaml
 from pydantic import BeforeValidator, Field
 
 from pytest_burnin.spec import host_lists
+from pytest_burnin.spec.cabling import read_cabling
 from pytest_burnin.spec.draft import shipped_profiles
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.layer import Several, Strict, Text, validate
@@ -147,6 +148,15 @@ def inventory_of_hosts(host_list: str, where: str) -> Inventory:
 
 def inventory_of_this_machine(host: str) -> Inventory:
     return Inventory([Delivered(host, {})], LauncherSpec(kind="local"))
+
+
+def with_cabling_read(inventory: Inventory) -> Inventory:
+    """Refuses a bad cabling sheet, and adds what its reader remarks on."""
+    if not (sheet := inventory.network.cabling):
+        return inventory
+    remarks = list(inventory.remarks)
+    read_cabling(Path(sheet), remarks)
+    return replace(inventory, remarks=remarks)
 
 
 def read_inventory(path: Path) -> Inventory:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_burnin.diagnosis.network_readiness import network_problems
 from pytest_burnin.diagnosis.readiness import Problem, odd_versions, problems_of, sudoers_lines
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.spec.detection import completed_device, detect_profile
@@ -19,7 +20,9 @@ class Checkup(NamedTuple):
     sudoers: dict[tuple[str, ...], list[str]]  # the hosts that need each set of lines
 
 
-def check_up(hosts: Sequence[str], launcher: Launcher, profile: Profile | None) -> Checkup:
+def check_up(
+    hosts: Sequence[str], launcher: Launcher, profile: Profile | None, rails: Sequence[str] = ()
+) -> Checkup:
     """With no `profile`, each server's is detected."""
     answers = visit_all(hosts, launcher, profile.device if profile else Device())
     hosts_with, hosts_needing = defaultdict(list), defaultdict(list)
@@ -38,7 +41,7 @@ def check_up(hosts: Sequence[str], launcher: Launcher, profile: Profile | None) 
             detected[design] = detect_profile(found).freeze()
         its = profile or detected[design]
         fitted = its.model_copy(update={"device": completed_device(its.device, found)})
-        for problem in problems_of(found, fitted):
+        for problem in (*problems_of(found, fitted), *network_problems(found, fitted, rails)):
             hosts_with[problem].append(host)
         if lines := sudoers_lines(found, fitted):
             hosts_needing[lines].append(host)

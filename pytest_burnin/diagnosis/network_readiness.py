@@ -1,0 +1,56 @@
+"""What would keep a server's links from being tested."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pytest_burnin.diagnosis.readiness import Facts, Problem
+from pytest_burnin.diagnosis.wording import size
+from pytest_burnin.spec.profile import Profile
+
+_OF_THE_FABRIC = ("links.switch_links", "links.switch_errors", "links.switch_traffic")
+UMAD_ACCESS = "the account must be able to read and write /dev/infiniband/umad*"
+
+
+def network_problems(found: Facts, profile: Profile, rails: Sequence[str]) -> Iterator[Problem]:
+    """None unless it has RDMA ports, or rails are declared."""
+    if not (network := found["survey"].get("network")):
+        return
+    ports = network["kinds"]
+    if absent := [rail for rail in rails if rail not in ports]:
+        said = f"it has no port {', '.join(absent)} of the inventory's network.rails"
+        yield Problem("setup.no_rail", f"{said}; it has {', '.join(ports) or 'none'}")
+    kinds = {ports[r] for r in rails if r in ports} if rails else set(ports.values()) - {"ethernet"}
+    has_rdma, on_infiniband = bool(kinds - {"ethernet"}), "infiniband" in kinds
+
+    def judged(*gates: str) -> tuple[str, ...]:
+        return tuple(g for g in gates if g in profile.gates and not profile.gates[g].waived)
+
+    for tool, is_needed, gates in (
+        ("ib_write_bw", has_rdma, judged("links.throughput")),
+        ("iperf3", "ethernet" in kinds, judged("links.throughput")),
+        ("ibnetdiscover", on_infiniband, judged(*_OF_THE_FABRIC)),
+        ("perfquery", on_infiniband, judged(*_OF_THE_FABRIC[1:])),
+    ):
+        if is_needed and gates and tool in network["lacks"]:
+            yield Problem("setup.no_tool", network["lacks"][tool], gates)
+    if on_infiniband and network["umad_denied"] and judged(*_OF_THE_FABRIC):
+        yield Problem("setup.no_umad", UMAD_ACCESS, judged(*_OF_THE_FABRIC))
+    if has_rdma and (limit := network["locked_memory_bytes"]) is not None:
+        said = f"its locked-memory limit is {size(limit)}, and RDMA needs it unlimited"
+        fix = "set memlock in /etc/security/limits.conf, or LimitMEMLOCK for sshd or slurmd"
+        yield Problem("setup.locked_memory", f"{said}; {fix}")
+    if has_rdma and profile.device.kind == "gpu":
+        yield from _of_gpudirect(network)
+
+
+def _of_gpudirect(network: Mapping[str, Any]) -> Iterator[Problem]:
+    if not network["peermem"] and not network["dma_buf"]:
+        fix = "load nvidia_peermem, or use the open driver on Linux 5.12 or later"
+        yield Problem("setup.no_gpudirect", f"it has no GPUDirect RDMA; {fix}")
+    elif "ib_write_bw" not in network["lacks"] and not (
+        network["perftest_has_cuda"] and (network["peermem"] or network["perftest_has_dma_buf"])
+    ):
+        said = "its ib_write_bw cannot use GPUDirect, so links would be driven from host memory"
+        yield Problem("setup.no_gpudirect", f"{said}; install a recent perftest built with CUDA")
