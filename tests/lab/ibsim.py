@@ -34,14 +34,14 @@ class Fabric:
     A name with a space, such as "n1 mlx5_0", is an adapter. The tools run on the first of them.
     """
 
-    def __init__(self, folder, need, cables=None, rate="4xHDR"):
+    def __init__(self, folder, need, cables=None, rate="4xHDR", first_guid=0x100000):
         self.folder = Path(folder)
         self._need = need
         self._ports = defaultdict(dict)
         for a, a_port, b, b_port, *own_rate in cables or fat_tree():
             self._ports[a][a_port] = (b, b_port, *own_rate, rate)[:3]
             self._ports[b][b_port] = (a, a_port, *own_rate, rate)[:3]
-        self._guids = {name: 0x100000 + 0x100 * at for at, name in enumerate(self._ports)}
+        self._guids = {name: first_guid + 0x100 * at for at, name in enumerate(self._ports)}
         library = next(Path("/usr/lib").glob("*/umad2sim/libumad2sim.so"), None)
         self._env = {
             "IBSIM_SOCKNAME": f"burnin-{uuid.uuid4().hex[:12]}",

@@ -226,7 +226,28 @@ gates:
   rack.nvlink_faults: {level: l11, unit: gates missed, max: 0, source: *again}
 
   # L12: links
-  # (link gates)
+  links.ports: {level: l12, unit: faults, max: 0, source: &sound A sound link has none}
+  links.switch_links: {level: l12, unit: faults, max: 0, source: *sound}
+  links.cabling: {level: l12, unit: cables, max: 0, source: The site's cabling sheet}
+  links.throughput:
+    level: l12
+    unit: "% of line rate"
+    min: 90
+    source: Node health checks set floors of 90 to 95%; healthy ib_write_bw gives 92 to 98%
+  links.port_errors: {level: l12, unit: faults, max: 0, source: *sound}
+  links.switch_errors: {level: l12, unit: faults, max: 0, source: *sound}
+  links.error_rate:
+    level: l12
+    unit: errors/h
+    max: 120
+    provisional: true
+    source: The rule of thumb for InfiniBand's bit error rate of 1e-12
+  links.switch_traffic:
+    level: l12
+    unit: GB
+    min: 1
+    on_miss: error
+    source: Far more than management packets, and under a second of line rate
 
   # L12: all-reduce and soak
   cluster.all_reduce.errors: {level: l12, unit: sums, max: 0, source: *exact}
