@@ -22,7 +22,7 @@ LAB_NETWORK = {"ports": 1, "rate": "100Gb/s"}
 def only(servers, module, gates=None, **rest):
     """With the other gates waived, so that a server can pass."""
     others = {ALL_REDUCE: "soak.*", SOAK: "cluster.*"}[module]
-    waived = {name: {"waived": "tested apart"} for name in (others, "cluster.counters")}
+    waived = {name: {"waived": "tested apart"} for name in (others, "links.*", "cluster.counters")}
     servers.machine.profile(gates={**waived, **(gates or {})}, **rest)
 
 
@@ -79,17 +79,17 @@ def test_a_resumed_soak_keeps_its_hours_and_its_failures(servers):
     def soak_notes():
         if not (process.folder / "profile.yaml").exists():
             return {}
-        return json.loads(read_journal(process.folder).histories.get("cluster notes", "{}"))
+        return json.loads(read_journal(process.folder).histories.get("cluster notes: soak", "{}"))
 
-    wait_until(lambda: soak_notes().get("soak", {}).get("earned"), 120)
+    wait_until(lambda: soak_notes().get("earned"), 120)
     process.kill()
-    earned = soak_notes()["soak"]["earned"]["n2"]
+    earned = soak_notes()["earned"]["n2"]
     servers.assert_nothing_is_left()
     servers.machine.plain_pytest(f"--burnin-resume={process.folder}")
     run = servers.machine.finish(process)
     assert run.servers == {"n1": "fail", "n2": "pass", "n3": "pass"}
     assert ("fail", "load.crashed", "n1 CPU 0") in run.findings()
-    record = soak_notes()["soak"]
+    record = soak_notes()
     assert record["segments"] == 3, "the lost one, the one before the kill, and what was still owed"
     assert earned < 3 <= record["earned"]["n2"]
 

@@ -7,7 +7,7 @@ from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.recorder import Recorder
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.targets.group import notes_key
+from pytest_burnin.targets.group import notes_prefix
 from pytest_burnin.targets.watch import History
 
 
@@ -28,7 +28,8 @@ class Relay:
     def brief(self, assignment: Assignment) -> Assignment:
         run = self._recorder.run
         if muster := assignment.muster:
-            keys = (*muster.hosts, notes_key(self._target))
+            notes = (key for key in run.histories if key.startswith(notes_prefix(self._target)))
+            keys = (*muster.hosts, *notes)
             histories = {key: run.histories[key] for key in keys if key in run.histories}
             briefed = muster.model_copy(update={"histories": histories})
             return assignment.model_copy(update={"muster": briefed})

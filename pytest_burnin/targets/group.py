@@ -37,8 +37,9 @@ _SMI_SECONDS = 30.0
 _RETRY_SECONDS = 2.0
 
 
-def notes_key(name: str) -> str:
-    return f"{name} notes"
+def notes_prefix(name: str) -> str:
+    """Of the keys under which a group's notes lie among its servers' histories."""
+    return f"{name} notes: "
 
 
 class Chronicler(Observer, Protocol):
@@ -75,11 +76,15 @@ class Group:
         self.charter = charter
         self.observer = observer
         # JSON that reaches the next worker, and a resumed run, once it is saved.
-        self.notes: dict[str, Any] = json.loads(histories.get(notes_key(self.name), "{}"))
+        prefix = notes_prefix(self.name)
+        self._saved = {
+            k.removeprefix(prefix): v for k, v in histories.items() if k.startswith(prefix)
+        }
+        self.notes: dict[str, Any] = {key: json.loads(text) for key, text in self._saved.items()}
         waived = [name for name, gate in self.profile.gates.items() if gate.waived]
         self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault)
         self._unsaved: dict[str, History] = {}
-        self._saved_notes = self._doing = ""
+        self._doing = ""
         self._is_held = True
         self._smi_after_reading: dict[str, int] = {}
         self._members = {h: self._enlist(h, histories.get(h, "")) for h in charter.hosts}
@@ -260,9 +265,10 @@ class Group:
         for host in list(self._unsaved):
             self.observer.remember(host, self._unsaved.pop(host).pack())
         self.notes["failed"] = self._roll.failed
-        if (packed := json.dumps(self.notes, default=fields_of)) != self._saved_notes:
-            self._saved_notes = packed
-            self.observer.remember(notes_key(self.name), packed)
+        for key, note in self.notes.items():
+            if (text := json.dumps(note, default=fields_of)) != self._saved.get(key):
+                self._saved[key] = text
+                self.observer.remember(notes_prefix(self.name) + key, text)
 
     def wait_for_the_lost(self) -> None:
         while self._roll.is_searching:
