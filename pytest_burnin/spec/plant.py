@@ -33,7 +33,11 @@ class Login(Strict):
             raise ValueError(
                 "a password would reach the reports; use password_env or password_file"
             )
-        if isinstance(written, dict) and {"password_env", "password_file"} <= written.keys():
+        if (
+            isinstance(written, dict)
+            and written.get("password_env")
+            and written.get("password_file")
+        ):
             raise ValueError("give password_env or password_file, not both")
         return written
 
