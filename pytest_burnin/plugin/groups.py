@@ -91,6 +91,7 @@ class Groups:
             servers=servers,
             feeds=[feed for feed in whole.feeds if feed.rack in racks],
             switches=[switch for switch in whole.switches if switch.rack in racks],
+            other_secrets=sorted(whole.secret_variables),
         )
         return Muster(
             hosts=options.members[name],

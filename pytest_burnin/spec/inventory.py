@@ -91,6 +91,7 @@ class Inventory:
     feeds: Sequence[FeedSpec] = ()
     switches: Sequence[SwitchSpec] = ()
     network: Wiring = field(default_factory=Wiring)
+    other_secrets: Sequence[str] = ()  # the password variables of the whole that it is a part of
 
     @cached_property
     def attributes(self) -> dict[str, dict[str, str]]:
@@ -99,7 +100,8 @@ class Inventory:
     @property
     def secret_variables(self) -> set[str]:
         logins = (self.bmc, *self.feeds, *self.switches)
-        return {login.password_env for login in logins if login and login.password_env}
+        own = {login.password_env for login in logins if login and login.password_env}
+        return own.union(self.other_secrets)
 
     def bmc_address(self, host: str) -> str | None:
         pattern = self.bmc.address if self.bmc else None
