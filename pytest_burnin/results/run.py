@@ -167,7 +167,9 @@ class Run:
             finding, during = fault.finding, self.tests[fault.test]
             key = (finding.signature, *finding.parts)
             of_the_server = (finding.signature, during.target)  # as when every GPU showed it
-            if {key, of_the_server} & claimed or (during.target, finding.signature) in waived:
+            hosts = finding.servers_among(self.plan.members.get(during.target, ()))
+            keys = {key, of_the_server, *((finding.signature, host) for host in hosts)}
+            if keys & claimed or (during.target, finding.signature) in waived:
                 continue
             claimed.add(key)
             test_id = f"{during.module}::fault_seen[{during.target}-{finding.signature}]"
