@@ -23,6 +23,7 @@ from pytest_burnin.spec.inventory import (
 )
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.checkup import check_up
+from pytest_burnin.targets.logins import login_problems
 
 _PREFIX = "privileged: sudo -n"
 
@@ -52,6 +53,7 @@ def doctor(
         typer.echo(printable(remark), err=True)
     names = [server.host for server in fleet.servers]
     problems, sudoers = check_up(names, launcher, resolved, fleet.network.rails)
+    problems |= login_problems(fleet)
     lacks_prefix = bool(sudoers) and not fleet.launcher.privileged
     troubled = {host for each in problems.values() for host in each}
     ready = [host for host in names if host not in troubled]

@@ -1,0 +1,51 @@
+"""For `burnin doctor`: one login to each BMC, power feed and switch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from operator import methodcaller
+
+from pytest_burnin.diagnosis.readiness import Problem
+from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.targets.plant import Plant, at_once
+
+_LOG_IN = methodcaller("log_in")
+
+
+def login_problems(inventory: Inventory) -> dict[Problem, list[str]]:
+    """The hosts that have each. A feed's or a switch's is that of its rack's servers."""
+    if inventory.simulation:
+        return {}
+    in_rack: dict[str | None, list[str]] = defaultdict(list)
+    for host, attributes in inventory.attributes.items():
+        for rack in {None, attributes.get("rack")}:
+            in_rack[rack].append(host)
+    calls: dict[tuple[str, str], Callable[[], object]] = {}
+    served = {}
+    with closing(Plant(inventory)) as plant:
+        for host in inventory.attributes if inventory.bmc else ():
+            calls["BMC", host] = partial(plant.ask_bmc, host, _LOG_IN)
+            served["BMC", host] = [host]
+        for address, feed in plant.feeds.items():
+            calls["feed", address] = partial(plant.ask_feed, address, _LOG_IN)
+            served["feed", address] = in_rack[feed.rack]
+        for name, switch in plant.switches.items():
+            calls["switch", name] = partial(plant.switch_version, name)
+            served["switch", name] = in_rack[switch.rack]
+        answers = at_once({device: call for device, call in calls.items() if served[device]})
+
+    alike = defaultdict(list)
+    for (kind, name), answer in answers.items():
+        if isinstance(answer, CannotJudge):
+            alike[kind, answer.findings[0].signature, str(answer)].append(name)
+    problems = {}
+    for (kind, signature, message), names in alike.items():
+        listed = "" if kind == "BMC" else fold(names) if kind == "switch" else ", ".join(names)
+        hosts = dict.fromkeys(host for name in names for host in served[kind, name])
+        problems[Problem(signature, f"{f'{kind} {listed}'.strip()}: {message}")] = list(hosts)
+    return problems
