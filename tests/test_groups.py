@@ -11,7 +11,7 @@ ONLY_OURS = {"rack.*": {"waived": "not the subject"}, "*firmware.*": {"waived": 
 
 def only_site_checks(servers, source, **rest):
     servers.checks(source)
-    gates = {"rack.*": ONLY_OURS["rack.*"]}
+    gates = ONLY_OURS
     servers.machine.profile(checks={"l11": ["test_site.py"]}, gates=gates, **rest)
 
 

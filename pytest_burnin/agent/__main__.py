@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -25,6 +26,7 @@ from pytest_burnin.agent.watch import Watch
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.launch.parcel import unpack
 from pytest_burnin.probes import host
+from pytest_burnin.probes.nic_firmware import nic_firmware
 from pytest_burnin.results.faults import Fault
 
 
@@ -52,6 +54,8 @@ class Agent:
             "survey": partial(survey, supervisor, privileged=privileged),
             "start_cuda": partial(start_cuda, supervisor),
             "available_memory": lambda: {"bytes": host.available_memory()},
+            "nic_firmware": nic_firmware,
+            "clock": lambda: {"monotonic": time.monotonic()},
             "command": partial(run_command, supervisor),
             "ports": network.read_ports,
             "neighbours": partial(network.neighbours, supervisor),

@@ -30,5 +30,11 @@ def steady_tflops(windows: Sequence[Window]) -> float:
     return sum(w.operations for w in steady) / sum(w.busy_seconds for w in steady) / 1e12
 
 
+def warm_tflops(windows: Sequence[Window]) -> float:
+    """Of the second half, so that a short load and a long one are both past their boost."""
+    late = [window for window in windows if window.ended > windows[-1].ended / 2]
+    return sum(w.operations for w in late) / sum(w.busy_seconds for w in late) / 1e12
+
+
 def worst_tflops(windows: Sequence[Window]) -> float:
     return min(window.tflops for window in _after_warm_up(windows))

@@ -242,7 +242,8 @@ class Conductor:
 
     def compare_servers(self, should_abort: Callable[[], object]) -> None:
         earlier = self._planner.options.peers
-        peers = Peers([earlier, self.run] if earlier else [self.run])
+        delivered = self._planner.options.inventory.attributes
+        peers = Peers([earlier, self.run] if earlier else [self.run], delivered)
         compare_servers(
             self._session,
             self._comparing,

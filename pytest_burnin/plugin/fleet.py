@@ -23,14 +23,14 @@ class Fleet:
 
     def __init__(self, peers: Peers, server: str, profile: Profile) -> None:
         self.server = server  # the one under test
-        self._peers = peers
+        self.peers = peers
         self._profile = profile
 
     def measurements(self, gate: str) -> dict[str, list[Measurement]]:
         """Every server's, for a comparison of your own."""
         return {
-            server: [m for result in self._peers.results(server, gate) for m in result.measurements]
-            for server in self._peers.servers
+            server: [m for result in self.peers.results(server, gate) for m in result.measurements]
+            for server in self.peers.servers
         }
 
     def percent_below(self, gate: str) -> Any:
@@ -53,12 +53,12 @@ class Fleet:
 
     def outvoted(self, gate: str) -> Any:
         """1 for each part whose digest of that gate's work is not the one of most like servers."""
-        if excuse := self._excuse(gate, LEAST_FOR_A_VOTE):
+        if excuse := self.excuse(gate, LEAST_FOR_A_VOTE):
             return excuse
         readings: dict[str | None, Any] = {}
-        for kind, ballot in self._peers.ballots(self.server, gate):
+        for kind, ballot in self.peers.ballots(self.server, gate):
             part = self._part(ballot.part)
-            if not (majority := self._peers.majority(gate, kind)):
+            if not (majority := self.peers.majority(gate, kind)):
                 readings[part] = self._too_few(gate)
             elif majority.digest is None:
                 problem = f"{gate} had no majority among {majority.servers:,} like servers"
@@ -74,36 +74,36 @@ class Fleet:
         return readings or self._nothing_to_compare(gate)
 
     def _against_the_norm(self, gate: str, compare: Callable[[Measurement, Norm], Reading]) -> Any:
-        if excuse := self._excuse(gate, LEAST_FOR_A_MEDIAN):
+        if excuse := self.excuse(gate, LEAST_FOR_A_MEDIAN):
             return excuse
         readings: dict[str | None, Any] = {}
-        for kind, own in self._peers.measurements(self.server, gate):
-            norm, part = self._peers.norm(gate, kind), self._part(own.part)
+        for kind, own in self.peers.measurements(self.server, gate):
+            norm, part = self.peers.norm(gate, kind), self._part(own.part)
             reading = compare(own, norm) if norm else self._too_few(gate)
             # A part that a check measured several times answers for its worst.
             readings[part] = max(readings.get(part, reading), reading, key=_size)
         return readings or self._nothing_to_compare(gate)
 
-    def _excuse(self, gate: str, least: int) -> NotApplicable | None:
+    def excuse(self, gate: str, least: int = 1) -> NotApplicable | None:
         if gate not in self._profile.gates:
             raise CannotJudge(f"the profile has no gate {gate!r} to compare")
         if self._profile.gates[gate].waived:
             return NotApplicable("the gate that it compares is waived")
-        if len(self._peers) < least:
+        if len(self.peers) < least:
             return _TOO_FEW
-        if not self._peers.took_now(self.server, gate):
+        if not self.peers.took_now(self.server, gate):
             pytest.skip(_NOTHING)
         return None
 
     def _too_few(self, gate: str) -> NotApplicable:
-        if self._peers.some_were_left_out(gate):
+        if self.peers.some_were_left_out(gate):
             pytest.skip(
                 "too few of the other servers were run; give a run of them to --burnin-peers"
             )
         return _TOO_FEW
 
     def _nothing_to_compare(self, gate: str) -> NotApplicable:
-        results = self._peers.results(self.server, gate)
+        results = self.peers.results(self.server, gate)
         if not results or any(result.outcome != "not_applicable" for result in results):
             pytest.skip(_NOTHING)
         return NotApplicable(results[0].reason)

@@ -13,6 +13,7 @@ from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.targets.closing import Closing
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.member import Member
+from pytest_burnin.targets.rack_faults import OF_THE_RACK
 
 NVLINKS = ("nvlink.faults", "nvlink.corrected", "nvlink.bit_error_rate", "sxid.events")
 
@@ -48,6 +49,8 @@ class GroupCounters:
         """With the limits and the waivers that those gates have at L10."""
         gates = self._group.profile.gates
         judged = [n for n in names if n in gates and gates[n].has_limit and not gates[n].waived]
+        # What the rack as a whole has failed for must not come back to blame each server.
+        judged = [name for name in judged if name not in self._group.notes.get(OF_THE_RACK, ())]
         gate.check({server: self._missed(server, judged) for server in self._closings})
         closings = (each for each in self._closings.values() if isinstance(each, Closing))
         if not any(closing.followed_a_load for closing in closings):

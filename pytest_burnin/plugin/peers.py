@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from pytest_burnin.diagnosis.among_servers import Majority, Norm, majority_of, norm_of
 from pytest_burnin.results.records import Ballot, Measurement, Result
@@ -22,8 +22,12 @@ def _took(run: Run, server: str, gate: str) -> bool:
 
 
 class Peers:
-    def __init__(self, runs: Sequence[Run]) -> None:
-        """Of the `runs` in which a server took a gate, the last speaks. The last of all is this."""
+    def __init__(self, runs: Sequence[Run], delivered: Collection[str] = ()) -> None:
+        """Of the `runs` in which a server took a gate, the last speaks. The last of all is this.
+
+        `delivered` are all the hosts of the inventory, chosen or not.
+        """
+        self._runs, self._delivered = runs, delivered
         self._run_of: dict[str, list[Run]] = defaultdict(list)
         for run in runs:
             for target in run.targets:
@@ -49,6 +53,23 @@ class Peers:
             took = (_took(self._run_for(server, gate), server, gate) for server in self._run_of)
             self._left_out[gate] = not all(took)
         return self._left_out[gate]
+
+    def members_were_left_out(self, gate: str) -> bool:
+        """As `some_were_left_out`, for the servers of racks."""
+        took = {
+            host
+            for run in self._runs
+            for rack, hosts in run.plan.members.items()
+            if _took(run, rack, gate)
+            for host in hosts
+        }
+        return not took.issuperset(self._delivered)
+
+    def every_result(self, gate: str) -> Iterator[Result]:
+        """Of all the runs, the earliest first."""
+        for run in self._runs:
+            for target in run.targets:
+                yield from run.results(target, gate)
 
     def _run_for(self, server: str, gate: str) -> Run:
         first, *later = self._run_of[server]

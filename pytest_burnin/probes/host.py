@@ -156,5 +156,6 @@ def census() -> dict[str, Any]:
         "memory_bytes": int(memory[1]) * 1024 if memory else None,
         "nics": nics(),
         "drives": drives(),
+        "product": read(ROOT / "sys/class/dmi/id/product_name"),
         "bios": read(ROOT / "sys/class/dmi/id/bios_version"),
     }

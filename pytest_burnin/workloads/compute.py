@@ -69,10 +69,20 @@ def step_power(
     shape = shape_for(type_name, on)
     load = VerifiedLoad(number_type, shape, on, seed, step / 2, report, "steps.errors")
     load.renew_known_answers()
+    take_steps(load, report, seconds, step, stagger)
+    return load.finish()
+
+
+def take_steps(
+    load: VerifiedLoad, report: Reporter, seconds: float, step: float, stagger: float | None
+) -> list[float]:
+    """Returns the moments at which the load came on."""
+    edges = []
     load.begin_round()
     edge = start = _wait_for_turn(report, 2 * sum(_STEP_SHARES) * step, stagger)
     report.phase("steps")
     for share in itertools.cycle(_STEP_SHARES):
+        edges.append(time.monotonic())
         load.repeat_for(edge + share * step - time.monotonic())
         edge += 2 * share * step
         while (left := edge - time.monotonic()) > 0:
@@ -82,7 +92,7 @@ def step_power(
             break
     report.phase(None)
     load.end_round()
-    return load.finish()
+    return edges
 
 
 def _wait_for_turn(report: Reporter, cycle: float, stagger: float | None) -> float:

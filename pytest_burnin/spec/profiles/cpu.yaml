@@ -129,7 +129,10 @@ gates:
   fleet.compute.vote.int8: {}
 
   # L11: firmware
-  # (firmware gates)
+  firmware.versions: {level: l11, unit: versions unread or off their pins, max: 0, source: &alike Like parts run one firmware}
+  firmware.bmc: {level: l11, unit: BMCs unread, max: 0, source: *alike}
+  firmware.switches: {level: l11, unit: switches unread, max: 0, source: *alike}
+  fleet.firmware.versions: {level: l11, unit: versions unlike the rest, max: 0, source: *alike}
 
   # L11: collectives
   rack.all_reduce.errors: {level: l11, unit: sums, max: 0, source: *exact}
@@ -139,7 +142,13 @@ gates:
   rack.all_to_all.bandwidth: {level: l11, unit: GB/s, optional: true}
 
   # L11: power and heat
-  # (power gates)
+  rack.load.errors: {level: l11, unit: products, max: 0, source: *exact}
+  rack.load.slower: {level: l11, unit: "% slower than alone", optional: true}  # processors share their time
+  rack.power: {level: l11, unit: kW, optional: true}  # only the site knows the budget, which is `max`
+  rack.inlet: {level: l11, unit: C, max: 35, provisional: true, source: An estimate; use the figure of the server's vendor}
+  rack.inlet_rise: {level: l11, unit: C, max: 10, provisional: true, source: An estimate; no limit is published}
+  rack.supplies: {level: l11, unit: supplies lost, max: 0, source: *exact}
+  rack.event_log: {level: l11, unit: critical entries, max: 0, source: *exact}
 
   rack.counters: {level: l11, unit: gates missed, max: 0, source: &again The limits of L10}
 

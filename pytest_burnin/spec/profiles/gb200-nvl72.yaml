@@ -11,6 +11,7 @@ gates:
     provisional: min
     source: {min: "60% of 18 links of 50 GB/s", below_peers: The switches give every pair the same links}
   all_reduce.bandwidth: {min: 450, provisional: true, source: "Half of 18 links of 50 GB/s"}
+  rack.power: {max: 132, provisional: true, source: "Some vendors' rating of the rack; press reports give about 120 kW"}
   dcgm.diag: {max: 0, source: "Vendors ask for DCGM's diagnostic with a return"}
   "*.efficiency": {min: 90, source: Published rings over 2 to 12 servers reach 91% to 97% of their ports}
   rack.all_reduce.efficiency: {min: 85, source: "CoreWeave's nccl-tests reach 835 to 847 of 900 GB/s in one rack"}

@@ -209,7 +209,10 @@ gates:
   fleet.compute.vote.int8: {}
 
   # L11: firmware
-  # (firmware gates)
+  firmware.versions: {level: l11, unit: versions unread or off their pins, max: 0, source: &alike Like parts run one firmware}
+  firmware.bmc: {level: l11, unit: BMCs unread, max: 0, source: *alike}
+  firmware.switches: {level: l11, unit: switches unread, max: 0, source: *alike}
+  fleet.firmware.versions: {level: l11, unit: versions unlike the rest, max: 0, source: *alike}
 
   # L11: collectives
   rack.domain: {level: l11, unit: GPUs left out, max: 0, source: *exact}
@@ -220,7 +223,16 @@ gates:
   rack.all_to_all.bandwidth: {level: l11, unit: GB/s, optional: true}
 
   # L11: power and heat
-  # (power gates)
+  rack.load.errors: {level: l11, unit: products, max: 0, source: *exact}
+  rack.load.slower: {level: l11, unit: "% slower than alone", max: 15, source: "As far as a GPU may fall behind its peers at L10, which leaves room for a warmer GPU"}
+  rack.load.brake: {level: l11, unit: s, max: 0, source: *brake}
+  rack.load.thermal: {level: l11, unit: s, max: 0, source: *hot}
+  rack.load.reached: {level: l11, unit: "%", min: 70, on_miss: error, source: "An estimate: dense random products reach the power cap"}
+  rack.power: {level: l11, unit: kW, optional: true}  # only the site knows the budget, which is `max`
+  rack.inlet: {level: l11, unit: C, max: 35, provisional: true, source: An estimate; use the figure of the server's vendor}
+  rack.inlet_rise: {level: l11, unit: C, max: 10, provisional: true, source: An estimate; no limit is published}
+  rack.supplies: {level: l11, unit: supplies lost, max: 0, source: *exact}
+  rack.event_log: {level: l11, unit: critical entries, max: 0, source: *exact}
 
   rack.counters: {level: l11, unit: gates missed, max: 0, source: &again The limits of L10}
   rack.nvlink_faults: {level: l11, unit: gates missed, max: 0, source: *again}

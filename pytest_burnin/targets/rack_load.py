@@ -1,0 +1,144 @@
+"""Every GPU of a rack under load at once: held, then stepped on and off."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pytest_burnin.diagnosis import speed
+from pytest_burnin.diagnosis.mismatches import describe_mismatch
+from pytest_burnin.diagnosis.polled import Timetable
+from pytest_burnin.diagnosis.watched import Watched
+from pytest_burnin.diagnosis.wording import number
+from pytest_burnin.results.faults import Fault, NotApplicable
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.gpus import Gpu, PerGpu
+from pytest_burnin.targets.group import Group
+from pytest_burnin.targets.load import SET_UP_SECONDS
+from pytest_burnin.targets.member import Member
+from pytest_burnin.targets.power_steps import hungriest_type
+from pytest_burnin.targets.together import load_together
+
+_WORKLOAD = "pytest_burnin.workloads.rack:hold_and_step"
+_LEAST_WINDOWS = 8
+
+
+def _clock_offset(server: Member) -> float:
+    """What to add to its monotonic clock to get the head's. Wall clocks may not agree."""
+    asked = time.monotonic()
+    theirs: float = server.access.connection.call("clock", {})["monotonic"]
+    return (asked + time.monotonic()) / 2 - theirs
+
+
+class RackLoad:
+    def __init__(self, rack: Group, first_alone: bool) -> None:
+        self._rack, durations = rack, rack.durations
+        self._alone: PerGpu[dict[str, Any]] = PerGpu()
+        for server in list(rack) if first_alone and len(rack) > 1 else ():
+            self._alone |= self._run([server], durations.rack_alone)[0]
+        self._offsets = {s.name: offset for s, offset in rack.each(_clock_offset).items()}
+        self._results, self._watched = self._run(
+            list(rack), durations.rack_hold, durations.rack_steps
+        )
+        self.timetable = self._timetable()
+        self._attach_evidence()
+
+    def _run(
+        self, servers: Sequence[Member], hold: float, steps: float = 0
+    ) -> tuple[PerGpu[dict[str, Any]], PerGpu[Watched]]:
+        rack, durations = self._rack, self._rack.durations
+        shortest = min(durations.rack_alone, durations.rack_hold)
+        arguments = {
+            "type_name": hungriest_type(rack.profile.device),
+            "window": min(durations.speed_window, shortest / _LEAST_WINDOWS),
+            "hold": hold,
+            "steps": steps,
+            "step": durations.power_step,
+            "stagger": rack.charter.stagger,
+        }
+        timeout = 2 * hold + steps + 5 * durations.power_step + SET_UP_SECONDS
+        return load_together(rack, servers, _WORKLOAD, arguments, timeout, durations.hang_after)
+
+    def _on_our_clock(self, times: Callable[[Any], list[float]]) -> dict[Gpu, list[float]]:
+        return {
+            gpu: [at + offset for at in times(result)]
+            for gpu, result in self._results.without_faults().items()
+            if isinstance(offset := self._offsets[gpu.host], float)
+        }
+
+    def _timetable(self) -> Timetable | None:
+        if not (times := self._on_our_clock(lambda result: [*result["hold"], result["ended"]])):
+            return None
+        began, held_until, ended = zip(*times.values(), strict=True)
+        return Timetable(max(began), min(held_until), max(ended))
+
+    def _attach_evidence(self) -> None:
+        if not self.timetable:
+            return
+        zero = self.timetable.began
+        times = self._on_our_clock(lambda r: [*r["hold"], r["edges"][0], r["edges"][-1]])
+        columns = ("hold began", "hold ended", "first step", "last step")
+        rows = (
+            {
+                "device": str(gpu),
+                **{name: round(at - zero, 3) for name, at in zip(columns, each, strict=True)},
+                "TFLOP/s alone": _shown(self._alone.get(gpu)),
+                "TFLOP/s together": _shown(self._results[gpu]),
+            }
+            for gpu, each in times.items()
+        )
+        self._rack.evidence.table("rack-load", rows)
+
+    @property
+    def wrong(self) -> PerGpu[Reading]:
+        """In either load."""
+        readings: PerGpu[Reading] = PerGpu()
+        for gpu in {**self._alone, **self._results}:
+            both = [each[gpu] for each in (self._alone, self._results) if gpu in each]
+            faults = [f for each in both if isinstance(each, Fault) for f in each.findings]
+            done = [each for each in both if not isinstance(each, Fault)]
+            wrong = sum(sum(result["wrong"].values()) for result in done)
+            first = next((m for result in done for m in result["mismatches"]), None)
+            words = f"under the rack's load, {describe_mismatch(first)}" if first else ""
+            readings[gpu] = Fault.of(faults) if faults else Reading(wrong, words)
+        return readings
+
+    @property
+    def checked(self) -> PerGpu[int]:
+        return self._results.map(lambda result: sum(result["checked"].values()))
+
+    @property
+    def percent_slower(self) -> PerGpu[Reading | Unmeasured]:
+        if not self._rack.profile.gates["rack.load.slower"].has_limit:
+            raise NotApplicable("the profile sets no limit")
+        if not self._alone:
+            self._rack.require_partners()
+        return PerGpu((gpu, self._slower(gpu)) for gpu in self._results)
+
+    def _slower(self, gpu: Gpu) -> Reading | Unmeasured | Fault:
+        both = [self._results[gpu], self._alone.get(gpu)]
+        if fault := next((each for each in both if isinstance(each, Fault)), None):
+            return fault
+        together, alone = map(_tflops, both)
+        if not together or not alone:
+            return Unmeasured("the load was too short to time; lengthen rack_alone and rack_hold")
+        percent = 100 * (alone - together) / alone
+        return Reading(
+            percent,
+            f"it ran {number(percent)}% slower with the whole rack loaded, at {number(together)} "
+            f"TFLOP/s against {number(alone)} alone; check its cooling and power",
+        )
+
+    def watched(self, read: Callable[[Watched], Any]) -> PerGpu[Any]:
+        return self._watched.map(read)
+
+
+def _tflops(result: object) -> float | None:
+    if not isinstance(result, dict) or not result["windows"]:
+        return None
+    return speed.warm_tflops([speed.Window(*window) for window in result["windows"]])
+
+
+def _shown(result: object) -> str | None:
+    return number(tflops, 4) if (tflops := _tflops(result)) else None

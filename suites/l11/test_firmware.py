@@ -1,0 +1,30 @@
+"""The firmware of every host, GPU, NIC, BMC and switch. `test_fleet.py` compares the unpinned."""
+
+import pytest
+
+from pytest_burnin import Gate, Rack
+from pytest_burnin.targets.firmware import RackFirmware
+
+
+@pytest.fixture(scope="module")
+def firmware(rack: Rack) -> RackFirmware:
+    return RackFirmware(rack)
+
+
+@pytest.mark.gate("firmware.versions")
+def test_versions_are_read_and_as_pinned(firmware: RackFirmware, gate: Gate) -> None:
+    """Every part gives its version, and it is one that the profile pins, if it pins any."""
+    gate.cast(firmware.ballots)
+    gate.check(firmware.unread_or_off_their_pins)
+
+
+@pytest.mark.gate("firmware.bmc")
+def test_every_bmc_lists_its_firmware(firmware: RackFirmware, gate: Gate) -> None:
+    """A gate of its own, so that a site with no access to its BMCs can waive this alone."""
+    gate.check(firmware.unread_bmcs(gate.name))
+
+
+@pytest.mark.gate("firmware.switches")
+def test_every_switch_gives_its_firmware(firmware: RackFirmware, gate: Gate) -> None:
+    """The switches of the inventory, and the NVSwitches of a design that has them."""
+    gate.check(firmware.unread_switches)

@@ -1,0 +1,77 @@
+"""All servers start together, hold full load, then step on and off together."""
+
+import pytest
+
+from pytest_burnin import Burnin, Gate, Rack
+from pytest_burnin.diagnosis.watched import Watched
+from pytest_burnin.targets.rack_faults import blame
+from pytest_burnin.targets.rack_power import RackPower
+
+
+@pytest.fixture(scope="module")
+def power(rack: Rack, burnin: Burnin) -> RackPower:
+    return RackPower(rack, burnin.selected_gates)
+
+
+@pytest.mark.gate("rack.load.errors")
+def test_products_survive_the_load(power: RackPower, gate: Gate) -> None:
+    """No GPU dies or computes wrongly while the whole rack draws power."""
+    gate.record("checked", power.load.checked, "products")
+    gate.check(power.load.wrong)
+
+
+@pytest.mark.gate("rack.load.slower")
+def test_as_fast_as_alone(rack: Rack, power: RackPower, gate: Gate) -> None:
+    """Each GPU's speed once it is warm, against that with only its own server loaded."""
+    gate.check(blame(rack, gate.name, power.load.percent_slower, power.in_hot_air))
+
+
+@pytest.mark.gate("rack.load.brake")
+def test_no_power_brake(rack: Rack, power: RackPower, gate: Gate) -> None:
+    """Seconds for which the power supplies held the clock down."""
+    gate.check(blame(rack, gate.name, power.load.watched(Watched.power_brake)))
+
+
+@pytest.mark.gate("rack.load.thermal")
+def test_no_thermal_slowdown(rack: Rack, power: RackPower, gate: Gate) -> None:
+    """Seconds for which heat held the clock down."""
+    slowed = power.load.watched(Watched.thermal_slowdown)
+    gate.check(blame(rack, gate.name, slowed, power.in_hot_air))
+
+
+@pytest.mark.gate("rack.load.reached")
+def test_the_load_drew_full_power(power: RackPower, gate: Gate) -> None:
+    """Each GPU's mean power in the hold, as a share of its limit. A light load proves little."""
+    gate.check(power.load.watched(Watched.power_reached))
+
+
+@pytest.mark.gate("rack.power")
+def test_draw_is_within_the_budget(power: RackPower, gate: Gate) -> None:
+    """The highest sum of the rack's feeds, or else of its servers' BMCs."""
+    draw = power.kilowatts(gate.name)
+    gate.note(*power.caveats)
+    gate.check(draw, what="at its peak")
+
+
+@pytest.mark.gate("rack.inlet")
+def test_inlet_air_is_cool(power: RackPower, gate: Gate) -> None:
+    """The highest temperature in front of each server."""
+    gate.check(power.inlet(gate.name), what="at its hottest")
+
+
+@pytest.mark.gate("rack.inlet_rise")
+def test_inlet_air_holds(power: RackPower, gate: Gate) -> None:
+    """Against before the load. Catches exhaust that comes round to the front."""
+    gate.check(power.inlet(gate.name, rise=True), what="hotter than before the load")
+
+
+@pytest.mark.gate("rack.supplies")
+def test_no_supply_is_lost(power: RackPower, gate: Gate) -> None:
+    """Every power supply works before the load, all through it and after it."""
+    gate.check(power.bmcs.lost_supplies(gate.name))
+
+
+@pytest.mark.gate("rack.event_log")
+def test_nothing_critical_is_logged(power: RackPower, gate: Gate) -> None:
+    """Each BMC's entries after the load, against those before it."""
+    gate.check(power.bmcs.new_critical_entries(gate.name))
