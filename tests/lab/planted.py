@@ -109,6 +109,15 @@ def crash_when(patch, file):
     on_products(patch, lambda _: os.path.exists(file) and os.kill(os.getpid(), signal.SIGSEGV))
 
 
+def slow_when(patch, file, seconds):
+    sleep = time.sleep
+    on_products(patch, lambda _: os.path.exists(file) and sleep(seconds), only_random=True)
+
+
+def starts_late(patch, seconds):
+    time.sleep(seconds)
+
+
 def crash_in(patch, dtype):
     on_products(patch, lambda product: product.dtype == getattr(torch, dtype) and os.abort())
 
