@@ -32,6 +32,7 @@ POWER = "suites/l11/test_power.py"
 OURS = (*FIRMWARE, POWER, "suites/l11/test_counters.py")
 # So that the firmware files alone can pass a server.
 ELSEWHERE = {"rack.*": {"waived": "not the subject"}}
+ONE_STEP = {"rack_steps": "0.2s", "power_step": "0.2s"}
 PASSWORD = "lab-s3cret"
 LOGIN = {"user": "admin", "password_env": "LAB_BMC_PASSWORD"}
 
@@ -106,7 +107,7 @@ def finish_keeping_the_secret(machine, process):
 
 
 def test_with_no_inventory_it_passes_and_says_what_had_nothing_to_test(machine):
-    machine.profile()
+    machine.profile(lengths=ONE_STEP)
     run = machine.run(*OURS)
     assert run.code == 0
     judged = {gate for gate, outcome in run.by_gate(*run.verdicts).items() if outcome == "pass"}
@@ -200,7 +201,7 @@ def test_over_ipmi_a_lost_feed_is_the_racks_and_a_dead_bmc_is_no_pass(
     machine.env["LAB_BMC_PASSWORD"] = PASSWORD
     bmcs = {name: stack.enter_context(IpmiSim(tmp_path)) for name in servers.names}
     declare(servers, bmcs, login={**LOGIN, "protocol": "ipmi", "cipher_suite": 3})
-    machine.profile(gates={"rack.power": {"max": 20}}, lengths={"rack_hold": "3s"})
+    machine.profile(gates={"rack.power": {"max": 20}}, lengths={**ONE_STEP, "rack_hold": "3s"})
 
     process = servers.start(POWER)
     once_the_baseline_is_taken(process)
@@ -221,7 +222,7 @@ def test_healthy_servers_pass_and_their_bmcs_are_added_up(machine, serve, stack)
     servers = Servers(machine, ["n1", "n2"])
     stack.callback(servers.clean_up)
     declare(servers, {"n1": serve(), "n2": serve("old")})
-    machine.profile(gates={"rack.power": {"max": 11}}, lengths={"rack_hold": "2s"})
+    machine.profile(gates={"rack.power": {"max": 11}}, lengths={**ONE_STEP, "rack_hold": "2s"})
     run = servers.run("suites/l11")
     assert (run.code, run.servers) == (0, {"n1": "pass", "n2": "pass"})
     assert [float(row["value"]) for row in run.measurements("rack.power")] == [10.4]
@@ -239,7 +240,7 @@ def test_gpus_that_are_slowed_are_blamed_alone_or_as_a_rack(servers, nvml):
     slow = {"fault": "slow_when", "file": in_company, "seconds": 1}
     servers.plant("n1", slow, {"fault": "pretend_cuda"})
     gates = {"rack.load.slower": {"max": 90}}
-    servers.machine.gpu_profile(count=1, gates=gates, lengths={"rack_hold": "2s"})
+    servers.machine.gpu_profile(count=1, gates=gates, lengths={**ONE_STEP, "rack_hold": "2s"})
 
     run = servers.run(*OURS)
     assert {finding for finding in run.findings() if finding[0] == "fail"} == {
