@@ -42,6 +42,15 @@ def test_the_example_inventories_are_accepted(machine):
         assert len(read_inventory(machine.write("cluster.yaml", text)).servers) == 5
 
 
+def test_the_examples_of_racks_and_links_are_accepted(machine):
+    profile, rails = blocks("docs/links.md", "yaml")
+    assert Draft(machine.write("p.yaml", f"extends: cpu\n{profile}").name, machine.path).freeze()
+    machine.write("cables.csv", blocks("docs/links.md", "csv")[0])
+    (rack,), (cluster,) = blocks("docs/racks.md", "yaml"), blocks("docs/cluster.md", "yaml")
+    assert len(read_inventory(machine.write("c.yaml", rack + rails)).network.rails) == 8
+    assert read_inventory(machine.write("c.yaml", cluster)).network.interface == "bond0"
+
+
 def test_the_fleets_examples_are_accepted(machine):
     inventory, profile = blocks("docs/fleet.md", "yaml")
     assert read_inventory(machine.write("cluster.yaml", inventory)).max_loaded.per_feed == 16

@@ -15,6 +15,7 @@ from pytest_burnin.spec.host_lists import fold
 _COLOURS = {"pass": "green", "fail": "red", "error": "yellow", "incomplete": "yellow"}
 _MOST_NOTES = 10
 _MOST_CAUSES = 30
+_MOST_SENTENCES = 4
 _MOST_CAUSES_OF_ONE = 60
 _LONGEST_LIST = 140
 
@@ -84,9 +85,12 @@ def _of_a_fleet(run: Run, folder: Path) -> Iterator[Line]:
         signatures = text.fold_names(
             family if families[family := text.family_of(each)] > 1 else each for each in exact
         )
-        label = f"{severity.upper()} {_cut(signatures)}: {_listed(hosts, noun)}"
+        counted_as = noun if hosts[0] in run.plan.devices else "server"
+        label = f"{severity.upper()} {_cut(signatures)}: {_listed(hosts, counted_as)}"
         yield Line(text.printable(label), _COLOURS[severity])
-        yield _indented(("for one, " if len(hosts) > 1 else "") + firsts[0].finding.message)
+        # A rack's faults seldom have one cause, as a server's do.
+        for cause in firsts[: _MOST_SENTENCES if run.plan.members else 1]:
+            yield _indented(("for one, " if len(hosts) > 1 else "") + cause.finding.message)
         yield _indented(f"evidence: {folder / firsts[0].tests[0].folder}")
     if len(causes) > _MOST_CAUSES:
         yield Line(f"and {len(causes) - _MOST_CAUSES} more, in summary.json")
@@ -115,8 +119,12 @@ def _causes_together(run: Run) -> list[tuple[tuple[str, tuple[str, ...]], list[C
     """By severity and hosts, the first cause of each signature. One fault trips many gates."""
     by_signature: dict[tuple[str, str], dict[str, Cause]] = defaultdict(dict)
     for target in run.targets:
+        members = set(run.plan.members.get(target, ()))
         for cause in run.causes(target):
-            by_signature[cause.finding.severity, cause.finding.signature].setdefault(target, cause)
+            for host in cause.finding.servers_among(members) or [target]:
+                by_signature[cause.finding.severity, cause.finding.signature].setdefault(
+                    host, cause
+                )
     together = defaultdict(list)
     for (severity, _), by_host in by_signature.items():
         together[severity, tuple(by_host)].append(next(iter(by_host.values())))
