@@ -4,9 +4,26 @@ import os
 import subprocess
 
 import pytest
+from machine import wait_until
 
 RACKS = [{"hosts": "n[1-2]", "rack": "Row 1/A"}, {"host": "n3", "rack": "r2"}]
 ONLY_OURS = {"rack.*": {"waived": "not the subject"}, "*firmware.*": {"waived": "not the subject"}}
+WAITING_LOAD = """
+    def wait(report):
+        open(f"{BASE}/{os.environ['LAB_HOST']}/notes", "w").write("holding 0")
+        while not os.path.exists(f"{BASE}/n1/released"):
+            time.sleep(0.1)
+        report.wait_for_others()
+        return 0
+
+    @pytest.mark.gate("site.load", max=0, unit="faults")
+    def test_load(rack, gate):
+        gate.check(rack.load(wait))
+
+    def test_after(rack):
+        rack.wait_for_the_lost()
+        assert [server.name for server in rack] == ["n1", "n3"]
+"""
 
 
 def only_site_checks(servers, source, **rest):
@@ -81,6 +98,34 @@ def test_a_server_that_gave_no_value_or_no_answer_is_no_pass(servers):
     assert (resumed.code, run.verdicts) == (0, {"r1": "incomplete"})
 
 
+def test_what_goes_wrong_on_one_server_counts_against_it_however_the_check_is_written(servers):
+    only_site_checks(
+        servers,
+        """
+    def test_unread(rack):
+        rack.run("sh", "-c", "[ $LAB_HOST != n1 ]")
+
+    @pytest.mark.gate("site.asserted", max=0, unit="faults")
+    def test_asserted(rack, gate):
+        def look(server):
+            assert server.name != "n2", "bad disk"
+        gate.check(rack.each(look, on=["n1", "n2", "n3"]).map(lambda _: 0))
+
+    @pytest.mark.gate("site.named", max=0, unit="faults")
+    def test_by_name(rack, gate):
+        gate.check({server.name: int(server.name == "n3") for server in rack})
+    """,
+    )
+    run = servers.run("suites/l11")
+    assert run.findings() == {
+        ("error", "command.failed", "n1"),
+        ("fail", "assertion", "n2"),
+        ("fail", "site.named", "n3"),
+    }
+    merged = servers.machine.burnin("report", run.folder, "--out=merged")
+    assert "L11 n[2-3]: FAIL\nL11 n1: ERROR" in merged.text
+
+
 def test_a_sites_job_runs_on_servers_that_lack_its_file(lab):
     lab.checks(
         """
@@ -101,25 +146,7 @@ def test_a_sites_job_runs_on_servers_that_lack_its_file(lab):
 
 
 def test_a_server_that_reboots_under_load_fails_and_the_rest_go_on(servers):
-    only_site_checks(
-        servers,
-        """
-    def wait(report):
-        open(f"{BASE}/{os.environ['LAB_HOST']}/notes", "w").write("holding 0")
-        while not os.path.exists(f"{BASE}/n1/released"):
-            time.sleep(0.1)
-        report.wait_for_others()
-        return 0
-
-    @pytest.mark.gate("site.load", max=0, unit="faults")
-    def test_load(rack, gate):
-        gate.check(rack.load(wait))
-
-    def test_after(rack):
-        rack.wait_for_the_lost()
-        assert [server.name for server in rack] == ["n1", "n3"]
-    """,
-    )
+    only_site_checks(servers, WAITING_LOAD)
     process = servers.start("suites/l11")
     servers.wait_until_holding("n1", "n2", "n3")
     servers.boot("n2", "second")
@@ -128,6 +155,30 @@ def test_a_server_that_reboots_under_load_fails_and_the_rest_go_on(servers):
     run = servers.machine.finish(process)
     assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
     assert ("fail", "server.rebooted", "n2") in run.findings()
+
+
+def test_a_server_that_was_lost_when_the_run_stopped_must_answer_for_it_on_resuming(servers):
+    only_site_checks(servers, WAITING_LOAD)
+    process = servers.start("suites/l11")
+    servers.wait_until_holding("n1", "n2", "n3")
+    servers.export("n2", PYTHONHOME="/nowhere")
+    servers.crash("n2")
+    wait_until(lambda: "standing of n2" in (process.folder / "journal.jsonl").read_text())
+    process.terminate()
+    run = servers.machine.finish(process)
+    servers.boot("n2", "second")
+    servers.export("n2", PYTHONHOME="")
+    servers.release("n1")
+    servers.machine.plain_pytest(f"--burnin-resume={run.folder}")
+    assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
+    assert run.findings() == {("fail", "server.rebooted", "n2")}
+
+
+def test_a_check_that_hangs_in_its_own_code_meets_its_deadline(servers):
+    source = "\n    def test_it(rack): rack.each(lambda _: time.sleep(600))"
+    only_site_checks(servers, source, lengths={"check_timeout": "5s"})
+    assert servers.run("test_site.py").findings() == {("error", "check.timeout", "r1")}
+    servers.assert_nothing_is_left()
 
 
 def test_every_level_freezes_the_same_profile(machine):

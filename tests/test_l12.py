@@ -26,6 +26,12 @@ def only(servers, module, gates=None, **rest):
     servers.machine.profile(gates={**waived, **(gates or {})}, **rest)
 
 
+def in_jobs(servers, name, *whats):
+    """What happens to one sum in each of that server's first jobs."""
+    faults = [what and ("once_in_a_sum", {"what": what}) for what in whats]
+    return {"fault": "in_turn", "marker": str(servers.base / name / "jobs"), "faults": faults}
+
+
 def test_a_throttled_server_is_found_and_the_rest_are_judged_without_it(lab):
     only(lab, ALL_REDUCE, {"cluster.all_reduce.efficiency": {"min": 0.2}}, network=LAB_NETWORK)
     throttle = "qdisc add dev to-n2 root tbf rate 120mbit burst 256kb latency 50ms"
@@ -41,15 +47,15 @@ def test_a_throttled_server_is_found_and_the_rest_are_judged_without_it(lab):
 @pytest.mark.parametrize(
     ("fault", "verdict", "signature"),
     [
-        ({"fault": "once_in_a_sum", "what": "SIGKILL"}, "error", "load.killed"),
-        ({"fault": "once_in_a_sum", "what": "SIGSTOP"}, "fail", "load.hung"),
-        ({"fault": "spoil_every_sum"}, "fail", "soak.errors"),
+        ("SIGKILL", "error", "load.killed"),
+        ("SIGSTOP", "fail", "load.hung"),
+        (None, "fail", "soak.errors"),
     ],
     ids=["killed", "frozen", "corrupting"],
 )
 def test_the_soak_names_a_bad_rank_and_finishes_without_it(lab, fault, verdict, signature):
     only(lab, SOAK, lengths={"hang_after": "8s", "soak": "1s"})
-    lab.plant("n3", {**fault, **({"marker": str(lab.base / "jobs")} if "what" in fault else {})})
+    lab.plant("n3", in_jobs(lab, "n3", fault) if fault else {"fault": "spoil_every_sum"})
     run = lab.run(SOAK)
     assert {(*cause[:2], cause[2].split()[0]) for cause in run.findings()} == {
         (verdict, signature, "n3")
@@ -63,7 +69,7 @@ def test_the_soak_names_a_bad_rank_and_finishes_without_it(lab, fault, verdict, 
 def test_a_wrong_sum_that_never_comes_back_passes_nobody(machine):
     pair = Servers(machine, ["n1", "n2"])
     only(pair, SOAK, lengths={"soak": "1s"})
-    pair.plant("n2", {"fault": "once_in_a_sum", "what": "spoilt", "marker": str(pair.base / "j")})
+    pair.plant("n2", in_jobs(pair, "n2", "spoilt"))
     run = pair.run(SOAK)
     assert run.findings() == {("fail", "soak.errors", "cluster")}
     assert run.servers == {"n1": "incomplete", "n2": "incomplete"}
@@ -72,8 +78,7 @@ def test_a_wrong_sum_that_never_comes_back_passes_nobody(machine):
 
 def test_a_resumed_soak_keeps_its_hours_and_its_failures(servers):
     only(servers, SOAK, lengths={"soak": "3s", "soak_segment": "2s"})
-    marker = str(servers.base / "jobs")
-    servers.plant("n1", {"fault": "once_in_a_sum", "what": "SIGSEGV", "marker": marker})
+    servers.plant("n1", in_jobs(servers, "n1", "SIGSEGV"))
     process = servers.start(SOAK)
 
     def soak_notes():
@@ -92,6 +97,39 @@ def test_a_resumed_soak_keeps_its_hours_and_its_failures(servers):
     record = soak_notes()
     assert record["segments"] == 3, "the lost one, the one before the kill, and what was still owed"
     assert earned < 3 <= record["earned"]["n2"]
+
+
+def test_a_check_that_failed_for_one_server_judges_the_others_again_in_a_resumed_run(servers):
+    only(servers, SOAK, lengths={"soak": "1s"})
+    servers.plant("n1", in_jobs(servers, "n1", "SIGSEGV"))
+    servers.plant("n2", in_jobs(servers, "n2", None, "spoilt"))
+    servers.export("n3", PYTHONHOME="/nowhere")
+    run = servers.run(SOAK)
+    assert run.servers == {"n1": "fail", "n2": "error", "n3": "error"}
+
+    servers.export("n3", PYTHONHOME="")
+    servers.machine.plain_pytest(f"--burnin-resume={run.folder}")
+    assert run.findings() == {
+        ("fail", "load.crashed", "n1 CPU 0"),
+        ("fail", "soak.errors", "cluster"),
+    }
+    assert run.servers == {"n1": "fail", "n2": "incomplete", "n3": "incomplete"}
+    before = run.summary
+    run.assert_each_result_is_there_once(5)
+    servers.machine.burnin("report", run.folder)
+    assert run.summary == before
+
+
+def test_heat_in_most_servers_fails_the_cluster_and_sends_none_to_repair(servers, nvml):
+    for name in servers.names:
+        servers.fit_gpus(name, nvml, 1)
+    for name in ("n1", "n2"):
+        hot = {str(servers.hardware[name].driver / "reasons"): 0x20}
+        servers.plant(name, {"fault": "pretend_cuda"}, {"fault": "under_load", "files": hot})
+    servers.machine.gpu_profile(count=1, network={"transport": "tcp"}, lengths={"soak": "1s"})
+    run = servers.run(SOAK, "-k", "no_server_fails")
+    assert run.findings() == {("fail", "slowdown.thermal", "cluster")}
+    assert set(run.servers.values()) == {"incomplete"}
 
 
 def test_a_rack_is_reached_through_slurm(lab, slurm):

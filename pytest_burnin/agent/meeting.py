@@ -12,15 +12,19 @@ from pytest_burnin.probes import host
 from pytest_burnin.results.faults import CannotJudge
 
 
-def meeting_place(interface: str | None) -> Message:
-    """An interface, its address, and a port that is free on it."""
+def addresses_by_interface() -> dict[str, str]:
     states = psutil.net_if_stats()
-    addresses = {
+    return {
         name: address.address
         for name, each in psutil.net_if_addrs().items()
         for address in reversed(each)
         if address.family == socket.AF_INET and name in states and states[name].isup
     }
+
+
+def meeting_place(interface: str | None) -> Message:
+    """An interface, its address, and a port that is free on it."""
+    addresses = addresses_by_interface()
     likely = (*_with_a_default_route(), *sorted(addresses))
     chosen = interface or next((name for name in likely if name in addresses and name != "lo"), "")
     if chosen not in addresses:

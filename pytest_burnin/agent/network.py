@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 
 from pytest_burnin.agent.commands import run_command
+from pytest_burnin.agent.meeting import addresses_by_interface
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.port_counters import judged_counters
 from pytest_burnin.formats import perfquery
@@ -76,6 +77,7 @@ def survey_network(supervisor: Supervisor) -> Message:
     umads = list(host.ROOT.glob("dev/infiniband/umad*"))
     return {
         "kinds": kinds,
+        "addressed": list(addresses_by_interface()),
         "lacks": found["lacks"],
         "perftest_has_cuda": "--use_cuda_bus_id" in options,
         "perftest_has_dma_buf": "--use_cuda_dmabuf" in options,

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from pytest_burnin.cli.refusal import refusing_bad_input
+from pytest_burnin.diagnosis.readiness import Problem
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.launcher import launcher_for, local_host
 from pytest_burnin.reports.text import fold_names, printable
@@ -52,8 +53,10 @@ def doctor(
     for remark in fleet.remarks:
         typer.echo(printable(remark), err=True)
     names = [server.host for server in fleet.servers]
-    problems, sudoers = check_up(names, launcher, resolved, fleet.network.rails)
+    problems, sudoers = check_up(names, launcher, resolved, fleet.network)
     problems |= login_problems(fleet)
+    if rackless := fleet.without_a_rack:
+        problems[Problem("setup.no_rack", "L11 needs its 'rack' in the inventory")] = rackless
     lacks_prefix = bool(sudoers) and not fleet.launcher.privileged
     troubled = {host for each in problems.values() for host in each}
     ready = [host for host in names if host not in troubled]

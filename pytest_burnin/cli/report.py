@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from collections import Counter
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -63,7 +64,8 @@ def report(
             typer.echo(printable(f"{stored.label}: {stored.folder}: {said}"))
             for caveat in caveats(stored.run.plan):
                 typer.echo(f"  {caveat}")
-        for level, by_target in verdicts.items():
+        of_servers = merged_verdicts(runs, of_servers=True)
+        for level, by_target in sorted([*verdicts.items(), *of_servers.items()], key=itemgetter(0)):
             for verdict in WORST_FIRST:
                 if hosts := [target for target, its in by_target.items() if its == verdict]:
                     typer.echo(f"{level.upper()} {fold(hosts)}: {verdict.upper()}")

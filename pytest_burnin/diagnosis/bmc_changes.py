@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.polled import is_most
 from pytest_burnin.formats.bmc import OWN_INLET, Event, inlet_rank
+from pytest_burnin.results.widespread import is_most
 
 _AT_ONCE_SECONDS = 60.0
 _LANDMARKS = 3

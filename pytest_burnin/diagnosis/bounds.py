@@ -8,6 +8,8 @@ from pytest_burnin.diagnosis.wording import counted, number
 from pytest_burnin.results.records import Unmeasured
 from pytest_burnin.spec.profile import Profile
 
+MOST_OF_THE_WIRES = 1.15  # NVLS reaches 107%; more means that the profile is wrong
+
 
 class Bound(NamedTuple):
     speed: float  # bus bandwidth, in GB/s

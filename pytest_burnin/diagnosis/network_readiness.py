@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pytest_burnin.diagnosis.readiness import Facts, Problem
 from pytest_burnin.diagnosis.wording import size
+from pytest_burnin.spec.plant import Wiring
 from pytest_burnin.spec.profile import Profile
 
 _OF_THE_FABRIC = ("links.switch_links", "links.switch_errors", "links.switch_traffic")
 UMAD_ACCESS = "the account must be able to read and write /dev/infiniband/umad*"
 
 
-def network_problems(found: Facts, profile: Profile, rails: Sequence[str]) -> Iterator[Problem]:
-    """None unless it has RDMA ports, or rails are declared."""
+def network_problems(found: Facts, profile: Profile, wiring: Wiring) -> Iterator[Problem]:
+    """None unless it has RDMA ports, or the inventory says how it is wired."""
     if not (network := found["survey"].get("network")):
         return
-    ports = network["kinds"]
+    ports, rails = network["kinds"], wiring.rails
+    if wiring.interface and wiring.interface not in network["addressed"]:
+        said = f"{wiring.interface}, the inventory's network.interface, is not up with an address"
+        yield Problem("setup.no_interface", said)
     if absent := [rail for rail in rails if rail not in ports]:
         said = f"it has no port {', '.join(absent)} of the inventory's network.rails"
         yield Problem("setup.no_rail", f"{said}; it has {', '.join(ports) or 'none'}")

@@ -46,8 +46,3 @@ def added_up(meters: Sequence[Series], within: float) -> list[tuple[float, float
 def _nearest(series: Series, at: float) -> tuple[float, float]:
     place = bisect_left(series, (at,))
     return min(series[max(0, place - 1) : place + 1], key=lambda point: abs(point[0] - at))
-
-
-def is_most(count: int, servers: int) -> bool:
-    """So many that the cause is the rack's."""
-    return count >= 2 and 2 * count > servers

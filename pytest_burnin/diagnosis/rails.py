@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pytest_burnin.diagnosis.link_claims import Claim, counting, port_name, shared_if_alike
+from pytest_burnin.diagnosis.bounds import MOST_OF_THE_WIRES
+from pytest_burnin.diagnosis.link_claims import Claim, counting, doubt, port_name, shared_if_alike
 from pytest_burnin.diagnosis.pairing import by_leaf
 from pytest_burnin.diagnosis.topology import Rail
 from pytest_burnin.diagnosis.wording import counted, number
@@ -131,3 +132,23 @@ def with_far_end(claim: Claim, far_end: str | None) -> Claim:
         for f in claim.findings
     )
     return replace(claim, findings=findings)
+
+
+def through_host_memory(claim: Claim) -> Claim:
+    """The host's memory may not feed all of its ports at once, so a shortfall condemns nothing."""
+    advice = "it had no GPUDirect, so turn that on and run again"
+    findings = (
+        replace(f, severity="error", message=f"{f.message}; {advice}")
+        if f.severity == "fail"
+        else f
+        for f in claim.findings
+    )
+    return replace(claim, findings=tuple(findings))
+
+
+def if_plausible(claim: Claim) -> Claim:
+    """A rate that the profile understates would let a slow port pass."""
+    if claim.findings or claim.value <= 100 * MOST_OF_THE_WIRES:
+        return claim
+    why = "its ports are faster than the profile's network.rate allows; correct that"
+    return doubt(claim.link, claim.host, "setup.wrong_profile", why, "network")

@@ -20,6 +20,7 @@ class Muster(BaseModel):
     dead_after: float
     seconds: float  # for which a server must be held
     sent: SentFiles | None
+    attempt: int = 1  # more after a resume
     histories: dict[str, str] = Field(default_factory=dict)  # from the run's earlier workers
 
 

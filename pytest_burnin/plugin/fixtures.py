@@ -89,5 +89,7 @@ def gate(request: pytest.FixtureRequest) -> Gate:
     runner = request.config.stash[RUNNER]
     subject = request.getfixturevalue("gpu") if "gpu" in request.fixturenames else None
     spec = runner.assignment.profile.gates[request.param]
-    runner.gate = Gate(request.param, spec, runner.assignment.target, runner.witness.fault, subject)
+    target, orders = runner.assignment.target, runner.assignment.muster
+    members = orders.hosts if orders else ()
+    runner.gate = Gate(request.param, spec, target, runner.witness.fault, subject, members)
     return runner.gate

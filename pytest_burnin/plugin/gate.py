@@ -13,7 +13,7 @@ from pytest_burnin.diagnosis import limits
 from pytest_burnin.diagnosis.pairs import blame_pairs
 from pytest_burnin.plugin.collection import key_of
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
-from pytest_burnin.results.records import Ballot, Measurement, Reading, Unmeasured
+from pytest_burnin.results.records import Ballot, Measurement, Part, Reading, Unmeasured
 from pytest_burnin.spec.profile import GateSpec
 from pytest_burnin.targets.gpus import Gpu
 
@@ -45,8 +45,10 @@ class Gate:
         host: str,
         on_fault: Callable[[Finding], None],
         gpu: Gpu | None = None,
+        members: Collection[str] = (),
     ) -> None:
-        """A lone value is about `gpu` if there is one, and else about the server."""
+        """A lone value is about `gpu` if there is one, and else about the target."""
+        self._members = set(members)
         self.name = name
         self.key = key_of(name)
         self.unit = spec.unit
@@ -138,7 +140,9 @@ class Gate:
         self.notes += map(str, sentences)
 
     def _by_part(self, values: Any) -> dict[object, Any]:
-        return dict(values) if isinstance(values, Mapping) else {self._subject: values}
+        if not isinstance(values, Mapping):
+            return {self._subject: values}
+        return {Part(k, "") if k in self._members else k: value for k, value in values.items()}
 
     def _sort(
         self, by_part: dict[object, Any], what: str | None

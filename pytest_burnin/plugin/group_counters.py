@@ -10,6 +10,7 @@ import pytest
 
 from pytest_burnin.plugin.gate import Gate
 from pytest_burnin.results.faults import Fault, NotApplicable
+from pytest_burnin.results.widespread import widespread
 from pytest_burnin.targets.closing import Closing
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.member import Member
@@ -51,10 +52,21 @@ class GroupCounters:
         judged = [n for n in names if n in gates and gates[n].has_limit and not gates[n].waived]
         # What the rack as a whole has failed for must not come back to blame each server.
         judged = [name for name in judged if name not in self._group.notes.get(OF_THE_RACK, ())]
-        gate.check({server: self._missed(server, judged) for server in self._closings})
+        gate.check(
+            self._with_the_shared_apart({s: self._missed(s, judged) for s in self._closings})
+        )
         closings = (each for each in self._closings.values() if isinstance(each, Closing))
         if not any(closing.followed_a_load for closing in closings):
             pytest.skip("no load ran before it, so a count of zero proves nothing")
+
+    def _with_the_shared_apart(self, missed: dict[Any, Any]) -> dict[Any, Any]:
+        faults = {server: each for server, each in missed.items() if isinstance(each, Fault)}
+        every = [finding for fault in faults.values() for finding in fault.findings]
+        shared = widespread(every, {server.name for server in missed}, self._group.name)
+        for server, fault in faults.items():
+            findings = [shared.get(finding.signature, finding) for finding in fault.findings]
+            missed[server] = Fault.of(findings)
+        return missed
 
     def _missed(self, server: Member, names: list[str]) -> int | Fault | NotApplicable:
         if isinstance(closing := self._closings[server], Fault):

@@ -80,8 +80,8 @@ def groups_of(level: Level, inventory: Inventory, local: bool) -> dict[str, list
     racks: dict[str, list[str]] = {}
     for host, attributes in inventory.attributes.items():
         racks.setdefault(attributes.get("rack", ""), []).append(host)
-    if "" in racks and len(racks) > 1:
-        raise SpecError("the inventory", f"L11 needs a 'rack' for {fold(racks[''])}")
+    if inventory.without_a_rack:
+        raise SpecError("the inventory", f"L11 needs a 'rack' for {fold(inventory.without_a_rack)}")
     groups: dict[str, list[str]] = {}
     for rack, members in racks.items():
         name = _apart_from(hosts, re.sub(r"[^A-Za-z0-9_.]+", "-", rack).strip("-.") or "rack")

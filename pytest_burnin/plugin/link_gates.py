@@ -40,8 +40,8 @@ def listing_links(links: Links, gate: Gate) -> Iterator[None]:
         later = _CLOSING[_CLOSING.index(gate.name) + 1 :] if gate.name in _CLOSING else ()
         if all(links.group.profile.gates[name].waived for name in later):
             links.group.evidence.table("links.csv", links.record.table.rows())
-            so_far = "until the closing counters are judged, " * (gate.name not in _CLOSING)
-            gate.note(so_far + links.record.table.counts())
+            if gate.name in _CLOSING:
+                gate.note(f"{links.record.table.counts()}; this gate's evidence has links.csv")
 
 
 class _Hearing:

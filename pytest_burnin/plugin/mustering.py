@@ -37,6 +37,7 @@ def muster(kind: type[Kind], request: pytest.FixtureRequest) -> Kind:
         assignment.stagger,
         orders.dead_after,
         orders.sent,
+        orders.attempt,
     )
     runner.group = group = kind(charter, runner.witness, orders.histories)
     request.addfinalizer(group.release)

@@ -31,7 +31,7 @@ class Relay:
             notes = (key for key in run.histories if key.startswith(notes_prefix(self._target)))
             keys = (*muster.hosts, *notes)
             histories = {key: run.histories[key] for key in keys if key in run.histories}
-            briefed = muster.model_copy(update={"histories": histories})
+            briefed = muster.model_copy(update={"histories": histories, "attempt": run.attempt})
             return assignment.model_copy(update={"muster": briefed})
         learnt = {
             "history": run.histories.get(self._target, ""),

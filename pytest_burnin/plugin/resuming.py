@@ -10,7 +10,9 @@ from pytest_burnin.results.run import Run
 
 
 def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
-    """The ids of every module that did not finish, but never of a test that has failed.
+    """The ids of every module that did not finish, but never of a server's test that has failed.
+
+    A rack's or cluster's is taken again, since it speaks for the other servers too.
 
     The closing counters must span the new loads, and the comparisons of servers, whose ids are
     `of_the_fleet`, have new peers.
@@ -21,7 +23,7 @@ def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
         modules[test.target].add(test.module)
     for target in run.targets:
         for brief in run.briefs(target):
-            if brief.outcome == "fail":
+            if brief.outcome == "fail" and not run.plan.members:
                 failed.add(brief.test.id)
             if brief.unfinished and brief.test.id in run.tests:
                 modules[target].add(brief.test.module)

@@ -141,7 +141,7 @@ class Runner:
         for host in group.give_evidence_for(result.findings):
             result.attachments += self.witness.attachments_of(host)
         result.attachments = list(dict.fromkeys(result.attachments))
-        result.unfinished = group.is_short_for_an_error
+        result.unfinished = group.has_work_left
         group.save()
 
     def _attach_nvidia_smi(self, result: Result) -> None:
@@ -219,6 +219,7 @@ class Runner:
                 t.gate or "" for t in tests[tests.index(test) + 1 :] if t.module == test.module
             ]
             findings = [*self.group.take_news(later), *findings]
+            findings.sort(key=lambda finding: finding.severity != "fail")
         if findings:
             result.outcome, result.reason = outcome_of(findings), ""
             distinct = {(f.severity, f.signature, f.message, *f.parts): f for f in findings}

@@ -38,7 +38,11 @@ def remove_reports(folder: Path) -> None:
 
 def write_merged_reports(runs: Sequence[StoredRun], folder: Path) -> None:
     with replacing(folder / "summary.json") as file:
-        verdicts = json.dumps({"format": FORMAT, "levels": merged_verdicts(runs)}, indent=2)
+        merged = {
+            "levels": merged_verdicts(runs),
+            "servers": merged_verdicts(runs, of_servers=True),
+        }
+        verdicts = json.dumps({"format": FORMAT, **merged}, indent=2)
         file.write(verdicts.removesuffix("\n}") + ',\n  "runs": [\n')
         for place, stored in enumerate(runs):
             file.write("," * bool(place))
@@ -47,22 +51,27 @@ def write_merged_reports(runs: Sequence[StoredRun], folder: Path) -> None:
     _write_results(runs, folder)
 
 
-def merged_verdicts(runs: Sequence[StoredRun]) -> dict[str, dict[str, Verdict]]:
-    """By level and target: the worst of its runs, leaving out what a later pass made good."""
-    by_target: dict[tuple[str, str], list[Run]] = defaultdict(list)
+def merged_verdicts(
+    runs: Sequence[StoredRun], of_servers: bool = False
+) -> dict[str, dict[str, Verdict]]:
+    """By level and target: the worst of its runs, leaving out what a later pass made good.
+
+    `of_servers` gives those of the servers in racks and clusters instead.
+    """
+    by_name: dict[tuple[str, str], list[tuple[Run, Verdict]]] = defaultdict(list)
     for run in sorted((stored.run for stored in runs), key=lambda run: run.plan.started):
         for target in run.targets:
-            standing = by_target[run.plan.level, target]
-            if run.verdict(target) == "pass":
-                standing[:] = [
-                    r for r in standing if r.verdict(target) == "fail" or not _covers(run, r)
-                ]
-            standing.append(run)
+            own = run.server_verdicts(target) if of_servers else {target: run.verdict(target)}
+            for name, verdict in own.items():
+                standing = by_name[run.plan.level, name]
+                if verdict == "pass":
+                    standing[:] = [
+                        (r, v) for r, v in standing if v == "fail" or not _covers(run, r)
+                    ]
+                standing.append((run, verdict))
     levels: dict[str, dict[str, Verdict]] = defaultdict(dict)
-    for (level, target), standing in by_target.items():
-        levels[level][target] = min(
-            (run.verdict(target) for run in standing), key=WORST_FIRST.index
-        )
+    for (level, name), standing in by_name.items():
+        levels[level][name] = min((verdict for _, verdict in standing), key=WORST_FIRST.index)
     return levels
 
 

@@ -16,7 +16,7 @@ _COLOURS = {"pass": "green", "fail": "red", "error": "yellow", "incomplete": "ye
 _MOST_NOTES = 10
 _MOST_CAUSES = 30
 _MOST_SENTENCES = 4
-_MOST_CAUSES_OF_ONE = 60
+_MOST_ALIKE = 10  # in a rack or cluster
 _LONGEST_LIST = 140
 
 
@@ -66,13 +66,19 @@ def _of_one(run: Run, target: str) -> Iterator[Line]:
     )
     if causes := run.causes(target):
         yield Line("")
-    for finding, tests in causes[:_MOST_CAUSES_OF_ONE]:
+    seen: Counter[str] = Counter()
+    for finding, tests in causes:
+        seen[finding.signature] += 1
+        if run.plan.members and seen[finding.signature] > _MOST_ALIKE:
+            continue
         reach = f" ({len(tests)} checks)" if len(tests) > 1 else ""
         label = text.printable(f"{finding.severity.upper()} {finding.signature}{reach}")
         yield Line(label, _COLOURS[finding.severity])
         yield _indented(finding.message)
-    if len(causes) > _MOST_CAUSES_OF_ONE:
-        yield Line(f"and {len(causes) - _MOST_CAUSES_OF_ONE:,} more, in summary.json")
+    for signature, count in seen.items() if run.plan.members else ():
+        if count > _MOST_ALIKE:
+            more = f"and {count - _MOST_ALIKE:,} more of {signature}, in summary.json"
+            yield Line(text.printable(more))
     yield from _section(f"Not checked on {target}:", text.gap_lines(run.gaps(target)))
     yield from _section(f"Notes on {target}:", run.notes(target), _MOST_NOTES)
 
@@ -103,10 +109,21 @@ def _of_a_fleet(run: Run, folder: Path) -> Iterator[Line]:
     gaps = [f"{_listed(each, noun)}: {_cut_names(line)}" for line, each in widest_first]
     yield from _section("Not checked:", gaps, _MOST_NOTES)
     if noted := [target for target in run.targets if run.notes(target)]:
-        yield from _section("Notes, in summary.json:", [_listed(noted, noun)])
+        if run.plan.members:
+            yield from _section("Notes:", _notes_together(run, noun), _MOST_NOTES)
+        else:
+            yield from _section("Notes, in summary.json:", [_listed(noted, noun)])
     if causes or gaps or noted:
         yield Line("")
     yield from _verdict_table(noun, run.by_verdict())
+
+
+def _notes_together(run: Run, noun: str) -> list[str]:
+    having = defaultdict(list)
+    for target in run.targets:
+        for note in dict.fromkeys(run.notes(target)):
+            having[note].append(target)
+    return [f"{_listed(targets, noun)}: {note}" for note, targets in having.items()]
 
 
 def _verdict_table(noun: str, by_verdict: dict[Verdict, list[str]]) -> Iterator[Line]:

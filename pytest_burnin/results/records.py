@@ -40,7 +40,7 @@ class Part:
     name: str
 
     def __str__(self) -> str:
-        return f"{self.host} {self.name}"
+        return f"{self.host} {self.name}".rstrip()
 
 
 @dataclass(frozen=True)

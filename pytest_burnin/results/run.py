@@ -19,6 +19,7 @@ from pytest_burnin.results.records import (
     SeenDevice,
     SeenFault,
 )
+from pytest_burnin.results.widespread import widespread
 
 Verdict = Literal["pass", "fail", "error", "incomplete"]
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "incomplete", "pass")
@@ -37,6 +38,7 @@ class Brief(NamedTuple):
     unfinished: bool
     proven: tuple[str, ...]  # servers of a rack or cluster
     whole: Result | int  # or where the journal has it
+    is_revised: bool = False  # its test and its findings are no longer the whole's
 
 
 class Cause(NamedTuple):
@@ -48,6 +50,13 @@ class Cause(NamedTuple):
 
 def outcome_of(findings: Sequence[Finding]) -> Outcome:
     return "fail" if any(finding.severity == "fail" for finding in findings) else "error"
+
+
+def _of_an_earlier_attempt(brief: Brief, attempt: int) -> Brief:
+    """A rack's failed test is taken again for its other servers. Only the failures stay."""
+    test = replace(brief.test, id=f"{brief.test.id} before attempt {attempt}", gate=None)
+    failures = tuple(finding for finding in brief.findings if finding.severity == "fail")
+    return brief._replace(test=test, findings=failures, unfinished=False, is_revised=True)
 
 
 class Run:
@@ -95,7 +104,7 @@ class Run:
         """These tests are owed a result again. A failure is never taken back."""
         again = {test.id: test for test in tests}
         self._results[target] = [
-            brief
+            _of_an_earlier_attempt(brief, attempt) if brief.test.id in again else brief
             for brief in self._results[target]
             if brief.outcome == "fail" or brief.test.id not in again
         ]
@@ -120,9 +129,13 @@ class Run:
         return self._results[target]
 
     def results(self, target: str, gate: str | None = None) -> list[Result]:
-        wholes = [b.whole for b in self._results[target] if gate in (None, b.test.gate)]
-        loaded = iter(self._load([whole for whole in wholes if isinstance(whole, int)]))
-        return [next(loaded) if isinstance(whole, int) else whole for whole in wholes]
+        briefs = [brief for brief in self._results[target] if gate in (None, brief.test.gate)]
+        loaded = iter(self._load([b.whole for b in briefs if isinstance(b.whole, int)]))
+        wholes = (next(loaded) if isinstance(b.whole, int) else b.whole for b in briefs)
+        return [
+            replace(whole, test=b.test, findings=list(b.findings)) if b.is_revised else whole
+            for b, whole in zip(briefs, wholes, strict=True)
+        ]
 
     def result_from(self, test: PlannedTest, finding: Finding, start: float, stop: float) -> Result:
         """The result of a test that could not report its own, with the evidence it left."""
@@ -163,11 +176,12 @@ class Run:
             if gap.kind == "waived"
         }
         owed: dict[str, Result] = {}
-        for fault in (fault for faults in self._faults.values() for fault in faults):
+        members = {target: set(hosts) for target, hosts in self.plan.members.items()}
+        for fault in self._faults_by_who_bears_them(members):
             finding, during = fault.finding, self.tests[fault.test]
             key = (finding.signature, *finding.parts)
             of_the_server = (finding.signature, during.target)  # as when every GPU showed it
-            hosts = finding.servers_among(self.plan.members.get(during.target, ()))
+            hosts = finding.servers_among(members.get(during.target, ()))
             keys = {key, of_the_server, *((finding.signature, host) for host in hosts)}
             if keys & claimed or (during.target, finding.signature) in waived:
                 continue
@@ -184,6 +198,15 @@ class Run:
                 description="A fault seen under load that no finished check reported.",
             )
         return list(owed.values())
+
+    def _faults_by_who_bears_them(self, members: dict[str, set[str]]) -> Iterator[SeenFault]:
+        by_target: dict[str, list[SeenFault]] = defaultdict(list)
+        for test_id, faults in self._faults.items():
+            by_target[self.tests[test_id].target] += faults
+        for target, faults in by_target.items():
+            shared = widespread([each.finding for each in faults], members.get(target, ()), target)
+            for each in faults:
+                yield replace(each, finding=shared.get(each.finding.signature, each.finding))
 
     def _reproducing(self, finding: Finding, during: PlannedTest) -> PlannedTest:
         """A shared load runs during its first test, whose repro may load another number type."""

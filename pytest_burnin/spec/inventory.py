@@ -103,6 +103,12 @@ class Inventory:
         own = {login.password_env for login in logins if login and login.password_env}
         return own.union(self.other_secrets)
 
+    @property
+    def without_a_rack(self) -> list[str]:
+        """None if no server has one, for then they are all one rack."""
+        hosts = [host for host, attributes in self.attributes.items() if not attributes.get("rack")]
+        return hosts if len(hosts) < len(self.servers) else []
+
     def bmc_address(self, host: str) -> str | None:
         pattern = self.bmc.address if self.bmc else None
         return self.attributes[host].get("bmc") or (pattern and pattern.replace("{host}", host))

@@ -9,10 +9,11 @@ from typing import Any
 
 from pytest_burnin.diagnosis import bmc_changes
 from pytest_burnin.diagnosis.bmc_changes import Change
-from pytest_burnin.diagnosis.polled import Series, Timetable, is_most
+from pytest_burnin.diagnosis.polled import Series, Timetable
 from pytest_burnin.probes.bmc.client import ABSENT, Event, Readings, Supply
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
+from pytest_burnin.results.widespread import is_most
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.plant import RackPlant, about
 from pytest_burnin.targets.polling import Poll

@@ -11,6 +11,7 @@ from pytest_burnin.diagnosis.readiness import Problem, odd_versions, problems_of
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.spec.detection import completed_device, detect_profile
 from pytest_burnin.spec.layer import Device
+from pytest_burnin.spec.plant import Wiring
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.visits import visit_all
 
@@ -21,7 +22,7 @@ class Checkup(NamedTuple):
 
 
 def check_up(
-    hosts: Sequence[str], launcher: Launcher, profile: Profile | None, rails: Sequence[str] = ()
+    hosts: Sequence[str], launcher: Launcher, profile: Profile | None, wiring: Wiring
 ) -> Checkup:
     """With no `profile`, each server's is detected."""
     answers = visit_all(hosts, launcher, profile.device if profile else Device())
@@ -41,7 +42,7 @@ def check_up(
             detected[design] = detect_profile(found).freeze()
         its = profile or detected[design]
         fitted = its.model_copy(update={"device": completed_device(its.device, found)})
-        for problem in (*problems_of(found, fitted), *network_problems(found, fitted, rails)):
+        for problem in (*problems_of(found, fitted), *network_problems(found, fitted, wiring)):
             hosts_with[problem].append(host)
         if lines := sudoers_lines(found, fitted):
             hosts_needing[lines].append(host)

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from pytest_burnin.diagnosis.bounds import Bound
 from pytest_burnin.diagnosis.job_endings import BROKEN
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable, TooFewServers
@@ -19,7 +18,6 @@ from pytest_burnin.targets.standard import Standard
 from pytest_burnin.targets.trials import Trial, run_trials
 
 _MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one share a cause
-_MOST_OF_THE_WIRES = 1.15  # NVLS reaches 107%
 
 
 class Collective:
@@ -106,19 +104,12 @@ class Collective:
         if (share := standard.share(trial)) is None:
             return Unmeasured("it gave no speed")
         figures = f"{standard.describe(trial)} ({bound.arithmetic})"
-        if self._beats_the_wires(trial):
-            return Unmeasured(f"{figures} is more than is possible; correct the profile's network")
+        if why := standard.implausible(trial):
+            return Unmeasured(why)
         return Reading(
             share,
             f"the {self._kind} over {counted(len(trial.hosts), 'server')} reached {figures}; "
             "no server or leaf stood out, so look at what they all share",
-        )
-
-    def _beats_the_wires(self, trial: Trial) -> bool:
-        """A ring that seldom crosses a spine can beat the oversubscription, but not the ports."""
-        unshared = self._standard.bound(trial.hosts, within_a_leaf=True)
-        return (
-            isinstance(unshared, Bound) and (trial.speed or 0) > _MOST_OF_THE_WIRES * unshared.speed
         )
 
     @property

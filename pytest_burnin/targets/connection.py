@@ -35,6 +35,7 @@ class Connection:
         self._agent: Child | None = None
         self._lost_after = lost_after
         self.last_heard: float | None = None
+        self.is_waiting = False  # for a reply, which has a deadline of its own
         self._locks: dict[str, bool] = {}
         self.watch: Message = {}  # its orders; an agent starts it before its next request
 
@@ -68,10 +69,13 @@ class Connection:
             self._agent = Child(command, env=self._launcher.environment)
         try:
             self._agent.send({**request, "terms": self._terms})
+            self.is_waiting = True
             reply = self._await_reply(self._agent, on_event)
         except BaseException:
             self.close()  # which stops whatever the agent was running
             raise
+        finally:
+            self.is_waiting = False
         if "finding" in reply:
             finding = Finding(**reply["finding"])
             message = f"{self.host}: {finding.message}"

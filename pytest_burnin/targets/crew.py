@@ -19,6 +19,7 @@ class Crew:
         self, connections: Mapping[str, Connection], jobs: Mapping[str, Message] | None = None
     ) -> None:
         self.endings: dict[tuple[str, str], Message] = {}  # by host and device
+        self.got_going = False  # some rank made progress, so the job could at least be set up
         self._connections = connections
         self._jobs = jobs
         self._running = set(connections)
@@ -34,6 +35,8 @@ class Crew:
             if event["event"] == "at_barrier":
                 self._waiting.add(host)
                 self._release()
+            elif event["event"] == "progress":
+                self.got_going = True
             elif event["event"] == "ended":
                 self.endings[host, event["uuid"]] = event["ending"]
                 if event["ending"]["kind"] != "returned":

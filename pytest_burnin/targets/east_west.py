@@ -10,9 +10,11 @@ from pytest_burnin.diagnosis.cable_claims import cable_claims, lldp_ends, planne
 from pytest_burnin.diagnosis.link_claims import Claim, doubt, port_name
 from pytest_burnin.diagnosis.rails import (
     choose_rails,
+    if_plausible,
     kind_of,
     line_rate,
     port_claims,
+    through_host_memory,
     with_far_end,
 )
 from pytest_burnin.diagnosis.wires import FABRIC
@@ -178,4 +180,9 @@ class EastWest:
         if slow and not any(claim.findings for claim in claims):
             said = f"{slow:,} of {len(drive.results.transfers):,} transfers were slow"
             self.notes.append(f"{said}, between ports that kept up with other partners")
-        return [with_far_end(claim, far_ends.get(claim.link)) for claim in claims]
+        claims = [with_far_end(claim, far_ends.get(claim.link)) for claim in claims]
+        if self.group.profile.device.kind == "gpu":
+            indirect = {host for hosts in drive.host_memory.values() for host in hosts}
+            claims = [through_host_memory(c) if c.host in indirect else c for c in claims]
+            claims = list(map(if_plausible, claims))
+        return claims

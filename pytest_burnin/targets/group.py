@@ -7,22 +7,31 @@ import os
 import shlex
 import threading
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from pytest_burnin.diagnosis.unreached import UNREACHABLE
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.launcher import Launcher
-from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable, TooFewServers
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import (
+    CannotJudge,
+    Fault,
+    Finding,
+    HardwareFault,
+    NotApplicable,
+    TooFewServers,
+)
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.connection import LOST, Connection, close_all
 from pytest_burnin.targets.gpus import PerGpu
 from pytest_burnin.targets.load import Workload
-from pytest_burnin.targets.member import Backlog, Member
+from pytest_burnin.targets.member import Backlog, Member, PerServer
 from pytest_burnin.targets.roll import Roll
 from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
 from pytest_burnin.targets.together import Job, load_together, run_jobs
@@ -35,11 +44,18 @@ _MOST_TELLING = 16  # servers whose evidence goes with one result
 _WITNESSES = 4  # of a fault that blames no server
 _SMI_SECONDS = 30.0
 _RETRY_SECONDS = 2.0
+_STANDING = "standing of "  # in the notes
 
 
 def notes_prefix(name: str) -> str:
     """Of the keys under which a group's notes lie among its servers' histories."""
     return f"{name} notes: "
+
+
+def _is_ours(error: BaseException) -> bool:
+    """An `assert` in a check speaks of the hardware, and one in this package of a bug."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith("pytest_burnin.")
 
 
 class Chronicler(Observer, Protocol):
@@ -62,6 +78,7 @@ class Charter:
     stagger: float | None
     dead_after: float
     sent: SentFiles | None
+    attempt: int  # more than 1 after a resume
 
 
 class Group:
@@ -82,7 +99,8 @@ class Group:
         }
         self.notes: dict[str, Any] = {key: json.loads(text) for key, text in self._saved.items()}
         waived = [name for name, gate in self.profile.gates.items() if gate.waived]
-        self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault)
+        self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault, self._keep)
+        self.was_cut_short = False  # by a check, which a resumed run should take again
         self._unsaved: dict[str, History] = {}
         self._doing = ""
         self._is_held = True
@@ -128,18 +146,21 @@ class Group:
     def __contains__(self, server: Member | str) -> bool:
         return str(server) in self._members and str(server) not in self._roll.aside
 
+    def _among(self, on: Iterable[Member | str] | None) -> list[Member]:
+        return list(self) if on is None else [self._members[str(server)] for server in on]
+
     def each(
-        self, work: Callable[[Member], Value], on: Iterable[Member] | None = None
-    ) -> dict[Member, Value | Fault]:
+        self, work: Callable[[Member], Value], on: Iterable[Member | str] | None = None
+    ) -> PerServer[Value]:
         """`work` for every server at once. One that is lost meanwhile is set aside."""
-        servers = list(self if on is None else filter(self.__contains__, on))
+        servers = list(filter(self.__contains__, self._among(on)))
         outcomes: dict[Member, Any] = {}
 
         def attempt(server: Member) -> None:
             try:
                 outcomes[server] = work(server)
             except BaseException as error:
-                outcomes[server] = error
+                outcomes[server] = self._of_the_server(error, server)
                 if (
                     self._is_held
                     and isinstance(error, Fault)
@@ -158,7 +179,22 @@ class Group:
                 outcome, Fault | NotApplicable
             ):
                 raise outcome
-        return {server: outcomes[server] for server in servers}
+        return PerServer((server, outcomes[server]) for server in servers)
+
+    def _of_the_server(self, error: BaseException, server: Member) -> BaseException:
+        """What goes wrong in one server's share of the work is that server's."""
+        if isinstance(error, AssertionError) and not _is_ours(error):
+            said = str(error).strip().partition("\n")[0] or "an assertion failed"
+            error = HardwareFault(said, signature="assertion")
+        if not isinstance(error, Fault) or all(finding.parts for finding in error.findings):
+            return error
+        findings = [
+            f if f.parts else replace(f, message=f"{server}: {f.message}", parts=[server.name])
+            for f in error.findings
+        ]
+        for finding in findings:
+            self.observer.fault(finding)
+        return Fault.of(findings)
 
     def _wait(self, threads: Sequence[threading.Thread], busy: Callable[[], list[Member]]) -> None:
         counted_to = time.monotonic()
@@ -166,9 +202,11 @@ class Group:
             while thread.is_alive():
                 thread.join(max(0, counted_to + 1 - time.monotonic()))
                 if (now := time.monotonic()) >= counted_to + 1:
-                    self.observer.waited(now - counted_to)
+                    servers = busy()
+                    if any(server.access.connection.is_waiting for server in servers):
+                        self.observer.waited(now - counted_to)
                     counted_to = now
-                    self._show_progress(busy())
+                    self._show_progress(servers)
 
     def _show_progress(self, busy: Sequence[Member]) -> None:
         if telling := next((server for server in busy if server.backlog.doing), None):
@@ -182,10 +220,12 @@ class Group:
         *argv: str | os.PathLike[str],
         timeout: float = 60,
         check: bool = True,
-        on: Iterable[Member] | None = None,
-    ) -> dict[Member, CommandResult | Fault]:
+        on: Iterable[Member | str] | None = None,
+    ) -> PerServer[CommandResult]:
         """As `server.run`, on every server at once."""
         results = self.each(lambda server: server.run(*argv, timeout=timeout, check=check), on)
+        faults = (each for each in results.values() if isinstance(each, Fault))
+        self._roll.report([finding for fault in faults for finding in fault.findings])
         printed = (
             f"== {server}\n{each if isinstance(each, Fault) else each.stdout + each.stderr}\n"
             for server, each in results.items()
@@ -204,11 +244,11 @@ class Group:
         *,
         timeout: float | None = None,
         hang_after: float | None = None,
-        on: Iterable[Member] | None = None,
+        on: Iterable[Member | str] | None = None,
         **arguments: Any,
     ) -> PerGpu[Any]:
         """As `gpus.run`, with one barrier for the GPUs of all the servers."""
-        servers = list(self if on is None else on)
+        servers = self._among(on)
         return load_together(self, servers, workload, arguments, timeout, hang_after)[0]
 
     def job(
@@ -218,11 +258,11 @@ class Group:
         *,
         timeout: float | None = None,
         hang_after: float | None = None,
-        on: Iterable[Member] | None = None,
+        on: Iterable[Member | str] | None = None,
         **arguments: Any,
     ) -> PerGpu[Any]:
         """One torch.distributed job, with a rank for each GPU. Raises a `Fault` if it breaks."""
-        job = Job(list(self if on is None else on), workload, arguments, timeout, hang_after)
+        job = Job(self._among(on), workload, arguments, timeout, hang_after)
         run_jobs(self, [job])
         if job.trouble:
             raise Fault.of(job.findings(self.name))
@@ -232,10 +272,9 @@ class Group:
         """It takes no further part. The findings are reported with the check that is running."""
         self._roll.set_aside(server.name, findings)
         server.backlog.hand_over(server.name, self.evidence)
-        self.save()
 
-    def has_failed(self, host: str) -> bool:
-        return host in self._roll.failed
+    def failures_of(self, host: str) -> list[Finding]:
+        return [each for each in self._roll.aside.get(host, ()) if each.severity == "fail"]
 
     def park(self, servers: Sequence[Member], finding: Finding) -> None:
         """They sit behind a shared part that is at fault. They are neither blamed nor proven."""
@@ -259,16 +298,20 @@ class Group:
         if self.is_a_lone_server:
             raise NotApplicable("it takes two servers")
         if len(self) < 2:
-            raise TooFewServers(f"it takes two servers, and {self} has {len(self)} in this run")
+            raise TooFewServers(f"it takes two servers, and {len(self)} could take part")
 
     def save(self) -> None:
         for host in list(self._unsaved):
             self.observer.remember(host, self._unsaved.pop(host).pack())
-        self.notes["failed"] = self._roll.failed
         for key, note in self.notes.items():
             if (text := json.dumps(note, default=fields_of)) != self._saved.get(key):
                 self._saved[key] = text
                 self.observer.remember(notes_prefix(self.name) + key, text)
+
+    def _keep(self, host: str, standing: Message) -> None:
+        """At once, and from any thread."""
+        text = json.dumps(standing, default=fields_of)
+        self.observer.remember(f"{notes_prefix(self.name)}{_STANDING}{host}", text)
 
     def wait_for_the_lost(self) -> None:
         while self._roll.is_searching:
@@ -279,18 +322,18 @@ class Group:
     # The rest is for the plugin.
 
     def grab(self) -> None:
-        for host, findings in self.notes.get("failed", {}).items():
-            self._roll.set_aside(host, [Finding(**finding) for finding in findings])
+        standings = {s: self.notes.pop(f"{_STANDING}{s}", None) for s in self}
+        self.each(lambda s: self._roll.recall(s, standings[s]), [s for s in self if standings[s]])
         launcher, turns = self.charter.launcher, {s: turn for turn, s in enumerate(self)}
 
         def grab_one(server: Member) -> None:
             if obstacle := launcher.obstacle(server.name):
-                raise CannotJudge(f"{server}: {obstacle}", signature=UNREACHABLE)
+                raise CannotJudge(obstacle, signature=UNREACHABLE)
             time.sleep(turns[server] * _SECONDS_BETWEEN_LOGINS)
             try:
                 server.grab()
             except OSError as error:
-                problem = f"{server}: the launcher cannot be run: {error}"
+                problem = f"the launcher cannot be run: {error}"
                 raise CannotJudge(problem, signature="launcher.broken") from None
             except Fault as fault:
                 if fault.findings[0].signature != LOST or server.access.connection.last_heard:
@@ -315,8 +358,10 @@ class Group:
         return self._roll.take_news(later_gates)
 
     @property
-    def is_short_for_an_error(self) -> bool:
-        return sum(map(bool, list(self._roll.aside.values()))) > len(self._roll.failed)
+    def has_work_left(self) -> bool:
+        """That a resumed run could do."""
+        aside = list(self._roll.aside.items())
+        return self.was_cut_short or any(why and not self.failures_of(host) for host, why in aside)
 
     def give_evidence_for(self, findings: Sequence[Finding]) -> list[str]:
         """Attaches what the servers concerned have left, and returns their names."""

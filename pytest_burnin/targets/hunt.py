@@ -22,8 +22,11 @@ Symptom = Literal["wrong", "broke", "slow"]
 
 _LONGEST_TRIAL_SECONDS = 20.0
 _CLEARLY_SLOWER = 0.95  # of the good subsets; near the gate, noise alone would split them
-# A job that ends in any other way has met a fault of the software.
-_OF_THE_NETWORK = re.compile("nccl|gloo|connect|hung|crashed|stopped|did not finish", re.IGNORECASE)
+# A job that ends in any other way, or before it got going, may have met a wrong setting.
+_OF_THE_HARDWARE = re.compile(
+    "hung under load|crashed|died|remote (process|error)|connection (closed|reset)", re.IGNORECASE
+)
+_SPOILS_DATA = re.compile(r".*wrong_product|(ecc|nvlink)\.uncorrected|xid\.(48|94|95|140)")
 
 
 class _ShowedItself(Exception):
@@ -40,19 +43,26 @@ class Hunt:
         self._measure, self._standard = measure, standard
         self._rows: list[dict[str, object]] = []
         self._round = 0
+        self._settled = 0  # so many wrong results are of earlier attempts, and stay unexplained
         # No rerun takes back a wrong result. Only its culprit does.
         self._unexplained: list[tuple[list[str], str]] = group.notes.setdefault(wrong_as, [])
 
     def attempt(self, seconds: float) -> tuple[Trial, bool]:
         """On all that take part. Also whether any were set aside, so that it is worth another."""
-        before = len(self._group)
-        (whole,) = self._try([[server.name for server in self._group]], seconds)
-        symptom = None if whole.culprits else self._symptom(whole)
-        if symptom and len(whole.hosts) > 2:
-            self._isolate(whole, symptom, min(seconds, _LONGEST_TRIAL_SECONDS))
-        if symptom == "wrong" and len(self._group) == before:
+        group, self._settled = self._group, len(self._unexplained)
+        before = len(group)
+        (whole,) = self._try([[server.name for server in group]], seconds)
+        symptom = self._symptom(whole)
+        is_open = self._has_an_open_wrong if symptom == "wrong" else symptom and not whole.culprits
+        if symptom and is_open and len(group) > 2:
+            self._isolate(symptom, min(seconds, _LONGEST_TRIAL_SECONDS))
+        if whole.wrong and self._has_an_open_wrong:
             self._blame_a_lone_witness(whole)
-        return whole, len(self._group) < before
+        return whole, len(group) < before
+
+    @property
+    def _has_an_open_wrong(self) -> bool:
+        return len(self._unexplained) > self._settled
 
     def unexplained_wrong(self) -> list[Finding]:
         if not self._unexplained:
@@ -76,8 +86,11 @@ class Hunt:
         group, self._round = self._group, self._round + 1
         trials = self._measure([[group[host] for host in each] for each in subsets], seconds)
         for trial in trials:
-            if trial.wrong and not trial.culprits:
+            if trial.wrong:
                 self._unexplained.append((list(trial.hosts), trial.wrong))
+            for host in trial.culprits:
+                if any(_SPOILS_DATA.fullmatch(f.signature) for f in group.failures_of(host)):
+                    self._explain_by({host})
             share = self._standard.share(trial)
             self._rows.append(
                 {
@@ -93,21 +106,19 @@ class Hunt:
         group.save()
         return trials
 
-    def _isolate(self, whole: Trial, symptom: Symptom, seconds: float) -> None:
+    def _isolate(self, symptom: Symptom, seconds: float) -> None:
         history: list[tuple[Trial, bool | None]] = []
 
         def measure(rounds: dict[None, list[tuple[str, ...]]]) -> dict[None, list[bool | None]]:
             trials = self._try(rounds[None], seconds)
-            if culprits := [host for trial in trials for host in trial.culprits]:
-                if symptom == "wrong":
-                    self._explain_by(set(filter(self._group.has_failed, culprits)))
+            if any(trial.culprits for trial in trials):
                 raise _ShowedItself
             verdicts = [self._is_good(trial, symptom) for trial in trials]
             history.extend(zip(trials, verdicts, strict=True))
             return {None: verdicts}
 
         try:
-            search = search_groups(whole.hosts, self._standard.leaves)
+            search = search_groups([server.name for server in self._group], self._standard.leaves)
             found = run_searches({None: search}, measure)[None]
         except _ShowedItself:
             return
@@ -132,7 +143,7 @@ class Hunt:
             bad = [trial for trial, verdict in own if verdict is False]
             if not bad or (symptom == "slow" and not self._stand_out(bad, good)):
                 continue
-            severity, signature, sign = self._charge(symptom, bad, hosts)
+            severity, signature, sign = self._charge(symptom, bad)
             tally = f"{len(bad)} of the {counted(len(own), 'subset')} that held"
             rest = f"{counted(len(good), 'other subset')} passed"
             if name in behind:
@@ -155,9 +166,7 @@ class Hunt:
 
         return bool(good) and typical(bad) < _CLEARLY_SLOWER * typical(good)
 
-    def _charge(
-        self, symptom: Symptom, bad: list[Trial], hosts: set[str]
-    ) -> tuple[Severity, str, str]:
+    def _charge(self, symptom: Symptom, bad: list[Trial]) -> tuple[Severity, str, str]:
         what, standard = self._what, self._standard
         if symptom == "wrong":
             return "fail", self._wrong_as, f"got a wrong result in the {what} ({bad[0].wrong})"
@@ -168,9 +177,12 @@ class Hunt:
                 standard.gate,
                 f"were slow in the {what} (at best {standard.describe(best)})",
             )
-        said = next((s for h, s in bad[0].symptoms.items() if h in hosts), bad[0].broke)
-        severity: Severity = "fail" if _OF_THE_NETWORK.search(said) else "error"
-        return severity, BROKEN, f"broke off in the {what} ({said})"
+        is_hardware = all(each.got_going and _OF_THE_HARDWARE.search(each.broke) for each in bad)
+        return (
+            "fail" if is_hardware else "error",
+            BROKEN,
+            f"broke off in the {what} ({bad[0].broke})",
+        )
 
     def _blame_a_lone_witness(self, whole: Trial) -> None:
         """A spoilt input reaches every rank, so a result that one alone saw was spoilt there."""
@@ -184,5 +196,6 @@ class Hunt:
             self._explain_by({host})
 
     def _explain_by(self, guilty: set[str]) -> None:
-        self._unexplained[:] = [each for each in self._unexplained if not guilty & set(each[0])]
+        fresh = self._unexplained[self._settled :]
+        self._unexplained[self._settled :] = [each for each in fresh if not guilty & set(each[0])]
         self._group.save()

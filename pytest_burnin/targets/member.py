@@ -12,7 +12,7 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import Fault, Finding, Severity
 from pytest_burnin.results.records import Gap, SeenDevice
-from pytest_burnin.targets.gpus import Gpus
+from pytest_burnin.targets.gpus import Gpus, Mapped, Value
 from pytest_burnin.targets.grab import grab_gpus, grab_server
 from pytest_burnin.targets.look import Look
 from pytest_burnin.targets.server import Access, Server
@@ -53,6 +53,17 @@ class Backlog:
 
     def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None:
         self.seen, self.gaps = devices, gaps
+
+
+class PerServer(dict["Member", Value | Fault]):
+    """A value or a fault for each server."""
+
+    def map(self, function: Callable[[Value], Mapped]) -> PerServer[Mapped]:
+        """Apply `function` to the values, and keep the faults."""
+        return PerServer(
+            (server, value if isinstance(value, Fault) else function(value))
+            for server, value in self.items()
+        )
 
 
 class Member(Server):

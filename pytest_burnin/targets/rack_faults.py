@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from pytest_burnin.diagnosis.polled import is_most
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Reading
+from pytest_burnin.results.widespread import is_most
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.targets.gpus import Gpu, PerGpu
 from pytest_burnin.targets.group import Group

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from pytest_burnin.diagnosis.polled import Series, Timetable, added_up
+from pytest_burnin.diagnosis.wording import number
 from pytest_burnin.probes.bmc.client import Redfish
-from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.faults import CannotJudge, NotApplicable
 from pytest_burnin.results.records import Part, Unmeasured
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.targets.bmc_watch import NO_LOAD, BmcWatch
@@ -54,9 +55,6 @@ class RackPower:
 
     def _choose_meters(self) -> dict[str, Series]:
         rack = self._rack
-        if len(rack) < len(rack.inventory.servers):
-            whole = len(rack.inventory.servers)
-            self.caveats.append(f"only {len(rack)} of its {whole} servers were under load")
         if self._feeds:
             return {address: poll.samples for address, poll in self._feeds.items()}
         if self.bmcs.polls:
@@ -91,6 +89,10 @@ class RackPower:
         if why and not self._is_over(gate, peak):
             self.caveats += [why] * (not self._rack.profile.gates[gate].has_limit)
             return Unmeasured(why)
+        loaded, whole = len(self._rack), len(self._rack.inventory.servers)
+        if loaded < whole and not self._is_over(gate, peak):
+            part = f"with {loaded} of its {whole} servers under load it drew {number(peak)} kW"
+            raise NotApplicable(f"{part}, which says nothing of the whole rack's draw")
         return peak
 
     def _why_no_total(self, timetable: Timetable) -> str | None:

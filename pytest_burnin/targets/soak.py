@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -27,12 +28,31 @@ class Soak:
             group.require_partners()
         fresh = {"earned": {}, "segments": 0, "interruptions": [], "slow": ""}
         self._record: dict[str, Any] = group.notes.setdefault("soak", fresh)
+        self._retire_interruptions()
         self._standard = Standard(group, _SPEED_GATE if _SPEED_GATE in selected else None, False)
         self._hunt = Hunt(group, "soak", "soak.errors", self._measure, self._standard)
         try:
             self._run()
         finally:
             self._hunt.attach_evidence()
+        gate = group.profile.gates.get("soak.interruptions")
+        tolerated = math.inf if not gate or gate.waived or gate.max is None else gate.max
+        is_owed = any(self._earned(server) < group.durations.soak for server in group)
+        group.was_cut_short = is_owed or len(self._record["interruptions"]) > tolerated
+
+    def _retire_interruptions(self) -> None:
+        """Whoever resumes has seen them. The servers must still get through one more segment."""
+        record, durations = self._record, self._group.durations
+        if record.get("attempt") != self._group.charter.attempt and record["interruptions"]:
+            record["retired"] = [*record.get("retired", ()), *record["interruptions"]]
+            record["interruptions"] = []
+            most = max(0, durations.soak - durations.soak_segment)
+            record["earned"] = {host: min(each, most) for host, each in record["earned"].items()}
+        record["attempt"] = self._group.charter.attempt
+
+    @property
+    def earlier_interruptions(self) -> list[str]:
+        return [f"before it was resumed, {each}" for each in self._record.get("retired", ())]
 
     def _run(self) -> None:
         group, record, durations = self._group, self._record, self._group.durations
@@ -48,6 +68,9 @@ class Soak:
                     record["interruptions"].append(
                         f"in segment {record['segments']}: {trial.broke}"
                     )
+            elif detours := self._standard.detours(trial):
+                for host, finding in detours.items():
+                    group.set_aside(group[host], [finding])
             else:
                 lost_in_a_row = 0
                 self._credit(trial, is_explained)
@@ -57,6 +80,8 @@ class Soak:
         for server in self._group:
             self._record["earned"][server.name] = self._earned(server) + trial.seconds
         share = self._standard.share(trial)
+        if share is not None and (why := self._standard.implausible(trial)):
+            self._record["implausible"] = why
         if share is not None and not is_explained and share < self._record.get("lowest", 1e9):
             self._record["lowest"] = share
             when, figures = self._record["segments"], self._standard.describe(trial)
@@ -101,6 +126,8 @@ class Soak:
     def efficiency(self) -> Reading | Unmeasured:
         self._group.require_partners()
         self._require_a_segment()
+        if why := self._record.get("implausible"):
+            return Unmeasured(why)
         if "lowest" not in self._record:
             return Unmeasured("no segment gave a speed that the bound applies to")
         shared = "no server or leaf stood out, so look at what they all share"

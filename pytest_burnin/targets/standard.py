@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from pytest_burnin.diagnosis.bounds import Bound, nvlink_bound, ring_bound
+from pytest_burnin.diagnosis.bounds import MOST_OF_THE_WIRES, Bound, nvlink_bound, ring_bound
 from pytest_burnin.diagnosis.wording import number, number_apart_from
 from pytest_burnin.formats.nccl_log import Way
 from pytest_burnin.results.faults import Finding, Severity
@@ -55,6 +55,14 @@ class Standard:
             return None
         bound = self.bound(trial.hosts)
         return 100 * trial.speed / bound.speed if isinstance(bound, Bound) else None
+
+    def implausible(self, trial: Trial) -> str | None:
+        """A ring that seldom crosses a spine can beat the oversubscription, but not the ports."""
+        wires = self.bound(trial.hosts, within_a_leaf=True)
+        if isinstance(wires, Unmeasured) or (trial.speed or 0) <= MOST_OF_THE_WIRES * wires.speed:
+            return None
+        too_fast = f"{number(trial.speed or 0)} GB/s is more than is possible ({wires.arithmetic})"
+        return f"{too_fast}; correct the profile's network"
 
     def is_slow(self, trial: Trial) -> bool:
         share = self.share(trial)

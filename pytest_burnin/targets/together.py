@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from pytest_burnin.diagnosis import job_endings
 from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault, Finding
+from pytest_burnin.results.widespread import widespread
 from pytest_burnin.targets.crew import Crew
 from pytest_burnin.targets.gpus import Gpus, PerGpu
 from pytest_burnin.targets.load import Workload
@@ -76,6 +77,7 @@ class Job:
     values: PerGpu[Any] = field(default_factory=PerGpu)  # in the order of the ranks
     trouble: str = ""  # how it broke, if it did
     culprits: dict[str, list[Finding]] = field(default_factory=dict)  # those that showed themselves
+    got_going: bool = False
 
     def findings(self, group: str) -> list[Finding]:
         """Of a job that broke."""
@@ -109,8 +111,17 @@ def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
         own = {s: o for s in job.servers if (o := outcomes_of_loads.get(s) or outcomes.get(s))}
         seen = [f for s in job.servers for f in s.backlog.faults[faults_before[s] :]]
         _conclude(job, own, crews.get(job.servers[0]), seen)
-        for host, findings in job.culprits.items():
-            group.set_aside(group[host], findings)
+    _set_aside(group, {h: each for job in jobs for h, each in job.culprits.items()}, job_of)
+
+
+def _set_aside(group: Group, culprits: dict[str, list[Finding]], among: Iterable[Member]) -> None:
+    every = [finding for findings in culprits.values() for finding in findings]
+    shared = widespread(every, {server.name for server in among}, group.name)
+    for host, findings in culprits.items():
+        if own := [finding for finding in findings if finding.signature not in shared]:
+            group.set_aside(group[host], own)
+    for finding in shared.values():
+        group.park([group[host] for host in culprits], finding)
 
 
 def _prepare(server: Member, job: Job, interface: str | None) -> tuple[Gpus, Message | None]:
@@ -149,7 +160,7 @@ def _conclude(
     findings = {
         gpu: value.findings[0] for gpu, value in job.values.items() if isinstance(value, Fault)
     }
-    endings = crew.endings if crew else {}
+    endings, job.got_going = (crew.endings, crew.got_going) if crew else ({}, False)
     ranks = [
         job_endings.Rank(gpu.host, str(gpu), findings.get(gpu), endings.get((gpu.host, gpu.uuid)))
         for gpu in job.values

@@ -33,7 +33,7 @@ class Trial:
     wrong: str = ""  # what a rank got
     witnesses: list[str] = field(default_factory=list)  # the devices that got a wrong result
     broke: str = ""
-    symptoms: dict[str, str] = field(default_factory=dict)  # of each server, if it broke
+    got_going: bool = False  # before it broke
     culprits: list[str] = field(default_factory=list)  # that showed themselves, and are set aside
     transports: dict[str, Transport] = field(default_factory=dict)
 
@@ -54,9 +54,8 @@ def run_trials(
 
 def _trial_of(job: Job) -> Trial:
     trial = Trial(tuple(server.name for server in job.servers), broke=job.trouble)
-    trial.culprits = list(job.culprits)
+    trial.culprits, trial.got_going = list(job.culprits), job.got_going
     results = job.values.without_faults()
-    trial.symptoms = {g.host: str(v) for g, v in job.values.items() if g not in results}
     if damaged := {str(gpu): each["damage"] for gpu, each in results.items() if each["damage"]}:
         trial.witnesses = list(damaged)
         share = f"{len(damaged):,} of {len(job.values):,} ranks got a wrong result"

@@ -20,6 +20,7 @@ def test_no_server_fails(soak: Soak, gate: Gate) -> None:
 @pytest.mark.gate("soak.interruptions")
 def test_nothing_is_unexplained(soak: Soak, gate: Gate) -> None:
     """Segments that broke off with no server to blame."""
+    gate.note(*soak.earlier_interruptions)
     gate.check(soak.interruptions)
 
 

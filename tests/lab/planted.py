@@ -245,12 +245,17 @@ def spoil_every_sum(patch):
     patch(torch.distributed, "all_reduce", faulty)
 
 
-def once_in_a_sum(patch, what, marker, after_jobs=0):
-    """In one job alone, the fourth sum is "spoilt", "misread", "stuck", or meets a signal."""
+def in_turn(patch, marker, faults):
+    """Each job gets the next of `faults`, as (name, arguments) or None."""
     with open(marker, "a+") as jobs:
         jobs.write("x")
-        if jobs.tell() != after_jobs + 1:
-            return
+        fault = [*faults, *[None] * jobs.tell()][jobs.tell() - 1]
+    if fault:
+        globals()[fault[0]](patch, **fault[1])
+
+
+def once_in_a_sum(patch, what):
+    """The fourth sum is "spoilt", "misread", "stuck", or meets a signal."""
     count, real = itertools.count(), torch.distributed.all_reduce
 
     def faulty(tensor, *args, **kwargs):
