@@ -7,7 +7,7 @@ from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.recorder import Recorder
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.targets.group import notes_prefix
+from pytest_burnin.targets.notes import notes_prefix
 from pytest_burnin.targets.watch import History
 
 

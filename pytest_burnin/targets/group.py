@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
 import threading
 import time
-import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from pytest_burnin.diagnosis.unreached import UNREACHABLE
@@ -21,19 +19,19 @@ from pytest_burnin.results.faults import (
     CannotJudge,
     Fault,
     Finding,
-    HardwareFault,
     NotApplicable,
     TooFewServers,
 )
-from pytest_burnin.results.plain import fields_of
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.connection import LOST, Connection, close_all
 from pytest_burnin.targets.gpus import PerGpu
 from pytest_burnin.targets.load import Workload
 from pytest_burnin.targets.member import Backlog, Member, PerServer
+from pytest_burnin.targets.notes import Notes
 from pytest_burnin.targets.roll import Roll
 from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
+from pytest_burnin.targets.side_by_side import side_by_side
 from pytest_burnin.targets.together import Job, load_together, run_jobs
 from pytest_burnin.targets.watch import History, RunWatch
 
@@ -45,17 +43,6 @@ _WITNESSES = 4  # of a fault that blames no server
 _SMI_SECONDS = 30.0
 _RETRY_SECONDS = 2.0
 _STANDING = "standing of "  # in the notes
-
-
-def notes_prefix(name: str) -> str:
-    """Of the keys under which a group's notes lie among its servers' histories."""
-    return f"{name} notes: "
-
-
-def _is_ours(error: BaseException) -> bool:
-    """An `assert` in a check speaks of the hardware, and one in this package of a bug."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return str(frame.f_globals.get("__name__")).startswith("pytest_burnin.")
 
 
 class Chronicler(Observer, Protocol):
@@ -92,12 +79,7 @@ class Group:
         self.evidence = observer.evidence
         self.charter = charter
         self.observer = observer
-        # JSON that reaches the next worker, and a resumed run, once it is saved.
-        prefix = notes_prefix(self.name)
-        self._saved = {
-            k.removeprefix(prefix): v for k, v in histories.items() if k.startswith(prefix)
-        }
-        self.notes: dict[str, Any] = {key: json.loads(text) for key, text in self._saved.items()}
+        self.notes = Notes(self.name, histories, observer.remember)
         waived = [name for name, gate in self.profile.gates.items() if gate.waived]
         self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault, self._keep)
         self.was_cut_short = False  # by a check, which a resumed run should take again
@@ -154,61 +136,17 @@ class Group:
     ) -> PerServer[Value]:
         """`work` for every server at once. One that is lost meanwhile is set aside."""
         servers = list(filter(self.__contains__, self._among(on)))
-        outcomes: dict[Member, Any] = {}
+        return side_by_side(servers, work, self._on_fault, self._meanwhile)
 
-        def attempt(server: Member) -> None:
-            try:
-                outcomes[server] = work(server)
-            except BaseException as error:
-                outcomes[server] = self._of_the_server(error, server)
-                if (
-                    self._is_held
-                    and isinstance(error, Fault)
-                    and error.findings[0].signature == LOST
-                ):
-                    self._roll.lose(server, str(error), lambda: bool(len(self)))
-                    outcomes[server] = Fault.of(self._roll.aside[server.name][:1])
+    def _on_fault(self, server: Member, fault: Fault) -> Fault:
+        if not self._is_held or fault.findings[0].signature != LOST:
+            return fault
+        self._roll.lose(server, str(fault), lambda: bool(len(self)))
+        return Fault.of(self._roll.aside[server.name][:1])
 
-        threads = [threading.Thread(target=attempt, args=[s], daemon=True) for s in servers]
-        for server, thread in zip(servers, threads, strict=True):
-            server.backlog.doing = ""
-            thread.start()
-        self._wait(threads, lambda: [server for server in servers if server not in outcomes])
-        for outcome in outcomes.values():
-            if isinstance(outcome, BaseException) and not isinstance(
-                outcome, Fault | NotApplicable
-            ):
-                raise outcome
-        return PerServer((server, outcomes[server]) for server in servers)
-
-    def _of_the_server(self, error: BaseException, server: Member) -> BaseException:
-        """What goes wrong in one server's share of the work is that server's."""
-        if isinstance(error, AssertionError) and not _is_ours(error):
-            said = str(error).strip().partition("\n")[0] or "an assertion failed"
-            error = HardwareFault(said, signature="assertion")
-        if not isinstance(error, Fault) or all(finding.parts for finding in error.findings):
-            return error
-        findings = [
-            f if f.parts else replace(f, message=f"{server}: {f.message}", parts=[server.name])
-            for f in error.findings
-        ]
-        for finding in findings:
-            self.observer.fault(finding)
-        return Fault.of(findings)
-
-    def _wait(self, threads: Sequence[threading.Thread], busy: Callable[[], list[Member]]) -> None:
-        counted_to = time.monotonic()
-        for thread in threads:
-            while thread.is_alive():
-                thread.join(max(0, counted_to + 1 - time.monotonic()))
-                if (now := time.monotonic()) >= counted_to + 1:
-                    servers = busy()
-                    if any(server.access.connection.is_waiting for server in servers):
-                        self.observer.waited(now - counted_to)
-                    counted_to = now
-                    self._show_progress(servers)
-
-    def _show_progress(self, busy: Sequence[Member]) -> None:
+    def _meanwhile(self, busy: Sequence[Member], seconds: float) -> None:
+        if any(server.access.connection.is_waiting for server in busy):
+            self.observer.waited(seconds)
         if telling := next((server for server in busy if server.backlog.doing), None):
             more = f" ({counted(len(busy), 'server')})" * (len(busy) > 1)
             heat = max((server.backlog.hottest or 0 for server in busy), default=0)
@@ -303,15 +241,10 @@ class Group:
     def save(self) -> None:
         for host in list(self._unsaved):
             self.observer.remember(host, self._unsaved.pop(host).pack())
-        for key, note in self.notes.items():
-            if (text := json.dumps(note, default=fields_of)) != self._saved.get(key):
-                self._saved[key] = text
-                self.observer.remember(notes_prefix(self.name) + key, text)
+        self.notes.save()
 
     def _keep(self, host: str, standing: Message) -> None:
-        """At once, and from any thread."""
-        text = json.dumps(standing, default=fields_of)
-        self.observer.remember(f"{notes_prefix(self.name)}{_STANDING}{host}", text)
+        self.notes.leave(_STANDING + host, standing)
 
     def wait_for_the_lost(self) -> None:
         while self._roll.is_searching:
