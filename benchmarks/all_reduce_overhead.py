@@ -68,8 +68,8 @@ def rank_main(rank: int, ranks: int, on_gpus: bool, meeting: str, args: argparse
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=0.5, help="of each verified round")
-    parser.add_argument("--pairs", type=int, default=30)
+    parser.add_argument("--seconds", type=float, default=0.2, help="of each verified round")
+    parser.add_argument("--pairs", type=int, default=100)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     gpus = torch.cuda.device_count()
