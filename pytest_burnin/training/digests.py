@@ -1,0 +1,93 @@
+"""Digests of tensors and batches, which stay on their device until all are fetched at once."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+Piece = torch.Tensor | bytes  # a tensor here is a single int64
+
+_WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.uint8))
+_HASHED_WHOLE = 2**16  # bytes
+_SAMPLED = 4096  # words
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout == torch.strided:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    flat = dense(tensor.detach()).resolve_conj().resolve_neg().reshape(-1)
+    if not flat.numel():
+        return flat.new_zeros(1, dtype=torch.int64)
+    width, word = next(pair for pair in _WORDS if flat.nbytes % pair[0] == 0)
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.element_size() % width:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(word)
+
+
+def word_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """The wrapping sum of a gradient's bits, left on its device.
+
+    It reads the tensor once, and is exact in any order of summation. Flips that cancel in the
+    sum still move the weights, so they show one step later.
+    """
+    return _words(tensor).sum(dtype=torch.int64)
+
+
+def _of_input(tensor: torch.Tensor) -> Iterator[Piece]:
+    """A sum alone would miss rows in another order, or a generator's counters moving apart."""
+    words = _words(tensor)
+    if words.is_cpu and words.nbytes <= _HASHED_WHOLE:
+        yield words.numpy().tobytes()
+    else:
+        yield words.sum(dtype=torch.int64)
+        yield words[:: len(words) // _SAMPLED | 1].cumsum(0, dtype=torch.int64).sum()
+
+
+def pieces_of(value: Any) -> Iterator[Piece]:
+    if isinstance(value, torch.Tensor):
+        for tensor in value.unbind() if value.is_nested else [value]:
+            yield from _of_input(tensor)
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield struct.pack("I", zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8)))
+    elif isinstance(value, str | bytes | int | float | np.generic):
+        yield repr(value).encode()
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from pieces_of(item)
+    elif is_dataclass(value):
+        yield from pieces_of([getattr(value, field.name) for field in fields(value)])
+    else:
+        held = getattr(value, "__dict__", {}).values()
+        yield from pieces_of([item for item in held if isinstance(item, torch.Tensor | np.ndarray)])
+
+
+def to_host(*groups: Sequence[Piece]) -> list[bytes]:
+    """Each group's bytes, with one copy from each device."""
+    by_device = defaultdict(list)
+    for item in (item for group in groups for item in group):
+        if isinstance(item, torch.Tensor):
+            by_device[item.device].append(item)
+    words = {device: iter(torch.stack(items).tolist()) for device, items in by_device.items()}
+    return [
+        b"".join(
+            item if isinstance(item, bytes) else struct.pack("q", next(words[item.device]))
+            for item in group
+        )
+        for group in groups
+    ]
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()

@@ -1,0 +1,94 @@
+"""Compares a run with its replays, and says what caused its spike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_burnin.training.ranks import Ranks
+from pytest_burnin.training.records import Cause
+from pytest_burnin.training.sensor import Mark
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One pass over the steps: the original or a replay."""
+
+    trace: dict[int, Mark]
+    step: int  # its last
+    next_batch: int
+    spike: str | None
+
+
+class Divergence(NamedTuple):
+    step: int
+    ranks: tuple[int, ...]
+    other_input: str | None  # what the two attempts were given differently, up to that step
+
+
+class Verdict(NamedTuple):
+    cause: Cause
+    why: str
+    divergence: Divergence | None = None
+
+
+_INPUTS = {
+    "batch": "the loader gave other batches in the replay",
+    "setting": "the random state or the learning rate was not the same in the replay",
+}
+
+
+def diverge(one: Attempt, other: Attempt, ranks: Ranks) -> Divergence | None:
+    """The first step whose results differ on any rank. Every rank gets the same answer."""
+    steps = sorted(one.trace.keys() & other.trace.keys())
+    own = {
+        field: next(
+            (s for s in steps if getattr(one.trace[s], field) != getattr(other.trace[s], field)),
+            None,
+        )
+        for field in (*_INPUTS, "computed", "gradients")
+    }
+    firsts = ranks.gather(own)
+    results = [first[field] for first in firsts for field in ("computed", "gradients")]
+    step = min((s for s in results if s is not None), default=None)
+    if step is None:
+        return None
+
+    def differing(field: str) -> tuple[int, ...]:
+        found = (first[field] for first in firsts)
+        return tuple(rank for rank, at in enumerate(found) if at is not None and at <= step)
+
+    blamed = differing("computed") or differing("gradients")
+    if not differing("computed") and len(blamed) == ranks.size > 1:
+        blamed = ()  # the same gradients went in, and every rank got another average
+    other_input = next((why for field, why in _INPUTS.items() if differing(field)), None)
+    return Divergence(step, blamed, other_input)
+
+
+def decide(attempts: list[Attempt], ranks: Ranks, began_at: int) -> Verdict | None:
+    """The cause, or None when it takes one more replay."""
+    original, *replays = attempts
+    found = diverge(original, replays[0], ranks)
+    if len(replays) == 1:
+        if found is None and replays[0].spike:
+            return Verdict("data", "A replay gave the same spike, bit for bit")
+        return None
+    if between := diverge(replays[0], replays[1], ranks):
+        why = between.other_input or (
+            "the loop is not deterministic (see torch.use_deterministic_algorithms), has state "
+            "that is not in extra=, or runs on a chip that errs often"
+        )
+        return Verdict("undetermined", f"Two replays differ at step {between.step}: {why}", between)
+    if found is None:
+        return Verdict("undetermined", "The replays computed the same, and were judged otherwise")
+    why = f"Two replays agree, and the original differs from them at step {found.step}"
+    if found.other_input:
+        return Verdict("undetermined", f"{why}, but {found.other_input}", found)
+    if found.step < began_at:
+        earlier = "which an earlier process ran, perhaps with other devices or software"
+        return Verdict("undetermined", f"{why}, {earlier}", found)
+    if not found.ranks:
+        why += ", in the averaging of gradients; the rank is not isolated"
+    elif ranks.size > 1:
+        why += f", on rank {', '.join(map(str, found.ranks))}"
+    return Verdict("hardware", why, found)

@@ -1,0 +1,141 @@
+"""The user's objects that training changes: saved together, and put back together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pytest_burnin.training.copies import Randomness, thaw
+from pytest_burnin.training.ranks import Ranks
+
+
+def has_state(part: object) -> bool:
+    return all(callable(getattr(part, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+class Parts:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        scaler: Any,
+        extra: Mapping[str, Any],
+    ) -> None:
+        if not isinstance(model, torch.nn.Module) or next(model.parameters(), None) is None:
+            raise TypeError(f"model must be a torch.nn.Module with parameters, not {model!r:.80}")
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r:.80}")
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise TypeError(f"scaler must be a torch.amp.GradScaler, not {scaler!r:.80}")
+        if not isinstance(extra, Mapping):
+            raise TypeError('extra maps names to objects, such as {"ema": ema}')
+        if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            raise ValueError("the model has lazy parameters: run one forward pass first")
+        self.ranks = Ranks(model)
+        self.model, self.optimizer = model, optimizer
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        optimized = (p for group in optimizer.param_groups for p in group["params"])
+        self.parameters = list(dict.fromkeys([*model.parameters(), *optimized]))
+        own = set(model.parameters())
+        self._outside = [p for p in self.parameters if p not in own]
+        self._devices = list(dict.fromkeys(p.device for p in self.parameters))
+        self.randomness = Randomness([device for device in self._devices if device.type == "cuda"])
+        optional = {"scheduler": scheduler, "scaler": self.scaler}
+        self._named: dict[str, Any] = {"model": model, "optimizer": optimizer}
+        self._named |= {name: part for name, part in optional.items() if part is not None}
+        self._named |= {f"extra[{name!r}]": part for name, part in extra.items()}
+        for name, part in self._named.items():
+            if not has_state(part) and not isinstance(part, torch.Generator):
+                raise TypeError(f"{name} needs state_dict() and load_state_dict()")
+
+    def scale(self) -> torch.Tensor:
+        """The scaler's factor, without the wait for the device that `get_scale` has."""
+        assert self.scaler is not None
+        factor: torch.Tensor = self.scaler.scale(torch.ones((), device=self.ranks.device))
+        return factor
+
+    @property
+    def gradients_are_scaled(self) -> bool:
+        if self.scaler is None:
+            return False
+        # GradScaler has no public way to ask whether `unscale_` was called.
+        record = self.scaler._per_optimizer_states.get(id(self.optimizer))
+        return record is None or record["stage"].name == "READY"
+
+    def state_dict(self) -> dict[str, Any]:
+        named: dict[str, Any] = {
+            name: part.get_state() if isinstance(part, torch.Generator) else part.state_dict()
+            for name, part in self._named.items()
+        }
+        return {
+            "named": named,
+            "outside": self._outside,
+            "requires_grad": [p.requires_grad for p in self.parameters],
+            "forward": self.forward_state(without=named["model"]),
+            # Optimizers treat a zero gradient and a missing one differently.
+            "has_grad": [p.grad is not None and not p.grad.is_sparse for p in self.parameters],
+        }
+
+    def load(self, frozen: dict[str, Any]) -> None:
+        if set(frozen["named"]) != set(self._named):
+            raise ValueError(
+                f"it holds {', '.join(frozen['named'])}, "
+                f"but this SpikeGuard was given {', '.join(self._named)}"
+            )
+        if self.scaler is not None:
+            self.scale()
+            self.scaler.update(1.0)  # forgets an `unscale_` whose step never came
+        self.optimizer.state.clear()  # or the device would hold it twice
+        for name, part in self._named.items():
+            copies = isinstance(part, torch.nn.Module)
+            state = thaw(frozen["named"][name], borrow=copies, homes=self._devices)
+            if isinstance(part, torch.Generator):
+                part.set_state(state)
+            else:
+                part.load_state_dict(state)
+            if part is self.optimizer:
+                self._undo_casts(state)
+        self.load_forward_state(frozen["forward"])
+        outside = thaw(frozen["outside"], borrow=True)
+        for parameter, saved in zip(self._outside, outside, strict=True):
+            parameter.detach().copy_(saved)
+        flags = zip(self.parameters, frozen["has_grad"], frozen["requires_grad"], strict=True)
+        for parameter, had, required in flags:
+            parameter.requires_grad_(required)
+            parameter.grad = None
+            if had:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def _undo_casts(self, saved: dict[str, Any]) -> None:
+        """Loading casts state to its parameter's type and device, which spoils a master copy."""
+        groups = zip(self.optimizer.param_groups, saved.get("param_groups", ()), strict=False)
+        for group, saved_group in groups:
+            for parameter, number in zip(group["params"], saved_group["params"], strict=False):
+                loaded = self.optimizer.state.get(parameter, {})
+                for key, was in saved["state"].get(number, {}).items():
+                    now = loaded.get(key)
+                    if not isinstance(was, torch.Tensor) or not isinstance(now, torch.Tensor):
+                        continue
+                    if was.dtype != now.dtype or (was.is_cpu and not was.dim()):
+                        loaded[key] = was.to(now.device) if was.dim() else was
+
+    def forward_state(self, without: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What a forward pass or an evaluation changes. `state_dict` leaves some of it out."""
+        buffers = {name: b for name, b in self.model.named_buffers() if name not in (without or ())}
+        sync = getattr(self.ranks.ddp, "require_forward_param_sync", None)
+        modes = [module.training for module in self.model.modules()]
+        return {"buffers": buffers, "sync": sync, "modes": modes}
+
+    def load_forward_state(self, frozen: dict[str, Any]) -> None:
+        saved = thaw(frozen["buffers"], borrow=True)
+        for name, buffer in self.model.named_buffers():
+            # A cache that has grown since is left as it is.
+            if name in saved and saved[name].shape == buffer.shape:
+                buffer.detach().copy_(saved[name])
+        for module, training in zip(self.model.modules(), frozen["modes"], strict=False):
+            module.training = training
+        if self.ranks.ddp is not None:
+            self.ranks.ddp.require_forward_param_sync = frozen["sync"]

@@ -1,0 +1,117 @@
+"""What follows a spike: replays, a verdict, then carrying on, skipping or giving up.
+
+Every decision rests on values that all ranks share, so all take the same path.
+"""
+
+from __future__ import annotations
+
+from pytest_burnin.training.evidence import Casebook
+from pytest_burnin.training.inquiry import Attempt, Verdict, decide
+from pytest_burnin.training.records import Action, HardwareError, Incident, RecoveryError
+from pytest_burnin.training.run import Run
+from pytest_burnin.training.settings import Settings
+
+_ADVICE = (
+    "Burn in the hardware (pytest suites/l10): a chip that is wrong the same way twice looks "
+    "like data. If the loss has moved to a new level for good, call guard.reset_baseline()"
+)
+
+
+class Recovery:
+    def __init__(self, run: Run, settings: Settings, casebook: Casebook) -> None:
+        self._run, self._settings, self._casebook = run, settings, casebook
+        self._attempts: list[Attempt] = []
+        self._verdict: Verdict | None = None
+        self._recoveries = 0
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._attempts)
+
+    def allows(self, spike: str | None) -> bool:
+        """Whether the step just measured may be taken. If not, `act` must follow."""
+        run, attempts = self._run, self._attempts
+        if not spike and (not attempts or run.step < attempts[0].step):
+            return True
+        attempts.append(Attempt(dict(run.trace), run.step, run.stream.number, spike))
+        if len(attempts) > 1:
+            self._verdict = decide(attempts, run.parts.ranks, run.began_at)
+        if self._verdict is None or spike or self._must_stop(self._verdict):
+            return False
+        self._close("replayed", "The replay did not spike, and training goes on from it")
+        return True
+
+    def act(self, epochs: int | None) -> None:
+        """Between steps: start the next replay, or carry out the verdict."""
+        run, verdict = self._run, self._verdict
+        if verdict is None:
+            # From the oldest checkpoint: a later one may already hold a silent error.
+            run.rewind(0)
+            return
+        last = self._attempts[-1]
+        persists = verdict.cause != "hardware" and all(a.spike for a in self._attempts)
+        tried = run.widths_tried if last.step <= run.on_trial_until else 0
+        if self._must_stop(verdict) or (persists and tried >= len(self._settings.skip)):
+            self._give_up(verdict, tried)
+        elif persists:
+            self._skip(last, tried, epochs)
+        else:
+            run.rewind(last.step)
+            self._close("replayed", f"Training goes on from step {run.step}, with nothing skipped")
+
+    def _raises_for_hardware(self, verdict: Verdict) -> bool:
+        return verdict.cause == "hardware" and self._settings.on_hardware == "raise"
+
+    def _must_stop(self, verdict: Verdict) -> bool:
+        spent = self._recoveries >= self._settings.max_recoveries
+        return spent or self._raises_for_hardware(verdict)
+
+    def _skip(self, spiked: Attempt, tried: int, epochs: int | None) -> None:
+        run, rewind = self._run, self._settings.rewind
+        until = spiked.next_batch + self._settings.skip[tried]
+        run.rewind(spiked.step - rewind)
+        skipped = run.skip(until, epochs)
+        run.widths_tried, run.on_trial_until = tried + 1, spiked.step + rewind
+        run.checkpoint(alone=True)
+        done = (
+            f"Rewound to step {run.step} and skipped batches {skipped.start} to {skipped.stop - 1}"
+        )
+        self._close("skipped", done + (", the last ones" if skipped.stop < until else ""), skipped)
+
+    def _give_up(self, verdict: Verdict, tried: int) -> None:
+        run, last = self._run, self._attempts[-1]
+        run.rewind(0 if last.spike else last.step)
+        back = f"The run is back at step {run.step}"
+        if self._raises_for_hardware(verdict):
+            incident = self._close("raised", f"{back}, with nothing skipped")
+            raise HardwareError(incident.message, incident)
+        if self._must_stop(verdict):
+            why = f"All {self._settings.max_recoveries} recoveries are spent"
+        else:
+            why = "Skipping did not help" if tried else "Skipping is turned off"
+        incident = self._close("raised", f"{why}. {back}. {_ADVICE}")
+        raise RecoveryError(incident.message, incident)
+
+    def _close(self, action: Action, done: str, skipped: range = range(0)) -> Incident:
+        verdict, attempts = self._verdict, self._attempts
+        assert verdict is not None
+        self._verdict, self._attempts = None, []
+        self._recoveries += 1
+        step, seen, found = attempts[0].step, str(attempts[0].spike), verdict.divergence
+        incident = Incident(
+            cause=verdict.cause,
+            step=step,
+            seen=seen,
+            diverged_at=found.step if found else None,
+            ranks=found.ranks if found else (),
+            action=action,
+            resumed_at=self._run.step,
+            skipped=skipped,
+            message=f"At step {step} {seen}. Cause: {verdict.cause}. {verdict.why}. {done}.",
+        )
+        incident = self._casebook.record(incident, attempts)
+        if self._settings.on_incident:
+            # No replay would repeat the callback's use of random numbers.
+            with self._run.parts.randomness.preserved():
+                self._settings.on_incident(incident)
+        return incident
