@@ -1,0 +1,146 @@
+"""Three real gloo processes over loopback. They play every scene once, as starting is slow."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from trainee import BACKWARD, FORWARD, Trainee, batches, huge, not_a_number, slight, without
+
+from pytest_burnin.training import SpikeGuardError
+
+RANKS = 3
+
+
+def play(rank, folder):
+    def train(data=None, faults=None, on=None, ddp=None, hook=None, until=None, **settings):
+        trainee = Trainee(
+            faults=faults if rank == on else None,
+            wrap=lambda model: DistributedDataParallel(model, **(ddp or {})),
+        )
+        if hook:
+            trainee.model.register_comm_hook(None, hook)
+        try:
+            guard = trainee.guard(data or batches(seed=rank), **settings)
+            trainee.train(guard, **(until or {"steps": 30}))
+        except SpikeGuardError as error:
+            return {"error": type(error).__name__, "message": str(error)}
+        return {
+            "found": [
+                (i.cause, i.step, i.diverged_at, i.ranks, i.skipped) for i in guard.incidents
+            ],
+            "spiking": [r.batch.number for r in guard.audit(trainee.loss) if r.spikes],
+            "bits": trainee.bits(),
+            "visited": trainee.visited,
+        }
+
+    def refusal(wrap):
+        with pytest.raises(TypeError) as refused:
+            Trainee(wrap=wrap).guard(batches())
+        return str(refused.value)
+
+    def shard(model):
+        from torch.distributed.fsdp import fully_shard
+
+        return fully_shard(model, mesh=dist.init_device_mesh("cpu", (RANKS,)))
+
+    loud = batches(seed=rank, loud=[27] if rank == 1 else [])
+    early = {"faults": {(3, 0): (FORWARD, not_a_number)}, "on": 0}
+    scenes = {
+        "clean": train(),
+        "backward": train(faults={(27, 0): (BACKWARD, huge)}, on=2),
+        "early": train(**early),
+        "static": train(**early, ddp={"static_graph": True}, until={"steps": 5}),
+        "views": train(**early, ddp={"gradient_as_bucket_view": True}, until={"steps": 5}),
+        "unused": train(**early, ddp={"find_unused_parameters": True}, until={"steps": 5}),
+        "hook": train(**early, hook=allreduce_hook, until={"steps": 5}),
+        "raise": train(**early, on_hardware="raise"),
+        "silent": train(loud, faults={(18, 0): (BACKWARD, slight)}, on=2),
+        "unseen": train(without(loud, range(15, 32))),
+        "uneven": train(batches(3 + rank), until={"epochs": 1}),
+    }
+    train(folder=folder / "ring", until={"steps": 25})
+    if rank == 1:
+        max((folder / "ring/rank-1").iterdir()).unlink()
+    scenes["resumed"] = train(folder=folder / "ring")
+    scenes["blocked"] = train(folder=folder / "file" if rank == 2 else folder / "fine")
+    return scenes | {"unwrapped": refusal(lambda model: model), "sharded": refusal(shard)}
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ddp")
+    (folder / "file").touch()
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    env["TMPDIR"] = str(folder)
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=env)
+        for rank in range(RANKS)
+    ]
+    try:
+        assert [rank.wait(400) for rank in ranks] == [0] * RANKS
+    finally:
+        for rank in ranks:
+            rank.kill()
+    played = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(RANKS)]
+    return lambda scene, key=None: [p[scene][key] if key else p[scene] for p in played]
+
+
+def test_a_clean_job_has_no_incident(scenes):
+    assert scenes("clean", "found") == [[]] * RANKS
+
+
+def test_a_fault_in_one_ranks_backward_pass_names_that_rank(scenes):
+    assert scenes("backward", "found") == [[("hardware", 27, 27, (2,), range(0))]] * RANKS
+    assert scenes("backward", "bits") == scenes("clean", "bits")
+
+
+@pytest.mark.parametrize("scene", ["early", "static", "views", "unused", "hook"])
+def test_rebuilt_buckets_are_not_a_fault(scenes, scene):
+    assert scenes(scene, "found") == [[("hardware", 3, 3, (0,), range(0))]] * RANKS
+
+
+def test_every_rank_raises(scenes):
+    assert scenes("raise", "error") == ["HardwareError"] * RANKS
+
+
+def test_a_silent_fault_on_one_rank_is_told_from_bad_data_on_another(scenes):
+    found = [("hardware", 27, 18, (2,), range(0)), ("data", 27, None, (), range(15, 32))]
+    assert scenes("silent", "found") == [found] * RANKS
+    assert scenes("silent", "bits") == scenes("unseen", "bits")
+    assert scenes("silent", "spiking") == [[], [27], []]
+
+
+def test_all_stop_with_the_shortest_data(scenes):
+    assert [visited[-1] for visited in scenes("uneven", "visited")] == [2] * RANKS
+
+
+def test_all_resume_from_the_newest_checkpoint_that_all_have(scenes):
+    assert [visited[0] for visited in scenes("resumed", "visited")] == [20] * RANKS
+    assert scenes("resumed", "bits") == scenes("clean", "bits")
+
+
+def test_one_ranks_disk_stops_all_of_them(scenes):
+    assert scenes("blocked", "error") == ["CheckpointError"] * RANKS
+    assert all("on rank 2" in message for message in scenes("blocked", "message"))
+
+
+def test_models_that_cannot_be_guarded_are_refused(scenes):
+    assert "not its .module" in scenes("unwrapped")[0]
+    assert "sharded models" in scenes("sharded")[0]
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), RANKS)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(play(rank, folder)))
+    dist.barrier()
+    dist.destroy_process_group()
