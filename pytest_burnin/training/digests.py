@@ -60,7 +60,7 @@ def pieces_of(value: Any) -> Iterator[Piece]:
         for tensor in value.unbind() if value.is_nested else [value]:
             yield from _of_input(tensor)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield struct.pack("I", zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8)))
+        yield struct.pack("I", zlib.crc32(value.tobytes()))
     elif isinstance(value, str | bytes | int | float | np.generic):
         yield repr(value).encode()
     elif isinstance(value, Mapping | list | tuple):
