@@ -13,6 +13,7 @@ import torch
 
 from pytest_burnin.diagnosis.mismatches import Mismatch
 from pytest_burnin.workloads import bits
+from pytest_burnin.workloads.device import software
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, select_arithmetic
 from pytest_burnin.workloads.reporter import Reporter
 from pytest_burnin.workloads.shapes import shape_for
@@ -52,7 +53,7 @@ def _burn_type(
         load.run_round(seconds / rounds)
     result = load.finish()
     report.phase(None)
-    return {**result, "software": _software(device)}
+    return {**result, "software": software(device)}
 
 
 def step_power(
@@ -106,14 +107,6 @@ def _wait_for_turn(report: Reporter, cycle: float, stagger: float | None) -> flo
         report.progress("waiting for its turn to step")
         time.sleep(min(left, 1))
     return report.wait_for_others()
-
-
-def _software(device: torch.device) -> str:
-    """What must match, beside the part and the shape, for two devices to round alike."""
-    if device.type == "cuda":
-        units = torch.cuda.get_device_properties(device).multi_processor_count
-        return f"torch {torch.__version__}, CUDA {torch.version.cuda}, {units} SMs"
-    return f"torch {torch.__version__}, {torch.get_num_threads()} threads"
 
 
 def _voted_product(device: str, seed: int, type_name: str, round_index: int) -> bits.Bits:

@@ -43,6 +43,14 @@ def share_of_memory(device: torch.device, most: int, divisor: int) -> int:
     return most
 
 
+def software(device: torch.device) -> str:
+    """What must match, beside the part and the shape, for two devices to round alike."""
+    if device.type == "cuda":
+        units = torch.cuda.get_device_properties(device).multi_processor_count
+        return f"torch {torch.__version__}, CUDA {torch.version.cuda}, {units} SMs"
+    return f"torch {torch.__version__}, {torch.get_num_threads()} threads"
+
+
 def derive_seed(*parts: object) -> int:
     """A 63-bit seed for one piece of work, the same on every machine."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1

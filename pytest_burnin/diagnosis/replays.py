@@ -1,0 +1,162 @@
+"""Decides, from like devices' runs of the same training, which of them trained wrongly."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import struct
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypedDict, TypeVar
+
+Voter = TypeVar("Voter", bound=Hashable)
+
+NOT_DETERMINISTIC = "training.not_deterministic"
+
+_MOST_RUNS = 3
+_SKETCHES = 64
+# Every step runs the same kernels, so one that is not deterministic shows long before this.
+_STEPS_THAT_PROVE_DETERMINISM = 20
+
+
+class Run(TypedDict):
+    """None stands for what was not finite."""
+
+    digests: list[str]  # one for each step
+    losses: list[float | None]
+    sketches: list[list[float] | None]  # of the weights, at `sketched_steps`
+
+
+class Measured(TypedDict):
+    against: str  # the other device's digest of that step
+    wrong: int
+    elements: int
+    gradient_error: float | None  # as a share of the norm; None if it is not finite
+
+
+class Parting(TypedDict):
+    """The first tensor in which two runs differ. Steps count from 1."""
+
+    step: int
+    tensor: str
+    measured: Measured | None
+
+
+class Training(TypedDict):
+    work: str  # what must be alike for two devices to get the same bits
+    runs: list[Run]
+    partings: list[Parting]
+
+
+@dataclass(frozen=True)
+class Ruling:
+    kind: Literal["agrees", "outvoted", "unsteady", "tied", "not_deterministic", "not_finite"]
+    run: Run  # the one that is ruled on
+    reference: Run  # the right one if that is known, and else one that differs
+
+    @property
+    def step(self) -> int:
+        return first_difference(self.run, self.reference)
+
+
+def step_digest(digests: Sequence[int]) -> str:
+    return hashlib.sha256(struct.pack(f"<{len(digests)}q", *digests)).hexdigest()[:16]
+
+
+def sketched_steps(steps: int) -> list[int]:
+    stride = math.ceil(steps / _SKETCHES)
+    return [*range(stride, steps, stride), steps]
+
+
+def first_difference(one: Run, other: Run) -> int:
+    """The step, or 0 if there is none."""
+    pairs = itertools.zip_longest(one["digests"], other["digests"])
+    return next((step for step, (a, b) in enumerate(pairs, 1) if a != b), 0)
+
+
+def _same(one: Run, other: Run) -> bool:
+    return one["digests"] == other["digests"]
+
+
+def _commonest(runs: Sequence[Run], more_than: float) -> Run | None:
+    return next((a for a in runs if sum(_same(a, b) for b in runs) > more_than), None)
+
+
+def _majority(runs: Sequence[Run]) -> Run | None:
+    return _commonest(runs, max(1, len(runs) / 2))
+
+
+def needs_another(runs: Sequence[Run]) -> bool:
+    """Of a device that no vote can judge."""
+    return len(runs) < _MOST_RUNS and not _commonest(runs, 1)
+
+
+def must_repeat(runs: Mapping[Voter, Sequence[Run]]) -> list[Voter]:
+    """Those that have neither a majority nor a run of their own to be compared with."""
+    if _majority([own[0] for own in runs.values()]):
+        return []
+    return [voter for voter, own in runs.items() if len(own) < 2]
+
+
+def rule(runs: Mapping[Voter, Sequence[Run]]) -> dict[Voter, Ruling]:
+    """For like devices, of which none `must_repeat`."""
+    if truth := _majority([own[0] for own in runs.values()]):
+        rulings = {voter: _against(own, truth, "outvoted") for voter, own in runs.items()}
+    else:
+        rulings = _by_their_repeats(runs)
+    # Bits that agree prove nothing once they are NaN, and such a run can convict no other.
+    if spoilt := [r.run for r in rulings.values() if r.kind == "agrees" and not _is_finite(r.run)]:
+        return dict.fromkeys(runs, Ruling("not_finite", spoilt[0], spoilt[0]))
+    return rulings
+
+
+def _is_finite(run: Run) -> bool:
+    return None not in run["losses"] and None not in run["sketches"]
+
+
+def _earliest_to_differ(own: Sequence[Run], reference: Run) -> Run | None:
+    odd = [run for run in own if not _same(run, reference)]
+    return min(odd, key=lambda run: first_difference(run, reference), default=None)
+
+
+def _against(own: Sequence[Run], truth: Run, kind: Literal["outvoted", "unsteady"]) -> Ruling:
+    odd = _earliest_to_differ(own, truth)
+    return Ruling(kind, odd, truth) if odd else Ruling("agrees", own[0], truth)
+
+
+def _by_their_repeats(runs: Mapping[Voter, Sequence[Run]]) -> dict[Voter, Ruling]:
+    repeated = {voter: run for voter, own in runs.items() if (run := _commonest(own, 1))}
+    unsteady = {
+        voter: ruling
+        for voter, own in runs.items()
+        if (ruling := _against(own, repeated.get(voter, own[-1]), "unsteady")).kind != "agrees"
+    }
+    if len(runs) > 1:
+        is_the_set_up = 2 * len(unsteady) > len(runs)
+    else:  # libraries choose their kernels in the first step, so that one proves nothing
+        needed = 1 if repeated else _STEPS_THAT_PROVE_DETERMINISM
+        is_the_set_up = any(ruling.step <= needed for ruling in unsteady.values())
+    if is_the_set_up:
+        first = min(unsteady.values(), key=lambda ruling: ruling.step)
+        shown = {voter: unsteady.get(voter, first) for voter in runs}
+        return {v: Ruling("not_deterministic", r.run, r.reference) for v, r in shown.items()}
+
+    claims = list(repeated.values())
+    truth = _commonest(claims, len(claims) / 2)
+    rulings = {}
+    for voter, own in runs.items():
+        if truth:
+            rulings[voter] = _against(own, truth, "unsteady" if voter in unsteady else "outvoted")
+        elif voter in unsteady:
+            rulings[voter] = unsteady[voter]
+        else:
+            rulings[voter] = Ruling("tied", own[0], _earliest_to_differ(claims, own[0]) or own[0])
+    return rulings
+
+
+def drift(run: Run, reference: Run) -> dict[int, float]:
+    """By step: about how far the weights lie apart, as a share of their norm."""
+    steps = sketched_steps(len(run["digests"]))
+    sketches = zip(steps, run["sketches"], reference["sketches"], strict=True)
+    return {step: math.dist(own, theirs) for step, own, theirs in sketches if own and theirs}
