@@ -147,7 +147,7 @@ def test_every_cause_reads_alike_in_the_terminal_junit_allure_and_the_summary(ma
 
 @pytest.fixture
 def only_site_gates(machine: Machine):
-    gates = {"compute.*": {"waived": "not today"}, "memory.*": {"waived": "not today"}}
+    gates = {name: {"waived": "not today"} for name in ("compute.*", "memory.*", "training.*")}
     machine.profile(checks={"l10": ["test_site.py"]}, gates=gates)
 
 

@@ -13,6 +13,7 @@ _SET_UP_SECONDS = 15  # of each load: importing torch, opening the GPUs, the sna
 _SET_UP_SECONDS_PER_TYPE = 5  # proving the known answers
 _OVERRUN = 1.05  # a load finishes the round that it is in
 _LEAST_SECONDS_PER_PAIR = 0.5  # its timed copies, over PCIe
+_SECONDS_PER_TRAINING_STEP = {"gpu": 0.4, "cpu": 0.02}
 _LINK_ROUNDS = 3
 _DCGM_SECONDS_BY_LEVEL = {1: 30, 2: 11 * 60, 3: 45 * 60, 4: 150 * 60}
 _HOST_COPY_GATES = ("pcie.copy_errors", "pcie.width", "pcie.generation", "pcie.host_", "pcie.gpu_")
@@ -47,9 +48,13 @@ def seconds_for(profile: Profile, length: Length, gates: Collection[str]) -> flo
     pairs = count * (count - 1) * max(durations.pair_copies, _LEAST_SECONDS_PER_PAIR)
     # The steps wait for their turn among servers, and the last step is finished.
     steps = durations.power_steps + (3 + 2) * durations.power_step
+    # Without a majority, which takes three, a device may have to train again.
+    training_steps = durations.training_steps * (1 if count > 2 else 2)
+    training = training_steps * _SECONDS_PER_TRAINING_STEP[device.kind or "gpu"]
     dcgm = profile.gates.get("dcgm.diag")
     loads = [
         (bool(types), len(types) * (durations.compute_per_type + _SET_UP_SECONDS_PER_TYPE)),
+        (any_of("training."), training),
         (any_of("memory."), memory),
         (any_of("host.memory_errors"), host_memory),
         (any_of(*_HOST_COPY_GATES), durations.pcie_copies),

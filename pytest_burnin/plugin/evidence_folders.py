@@ -8,10 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_burnin.plugin.witness import FAILURE_FILE
-from pytest_burnin.reports import plot
+from pytest_burnin.reports import drift_plot, plot
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.reports.text import REPRO_SCRIPT, failure_text
-from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, link_or_copy, unique_file_name
+from pytest_burnin.results.evidence import (
+    DRIFT_FILE,
+    TELEMETRY_SUFFIX,
+    link_or_copy,
+    unique_file_name,
+)
 from pytest_burnin.results.records import Attachment, PlannedTest, Result
 
 _MOST_PLOTS = 200  # each holds up the whole fleet for half a second
@@ -95,10 +100,14 @@ class EvidenceFolders:
         test = result.test
         parts = dict.fromkeys(part for finding in result.findings for part in finding.parts)
         for file in result.attachments:
-            if not file.name.endswith(TELEMETRY_SUFFIX):
+            if file.name.endswith(TELEMETRY_SUFFIX):
+                stem, draw = file.name.removesuffix(TELEMETRY_SUFFIX), plot.draw
+            elif file.name == DRIFT_FILE:
+                stem, draw = file.name.removesuffix(".csv"), drift_plot.draw
+            else:
                 continue
             # In a rack or cluster, its server's name comes first.
-            host, _, load = file.name.removesuffix(TELEMETRY_SUFFIX).rpartition(" ")
+            host, _, load = stem.rpartition(" ")
             host = host or test.target
             try:
                 if result.outcome == "error" and len(self._drawn) >= _MOST_PLOTS // 4:
@@ -116,9 +125,8 @@ class EvidenceFolders:
                     if len(self._drawn) >= _MOST_PLOTS:
                         result.notes.append(f"{file.name} is not drawn, after {_MOST_PLOTS} plots")
                         continue
-                    image = plot.draw(telemetry, picked, f"{host}: {load}")
-                    name = f"{file.name.removesuffix(TELEMETRY_SUFFIX)}-plot.png"
-                    self._drawn[key] = self.add(test, name, "image/png", image)
+                    image = draw(telemetry, picked, f"{host}: {load}")
+                    self._drawn[key] = self.add(test, f"{stem}-plot.png", "image/png", image)
                 yield self._drawn[key]
             except Exception as error:  # a picture is not worth a result
                 result.notes.append(f"{file.name} could not be drawn: {error!r}")

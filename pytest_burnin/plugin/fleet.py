@@ -51,8 +51,11 @@ class Fleet:
 
         return self._against_the_norm(gate, compare)
 
-    def outvoted(self, gate: str) -> Any:
-        """1 for each part whose digest of that gate's work is not the one of most like servers."""
+    def outvoted(self, gate: str, where: Callable[[str, str], str] | None = None) -> Any:
+        """1 for each part whose digest of that gate's work is not the one of most like servers.
+
+        `where` says, from its digest and theirs, where the two differ.
+        """
         if excuse := self.excuse(gate, LEAST_FOR_A_VOTE):
             return excuse
         readings: dict[str | None, Any] = {}
@@ -70,6 +73,8 @@ class Fleet:
             else:
                 share = f"{majority.votes:,} of {majority.servers:,} like servers"
                 words = f"its bits in {gate} differ from those on which {share} agree"
+                if where and ballot.digest != majority.digest:
+                    words += f", {where(ballot.digest, majority.digest)}"
                 readings[part] = Reading(ballot.digest != majority.digest, words)
         return readings or self._nothing_to_compare(gate)
 

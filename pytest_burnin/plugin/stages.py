@@ -21,6 +21,7 @@ _ORDER = [
     "suites/l10/test_host_memory.py",
     "suites/l10/test_power_steps.py",
     "suites/l10/test_compute.py",
+    "suites/l10/test_training.py",
     "suites/l10/test_dcgm.py",
     "suites/l11/test_firmware.py",
     "suites/l11/test_fabric.py",

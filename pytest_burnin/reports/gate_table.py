@@ -70,10 +70,9 @@ def terms(profile: Profile) -> list[str]:
     if device.kind == "gpu":
         loads |= {"PCIe copies": full.pcie_copies, "power steps": full.power_steps}
     loads |= {"each rack at full load": full.rack_hold, "the cluster's soak": full.soak}
-    lines = [
-        f"Server: {', '.join(equipment)}",
-        f"A full run: {'; '.join(f'{duration(time)} of {load}' for load, time in loads.items())}",
-    ]
+    lengths = [f"{duration(time)} of {load}" for load, time in loads.items()]
+    lengths.insert(1, f"{counted(full.training_steps, 'step')} of training")
+    lines = [f"Server: {', '.join(equipment)}", f"A full run: {'; '.join(lengths)}"]
     if isinstance(bound := ring_bound(profile, crosses_leaves=True), Bound):
         lines.append(f"Bound of the cluster's all-reduce: {bound.arithmetic}")
     pins = [f"{key} {' or '.join(versions)}" for key, versions in profile.firmware.items()]

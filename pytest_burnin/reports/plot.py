@@ -21,7 +21,7 @@ _TIME_SCALES = ((3600, "Hours"), (60, "Minutes"), (1, "Seconds"))
 _MOST_SPEEDS = 3
 _MOST_MARKS = 5
 # Told apart by width too, for a print in grey.
-_PICKED_COLOURS = ("#d62728", "#1f77b4", "#9467bd", "#ff7f0e")
+PICKED_COLOURS = ("#d62728", "#1f77b4", "#9467bd", "#ff7f0e")
 _OTHERS = {"color": "#999999", "linewidth": 0.8, "zorder": 2}
 
 Row = dict[str, str]
@@ -79,7 +79,7 @@ def _styles(devices: Collection[str], picked: Mapping[str, str]) -> dict[str, di
     rest = {**_OTHERS, "label": "the others" if picked else "each device"}
     styles = dict.fromkeys(devices, rest)
     for place, (device, name) in enumerate(picked.items()):
-        colour = _PICKED_COLOURS[place % len(_PICKED_COLOURS)]
+        colour = PICKED_COLOURS[place % len(PICKED_COLOURS)]
         styles[device] = {"color": colour, "linewidth": 2, "zorder": 3, "label": name}
     return styles
 

@@ -16,6 +16,7 @@ Store = Callable[[str, str, Iterable[bytes]], None]  # name, media type, content
 
 # Other code looks for these files.
 TELEMETRY_SUFFIX = "-telemetry.csv"
+DRIFT_FILE = "training-drift.csv"
 CENSUS_FILE = "census.json"
 
 _CHUNK_BYTES = 2**20

@@ -47,6 +47,7 @@ Several = Annotated[
 ]
 
 Count = Annotated[int, Field(strict=True, ge=0, le=1024)]
+StepCount = Annotated[int, Field(strict=True, ge=1, le=100_000)]
 DcgmLevel = Annotated[int, Field(strict=True, ge=1, le=4)]
 
 
@@ -109,6 +110,7 @@ class Network(Strict):
 class LengthLayer(Strict):
     compute_per_type: Seconds | None = None
     speed_window: Seconds | None = None
+    training_steps: StepCount | None = None
     memory_patterns: Seconds | None = None
     memory_size: Memory | None = None
     retention_pause: Seconds | None = None

@@ -29,6 +29,7 @@ class Durations(Strict):
 
     compute_per_type: Seconds
     speed_window: Seconds
+    training_steps: int
     memory_patterns: Seconds
     memory_size: Memory
     retention_pause: Seconds

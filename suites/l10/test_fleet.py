@@ -3,6 +3,7 @@
 import pytest
 
 from pytest_burnin import Fleet, Gate
+from pytest_burnin.diagnosis.training_ballot import where_they_part
 
 
 @pytest.mark.gate("fleet.compute.tflops.*")
@@ -27,3 +28,9 @@ def test_temperature_among_servers(fleet: Fleet, gate: Gate) -> None:
 def test_servers_agree(fleet: Fleet, gate: Gate) -> None:
     """Like servers get the same bits from the same work. Catches GPUs that are all wrong alike."""
     gate.check(fleet.outvoted(gate.name.removeprefix("fleet.")))
+
+
+@pytest.mark.gate("fleet.training.vote")
+def test_servers_train_alike(fleet: Fleet, gate: Gate) -> None:
+    """Like servers train to the same bits. Catches GPUs that all train wrongly in the same way."""
+    gate.check(fleet.outvoted("training.vote", where=where_they_part))

@@ -22,6 +22,7 @@ BURNIN = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
 BRIEF = {
     "compute_per_type": "0.3s",
     "speed_window": "0.05s",
+    "training_steps": 12,
     "memory_patterns": "1ms",
     "memory_size": "4MiB",
     "retention_pause": "1ms",

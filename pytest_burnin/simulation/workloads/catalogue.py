@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.simulation.workloads import compute, memory, traffic
+from pytest_burnin.simulation.workloads import compute, memory, traffic, training
 from pytest_burnin.simulation.workloads.job import Steps
 
 NOT_MODELLED = "simulation.not_modelled"
@@ -24,6 +24,7 @@ _MODELS = {
     "compute:step_power": Modelled(compute.step_power),
     "compute:save_product": Modelled(compute.save_product),
     "compute:compare_product": Modelled(compute.compare_product),
+    "training:train": Modelled(training.train, lambda a, _: a["steps"] * training.SECONDS_PER_STEP),
     "memory:check_memory": Modelled(
         memory.check_memory, lambda a, _: a["seconds"] + 2 * a["retention"]
     ),

@@ -5,6 +5,7 @@ lengths:
   smoke:
     compute_per_type: 3s
     speed_window: 1s
+    training_steps: 60
     memory_patterns: 2s
     memory_size: 256MiB
     retention_pause: 1s
@@ -28,6 +29,7 @@ lengths:
   quick:
     compute_per_type: 2m
     speed_window: 5s
+    training_steps: 1000
     memory_patterns: 3m
     memory_size: 1GiB
     retention_pause: 30s
@@ -51,6 +53,7 @@ lengths:
   full:
     compute_per_type: 30m
     speed_window: 10s
+    training_steps: 5000
     memory_patterns: 30m
     memory_size: 2GiB
     retention_pause: 5m
@@ -120,6 +123,9 @@ gates:
   compute.worst_tflops.bf16: {}
   compute.worst_tflops.int8: {}
 
+  training.vote: {level: l10, unit: devices that differ, max: 0, source: *exact}
+  training.loss_left: {level: l10, unit: "% of the first loss", max: 90, on_miss: error, source: Learning only which tokens are common leaves under 70%}
+
   # Processors share their time with other work, so their speeds are not compared.
   fleet.compute.vote.*: {level: l10, unit: devices outvoted, max: 0, source: *exact}
   fleet.compute.vote.fp64: {}
@@ -127,6 +133,7 @@ gates:
   fleet.compute.vote.fp16: {}
   fleet.compute.vote.bf16: {}
   fleet.compute.vote.int8: {}
+  fleet.training.vote: {level: l10, unit: devices outvoted, max: 0, source: *exact}
 
   # L11: firmware
   firmware.versions: {level: l11, unit: versions unread or off their pins, max: 0, source: &alike Like parts run one firmware}

@@ -5,6 +5,7 @@ lengths:
   smoke:
     compute_per_type: 4s
     speed_window: 1s
+    training_steps: 40
     memory_patterns: 2s
     memory_size: 4GiB
     retention_pause: 1s
@@ -28,6 +29,7 @@ lengths:
   quick:
     compute_per_type: 90s
     speed_window: 2s
+    training_steps: 600
     memory_patterns: 3m
     memory_size: 97%
     retention_pause: 30s
@@ -51,6 +53,7 @@ lengths:
   full:
     compute_per_type: 30m
     speed_window: 10s
+    training_steps: 6000
     memory_patterns: 30m
     memory_size: 97%
     retention_pause: 5m
@@ -183,6 +186,9 @@ gates:
   compute.worst_tflops.fp8: {}
   compute.worst_tflops.int8: {}
 
+  training.vote: {level: l10, unit: devices that differ, max: 0, source: *exact}
+  training.loss_left: {level: l10, unit: "% of the first loss", max: 90, on_miss: error, source: Learning only which tokens are common leaves under 70%}
+
   # Each is against the median of the same module in like servers.
   fleet.memory.bandwidth: {level: l10, unit: &below "% below the fleet", max: 10, source: &servers "Wider than the 7% at which Azure's baselines reject a GPU, because servers differ in their air"}
   fleet.pcie.host_to_gpu: {level: l10, unit: *below, max: 15, provisional: true, source: &hosts An estimate; a host's settings can also slow its copies}
@@ -207,6 +213,7 @@ gates:
   fleet.compute.vote.bf16: {}
   fleet.compute.vote.fp8: {}
   fleet.compute.vote.int8: {}
+  fleet.training.vote: {level: l10, unit: devices outvoted, max: 0, source: *exact}
 
   # L11: firmware
   firmware.versions: {level: l11, unit: versions unread or off their pins, max: 0, source: &alike Like parts run one firmware}
