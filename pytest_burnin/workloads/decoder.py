@@ -29,8 +29,8 @@ class Size(NamedTuple):
 
     @property
     def learning_rate(self) -> float:
-        """For AdamW."""
-        return 0.5 / self.width
+        """For Adam. Above the cap, a tiny model is chaotic."""
+        return min(0.5 / self.width, 0.006)
 
 
 def size_for(device: torch.device) -> Size:
