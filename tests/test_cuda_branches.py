@@ -10,9 +10,12 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_burnin import CannotJudge
 from pytest_burnin.workloads import bits, copies, memory_region
+from pytest_burnin.workloads.decoder import Decoder, loss_of, size_for
 from pytest_burnin.workloads.device import share_of_memory
+from pytest_burnin.workloads.digests import Digester
 from pytest_burnin.workloads.exchanges import Sums
 from pytest_burnin.workloads.known_answer import KnownAnswer
+from pytest_burnin.workloads.lessons import Lessons
 from pytest_burnin.workloads.memory import PatternTest, choose_sweeper
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply
 from pytest_burnin.workloads.patterns import TorchSweeper
@@ -135,6 +138,22 @@ def test_sums_at_full_size(fake_h100):
     sums = Sums(CUDA, share_of_memory(CUDA, 8 * GIB, 3), 8, 1)
     sums.refill(3, 0)
     assert (sums.values.shape.numel(), sums.values.device, sums.damage()) == (2 * GIB, CUDA, None)
+
+
+def test_the_decoder_and_its_digests_at_full_size(fake_h100, monkeypatch):
+    """Forward and in fp32 only: autograd and autocast need a CUDA build."""
+    monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", lambda *_, **__: None)
+    monkeypatch.setattr(torch.nn.init, "normal_", lambda *_, **__: None)
+    monkeypatch.setattr(torch.Tensor, "normal_", lambda *_, **__: None)
+    size = size_for(CUDA)
+    assert size.bf16
+    with torch.no_grad():
+        model, digester = Decoder(size._replace(bf16=False), CUDA, 1), Digester(CUDA, 1)
+        tokens, targets = Lessons(size, CUDA, 1)[0]
+        logits = model(tokens)
+        made = [loss_of(logits, targets), digester.sketch(model.parameters())]
+        made += map(digester.digest, (logits.bfloat16(), *model.parameters()))
+    assert {tensor.device for tensor in made} == {CUDA}
 
 
 def test_97_percent_of_a_gpu_is_taken(fake_h100):
