@@ -32,6 +32,7 @@ bench: $(PACKAGE)
 	$(RUN) benchmarks/fleet_head.py
 	$(RUN) benchmarks/isolation.py
 	$(RUN) benchmarks/all_reduce_overhead.py
+	$(RUN) benchmarks/spike_guard.py
 
 gpu-check: $(PACKAGE)
 	$(RUN) benchmarks/gpu_check.py

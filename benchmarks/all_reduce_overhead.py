@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import sys
 import tempfile
@@ -21,14 +22,15 @@ TARGET = 0.97
 
 
 def bare_loop(rounds: Rounds, iterations: int, device: torch.device) -> float:
-    """Back to back on zeros, and timed as a whole, as nccl-tests does."""
+    """Back to back on zeros. Its median is taken, as ours is: its mean would flatter ours."""
     values = rounds.exchange.values.zero_()
     dist.all_reduce(values)
-    started = Stamp(device)
+    stamps = [Stamp(device)]
     for _ in range(iterations):
         dist.all_reduce(values)
-    seconds = Stamp(device).seconds_since(started)
-    return iterations * values.nbytes * rounds.exchange.bus_share / seconds / 1e9
+        stamps.append(Stamp(device))
+    seconds = statistics.median(b.seconds_since(a) for a, b in itertools.pairwise(stamps))
+    return values.nbytes * rounds.exchange.bus_share / seconds / 1e9
 
 
 def slowest(speed: float, device: torch.device) -> float:

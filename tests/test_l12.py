@@ -16,13 +16,18 @@ from pytest_burnin.spec.draft import Draft
 from pytest_burnin.workloads.exchanges import Parcels
 
 ALL_REDUCE, SOAK = "suites/l12/test_all_reduce.py", "suites/l12/test_soak.py"
+TRAINING = "suites/l12/test_training.py"
 LAB_NETWORK = {"ports": 1, "rate": "100Gb/s"}
 
 
 def only(servers, module, gates=None, **rest):
     """With the other gates waived, so that a server can pass."""
-    others = {ALL_REDUCE: "soak.*", SOAK: "cluster.*"}[module]
-    waived = {name: {"waived": "tested apart"} for name in (others, "links.*", "cluster.counters")}
+    others = {
+        ALL_REDUCE: ["soak.*", "cluster.training.*"],
+        SOAK: ["cluster.*"],
+        TRAINING: ["soak.*", "cluster.all_reduce.*", "cluster.transport"],
+    }[module]
+    waived = {name: {"waived": "tested apart"} for name in (*others, "links.*", "cluster.counters")}
     servers.machine.profile(gates={**waived, **(gates or {})}, **rest)
 
 
@@ -130,6 +135,34 @@ def test_heat_in_most_servers_fails_the_cluster_and_sends_none_to_repair(servers
     run = servers.run(SOAK, "-k", "no_server_fails")
     assert run.findings() == {("fail", "slowdown.thermal", "cluster")}
     assert set(run.servers.values()) == {"incomplete"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "gate", "words"),
+    [  # twelve steps are taken alone first
+        (
+            ("bad_update", {"step": 20}),
+            "cluster.training.replicas",
+            "after step 8, 2 of 3 replicas",
+        ),
+        (
+            ("training_noise", {"size": 1e6, "backward": True, "seed": 1, "first": 40, "last": 40}),
+            "cluster.training.spikes",
+            "Cause: hardware",
+        ),
+    ],
+    ids=["replica", "spike"],
+)
+def test_training_names_a_rank_that_erred_once_and_goes_on_without_it(servers, fault, gate, words):
+    only(servers, TRAINING)
+    marker = str(servers.base / "jobs")
+    servers.plant("n2", {"fault": "in_turn", "marker": marker, "faults": [fault]})
+    run = servers.run(TRAINING, "--burnin-seed=3")
+    assert run.findings() == {("fail", gate, "n2 CPU 0")}
+    assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
+    assert [name for name, outcome in run.by_gate("cluster").items() if outcome == "fail"] == [gate]
+    assert words in run.text
+    assert float(run.measurements("cluster.training.throughput.in_all")[0]["value"]) > 0
 
 
 def test_a_rack_is_reached_through_slurm(lab, slurm):

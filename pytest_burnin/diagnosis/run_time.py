@@ -84,6 +84,7 @@ def seconds_together(
             power + durations.rack_steps + 5 * durations.power_step
         ),
         ("links.",): _LINK_ROUNDS * 2 * (_SET_UP_SECONDS + durations.link_traffic),
+        ("cluster.training.",): durations.cluster_training + _SET_UP_SECONDS,
         ("soak.",): durations.soak + segments * 2 * _SET_UP_SECONDS,
     }
     shipped = sum(

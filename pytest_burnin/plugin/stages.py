@@ -30,6 +30,7 @@ _ORDER = [
     "suites/l12/test_all_reduce.py",
     _SITE_CHECKS,
     "suites/l12/test_soak.py",
+    "suites/l12/test_training.py",
     *CLOSING,
 ]
 

@@ -128,6 +128,7 @@ class LengthLayer(Strict):
     link_traffic: Seconds | None = None
     soak: Seconds | None = None
     soak_segment: Seconds | None = None
+    cluster_training: Seconds | None = None
     sample_every: Seconds | None = None
     hang_after: Seconds | None = None
     check_timeout: Seconds | None = None

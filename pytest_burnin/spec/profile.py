@@ -47,6 +47,7 @@ class Durations(Strict):
     link_traffic: Seconds
     soak: Seconds
     soak_segment: Seconds
+    cluster_training: Seconds
     sample_every: Seconds
     hang_after: Seconds
     check_timeout: Seconds

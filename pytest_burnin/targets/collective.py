@@ -6,80 +6,38 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from pytest_burnin.diagnosis.job_endings import BROKEN
 from pytest_burnin.diagnosis.wording import counted
-from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable, TooFewServers
+from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.group import Group
-from pytest_burnin.targets.hunt import Hunt
 from pytest_burnin.targets.member import Member
 from pytest_burnin.targets.nccl_tests import run_nccl_tests
 from pytest_burnin.targets.standard import Standard
 from pytest_burnin.targets.trials import Trial, run_trials
+from pytest_burnin.targets.whole_job import WholeJob
 
-_MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one share a cause
 
-
-class Collective:
+class Collective(WholeJob):
     def __init__(
         self, group: Group, gates: str, selected: Collection[str], over_nvlink: bool = False
     ) -> None:
         """`gates` is what its gates' names start with, such as `rack.all_to_all`."""
-        self._group = group
-        self._kind = gates.rpartition(".")[2].replace("_", "-")
         if not group.is_a_lone_server:
             group.require_partners()
         elif group.profile.device.kind == "gpu" and len(group[0].gpus) < 2:
             raise NotApplicable("it takes two GPUs")
         speed_gate = f"{gates}.efficiency"
-        self._standard = Standard(
-            group, speed_gate if speed_gate in selected else None, over_nvlink
-        )
-        self._hunt = Hunt(group, self._kind, f"{gates}.errors", self._measure, self._standard)
-        self._last: Trial | None = None
-        try:
-            for _ in range(_MOST_ATTEMPTS):
-                trial, again = self._hunt.attempt(group.durations.collective)
-                self._last = None if again else trial
-                if not again or len(group) < 2:
-                    break
-        finally:
-            self._hunt.attach_evidence()
+        standard = Standard(group, speed_gate if speed_gate in selected else None, over_nvlink)
+        kind = gates.rpartition(".")[2].replace("_", "-")
+        super().__init__(group, kind, f"{gates}.errors", standard)
+        self._run(group.durations.collective)
 
     def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
         group, standard = self._group, self._standard
         if group.profile.network.nccl_tests and self._kind == "all-reduce":
             return run_nccl_tests(group, subsets, seconds, standard)
         arguments = {"kind": self._kind, "seconds": seconds}
-        return run_trials(group, subsets, "collective", arguments, standard.environment)
-
-    @property
-    def _trial(self) -> Trial:
-        """The one on the servers that are left."""
-        name = self._group.name
-        if wrong := self._hunt.unexplained_wrong():
-            raise Fault.of(wrong)
-        if not self._last and len(self._group) < 2:
-            raise TooFewServers(f"too few servers were left for the {self._kind}")
-        if not self._last:
-            problem = (
-                f"servers were set aside in each of {_MOST_ATTEMPTS} tries at the {self._kind}"
-            )
-            raise CannotJudge(f"{problem}; look for what they share", signature=BROKEN)
-        if self._last.broke:
-            problem = (
-                f"the {self._kind} broke off, and the cause is not isolated; {self._last.broke}"
-            )
-            raise Fault.of([Finding("error", BROKEN, f"{name}: {problem}", [name])])
-        return self._last
-
-    @property
-    def checked(self) -> int | None:
-        return self._last.checked if self._last else None
-
-    @property
-    def wrong(self) -> int:
-        return int(bool(self._trial.wrong))
+        return run_trials(group, subsets, "collectives:collective", arguments, standard.environment)
 
     @property
     def bus_bandwidth(self) -> float | Unmeasured:

@@ -26,7 +26,9 @@ _CLEARLY_SLOWER = 0.95  # of the good subsets; near the gate, noise alone would 
 _OF_THE_HARDWARE = re.compile(
     "hung under load|crashed|died|remote (process|error)|connection (closed|reset)", re.IGNORECASE
 )
-_SPOILS_DATA = re.compile(r".*wrong_product|(ecc|nvlink)\.uncorrected|xid\.(48|94|95|140)")
+_SPOILS_DATA = re.compile(
+    r".*(wrong_product|replicas)|(ecc|nvlink)\.uncorrected|xid\.(48|94|95|140)"
+)
 
 
 class _ShowedItself(Exception):

@@ -101,7 +101,9 @@ class Soak:
         }
         done = f"{duration(min(map(self._earned, group)))} of {duration(group.durations.soak)}"
         with group.doing(f"soak at {done}"):
-            return run_trials(group, subsets, "soak", arguments, self._standard.environment)
+            return run_trials(
+                group, subsets, "collectives:soak", arguments, self._standard.environment
+            )
 
     def _require_a_segment(self) -> None:
         if not any(map(self._earned, self._group)):

@@ -27,7 +27,7 @@ _GLOO = Transport("tcp", "gloo")
 @dataclass
 class Trial:
     hosts: tuple[str, ...]
-    speed: float | None = None  # of its slowest rank, in GB/s
+    speed: float | None = None  # of its slowest rank, in GB/s if it is a collective
     checked: int = 0
     seconds: float = 0
     wrong: str = ""  # what a rank got
@@ -35,6 +35,7 @@ class Trial:
     broke: str = ""
     got_going: bool = False  # before it broke
     culprits: list[str] = field(default_factory=list)  # that showed themselves, and are set aside
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)  # by device, if it ended
     transports: dict[str, Transport] = field(default_factory=dict)
 
 
@@ -45,7 +46,7 @@ def run_trials(
     arguments: Mapping[str, Any],
     environment: Mapping[str, str],
 ) -> list[Trial]:
-    address = f"pytest_burnin.workloads.collectives:{workload}"
+    address = f"pytest_burnin.workloads.{workload}"
     timeout, hang_after = 2 * arguments["seconds"] + SET_UP_SECONDS, group.durations.hang_after
     jobs = [Job(each, address, arguments, timeout, hang_after, environment) for each in subsets]
     run_jobs(group, jobs)
@@ -62,6 +63,7 @@ def _trial_of(job: Job) -> Trial:
         trial.wrong = f"{share}: {next(iter(damaged.values()))}"
     if job.trouble:
         return trial
+    trial.results = {str(gpu): each for gpu, each in results.items()}
     # The slow rank often reports the better time, so only the worst speaks for the job.
     speeds = [each["speed"] for each in results.values()]
     trial.speed = None if None in speeds else min(speeds)

@@ -34,6 +34,7 @@ BRIEF = {
     "power_step": "1s",
     **dict.fromkeys(("rack_alone", "rack_hold", "rack_steps", "link_traffic"), "1s"),
     "collective": "1ms",
+    "cluster_training": "1ms",
     "soak": "2s",
     "soak_segment": "1s",
     "sample_every": "0.1s",

@@ -413,3 +413,15 @@ def killed_after_training(patch):
 
     phase = Reporter.phase
     patch(Reporter, "phase", lambda self, name: phase(self, name) if name else os.abort())
+
+
+def bad_update(patch, step):
+    """The optimizer flips the last bit of one weight, once. Steps count from 1."""
+    count, real = itertools.count(1), torch.optim.Adam.step
+
+    def faulty(optimizer, *args):
+        real(optimizer, *args)
+        if next(count) == step:
+            as_integers(optimizer.param_groups[0]["params"][0].data)[ELEMENT] ^= 1
+
+    patch(torch.optim.Adam, "step", faulty)

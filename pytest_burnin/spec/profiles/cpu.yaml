@@ -23,6 +23,7 @@ lengths:
     link_traffic: 1s
     soak: 6s
     soak_segment: 3s
+    cluster_training: 2s
     sample_every: 0.25s
     hang_after: 5m
     check_timeout: 10m
@@ -47,6 +48,7 @@ lengths:
     link_traffic: 5s
     soak: 10m
     soak_segment: 2m
+    cluster_training: 2m
     sample_every: 0.5s
     hang_after: 5m
     check_timeout: 30m
@@ -71,6 +73,7 @@ lengths:
     link_traffic: 30s
     soak: 24h
     soak_segment: 30m
+    cluster_training: 1h
     sample_every: 1s
     hang_after: 5m
     check_timeout: 2h
@@ -192,5 +195,10 @@ gates:
   soak.interruptions: {level: l12, unit: segments, max: 0, on_miss: error, source: *exact}
   soak.efficiency: {level: l12, unit: *bound, optional: true}
   soak.clean_hours: {level: l12, unit: "% of the soak", min: 100, on_miss: error, source: The length's soak}
+
+  # L12: training
+  cluster.training.replicas: {level: l12, unit: steps, max: 0, source: *exact}
+  cluster.training.spikes: {level: l12, unit: spikes, max: 0, source: *exact}
+  cluster.training.throughput: {level: l12, unit: "% of the speed alone", optional: true}
 
   cluster.counters: {level: l12, unit: gates missed, max: 0, source: *again}

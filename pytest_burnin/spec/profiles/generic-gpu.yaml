@@ -23,6 +23,7 @@ lengths:
     link_traffic: 2s
     soak: 20s
     soak_segment: 10s
+    cluster_training: 10s
     sample_every: 0.25s
     hang_after: 3m
     check_timeout: 10m
@@ -47,6 +48,7 @@ lengths:
     link_traffic: 5s
     soak: 10m
     soak_segment: 2m
+    cluster_training: 3m
     sample_every: 0.5s
     hang_after: 3m
     check_timeout: 30m
@@ -71,6 +73,7 @@ lengths:
     link_traffic: 30s
     soak: 24h
     soak_segment: 30m
+    cluster_training: 1h
     sample_every: 1s
     hang_after: 3m
     check_timeout: 2h
@@ -276,5 +279,10 @@ gates:
   soak.interruptions: {level: l12, unit: segments, max: 0, on_miss: error, source: *exact}
   soak.efficiency: {level: l12, unit: *bound, min: 90, provisional: true, source: *ring}
   soak.clean_hours: {level: l12, unit: "% of the soak", min: 100, on_miss: error, source: The length's soak}
+
+  # L12: training
+  cluster.training.replicas: {level: l12, unit: steps, max: 0, source: *exact}
+  cluster.training.spikes: {level: l12, unit: spikes, max: 0, source: *exact}
+  cluster.training.throughput: {level: l12, unit: "% of the speed alone", min: 70, provisional: true, source: An estimate; the gradients travel while the backward pass runs}
 
   cluster.counters: {level: l12, unit: gates missed, max: 0, source: *again}

@@ -1,0 +1,79 @@
+"""A training job across the cluster, judged without the servers that spoil it."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from pytest_burnin.diagnosis.wording import number
+from pytest_burnin.results.faults import CannotJudge, HardwareFault, NotApplicable
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.group import Group
+from pytest_burnin.targets.member import Member
+from pytest_burnin.targets.standard import Standard
+from pytest_burnin.targets.trials import Trial, run_trials
+from pytest_burnin.targets.whole_job import WholeJob
+
+_STRAGGLER = 0.9  # of the median speed alone
+
+
+class ClusterTraining(WholeJob):
+    def __init__(self, group: Group) -> None:
+        if not group.is_a_lone_server:
+            group.require_partners()
+        # The ring adds in one order, so a replay can repeat its bits.
+        standard = Standard(group, None, over_nvlink=False)
+        super().__init__(group, "training", "cluster.training.replicas", standard)
+        self._run(group.durations.cluster_training)
+
+    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
+        workload, environment = "data_parallel:train", self._standard.environment
+        return run_trials(self._group, subsets, workload, {"seconds": seconds}, environment)
+
+    @property
+    def _results(self) -> dict[str, dict[str, Any]]:
+        return self._trial.results
+
+    def _require_replicas(self) -> None:
+        if len(self._results) < 2:
+            raise NotApplicable("it takes two GPUs")
+
+    @property
+    def differing(self) -> int:
+        self._require_replicas()
+        return self.wrong
+
+    @property
+    def spikes_of_the_data(self) -> list[str]:
+        spikes = next(iter(self._results.values()))["spikes"]
+        return [said for cause, action, said in spikes if (cause, action) == ("data", "skipped")]
+
+    @property
+    def spikes(self) -> int:
+        """Any that SpikeGuard laid to a rank has set its server aside, and is reported with it."""
+        for cause, action, said in next(iter(self._results.values()))["spikes"]:
+            if cause == "hardware":
+                raise HardwareFault(said, signature="cluster.training.spikes")
+            if (cause, action) != ("data", "skipped"):
+                raise CannotJudge(said, signature="cluster.training.spikes.unexplained")
+        return 0
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        speed = self._trial.speed
+        return speed and speed * len(self._results)
+
+    @property
+    def throughput(self) -> Reading | Unmeasured:
+        """Per cent of what the GPUs would train if none had to wait for another."""
+        self._require_replicas()
+        if self._standard.detours(self._trial):
+            return Unmeasured("the data did not go the way that is under test; see the transport")
+        if not (together := self._trial.speed):
+            return Unmeasured("too few steps were taken")
+        alone = {part: result["alone"] for part, result in self._results.items()}
+        usual, slowest = statistics.median(alone.values()), min(alone, key=alone.__getitem__)
+        said = f"each GPU trained {number(together)} tokens/s in the job, and {number(usual)} alone"
+        if alone[slowest] < _STRAGGLER * usual:
+            said += f"; all wait for {slowest}, which trained {number(alone[slowest])} alone"
+        return Reading(100 * together / usual, said)

@@ -1,0 +1,63 @@
+"""One job over a whole rack or cluster, run again until no server is found to spoil it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from pytest_burnin.diagnosis.job_endings import BROKEN
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, TooFewServers
+from pytest_burnin.targets.group import Group
+from pytest_burnin.targets.hunt import Hunt
+from pytest_burnin.targets.member import Member
+from pytest_burnin.targets.standard import Standard
+from pytest_burnin.targets.trials import Trial
+
+_MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one share a cause
+
+
+class WholeJob(ABC):
+    def __init__(self, group: Group, kind: str, wrong_as: str, standard: Standard) -> None:
+        self._group, self._kind, self._standard = group, kind, standard
+        self._hunt = Hunt(group, kind, wrong_as, self._measure, standard)
+        self._last: Trial | None = None
+
+    @abstractmethod
+    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]: ...
+
+    def _run(self, seconds: float) -> None:
+        try:
+            for _ in range(_MOST_ATTEMPTS):
+                trial, again = self._hunt.attempt(seconds)
+                self._last = None if again else trial
+                if not again or len(self._group) < 2:
+                    break
+        finally:
+            self._hunt.attach_evidence()
+
+    @property
+    def _trial(self) -> Trial:
+        """The one on the servers that are left."""
+        name = self._group.name
+        if wrong := self._hunt.unexplained_wrong():
+            raise Fault.of(wrong)
+        if not self._last and len(self._group) < 2:
+            raise TooFewServers(f"too few servers were left for the {self._kind}")
+        if not self._last:
+            problem = (
+                f"servers were set aside in each of {_MOST_ATTEMPTS} tries at the {self._kind}"
+            )
+            raise CannotJudge(f"{problem}; look for what they share", signature=BROKEN)
+        if self._last.broke:
+            problem = (
+                f"the {self._kind} broke off, and the cause is not isolated; {self._last.broke}"
+            )
+            raise Fault.of([Finding("error", BROKEN, f"{name}: {problem}", [name])])
+        return self._last
+
+    @property
+    def checked(self) -> int | None:
+        return self._last.checked if self._last else None
+
+    @property
+    def wrong(self) -> int:
+        return int(bool(self._trial.wrong))
