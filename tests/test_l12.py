@@ -37,6 +37,18 @@ def in_jobs(servers, name, *whats):
     return {"fault": "in_turn", "marker": str(servers.base / name / "jobs"), "faults": faults}
 
 
+def test_a_healthy_lab_passes_the_whole_level(lab, need):
+    need("iperf3")
+    lab.inventory(network={"rails": "eth0"})
+    network, gates = {"ports": 1, "rate": "0.1Gb/s"}, {"links.throughput": {"min": 50}}
+    lab.machine.profile(network=network, gates=gates, lengths={"soak": "1s"})
+    run = lab.run("suites/l12")
+    assert (run.code, run.verdicts, set(run.servers.values())) == (0, {"cluster": "pass"}, {"pass"})
+    passed = {gate for gate, outcome in run.by_gate("cluster").items() if outcome == "pass"}
+    assert passed >= {"links.throughput", "soak.clean_hours", "cluster.training.replicas"}
+    lab.assert_nothing_is_left()
+
+
 def test_a_throttled_server_is_found_and_the_rest_are_judged_without_it(lab):
     only(lab, ALL_REDUCE, {"cluster.all_reduce.efficiency": {"min": 0.2}}, network=LAB_NETWORK)
     throttle = "qdisc add dev to-n2 root tbf rate 120mbit burst 256kb latency 50ms"

@@ -65,9 +65,10 @@ class Roll:
             search.run()
             if loss.found in ("same_boot", "rebooted"):
                 finding = self._judge(server, search)
-                self.set_aside(host, [finding]) if finding.severity == "fail" else self._keep(
-                    host, {}
-                )
+                if finding.severity == "fail":
+                    self.set_aside(host, [finding])
+                else:
+                    self._keep(host, {})
 
     def park(self, hosts: Sequence[str], finding: Finding) -> None:
         with self._lock:
