@@ -3,17 +3,20 @@
 import csv
 import itertools
 import math
+import os
 import re
+from types import SimpleNamespace
 
 import planted
 import pytest
 import torch
-from machine import HOST
+from machine import HOST, wait_until
 
 from pytest_burnin import CannotJudge
 from pytest_burnin.diagnosis import replays
 from pytest_burnin.diagnosis.training_ballot import ballot_of, where_they_part
-from pytest_burnin.workloads.decoder import Decoder, size_for
+from pytest_burnin.workloads import data_parallel
+from pytest_burnin.workloads.decoder import Decoder, make_deterministic, size_for
 from pytest_burnin.workloads.digests import Digester
 from pytest_burnin.workloads.lessons import Lessons
 from pytest_burnin.workloads.reporter import Reporter
@@ -78,6 +81,42 @@ def test_one_large_fault_that_never_comes_back_spikes_the_loss(machine):
     )
     gaps, _ = curves(run)
     assert (max(gaps[:69]), gaps[69] > 1) == (0, True)
+
+
+def test_a_fault_that_was_seen_outlives_a_run_cut_short(machine):
+    machine.profile(count=3, lengths={"training_steps": 100_000})
+    machine.plant("training_noise", on="CPU-1", size=1e-3, first=3, last=3)
+    process = machine.start(*TRAINING)
+    journal = process.folder / "journal.jsonl"
+    wait_until(lambda: journal.exists() and "the majority's" in journal.read_text())
+    process.terminate()  # not SIGINT, which a background job ignores
+    run = machine.finish(process)
+    assert ("fail", "training.vote", "CPU 1") in run.causes()
+    assert "at step 3, in the forward output of layers.0.feed_forward" in messages(run)
+
+
+def test_nans_that_agree_do_not_condemn_the_device_that_differs(machine):
+    machine.profile(count=3, lengths={"training_steps": 22})
+    for device in ("CPU-0", "CPU-2"):
+        machine.plant("training_noise", on=device, size="nan", seed=1, first=20, backward=True)
+    assert not machine.run(*TRAINING).signatures()
+
+
+def test_a_servers_own_cublas_workspace_is_overridden(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    make_deterministic()
+    assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+
+
+@pytest.mark.parametrize(("odd", "named"), [((3,), [3]), ((3, 4), []), (tuple(range(8)), [])])
+def test_ranks_of_a_job_that_are_wrong_together_are_not_named(odd, named):
+    incident = SimpleNamespace(ranks=odd, cause="hardware", evidence=None, message="")
+    digests = [int(rank in odd) for rank in range(8)]
+    for rank in range(8):
+        faults = []
+        data_parallel._own_up(incident, rank, 8, Reporter(faults.append))
+        data_parallel._blame_the_odd_replica(digests, rank, 0, Reporter(faults.append))
+        assert len(faults) == 2 * (rank in named)
 
 
 def test_clean_devices_agree_although_one_crashes_and_one_hangs(machine):

@@ -45,6 +45,15 @@ def describe_failure(ruling: Ruling, partings: Sequence[Parting], witness: str |
     return "; ".join(clauses)
 
 
+def describe_parting(parting: Parting) -> str:
+    """All that is known while the run goes on."""
+    said = f"its training first differed from the majority's at step {parting['step']:,}"
+    said += f", in {parting['tensor']}"
+    if measured := parting["measured"]:
+        said += f": {measured['wrong']:,} of {measured['elements']:,} elements"
+    return said
+
+
 def describe_doubt(ruling: Ruling, partings: Sequence[Parting], alone: bool) -> tuple[str, str]:
     """The signature and the sentence, for a ruling that neither clears nor blames a device."""
     if ruling.kind == "not_finite":

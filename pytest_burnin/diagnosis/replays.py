@@ -17,7 +17,7 @@ NOT_DETERMINISTIC = "training.not_deterministic"
 _MOST_RUNS = 3
 _SKETCHES = 64
 # Every step runs the same kernels, so one that is not deterministic shows long before this.
-_STEPS_THAT_PROVE_DETERMINISM = 20
+STEPS_THAT_PROVE_DETERMINISM = 20
 
 
 class Run(TypedDict):
@@ -135,7 +135,7 @@ def _by_their_repeats(runs: Mapping[Voter, Sequence[Run]]) -> dict[Voter, Ruling
     if len(runs) > 1:
         is_the_set_up = 2 * len(unsteady) > len(runs)
     else:  # libraries choose their kernels in the first step, so that one proves nothing
-        needed = 1 if repeated else _STEPS_THAT_PROVE_DETERMINISM
+        needed = 1 if repeated else STEPS_THAT_PROVE_DETERMINISM
         is_the_set_up = any(ruling.step <= needed for ruling in unsteady.values())
     if is_the_set_up:
         first = min(unsteady.values(), key=lambda ruling: ruling.step)

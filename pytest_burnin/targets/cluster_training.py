@@ -15,6 +15,7 @@ from pytest_burnin.targets.trials import Trial, run_trials
 from pytest_burnin.targets.whole_job import WholeJob
 
 _STRAGGLER = 0.9  # of the median speed alone
+_MOST_NAMED = 8
 
 
 class ClusterTraining(WholeJob):
@@ -39,19 +40,24 @@ class ClusterTraining(WholeJob):
             raise NotApplicable("it takes two GPUs")
 
     @property
-    def differing(self) -> int:
+    def differing(self) -> int | Unmeasured:
         self._require_replicas()
+        if not self.checked:
+            return Unmeasured("no step was taken, so no weights were compared")
         return self.wrong
 
     @property
     def spikes_of_the_data(self) -> list[str]:
         spikes = next(iter(self._results.values()))["spikes"]
-        return [said for cause, action, said in spikes if (cause, action) == ("data", "skipped")]
+        return [said for *outcome, said, _ in spikes if outcome == ["data", "skipped"]]
 
     @property
     def spikes(self) -> int:
         """Any that SpikeGuard laid to a rank has set its server aside, and is reported with it."""
-        for cause, action, said in next(iter(self._results.values()))["spikes"]:
+        parts = list(self._results)
+        for cause, action, said, ranks in next(iter(self._results.values()))["spikes"]:
+            if 0 < len(ranks) < len(parts):
+                said += f" ({'; '.join(f'rank {n} is {parts[n]}' for n in ranks[:_MOST_NAMED])})"
             if cause == "hardware":
                 raise HardwareFault(said, signature="cluster.training.spikes")
             if (cause, action) != ("data", "skipped"):

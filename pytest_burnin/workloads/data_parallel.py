@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter, deque
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,19 +27,49 @@ from pytest_burnin.workloads.reporter import Reporter
 _LEAST_STEPS = 30  # SpikeGuard takes twenty to learn the usual loss
 _STEPS_ALONE = 12
 _WARM_UP = 2
+_SPIKES = "cluster.training.spikes"
+
+Spike = tuple[str, str, str, list[int]]  # cause, action, message, ranks
+Batch = tuple[int, torch.Tensor, torch.Tensor]  # its number, tokens and targets
+
+
+class _Opinion(NamedTuple):
+    loss: float
+    norm: float
+
+    def __str__(self) -> str:
+        return f"a loss of {self.loss:.4g} and a gradient norm of {self.norm:.4g}"
+
+    def is_like(self, other: _Opinion) -> bool:
+        """Loosely, since a cluster's GPUs and drivers need not round alike."""
+        return all(
+            math.isclose(a, b, rel_tol=share) or not (math.isfinite(a) or math.isfinite(b))
+            for a, b, share in zip(self, other, (0.1, 0.5), strict=True)
+        )
 
 
 class _Replica:
     def __init__(self, device: torch.device, seed: int, rank: int) -> None:
         self.device, self.size = device, size_for(device)
-        self.model: torch.nn.Module = Decoder(self.size, device, seed)
+        self._seed, self._decoder = seed, Decoder(self.size, device, seed)
+        self.model: torch.nn.Module = self._decoder
         self.optimizer = torch.optim.Adam(self.model.parameters(), self.size.learning_rate)
-        self.lessons = Lessons(self.size, device, seed, rank)
+        self._lessons = Lessons(self.size, device, seed, rank)
         self._seconds: deque[float] = deque(maxlen=1000)
 
-    def step(self, batch: tuple[torch.Tensor, torch.Tensor], guard: SpikeGuard | None) -> bool:
+    def __getitem__(self, number: int) -> Batch:
+        return number, *self._lessons[number]
+
+    def opinion(self, rank: int, number: int) -> _Opinion:
+        """Of that rank's batch, computed here, with nothing averaged."""
+        tokens, targets = Lessons(self.size, self.device, self._seed, rank)[number]
+        loss = loss_of(self._decoder(tokens), targets)
+        gradients = torch.autograd.grad(loss, list(self._decoder.parameters()))
+        return _Opinion(loss.item(), torch.nn.utils.get_total_norm(gradients).item())
+
+    def step(self, batch: Batch, guard: SpikeGuard | None) -> bool:
         started = Stamp(self.device)
-        loss = loss_of(self.model(batch[0]), batch[1])
+        loss = loss_of(self.model(batch[1]), batch[2])
         loss.backward()  # type: ignore[no-untyped-call]
         if is_taken := not guard or guard.check(loss):
             self.optimizer.step()
@@ -59,20 +91,34 @@ def train(
     make_deterministic()
     alone = _speed_alone(on, seed, rank)
     replica, digester = _Replica(on, seed, rank), Digester(on, seed)
-    damage, end = None, time.monotonic() + seconds
+    damage, disputed, checked, end = None, None, 0, time.monotonic() + seconds
     tempfile.tempdir = scratch  # for SpikeGuard's evidence
     report.phase("training")
     with report.in_collective():
         replica.model = DistributedDataParallel(replica.model, broadcast_buffers=False)
-        guard = SpikeGuard(replica.model, replica.optimizer, replica.lessons, on_hardware="raise")
+        own_up = functools.partial(_own_up, rank=rank, ranks=ranks, report=report)
+        guard = SpikeGuard(
+            replica.model,
+            replica.optimizer,
+            replica,
+            max_recoveries=sys.maxsize,  # good hardware spikes too, and a long job more often
+            on_hardware="raise",
+            on_incident=own_up,
+        )
         try:
             for batch in guard.batches(steps=sys.maxsize):
+                was_replaying = guard.replaying
                 is_taken = replica.step(batch, guard)
                 report.progress(f"step {guard.step:,}")
+                if guard.replaying and not was_replaying:
+                    disputed = _second_opinion(replica, batch[0], rank, ranks, report)
+                    if disputed:
+                        break
                 if not is_taken or guard.replaying:
                     continue
                 is_late = guard.step >= _LEAST_STEPS and time.monotonic() >= end
                 digests, is_over = _compare(replica, digester, is_late, ranks)
+                checked += 1
                 if len(set(digests)) > 1:
                     damage = _blame_the_odd_replica(digests, rank, guard.step, report)
                 if damage or is_over or any(each.cause != "data" for each in guard.incidents):
@@ -80,14 +126,13 @@ def train(
         except SpikeGuardError as error:
             if not error.incident:
                 raise
-    for incident in guard.incidents:
-        _own_up(incident, rank, ranks, report)
+    spikes: list[Spike] = [(i.cause, i.action, i.message, [*i.ranks]) for i in guard.incidents]
     return {
-        "checked": guard.step,
+        "checked": checked,
         "damage": damage,
         "speed": replica.tokens_per_second,
         "alone": alone,
-        "spikes": [(each.cause, each.action, each.message) for each in guard.incidents],
+        "spikes": [disputed, *spikes] if disputed else spikes,
         **transport(),
     }
 
@@ -95,7 +140,7 @@ def train(
 def _speed_alone(device: torch.device, seed: int, rank: int) -> float | None:
     replica = _Replica(device, seed, rank)
     for step in range(_STEPS_ALONE):
-        replica.step(replica.lessons[step], None)
+        replica.step(replica[step], None)
     return replica.tokens_per_second
 
 
@@ -112,16 +157,43 @@ def _compare(
 
 
 def _blame_the_odd_replica(digests: list[int], rank: int, step: int, report: Reporter) -> str:
-    usual, votes = Counter(digests).most_common(1)[0]
+    """A ring passes a spoilt sum on, so ranks that are wrong alike may all be good."""
+    counts = Counter(digests)
+    votes = max(counts.values())
     said = f"after step {step + 1:,}, {votes:,} of {len(digests):,} replicas had the same weights"
-    if 2 * votes > len(digests) and digests[rank] != usual:
+    if 2 * votes > len(digests) and counts[digests[rank]] == 1:
         report.fault("cluster.training.replicas", f"{said}, and this one had others")
     return said
 
 
 def _own_up(incident: Incident, rank: int, ranks: int, report: Reporter) -> None:
-    """The loop is deterministic, so replays that differ on a few ranks show their chips."""
-    is_a_minority = 2 * len(incident.ranks) < ranks
-    if rank in incident.ranks and (incident.cause == "hardware" or is_a_minority):
+    """The loop is deterministic, so replays that differ on one rank show its chip.
+
+    Several ranks that first differ in the same step share a cause, such as a link.
+    """
+    if incident.ranks == (rank,) and (incident.cause == "hardware" or ranks > 2):
         details = Path(incident.evidence).read_text() if incident.evidence else None
-        report.fault("cluster.training.spikes", f"under SpikeGuard: {incident.message}", details)
+        report.fault(_SPIKES, f"under SpikeGuard: {incident.message}", details)
+
+
+def _second_opinion(
+    replica: _Replica, number: int, rank: int, ranks: int, report: Reporter
+) -> Spike | None:
+    """Two other ranks compute each rank's batch, from the same weights.
+
+    A chip that is wrong the same way twice looks like data to a replay, but not to them.
+    """
+    own = [replica.opinion((rank + ahead) % ranks, number) for ahead in range(min(ranks, 3))]
+    everyones: list[Any] = [None] * ranks
+    dist.all_gather_object(everyones, own)
+    disputed = {}
+    for owner in range(ranks):
+        its, *others = (everyones[owner - ahead][ahead] for ahead in range(len(own)))
+        if others and not any(its.is_like(other) for other in others):
+            disputed[owner] = said = (
+                f"at a spike, batch {number:,} gave {its} on its own rank, and {others[0]} on "
+                "another with the same weights"
+            )
+            if owner == rank and len(others) > 1 and others[0].is_like(others[1]):
+                report.fault(_SPIKES, said)
+    return ("hardware", "raised", disputed[min(disputed)], [*disputed]) if disputed else None

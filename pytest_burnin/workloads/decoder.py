@@ -46,7 +46,8 @@ def size_for(device: torch.device) -> Size:
 
 def make_deterministic() -> None:
     """For the whole process, before its first product. torch then refuses what cannot repeat."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # cuBLAS picks kernels by it, so a server that kept its own value could be outvoted.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     # As `use_deterministic_algorithms(True)`, which would also import the compiler.
     torch.set_deterministic_debug_mode("error")
     torch.backends.cudnn.benchmark = False

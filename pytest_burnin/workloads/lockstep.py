@@ -1,7 +1,7 @@
 """Like devices compare digests after every step, while that step's tensors still exist.
 
-A one-off fault never comes back in a replay, so it can be measured only then. Nothing here decides
-a verdict. The barrier does not wait for a device that has died, or that is known to have hung.
+A one-off fault never comes back in a replay, so it can be measured only then.
+The barrier does not wait for a device that has died, or that is known to have hung.
 """
 
 from __future__ import annotations
@@ -35,15 +35,22 @@ class Lockstep:
         report.wait_for_others()
         self._alive = sorted(int(file.stem) for file in folder.glob("*.digests"))
         self._in_step = list(self._alive)
+        self._not_finite: set[int] = set()
         self.partings: list[Parting] = []
 
     @property
     def has_a_majority(self) -> bool:
         return len(self._in_step) > max(1, len(self._alive) / 2)
 
-    def compare(self, step: int, digests: Digests, trainer: Trainer) -> None:
+    @property
+    def is_outvoted(self) -> bool:
+        """By a majority whose loss is finite: NaNs that agree convict nobody."""
+        is_sound = self.has_a_majority and self._not_finite.isdisjoint(self._in_step)
+        return is_sound and self._rank not in self._in_step
+
+    def compare(self, step: int, loss: float, digests: Digests, trainer: Trainer) -> None:
         camps: dict[Digests, list[int]] = defaultdict(list)
-        for rank, theirs in self._exchange(step, digests).items():
+        for rank, theirs in self._exchange(step, loss, digests).items():
             if rank in self._in_step:
                 camps[theirs].append(rank)
         by_size = sorted(camps, key=lambda each: -len(camps[each]))
@@ -70,9 +77,9 @@ class Lockstep:
             self.partings.append(parting)
             print(f"it parted from the others: {parting}")
 
-    def _exchange(self, step: int, digests: Digests) -> dict[int, Digests]:
+    def _exchange(self, step: int, loss: float, digests: Digests) -> dict[int, Digests]:
         """Steps alternate between two places, since a fast device may be one step ahead."""
-        record = np.array([step, *digests], np.int64).tobytes()
+        record = np.array([step, math.isfinite(loss), *digests], np.int64).tobytes()
         offset = step % 2 * len(record)
         os.pwrite(self._board, record, offset)
         self._report.wait_for_others()
@@ -81,7 +88,9 @@ class Lockstep:
             board = (self._folder / f"{rank}.digests").read_bytes()
             theirs = np.frombuffer(board[offset : offset + len(record)], np.int64).tolist()
             if theirs[:1] == [step]:
-                posted[rank] = tuple(theirs[1:])
+                posted[rank] = tuple(theirs[2:])
+                if not theirs[1]:
+                    self._not_finite.add(rank)
         self._alive = list(posted)
         return posted
 

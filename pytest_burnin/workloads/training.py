@@ -11,8 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch.backends.cpu import get_cpu_capability
 
+from pytest_burnin.diagnosis.replay_wording import describe_parting
 from pytest_burnin.diagnosis.replays import (
     NOT_DETERMINISTIC,
+    STEPS_THAT_PROVE_DETERMINISM,
     Parting,
     Run,
     Training,
@@ -66,6 +68,7 @@ class _Runs:
         # Every tensor's digest in every step stays here. Only one for each step travels.
         self._digests: list[NDArray[np.int64]] = []
         self._names: list[str] = []
+        self._has_owned_up = False
 
     def add(self, lockstep: Lockstep | None) -> None:
         trainer = Trainer(size_for(self._device), self._device, self._seed)
@@ -82,11 +85,20 @@ class _Runs:
                 run["sketches"].append(sketch if math.isfinite(sum(sketch)) else None)
             self._report.progress(f"training, {name}, step {step:,} of {self._steps:,}")
             if lockstep:
-                lockstep.compare(step, tuple(digests), trainer)
+                lockstep.compare(step, loss, tuple(digests), trainer)
+                self._own_up(step, lockstep)
         self._report.phase(None)
         self.runs.append(run)
         self._digests.append(np.stack(every_digest))
         self._names = list(trainer.tensors)
+
+    def _own_up(self, step: int, lockstep: Lockstep) -> None:
+        """Now, since the run may be cut short. A step late, for a NaN to reach the others' loss."""
+        if self._has_owned_up or step < STEPS_THAT_PROVE_DETERMINISM or not lockstep.is_outvoted:
+            return
+        if (parting := lockstep.partings[0])["step"] < step:
+            self._has_owned_up = True
+            self._report.fault("training.vote", describe_parting(parting))
 
     def partings(self) -> list[Parting]:
         """Where its own runs first differ from each other."""

@@ -425,3 +425,17 @@ def bad_update(patch, step):
             as_integers(optimizer.param_groups[0]["params"][0].data)[ELEMENT] ^= 1
 
     patch(torch.optim.Adam, "step", faulty)
+
+
+def wrong_on_one_batch(patch, seed, rank, number):
+    """The logits of that rank's batch are far too large, the same way every time."""
+    from pytest_burnin.workloads.decoder import Decoder
+    from pytest_burnin.workloads.lessons import Lessons
+
+    real = Decoder.forward
+
+    def faulty(model, tokens):
+        hit = torch.equal(tokens, Lessons(model.size, tokens.device, seed, rank)[number][0])
+        return real(model, tokens) * (1000 if hit else 1)
+
+    patch(Decoder, "forward", faulty)
