@@ -64,6 +64,7 @@ def play(rank, folder):
         "silent": train(loud, faults={(18, 0): (BACKWARD, slight)}, on=2),
         "unseen": train(without(loud, range(15, 32))),
         "uneven": train(batches(3 + rank), until={"epochs": 1}),
+        "ragged": train(batches(39 + rank, loud=[37]), until={"epochs": 1}),
     }
     train(folder=folder / "ring", until={"steps": 25})
     if rank == 1:
@@ -119,6 +120,10 @@ def test_a_silent_fault_on_one_rank_is_told_from_bad_data_on_another(scenes):
 
 def test_all_stop_with_the_shortest_data(scenes):
     assert [visited[-1] for visited in scenes("uneven", "visited")] == [2] * RANKS
+
+
+def test_ranks_that_skipped_unequal_numbers_can_audit(scenes):
+    assert scenes("ragged", "spiking") == [[37]] * RANKS
 
 
 def test_all_resume_from_the_newest_checkpoint_that_all_have(scenes):

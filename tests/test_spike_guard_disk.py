@@ -69,6 +69,15 @@ def test_a_resumed_run_rewinds_into_checkpoints_from_before(tmp_path):
     assert [(i.cause, i.resumed_at) for i in guard.incidents] == [("data", 25)]
 
 
+def test_a_change_made_after_resuming_outlives_a_rewind(tmp_path):
+    trained(tmp_path, 35)
+    trainee = Trainee()
+    guard = trainee.guard(batches(loud=[37]), folder=tmp_path)
+    trainee.optimizer.param_groups[0]["weight_decay"] = 0.5
+    assert [i.cause for i in trainee.train(guard, steps=40).incidents] == ["data"]
+    assert trainee.optimizer.param_groups[0]["weight_decay"] == 0.5
+
+
 def test_memory_does_not_grow_with_the_run():
     def tensors_alive(steps):
         trainee.train(guard, steps=steps)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from trainee import BACKWARD, FORWARD, Trainee, batches, huge, not_a_number, without
 
-from pytest_burnin.training import LoopError, RecoveryError, SkippedBatch
+from pytest_burnin.training import LoopError, RecoveryError, SkippedBatch, SpikeGuard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|Sparse|lr_scheduler.step)")
 
@@ -24,6 +24,13 @@ def evidence_stays_here(tmp_path, monkeypatch):
 
 def causes(guard):
     return [incident.cause for incident in guard.incidents]
+
+
+class Slotted:
+    __slots__ = ("itself", "rows")
+
+    def __init__(self, rows):
+        self.itself, self.rows = self, rows
 
 
 def epochs_of(loader, count):
@@ -109,6 +116,34 @@ def test_layers_frozen_on_the_way_are_thawed_for_the_replay():
     assert causes(guard) == ["data"]
 
 
+def test_gradients_that_no_optimizer_clears_are_not_blamed_on_hardware():
+    trainee = Trainee()
+    trainee.optimizer = torch.optim.AdamW(trainee.model[-1].parameters())
+    guard = trainee.guard(batches(loud=[37]))
+    for batch in guard.batches(steps=40):
+        if guard.check(trainee.backward(batch)):
+            torch.nn.utils.clip_grad_norm_(trainee.model.parameters(), 0.1)
+            trainee.optimizer.step()
+        trainee.optimizer.zero_grad()
+    assert causes(guard) == ["data"]
+
+
+def test_a_missing_zero_grad_is_not_blamed_on_hardware():
+    trainee = Trainee()
+    trainee.optimizer.zero_grad = lambda: None
+    (incident,) = trainee.train(trainee.guard(batches(loud=[37])), steps=40).incidents
+    assert (incident.cause, "zero_grad" in incident.message) == ("undetermined", True)
+
+
+def test_quiet_mistakes_get_a_warning(caplog):
+    trainee = Trainee()
+    guard = trainee.train(SpikeGuard(trainee.model, trainee.optimizer, batches(2)), epochs=1)
+    assert "scheduler=" in caplog.text
+    assert "whole run" not in caplog.text
+    trainee.train(guard, epochs=1)
+    assert "whole run" in caplog.text
+
+
 def test_optimizer_state_finer_than_its_parameter_is_restored_whole():
     class Mastered(torch.optim.SGD):
         def step(self):
@@ -135,6 +170,8 @@ def test_optimizer_state_finer_than_its_parameter_is_restored_whole():
         lambda x: {"none": x[:0], "one": x[1, 1], "text": "a"},
         lambda x: UserDict(rows=[x.numpy()]),
         lambda x: SimpleNamespace(rows=x),
+        lambda x: SimpleNamespace(store=SimpleNamespace(fields={"rows": [x]})),
+        lambda x: Slotted(x),
     ],
 )
 def test_a_change_in_any_kind_of_batch_is_seen(make):
@@ -217,6 +254,26 @@ def test_the_norm_is_unscaled():
         return [line for line in evidence.splitlines() if '"norm"' in line]
 
     assert norms(unscale=False) == norms(unscale=True) != []
+
+
+@pytest.mark.parametrize("clip_first", [False, True])
+@pytest.mark.parametrize("scale", [2.0**16, 2.0**80])  # without float16 it grows that far
+def test_a_finite_gradient_whose_square_overflows_is_no_overflow(scale, clip_first):
+    trainee, scaler, norm = Trainee(), torch.amp.GradScaler("cpu", scale), None
+    guard = trainee.guard(batches(), scaler=scaler)
+    for batch in guard.batches(steps=40):
+        loss = trainee.loss(batch)
+        scaler.scale(loss).backward()
+        if guard.step == 37 and not guard.replaying:
+            trainee.model[0].bias.grad[0] = 1e38
+        if clip_first:
+            scaler.unscale_(trainee.optimizer)
+            norm = torch.nn.utils.clip_grad_norm_(trainee.model.parameters(), 1.0)
+        if guard.check(loss, grad_norm=norm):
+            scaler.step(trainee.optimizer)
+            scaler.update()
+        trainee.optimizer.zero_grad()
+    assert [(i.cause, i.step) for i in guard.incidents] == [("hardware", 37)]
 
 
 def test_endless_overflow_is_a_spike():

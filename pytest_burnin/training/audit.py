@@ -18,7 +18,7 @@ from pytest_burnin.training.run import Run, batches_of
 def _measure(run: Run, loss: torch.Tensor | float) -> tuple[float, float | None]:
     if not isinstance(loss, torch.Tensor) or not loss.requires_grad:
         return float(loss), None
-    trained = [p for p in run.parts.parameters if p.requires_grad]
+    trained = [p for p in run.parts.trained if p.requires_grad]
     gradients = torch.autograd.grad(loss, trained, allow_unused=True)
     norm = torch.nn.utils.get_total_norm([dense(g) for g in gradients if g is not None])
     return float(loss.detach()), float(norm)
@@ -38,6 +38,9 @@ def audit_skips(
         drawn = run.stream.draw(None)
         if drawn is None:
             raise LoopError(f"the data no longer holds batch {skipped.number}")
+        if ddp is not None:
+            # Ranks whose data ended apart skipped unequal numbers, so no broadcast of buffers.
+            ddp.require_forward_param_sync = False
         try:
             with parts.randomness.preserved(), nullcontext() if ddp is None else ddp.no_sync():
                 loss, norm = _measure(run, loss_of_batch(drawn.batch))

@@ -8,6 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ Piece = torch.Tensor | bytes  # a tensor here is a single int64
 _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.uint8))
 _HASHED_WHOLE = 2**16  # bytes
 _SAMPLED = 4096  # words
+_DEEPEST = 4  # objects within objects
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -69,8 +71,31 @@ def pieces_of(value: Any) -> Iterator[Piece]:
     elif is_dataclass(value):
         yield from pieces_of([getattr(value, field.name) for field in fields(value)])
     else:
-        held = getattr(value, "__dict__", {}).values()
-        yield from pieces_of([item for item in held if isinstance(item, torch.Tensor | np.ndarray)])
+        yield from pieces_of(list(_arrays_in(value, _DEEPEST, set())))
+
+
+def _arrays_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    """Those of a batch of the user's own class, which may refer to itself or to much else."""
+    if isinstance(value, str | bytes | int | float | type | ModuleType | torch.nn.Module):
+        return
+    if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
+        yield value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, np.ndarray):
+            held = list(value.flat)
+        elif isinstance(value, dict | list | tuple):
+            held = list(value.values() if isinstance(value, dict) else value)
+        elif depth:
+            members = (member for kind in type(value).__mro__ for member in vars(kind).values())
+            slots = [m.__name__ for m in members if isinstance(m, MemberDescriptorType)]
+            held = [*getattr(value, "__dict__", {}).values()]
+            held += [getattr(value, name, None) for name in slots if not name.startswith("__")]
+            depth -= 1
+        else:
+            return
+        for item in held:
+            yield from _arrays_in(item, depth, seen)
 
 
 def to_host(*groups: Sequence[Piece]) -> list[bytes]:

@@ -34,7 +34,10 @@ class Verdict(NamedTuple):
 
 _INPUTS = {
     "batch": "the loader gave other batches in the replay",
-    "setting": "the random state or the learning rate was not the same in the replay",
+    "setting": (
+        "the random state or the learning rate was not the same in the replay, "
+        "or gradients were left over for want of zero_grad()"
+    ),
 }
 
 

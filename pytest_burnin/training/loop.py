@@ -33,7 +33,9 @@ class Loop:
         self.turn: Turn | None = None
         self._resumed = run.resume()
         self._random_at_resume = run.parts.randomness.state_dict()
+        self._state_at_resume = run.parts.fingerprint() if self._resumed else None
         self._baseline_was_reset = False
+        self._reached: tuple[int | None, int | None] | None = None
         # DDP lays out its buckets anew after its first step (second, with a static graph), which
         # changes how sums round. No replay could repeat those steps, so they are thrown away.
         ranks = run.parts.ranks
@@ -41,6 +43,11 @@ class Loop:
 
     def turns(self, steps: int | None, epochs: int | None) -> Generator[Any, None, None]:
         run = self._run
+        if self._reached == (steps, epochs):
+            log.warning(
+                "SpikeGuard: no batches, because the run has already reached this limit. "
+                "steps= and epochs= count the whole run, not this call"
+            )
         self._enter(epochs)
         hooks = [*self._sensor.attach(), run.parts.optimizer.register_step_pre_hook(self._on_step)]
         try:
@@ -59,6 +66,7 @@ class Loop:
                 self._after(turn, epochs)
             run.checkpoint()
             run.ring.settle()
+            self._reached = steps, epochs
         finally:
             for hook in hooks:
                 hook.remove()
@@ -69,9 +77,14 @@ class Loop:
             run.parts.randomness.load_state_dict(self._random_at_resume)
         if self._recovery.under_way:
             self._recovery.act(epochs)
-        elif not resumed or self._baseline_was_reset:
+        elif not resumed or self._changed_since_resume():
             # Whatever the user did outside the loop, a replay from earlier would not do again.
             run.checkpoint(alone=True)
+
+    def _changed_since_resume(self) -> bool:
+        parts = self._run.parts
+        changed = self._baseline_was_reset or parts.fingerprint() != self._state_at_resume
+        return parts.ranks.any(changed)
 
     def _draw(self, epochs: int | None) -> list[Any]:
         stream, wanted = self._run.stream, self._settings.accumulate or 1

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from pytest_burnin.training.copies import Randomness, thaw
+from pytest_burnin.training.digests import digest_of, pieces_of, to_host
 from pytest_burnin.training.ranks import Ranks
+from pytest_burnin.training.records import log
 
 
 def has_state(part: object) -> bool:
@@ -50,6 +52,14 @@ class Parts:
         for name, part in self._named.items():
             if not has_state(part) and not isinstance(part, torch.Generator):
                 raise TypeError(f"{name} needs state_dict() and load_state_dict()")
+        if scheduler is None and not extra and "initial_lr" in optimizer.param_groups[0]:
+            log.warning("SpikeGuard: pass the optimizer's scheduler=, or it will not be rewound")
+
+    @property
+    def trained(self) -> list[Any]:
+        """The parameters that an optimizer steps. The others' gradients may pile up for ever."""
+        groups = (g for part in self._named.values() for g in getattr(part, "param_groups", ()))
+        return list(dict.fromkeys(p for group in groups for p in group["params"]))
 
     def scale(self) -> torch.Tensor:
         """The scaler's factor, without the wait for the device that `get_scale` has."""
@@ -70,14 +80,22 @@ class Parts:
             name: part.get_state() if isinstance(part, torch.Generator) else part.state_dict()
             for name, part in self._named.items()
         }
+        trained = set(self.trained)
         return {
             "named": named,
+            # No `optimizer.zero_grad` clears these, and clipping the whole model reads them.
+            "piled": [None if p in trained else p.grad for p in self.parameters],
             "outside": self._outside,
             "requires_grad": [p.requires_grad for p in self.parameters],
             "forward": self.forward_state(without=named["model"]),
             # Optimizers treat a zero gradient and a missing one differently.
             "has_grad": [p.grad is not None and not p.grad.is_sparse for p in self.parameters],
         }
+
+    def fingerprint(self) -> str:
+        state = self.state_dict()
+        del state["forward"]["sync"]  # an evaluation changes it
+        return digest_of(*to_host(list(pieces_of(state))))
 
     def load(self, frozen: dict[str, Any]) -> None:
         if set(frozen["named"]) != set(self._named):
@@ -108,6 +126,10 @@ class Parts:
             parameter.grad = None
             if had:
                 parameter.grad = torch.zeros_like(parameter)
+        piled = thaw(frozen["piled"], borrow=True)
+        for parameter, gradient in zip(self.parameters, piled, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient.to(parameter.device, copy=True)
 
     def _undo_casts(self, saved: dict[str, Any]) -> None:
         """Loading casts state to its parameter's type and device, which spoils a master copy."""

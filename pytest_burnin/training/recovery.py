@@ -89,6 +89,8 @@ class Recovery:
             why = f"All {self._settings.max_recoveries} recoveries are spent"
         else:
             why = "Skipping did not help" if tried else "Skipping is turned off"
+        if run.parts.scaler is None and last.spike == "the gradient norm is not finite":
+            back += ". If the loop has a GradScaler, pass it as scaler="
         incident = self._close("raised", f"{why}. {back}. {_ADVICE}")
         raise RecoveryError(incident.message, incident)
 
