@@ -93,6 +93,27 @@ def test_a_second_spike_during_a_replay_skips_nothing(second):
     assert trainee.bits() == Trainee().train_bare(batches()[:45])
 
 
+def test_under_deterministic_algorithms_a_chip_that_errs_anew_in_each_replay_skips_nothing():
+    faults = {(37, visit): (FORWARD, lambda p, by=visit: p.mul_(1e4 + by)) for visit in range(3)}
+    trainee = Trainee(faults=faults)
+    torch.set_deterministic_debug_mode("error")
+    try:
+        guard = trainee.train(trainee.guard(batches(), rewind=25), steps=45)
+    finally:
+        torch.set_deterministic_debug_mode("default")
+    assert [(i.cause, i.diverged_at, i.skipped) for i in guard.incidents] == [
+        ("hardware", 37, range(0))
+    ]
+    assert trainee.bits() == Trainee().train_bare(batches()[:45])
+
+
+def test_an_audit_with_no_baseline_clears_no_batch():
+    trainee = Trainee()
+    guard = trainee.train(trainee.guard(batches(loud=[37])), steps=45)
+    guard.reset_baseline()
+    assert {each.spikes for each in guard.audit(trainee.loss)} == {None}
+
+
 def test_a_loop_that_is_not_deterministic_is_undetermined_and_still_recovers():
     chance = np.random.default_rng(0)
     noise = (BACKWARD, lambda product: product.mul_(1 + chance.normal() / 1e4))

@@ -47,7 +47,8 @@ def audit_skips(
         finally:
             parts.load_forward_state(before)
         judged = norm if comparable or not math.isfinite(norm or 0) else None
-        spikes = run.detector.spike(loss, judged) is not None
+        spikes = True if run.detector.spike(loss, judged) else None
+        spikes = spikes or (False if run.detector.has_a_baseline else None)
         return AuditedBatch(batch=skipped, loss=loss, grad_norm=norm, spikes=spikes)
 
     audited = []

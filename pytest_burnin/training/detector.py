@@ -73,6 +73,10 @@ class Detector:
         return None
 
     @property
+    def has_a_baseline(self) -> bool:
+        return math.isfinite(self._series["loss"].limit(self._tolerance))
+
+    @property
     def norms_look_clipped(self) -> bool:
         norms = self._series["gradient norm"].recent
         return bool(norms) and max(norms) <= 1.001 * median(norms)

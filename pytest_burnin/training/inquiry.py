@@ -5,9 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from pytest_burnin.training.ranks import Ranks
 from pytest_burnin.training.records import Cause
 from pytest_burnin.training.sensor import Mark
+
+_REFUSES_WHAT_CANNOT_REPEAT = 2
+_STEPS_THAT_SHOW_DETERMINISM = 20
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class Attempt:
     """One pass over the steps: the original or a replay."""
 
     trace: dict[int, Mark]
+    began_at: int  # the trace before this step is an earlier attempt's
     step: int  # its last
     next_batch: int
     spike: str | None
@@ -77,6 +83,10 @@ def decide(attempts: list[Attempt], ranks: Ranks, began_at: int) -> Verdict | No
             return Verdict("data", "A replay gave the same spike, bit for bit")
         return None
     if between := diverge(replays[0], replays[1], ranks):
+        if _is_known_to_repeat(replays[0], between, ranks):
+            why = f"The loop is deterministic, and two replays differ at step {between.step}"
+            doubt = "It errs often, so the weights may hold an error"
+            return Verdict("hardware", f"{why}{_where(between, ranks)}. {doubt}", between)
         why = between.other_input or (
             "the loop is not deterministic (see torch.use_deterministic_algorithms), has state "
             "that is not in extra=, or runs on a chip that errs often"
@@ -90,8 +100,18 @@ def decide(attempts: list[Attempt], ranks: Ranks, began_at: int) -> Verdict | No
     if found.step < began_at:
         earlier = "which an earlier process ran, perhaps with other devices or software"
         return Verdict("undetermined", f"{why}, {earlier}", found)
+    return Verdict("hardware", why + _where(found, ranks), found)
+
+
+def _is_known_to_repeat(replay: Attempt, between: Divergence, ranks: Ranks) -> bool:
+    """torch must promise it, and the replays must have shown it before they parted."""
+    agreed = sum(step < between.step for step in replay.trace if step >= replay.began_at)
+    is_promised = torch.get_deterministic_debug_mode() == _REFUSES_WHAT_CANNOT_REPEAT
+    doubted = between.other_input or not is_promised or agreed < _STEPS_THAT_SHOW_DETERMINISM
+    return not ranks.any(bool(doubted))
+
+
+def _where(found: Divergence, ranks: Ranks) -> str:
     if not found.ranks:
-        why += ", in the averaging of gradients; the rank is not isolated"
-    elif ranks.size > 1:
-        why += f", on rank {', '.join(map(str, found.ranks))}"
-    return Verdict("hardware", why, found)
+        return ", in the averaging of gradients; the rank is not isolated"
+    return f", on rank {', '.join(map(str, found.ranks))}" if ranks.size > 1 else ""

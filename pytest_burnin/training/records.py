@@ -46,7 +46,7 @@ class AuditedBatch:
     batch: SkippedBatch
     loss: float
     grad_norm: float | None  # None when the loss had no gradient
-    spikes: bool
+    spikes: bool | None  # None until the guard has learnt the usual loss
 
 
 class SpikeGuardError(RuntimeError):

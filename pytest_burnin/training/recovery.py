@@ -23,6 +23,7 @@ class Recovery:
         self._attempts: list[Attempt] = []
         self._verdict: Verdict | None = None
         self._recoveries = 0
+        self._replay_from = 0
 
     @property
     def under_way(self) -> bool:
@@ -33,7 +34,9 @@ class Recovery:
         run, attempts = self._run, self._attempts
         if not spike and (not attempts or run.step < attempts[0].step):
             return True
-        attempts.append(Attempt(dict(run.trace), run.step, run.stream.number, spike))
+        attempts.append(
+            Attempt(dict(run.trace), self._replay_from, run.step, run.stream.number, spike)
+        )
         if len(attempts) > 1:
             self._verdict = decide(attempts, run.parts.ranks, run.began_at)
         if self._verdict is None or spike or self._must_stop(self._verdict):
@@ -47,6 +50,7 @@ class Recovery:
         if verdict is None:
             # From the oldest checkpoint: a later one may already hold a silent error.
             run.rewind(0)
+            self._replay_from = run.step
             return
         last = self._attempts[-1]
         persists = verdict.cause != "hardware" and all(a.spike for a in self._attempts)

@@ -7,7 +7,7 @@ from typing import Any
 from pytest_burnin.training.copies import freeze, thaw
 from pytest_burnin.training.detector import Detector
 from pytest_burnin.training.parts import Parts
-from pytest_burnin.training.records import SkippedBatch
+from pytest_burnin.training.records import SkippedBatch, log
 from pytest_burnin.training.ring import Entry, Ring
 from pytest_burnin.training.sensor import Mark
 from pytest_burnin.training.stream import Stream
@@ -63,6 +63,8 @@ class Run:
     def resume(self) -> bool:
         resumed = self.ring.resume(self._apply)
         self.began_at = self.step
+        if resumed:
+            log.info("SpikeGuard: resuming at step %d", self.step)
         return resumed
 
     def rewind(self, latest: int) -> None:
