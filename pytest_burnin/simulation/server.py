@@ -23,11 +23,13 @@ class ModelledServer:
     def __init__(self, model: Message) -> None:
         self.system = system = SYSTEMS[model["system"]]
         self.clock = Clock()
-        names = (model["seed"], model["host"].lower())
+        names: tuple[object, ...] = (model["seed"], model["host"].lower())
         chance = Chance.of(*names)
         self.boot_id = str(UUID(int=chance.getrandbits(128)))
         inlet, pace = _INLET_DEGREES + chance.spread(0.8), 1 + chance.spread(0.005)
         around = Surroundings(system, self.clock, inlet, pace)
+        if model["replacements"]:
+            names += (f"baseboard {model['replacements']}",)
         slots = (
             ModelledGpu(around, slot, Chance.of(*names, slot), _planted_in(slot, model["faults"]))
             for slot in range(len(system.modules))

@@ -127,6 +127,7 @@ class PlantedFault(Strict):
     gpu: Annotated[int | Literal["all"] | None, BeforeValidator(_gpu_choice)] = None
     size: Text | None = None
     at: Seconds | None = None
+    outlasts: Annotated[int, Field(ge=0)] = 0  # so many repairs leave it there
 
     @field_validator("hosts")
     @classmethod
@@ -176,10 +177,18 @@ class PlantedFault(Strict):
         }
 
 
+class Repair(Strict):
+    """One visit by a technician."""
+
+    of: Text  # a host, a rack or a switch
+    replaced: bool = False  # a host's GPUs are then new ones
+
+
 class Simulation(Strict):
     system: Annotated[Text, AfterValidator(_known_system)] = "hgx-h100"  # a shipped profile
     seed: int = 0
     faults: list[PlantedFault] = Field(default_factory=list)
+    repairs: list[Repair] = Field(default_factory=list)
 
     def require_known(self, servers: Mapping[str, Attributes], where: str) -> None:
         """Raises `SpecError` for a fault that is planted in none of `servers`."""
@@ -221,12 +230,19 @@ class Simulation(Strict):
 
     def model_of(self, host: str, attributes: Attributes) -> dict[str, Any]:
         """As JSON, for the agent that stands in for `host`."""
+        visits = [repair for repair in self.repairs if repair.of.lower() == host.lower()]
         faults = [
             fault.as_planted(host, self.seed, _gpu_count(self.system))
             for fault in self.faults
-            if fault.is_in(host, attributes, self.seed)
+            if fault.is_in(host, attributes, self.seed) and len(visits) <= fault.outlasts
         ]
-        return {"host": host, "system": self.system, "seed": self.seed, "faults": faults}
+        return {
+            "host": host,
+            "system": self.system,
+            "seed": self.seed,
+            "faults": faults,
+            "replacements": sum(visit.replaced for visit in visits),
+        }
 
 
 def _nearest(word: str, known: set[str], otherwise: str) -> str:
