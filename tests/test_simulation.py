@@ -15,7 +15,8 @@ from pytest_burnin.simulation.systems import SYSTEMS
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory import read_inventory
-from pytest_burnin.spec.simulated import KINDS
+from pytest_burnin.spec.simulated import Simulation
+from pytest_burnin.spec.simulated_faults import KINDS
 
 CHECKOUT = Path(__file__).parent.parent
 
@@ -164,7 +165,7 @@ def test_every_shipped_system_is_modelled():
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_no_healthy_server_comes_near_a_gate(system):
     gates = Draft(system, Path()).freeze().gates
-    models = ({"system": system, "seed": seed, "host": "a", "faults": []} for seed in range(200))
+    models = (Simulation(system=system, seed=seed).model_of("a", {}) for seed in range(200))
     gpus = [gpu for model in models for gpu in ModelledServer(model).gpus.values()]
     for gpu in gpus:
         gpu.draw = 1

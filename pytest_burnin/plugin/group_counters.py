@@ -75,8 +75,15 @@ class GroupCounters:
         for name in names:
             spec = self._group.profile.gates[name]
             own = Gate(name, spec, server.name, self._group.observer.fault)
-            with contextlib.suppress(NotApplicable, Fault):
+            try:
                 values, applies = _VALUES[name](closing), True
+            except NotApplicable:
+                continue
+            except Fault as unread:
+                findings += unread.findings
+                applies = True
+                continue
+            with contextlib.suppress(NotApplicable, Fault):  # `conclude` has its findings
                 own.check(values)
             findings += own.conclude()
         if not applies:

@@ -78,6 +78,8 @@ class Groups:
         )
         per_feed = caps.per_feed and caps.per_feed // max(max(feeds.values()) for feeds in groups)
         ramp = inventory.ramp * largest if inventory.ramp else _RAMP_SECONDS
+        if inventory.simulation:  # it draws no power, and all of it runs here
+            total, ramp = min(total, len(os.sched_getaffinity(0)) + 1), 0
         return Pace(max(1, int(total)), per_feed, ramp, 1)
 
     def muster(self, name: str) -> Muster:

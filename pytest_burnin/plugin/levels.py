@@ -71,8 +71,6 @@ def groups_of(level: Level, inventory: Inventory, local: bool) -> dict[str, list
     hosts = list(inventory.attributes)
     if level == "l10":
         return {}
-    if inventory.simulation:
-        raise SpecError("the inventory", "racks and clusters are not simulated; only L10 is")
     if local:
         return {hosts[0]: hosts}
     if level == "l12":

@@ -38,6 +38,7 @@ def muster(kind: type[Kind], request: pytest.FixtureRequest) -> Kind:
         orders.dead_after,
         orders.sent,
         orders.attempt,
+        assignment.level,
     )
     runner.group = group = kind(charter, runner.witness, orders.histories)
     request.addfinalizer(group.release)

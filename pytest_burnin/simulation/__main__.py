@@ -15,12 +15,16 @@ def main() -> None:
     parent, agent = Parent(), None
     with contextlib.suppress(WorkerGone, KeyboardInterrupt):
         while request := parent.receive():
-            agent = agent or ModelledAgent(parent, request["terms"]["model"])
+            if "operation" not in request:  # a word for one that has ended
+                continue
+            agent = agent or ModelledAgent(parent, request["terms"]["model"], request.get("level"))
             try:
                 with agent.supervisor.operation():
                     reply = {"value": agent.serve(request)}
             except Fault as fault:
                 reply = {"finding": asdict(fault.findings[0])}
+            if "level" in request:
+                agent.supervisor.emit({"event": "metered", **agent.server.take_meter_readings()})
             agent.supervisor.emit({"event": "reply", **reply})
 
 

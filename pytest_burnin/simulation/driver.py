@@ -9,11 +9,11 @@ from pytest_burnin.diagnosis.readability import NOT_SUPPORTED
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.gpu import IDLE, ModelledGpu
 
-_IDLE, _POWER_CAP, _SOFTWARE_THERMAL = 0x1, 0x4, 0x20
+_IDLE, _POWER_CAP, _SOFTWARE_THERMAL, _BRAKE = 0x1, 0x4, 0x20, 0x88
 _DRAW_AT_THE_CAP = 0.95
 _MEMORY_DEGREES_ABOVE_THE_CORE = 6
 _ODD_VBIOS_BUILD = "61"
-_HEALTHY_FABRIC = {"state": 3, "status": 0, "health": 0b10101010}
+_HEALTHY_FABRIC: Message = {"state": 3, "status": 0, "health": 0b10101010}
 _CLEAR_FLAGS = (
     "mig_on",
     "mig_on_after_reset",
@@ -68,17 +68,19 @@ def fault(gpu: ModelledGpu) -> Message | None:
 def readings(gpu: ModelledGpu) -> Message:
     system, jitter = gpu.system, gpu.chance.jitter
     temperature = gpu.temperature + jitter(0.5)
-    clock, reasons = system.top_clock * gpu.thermal_pace, 0
+    clock, reasons = system.top_clock * gpu.throttle, 0
     if gpu.draw >= _DRAW_AT_THE_CAP:
         clock, reasons = system.loaded_clock * gpu.compute_pace + jitter(15), _POWER_CAP
     if gpu.draw <= IDLE:
         reasons = _IDLE
+    elif gpu.is_braked:
+        reasons = _BRAKE
     elif gpu.excess_heat:
         reasons = _SOFTWARE_THERMAL
     return {
         "temperature": round(temperature),
         "memory_temperature": round(temperature + _MEMORY_DEGREES_ABOVE_THE_CORE * gpu.draw),
-        "power": round(system.power_limit * gpu.draw * gpu.thermal_pace * (1 + jitter(0.01))),
+        "power": round(gpu.watts * (1 + jitter(0.01))),
         "clock": round(clock),
         "clock_reasons": reasons,
         "pcie_width": gpu.pcie_width,
@@ -111,8 +113,9 @@ def _uncorrected_errors(gpu: ModelledGpu) -> int:
 
 def _state(gpu: ModelledGpu) -> Message:
     system, errors = gpu.system, _uncorrected_errors(gpu)
+    domain = {"cluster": gpu.rack.encode().hex(), "clique": 1} if system.rack_speed else {}
     return {
-        "fabric": _HEALTHY_FABRIC if system.registers_with_the_fabric else None,
+        "fabric": _HEALTHY_FABRIC | domain if system.registers_with_the_fabric else None,
         "ecc_on": True,
         "ecc_on_after_reset": True,
         "power_limit": system.power_limit,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 from uuid import UUID
 
@@ -18,6 +17,7 @@ _SECONDS_TO_WARM = 6.0
 _SPEED_LOST_FOR_EACH_DEGREE = 0.02
 _MOST_SPEED_LOST = 0.6
 _HEAT_LEFT_BY_SLOWING = 0.25
+_LEFT_BY_THE_BRAKE = 0.5
 
 
 class Planted(NamedTuple):
@@ -33,11 +33,12 @@ class Surroundings(NamedTuple):
     clock: Clock
     inlet: float  # degrees
     pace: float  # about 1
+    rack: str
 
 
 class ModelledGpu:
     def __init__(
-        self, around: Surroundings, slot: int, chance: Chance, planted: Sequence[Planted]
+        self, around: Surroundings, slot: int, chance: Chance, planted: list[Planted]
     ) -> None:
         self.system = system = around.system
         self.clock = around.clock
@@ -48,6 +49,8 @@ class ModelledGpu:
         self.uuid = f"GPU-{UUID(int=chance.getrandbits(128))}"
         self.serial = f"165{chance.randrange(10**10):010}"
         self.draw = IDLE  # the share of its power limit that its work asks for
+        self.is_crowded = False  # other servers are under load with its own
+        self.rack = around.rack
         self._inlet = around.inlet
         self._compute_pace = around.pace + chance.spread(0.008)
         self._memory_pace = 1 + chance.spread(0.003)
@@ -71,7 +74,8 @@ class ModelledGpu:
         return planted.size if planted else 0
 
     def pass_time(self, seconds: float) -> None:
-        settled = self._inlet + self.draw * (self._degrees_under_load + self.size_of("hot"))
+        hotter = self.size_of("hot") + self.is_crowded * self.size_of("poor_airflow")
+        settled = self._inlet + self.draw * (self._degrees_under_load + hotter)
         gap = settled - self._unchecked_temperature
         self._unchecked_temperature += gap * -math.expm1(-seconds / _SECONDS_TO_WARM)
 
@@ -89,13 +93,26 @@ class ModelledGpu:
         return 1 - min(_MOST_SPEED_LOST, _SPEED_LOST_FOR_EACH_DEGREE * self.excess_heat)
 
     @property
+    def is_braked(self) -> bool:
+        return self.is_crowded and self.draw > IDLE and bool(self.has("weak_feed"))
+
+    @property
+    def throttle(self) -> float:
+        """What heat and the power brake leave of its speed and its draw."""
+        return self.thermal_pace * (_LEFT_BY_THE_BRAKE if self.is_braked else 1)
+
+    @property
+    def watts(self) -> float:
+        return self.system.power_limit * self.draw * self.throttle
+
+    @property
     def compute_pace(self) -> float:
         """Against a typical GPU's."""
-        return self._compute_pace * self.thermal_pace * self._left_by("slow")
+        return self._compute_pace * self.throttle * self.left_by("slow")
 
     @property
     def memory_speed(self) -> float:
-        return self.system.memory_speed * self._memory_pace * self._left_by("slow_memory")
+        return self.system.memory_speed * self._memory_pace * self.left_by("slow_memory")
 
     @property
     def pcie_width(self) -> int:
@@ -112,7 +129,7 @@ class ModelledGpu:
     @property
     def nvlink_pace(self) -> float:
         share_up = max(1, len(self.nvlinks_up)) / self.system.nvlinks
-        return self._nvlink_pace * share_up * self._left_by("slow_nvlink")
+        return self._nvlink_pace * share_up * self.left_by("slow_nvlink")
 
-    def _left_by(self, fault: str) -> float:
+    def left_by(self, fault: str) -> float:
         return 1 - self.size_of(fault) / 100

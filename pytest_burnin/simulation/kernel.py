@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 
 from pytest_burnin.probes.kernel_log import Record
@@ -33,16 +32,17 @@ class ModelledKernelLog:
     problem = None
 
     def __init__(self, server: ModelledServer) -> None:
-        self._clock = server.clock
-        lines = [
-            (uptime(planted.at), line.format(gpu=gpu, slot=gpu.pci.partition(".")[0]))
-            for gpu in server.gpus.values()
-            for planted in gpu.planted
-            for line in _LINES_OF.get(planted.fault, ())
-        ]
-        self._unread = deque(enumerate(sorted([*_AT_BOOT, *lines], key=lambda line: line[0])))
+        self._server = server
+        self._read = 0
 
     def records(self, _most_reads: int) -> Iterator[Record]:
-        while self._unread and self._unread[0][1][0] <= self._clock.monotonic():
-            sequence, (at, text) = self._unread.popleft()
-            yield Record(sequence, f"[{at:12.6f}] {text}")
+        lines = [
+            (uptime(planted.at), line.format(gpu=gpu, slot=gpu.pci.partition(".")[0]))
+            for gpu in self._server.gpus.values()
+            for planted in gpu.planted
+            if planted.at <= self._server.clock.elapsed
+            for line in _LINES_OF.get(planted.fault, ())
+        ]
+        for at, text in sorted([*_AT_BOOT, *lines], key=lambda line: line[0])[self._read :]:
+            self._read += 1
+            yield Record(self._read - 1, f"[{at:12.6f}] {text}")

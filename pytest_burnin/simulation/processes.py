@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import signal
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation import driver
+from pytest_burnin.simulation.company import Company
 from pytest_burnin.simulation.gpu import IDLE
 from pytest_burnin.simulation.server import ModelledServer
 from pytest_burnin.simulation.workloads.catalogue import modelled
-from pytest_burnin.simulation.workloads.job import CudaError, Job, Steps
+from pytest_burnin.simulation.workloads.job import CudaError, Job, NcclError, Steps
 
 
 class _Process(Child):
@@ -47,8 +48,11 @@ class Sampler(_Process):
 
 
 class Workload(_Process):
-    def __init__(self, server: ModelledServer, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, server: ModelledServer, env: Mapping[str, str], company: Callable[[], Company]
+    ) -> None:
         super().__init__(server)
+        self._company = company
         self.due = math.inf  # the latest time at which it must be resumed
         self._gpu = server.gpus.get(env["BURNIN_DEVICE"])
         self._visible = [server.gpus[u] for u in env["CUDA_VISIBLE_DEVICES"].split(",") if u]
@@ -62,7 +66,7 @@ class Workload(_Process):
             self.messages.append({"event": "ready"})
             return
         request = self._request
-        job = Job(self._server, self._gpu, self._visible, request, self._say)
+        job = Job(self._server, self._gpu, self._visible, request, self._say, self._company())
         self._steps = modelled(request["workload"]).run(job, **request["arguments"])
         self.resume()
 
@@ -75,12 +79,14 @@ class Workload(_Process):
             self._end({"kind": "returned", "value": stop.value})
         except CudaError as error:
             self._end({"kind": "raised", "message": f"AcceleratorError: CUDA error: {error}"})
+        except NcclError as error:
+            self._end({"kind": "raised", "message": f"DistBackendError: NCCL error: {error}"})
 
     def kill(self) -> None:
         super().kill()
         self._steps, self.due = None, math.inf
         if self._gpu:
-            self._gpu.draw = IDLE
+            self._gpu.draw, self._gpu.is_crowded = IDLE, False
 
     def _say(self, message: Message) -> None:
         self.messages.append(message)

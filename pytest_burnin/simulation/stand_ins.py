@@ -5,11 +5,19 @@ from __future__ import annotations
 import math
 import time
 
+from pytest_burnin.agent import watch
 from pytest_burnin.launch import child
 from pytest_burnin.probes import host, host_counters, kernel_log
 from pytest_burnin.simulation.host import counters
 from pytest_burnin.simulation.kernel import ModelledKernelLog
 from pytest_burnin.simulation.server import ModelledServer
+
+
+class _NeverSilent:
+    """A modelled sampler cannot hang, however far apart its samples are."""
+
+    def seconds(self) -> float:
+        return 0.0
 
 
 def stand_in_for_this_machine(server: ModelledServer) -> None:
@@ -19,6 +27,7 @@ def stand_in_for_this_machine(server: ModelledServer) -> None:
         (time, "monotonic", server.clock.monotonic),
         (time, "time", server.clock.time),
         (child, "TICK_SECONDS", math.inf),  # or a stopwatch would take a long tick for a Ctrl-Z
+        (watch, "Stopwatch", _NeverSilent),
         (host, "read", files.get),
         (host_counters, "snapshot", lambda: host_snapshot),
         (kernel_log, "KernelLogReader", lambda: ModelledKernelLog(server)),

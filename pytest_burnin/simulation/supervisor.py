@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import select
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.simulation import driver
+from pytest_burnin.simulation.company import Company, company_of
 from pytest_burnin.simulation.gpu import IDLE
 from pytest_burnin.simulation.processes import Sampler, Workload
 from pytest_burnin.simulation.server import ModelledServer
@@ -28,6 +28,8 @@ class ModelledSupervisor(Supervisor):
         self._workloads: list[Workload] = []
         self._interval = 1.0
         self._sample_due = 0.0
+        self._company = Company()
+        self._is_at_a_barrier = False
 
     def sample_every(self, interval: float) -> None:
         self._interval = interval
@@ -36,12 +38,28 @@ class ModelledSupervisor(Supervisor):
     @contextmanager
     def operation(self) -> Iterator[None]:
         self._last_heartbeat = time.perf_counter()
+        self._company, self._is_at_a_barrier = Company(), False
+        self.told.clear()
         try:
             yield
         finally:
             self._workloads = []
             for gpu in self._server.gpus.values():
                 gpu.draw = IDLE
+
+    def emit(self, message: Message) -> None:
+        if message["event"] == "at_barrier":
+            self._is_at_a_barrier = True
+            message = {**message, "company": company_of(self._server)}
+        super().emit(message)
+
+    def hear(self) -> Message:
+        """The worker's next word. The virtual clock stands still until it comes."""
+        while not self._parent.has_spoken(_HEARTBEAT_SECONDS):
+            self.emit({"event": "heartbeat", "vitals": self.vitals()})
+        if not (word := self._parent.receive()):
+            raise WorkerGone
+        return word
 
     def start(
         self,
@@ -51,7 +69,7 @@ class ModelledSupervisor(Supervisor):
         speaks: bool = True,
     ) -> Child:
         assert env, f"{argv} is no workload"
-        self._workloads.append(Workload(self._server, env))
+        self._workloads.append(Workload(self._server, env, lambda: self._company))
         return self._workloads[-1]
 
     def start_resident(self, argv: Sequence[str]) -> Child:
@@ -67,14 +85,20 @@ class ModelledSupervisor(Supervisor):
             self.tick(end)
 
     def tick(self, no_later_than: float = math.inf) -> None:
+        if self._is_at_a_barrier:
+            self._is_at_a_barrier, word = False, self.hear()
+            self._company = Company(*word.get("company", ()))
+            self.told.append(word)
+            return
         # Time stands still until the agent has heard all that was said.
         if not any(workload.messages for workload in self._workloads):
             self._advance(min(no_later_than, self._sample_due, *(w.due for w in self._workloads)))
         self.after_each_tick()
         if time.perf_counter() - self._last_heartbeat >= _HEARTBEAT_SECONDS:
             self._last_heartbeat = time.perf_counter()
-            if select.select([self._parent], [], [], 0)[0]:
-                raise WorkerGone
+            while self._parent.has_spoken():
+                # A "stop" comes by the real clock. The model knows when its partners end.
+                self.hear()
             self.emit({"event": "heartbeat", "vitals": self.vitals()})
 
     def _advance(self, moment: float) -> None:

@@ -9,7 +9,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -23,47 +23,11 @@ from pydantic import (
 from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError, likely_meant
-from pytest_burnin.spec.layer import Strict, Text
+from pytest_burnin.spec.layer import Level, Strict, Text
 from pytest_burnin.spec.sheet import column_name
+from pytest_burnin.spec.simulated_faults import KINDS, Attributes, amount, leaf_of, plain, rack_of
 from pytest_burnin.spec.units import Percent, Seconds
 from pytest_burnin.spec.yaml_file import Place, YamlFile
-
-Attributes = Mapping[str, str]
-
-
-class Size(NamedTuple):
-    unit: str
-    default: int
-    most: int
-    whole: bool = False
-
-
-class Kind(NamedTuple):
-    size: Size | None = None
-    at: float | None = 0  # when it begins, by default; None if it cannot begin during a run
-
-
-_SLOWER = Size("%", 12, 95)
-_UNDER_THE_FIRST_LOAD = 10.0  # seconds, so that even a smoke run lasts until then
-
-KINDS = {
-    "slow": Kind(_SLOWER),
-    "slow_memory": Kind(_SLOWER),
-    "slow_nvlink": Kind(Size("%", 25, 95)),
-    "hot": Kind(Size("C", 20, 80)),
-    "bit_flip": Kind(),
-    "stuck_bit": Kind(),
-    "wrong_rounding": Kind(),
-    "bad_memory": Kind(Size("words", 1, 10**6, whole=True)),
-    "uncorrected_ecc": Kind(at=_UNDER_THE_FIRST_LOAD),
-    "narrow_pcie": Kind(Size("lanes", 8, 15, whole=True)),
-    "pcie_replays": Kind(Size("/min", 200, 10**6)),
-    "nvlink_down": Kind(Size("links", 1, 12, whole=True)),
-    "missing": Kind(at=None),
-    "odd_firmware": Kind(at=None),
-    "hang": Kind(at=_UNDER_THE_FIRST_LOAD),
-    "off_the_bus": Kind(at=_UNDER_THE_FIRST_LOAD),
-}
 
 
 @functools.cache
@@ -101,18 +65,6 @@ def _hosts_in(host_list: str) -> frozenset[str]:
     return frozenset(host.lower() for host in host_lists.expand(host_list))
 
 
-def _amount(written: str, size: Size) -> float:
-    digits = "[0-9]+" if size.whole else r"[0-9]+(?:\.[0-9]+)?"
-    match = re.fullmatch(rf"({digits}) ?({size.unit}|{size.unit.removesuffix('s')})", written)
-    if not match or not 0 < float(match[1]) <= size.most:
-        unit = " " * size.whole + size.unit
-        raise ValueError(
-            f"{written!r} is no size for this fault; write it like {size.default}{unit}, "
-            f"above zero and up to {size.most}{unit}"
-        )
-    return float(match[1])
-
-
 def _lot(*names: object) -> float:
     """From 0 to 1, and always the same for the same names."""
     digest = hashlib.sha256("/".join(map(str, names)).encode()).digest()
@@ -125,6 +77,10 @@ class PlantedFault(Strict):
     where: dict[Annotated[Text, AfterValidator(column_name)], Text] = Field(default_factory=dict)
     share: Percent | None = None  # of the servers that match
     gpu: Annotated[int | Literal["all"] | None, BeforeValidator(_gpu_choice)] = None
+    port: Annotated[int, Field(ge=0)] | None = None
+    rack: Text | None = None
+    switch: Text | None = None
+    level: Level | None = None  # the first at which it shows
     size: Text | None = None
     at: Seconds | None = None
     outlasts: Annotated[int, Field(ge=0)] = 0  # so many repairs leave it there
@@ -143,37 +99,70 @@ class PlantedFault(Strict):
             if getattr(kind, str(info.field_name)) is None:
                 raise ValueError(f"the fault {name} takes none; remove it")
             if kind.size and info.field_name == "size":
-                _amount(value, kind.size)
+                amount(value, kind.size)
         return value
+
+    @field_validator("gpu", "port", "rack", "switch")
+    @classmethod
+    def _is_its_kind_of_part(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = KINDS.get(name := info.data.get("fault", ""))
+        if value is not None and kind and kind.part != info.field_name:
+            hint = "use where: {rack: ...}" if info.field_name == "rack" else "remove it"
+            raise ValueError(f"the fault {name} is a {kind.part.replace('gpu', 'GPU')}'s; {hint}")
+        return value
+
+    @field_validator("level")
+    @classmethod
+    def _can_show_there(cls, level: Level | None, info: ValidationInfo) -> Level | None:
+        kind = KINDS.get(name := info.data.get("fault", ""))
+        if level and kind and level not in kind.levels:
+            raise ValueError(f"the fault {name} can begin only at {' or '.join(kind.levels)}")
+        return level
 
     @model_validator(mode="after")
     def _has_a_place(self) -> PlantedFault:
-        if not (self.hosts or self.where or self.share):
+        names_servers = self.hosts or self.where or self.share
+        if example := {"rack": "r01", "switch": "leaf-r01"}.get(part := KINDS[self.fault].part):
+            if names_servers or not self.shared_part:
+                raise ValueError(
+                    f"say which {part} has {self.fault}, as in {part}: {example}, "
+                    "with no hosts, where or share"
+                )
+        elif not names_servers:
             raise ValueError(
                 f"say which servers have {self.fault}, as in hosts: gpu003, "
                 "or where: {pallet: P-17}, or share: 5%"
             )
         return self
 
+    @property
+    def shared_part(self) -> str | None:
+        return self.rack or self.switch
+
     def is_in(self, host: str, attributes: Attributes, seed: int) -> bool:
+        """Or in the rack or switch that it shares."""
         host = host.lower()
         return (
             (not self.hosts or host in _hosts_in(self.hosts))
+            and (not self.rack or plain(self.rack) == rack_of(attributes))
+            and (not self.switch or plain(self.switch) == leaf_of(attributes))
             and self.where.items() <= attributes.items()
             and (not self.share or 100 * _lot(seed, host, self.fault, "share") < self.share)
         )
 
     def as_planted(self, host: str, seed: int, gpu_count: int) -> dict[str, Any]:
-        """With all that was left open settled."""
+        """With all that was left open settled. Each GPU's slot has a port, of the same number."""
         kind = KINDS[self.fault]
         drawn = int(gpu_count * _lot(seed, host.lower(), self.fault, "gpu"))
-        one = drawn if self.gpu is None else self.gpu
+        chosen = {"gpu": self.gpu, "port": self.port}.get(kind.part, "all")
+        one = drawn if chosen is None else chosen
         return {
             "fault": self.fault,
-            "gpus": list(range(gpu_count)) if self.gpu == "all" else [one],
+            "gpus": list(range(gpu_count)) if chosen == "all" else [one],
             "size": kind.size
-            and (_amount(self.size, kind.size) if self.size else kind.size.default),
+            and (amount(self.size, kind.size) if self.size else kind.size.default),
             "at": self.at or kind.at or 0,
+            "level": self.level or kind.level,
         }
 
 
@@ -191,11 +180,17 @@ class Simulation(Strict):
     repairs: list[Repair] = Field(default_factory=list)
 
     def require_known(self, servers: Mapping[str, Attributes], where: str) -> None:
-        """Raises `SpecError` for a fault that is planted in none of `servers`."""
+        """Raises `SpecError` for a fault or a repair that concerns none of `servers`."""
         hosts = {host.lower() for host in servers}
         for index, fault in enumerate(self.faults):
             for key, problem in self._mistakes(fault, servers, hosts):
                 raise SpecError(_line_of(("faults", index, key), where), problem)
+        parts = _parts_of(servers) if self.repairs else set()
+        for index, repair in enumerate(self.repairs):
+            if plain(repair.of) not in parts:
+                fix = _nearest(repair.of, parts, "name a host, a rack or a leaf")
+                line = _line_of(("repairs", index, "of"), where)
+                raise SpecError(line, f"the inventory has no {repair.of!r}; {fix}")
 
     def _mistakes(
         self, fault: PlantedFault, servers: Mapping[str, Attributes], hosts: set[str]
@@ -203,6 +198,13 @@ class Simulation(Strict):
         count = _gpu_count(self.system)
         if isinstance(fault.gpu, int) and fault.gpu >= count:
             yield "gpu", f"{self.system} has no GPU {fault.gpu}; use 0 to {count - 1}, or 'all'"
+        if fault.port is not None and fault.port >= count:
+            yield "port", f"{self.system} has no port {fault.port}; use 0 to {count - 1}"
+        if part := fault.shared_part:
+            key, name_of = ("rack", rack_of) if fault.rack else ("switch", leaf_of)
+            if plain(part) not in (known := set(map(name_of, servers.values()))):
+                fix = _nearest(part, known, f"use one such as {min(known)!r}")
+                yield key, f"there is no {key} {part!r}; {fix}"
         if fault.hosts and (strangers := sorted(_hosts_in(fault.hosts) - hosts)):
             fix = _nearest(strangers[0], hosts, "list it under 'servers'")
             yield "hosts", f"the inventory has no {host_lists.fold(strangers):.200}; {fix}"
@@ -226,23 +228,35 @@ class Simulation(Strict):
             for fault in self.faults
             if (hosts := [host for host in servers if fault.is_in(host, servers[host], self.seed)])
         ]
-        return self.model_copy(update={"faults": faults})
+        parts = _parts_of(servers)
+        repairs = [repair for repair in self.repairs if plain(repair.of) in parts]
+        return self.model_copy(update={"faults": faults, "repairs": repairs})
+
+    def _visits_to(self, part: str) -> list[Repair]:
+        return [repair for repair in self.repairs if plain(repair.of) == plain(part)]
 
     def model_of(self, host: str, attributes: Attributes) -> dict[str, Any]:
         """As JSON, for the agent that stands in for `host`."""
-        visits = [repair for repair in self.repairs if repair.of.lower() == host.lower()]
         faults = [
             fault.as_planted(host, self.seed, _gpu_count(self.system))
             for fault in self.faults
-            if fault.is_in(host, attributes, self.seed) and len(visits) <= fault.outlasts
+            if fault.is_in(host, attributes, self.seed)
+            and len(self._visits_to(fault.shared_part or host)) <= fault.outlasts
         ]
         return {
             "host": host,
             "system": self.system,
             "seed": self.seed,
             "faults": faults,
-            "replacements": sum(visit.replaced for visit in visits),
+            "replacements": sum(visit.replaced for visit in self._visits_to(host)),
+            "rack": rack_of(attributes),
+            "leaf": leaf_of(attributes),
         }
+
+
+def _parts_of(servers: Mapping[str, Attributes]) -> set[str]:
+    """All that can be repaired."""
+    return {n for host, its in servers.items() for n in (plain(host), rack_of(its), leaf_of(its))}
 
 
 def _nearest(word: str, known: set[str], otherwise: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -30,7 +29,7 @@ class BmcWatch:
         hosts = [server.name for server in rack if plant.has_bmcs]
         adds_up = "rack.power" in selected and not plant.feeds
         self.polls: dict[str, Poll[Readings]] = {
-            host: Poll(partial(plant.ask_bmc, host, lambda bmc: bmc.readings()))
+            host: Poll(partial(plant.ask_bmc, host, lambda bmc: bmc.readings()), rack.site)
             for host in hosts
             if adds_up or set(_POLLED) & set(selected)
         }
@@ -41,7 +40,7 @@ class BmcWatch:
         self._logs: dict[str, list[Event] | CannotJudge] = {}
         self._last: dict[str, Readings | CannotJudge] = {}
         self._timetable: Timetable | None = None
-        self.began = time.monotonic()
+        self.began = rack.site.monotonic()
 
     def _look(self, polled: Collection[str], logged: Collection[str]) -> None:
         calls: dict[tuple[str, str], Callable[[], Any]] = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import astuple
 from pathlib import Path
 
@@ -100,7 +99,7 @@ class EastWest:
 
     def _take_the_baseline(self) -> None:
         """A resumed run keeps what it has, unless the server has booted since."""
-        record, wires, now = self.record, self._fabric.wires, time.time()
+        record, wires, now = self.record, self._fabric.wires, self.group.site.time()
         fresh = {
             host
             for host, read in self._read.items()

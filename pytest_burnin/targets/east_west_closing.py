@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
 from functools import cached_property
 
@@ -30,7 +29,7 @@ class EastWestClosing:
         self.notes: list[str] = []  # for the gate that is being judged
         self.has_a_baseline = bool(self.record.servers)
         self._read = read_ports(group) if self.has_a_baseline else {}
-        self._at = time.time()
+        self._at = group.site.time()
         self._ports = {host: each["ports"] for host, each in self._read.items()}
         if self.has_a_baseline and not self._read:
             raise TooFewServers("none of its servers still takes part")

@@ -23,21 +23,23 @@ from pytest_burnin.results.faults import (
     TooFewServers,
 )
 from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.layer import Level
 from pytest_burnin.spec.profile import Durations, Profile
-from pytest_burnin.targets.connection import LOST, Connection, close_all
+from pytest_burnin.targets.connection import LOST, close_all
 from pytest_burnin.targets.gpus import PerGpu
 from pytest_burnin.targets.load import Workload
 from pytest_burnin.targets.member import Backlog, Member, PerServer
+from pytest_burnin.targets.modelled_site import ModelledSite
 from pytest_burnin.targets.notes import Notes
 from pytest_burnin.targets.roll import Roll
 from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
 from pytest_burnin.targets.side_by_side import side_by_side
+from pytest_burnin.targets.site import Site
 from pytest_burnin.targets.together import Job, load_together, run_jobs
 from pytest_burnin.targets.watch import History, RunWatch
 
 Value = TypeVar("Value")
 
-_SECONDS_BETWEEN_LOGINS = 0.05  # a jump host drops those that come in a burst
 _MOST_TELLING = 16  # servers whose evidence goes with one result
 _WITNESSES = 4  # of a fault that blames no server
 _SMI_SECONDS = 30.0
@@ -66,6 +68,7 @@ class Charter:
     dead_after: float
     sent: SentFiles | None
     attempt: int  # more than 1 after a resume
+    level: Level
 
 
 class Group:
@@ -79,6 +82,8 @@ class Group:
         self.evidence = observer.evidence
         self.charter = charter
         self.observer = observer
+        is_real = not self.inventory.simulation
+        self.site = Site() if is_real else ModelledSite(self.inventory, charter.level)
         self.notes = Notes(self.name, histories, observer.remember)
         waived = [name for name, gate in self.profile.gates.items() if gate.waived]
         self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault, self._keep)
@@ -95,7 +100,8 @@ class Group:
                 self.observer.waited(seconds)
 
         charter, backlog = self.charter, Backlog(self.observer.fault)
-        connection = Connection(host, charter.launcher, on_wait, self.inventory.launcher.lost_after)
+        lost_after = self.inventory.launcher.lost_after
+        connection = self.site.connect(host, charter.launcher, on_wait, lost_after)
         watch = RunWatch(
             connection, History.unpack(packed), lambda h: self._unsaved.update({host: h})
         )
@@ -136,7 +142,9 @@ class Group:
     ) -> PerServer[Value]:
         """`work` for every server at once. One that is lost meanwhile is set aside."""
         servers = list(filter(self.__contains__, self._among(on)))
-        return side_by_side(servers, work, self._on_fault, self._meanwhile)
+        outcomes = side_by_side(servers, work, self._on_fault, self._meanwhile)
+        self.site.catch_up()
+        return outcomes
 
     def _on_fault(self, server: Member, fault: Fault) -> Fault:
         if not self._is_held or fault.findings[0].signature != LOST:
@@ -262,7 +270,7 @@ class Group:
         def grab_one(server: Member) -> None:
             if obstacle := launcher.obstacle(server.name):
                 raise CannotJudge(obstacle, signature=UNREACHABLE)
-            time.sleep(turns[server] * _SECONDS_BETWEEN_LOGINS)
+            time.sleep(turns[server] * self.site.seconds_between_logins)
             try:
                 server.grab()
             except OSError as error:

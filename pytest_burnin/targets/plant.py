@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any, TypeVar
-
-import psutil
+from typing import Any, TypeVar, cast
 
 from pytest_burnin.probes.bmc.client import Bmc, Redfish, login_of, open_bmc
 from pytest_burnin.probes.switch_command import switch_version
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
+from pytest_burnin.simulation.plant import SWITCH_VERSION, ModelledFeed
 from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.plant import Login
 from pytest_burnin.targets.group import Group
+from pytest_burnin.targets.modelled_site import ModelledSite
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -120,8 +119,8 @@ class RackPlant(Plant):
 
     def __init__(self, rack: Group) -> None:
         self._rack = rack
-        self._head = f"{os.getppid()} {psutil.Process(os.getppid()).create_time()}"
-        super().__init__(rack.inventory, rack.notes.get("refused", {}).get(self._head))
+        self._attempt = str(rack.charter.attempt)
+        super().__init__(rack.inventory, rack.notes.get("refused", {}).get(self._attempt))
         self.has_bmcs = rack.inventory.bmc is not None
         # Only with no inventory is a rack named after its server.
         self.may_lack_bmcs = rack.profile.device.kind == "cpu" or (
@@ -146,7 +145,7 @@ class RackPlant(Plant):
         return self.at_once({host: partial(self.ask_bmc, host, question) for host in hosts}, doing)
 
     def save(self) -> None:
-        self._rack.notes["refused"] = {self._head: dict(self.refused)}
+        self._rack.notes["refused"] = {self._attempt: dict(self.refused)}
         self._rack.save()
 
     def require_bmcs(self, gate: str, declare: str = "`bmc`") -> None:
@@ -160,7 +159,26 @@ class RackPlant(Plant):
         )
 
 
+class ModelledPlant(RackPlant):
+    """Every modelled server has a BMC. No address in the inventory is ever contacted."""
+
+    def __init__(self, rack: Group, site: ModelledSite) -> None:
+        super().__init__(rack)
+        self.has_bmcs, self._bmcs = True, site.bmcs
+
+    def ask_bmc(self, host: str, question: Callable[[Bmc], Value]) -> Value:
+        return question(self._bmcs[host])
+
+    def ask_feed(self, address: str, question: Callable[[Redfish], Value]) -> Value:
+        return question(cast(Redfish, ModelledFeed(self._bmcs.values(), len(self.feeds))))
+
+    def switch_version(self, name: str) -> str:
+        return SWITCH_VERSION
+
+
 @cache
 def plant_of(rack: Group) -> RackPlant:
     """The same one for all of a worker's checks."""
+    if isinstance(rack.site, ModelledSite):
+        return ModelledPlant(rack, rack.site)
     return RackPlant(rack)

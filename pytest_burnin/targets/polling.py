@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.targets.site import Site
 
 Value = TypeVar("Value")
 
 
 class Poll(Generic[Value]):
-    def __init__(self, read: Callable[[], Value]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[], Value], site: Site) -> None:
+        self._read, self._site = read, site
         self._samples: list[tuple[float, Value]] = []
         self.problem: CannotJudge | None = None  # the latest
         self._stopped = threading.Event()
@@ -25,29 +25,27 @@ class Poll(Generic[Value]):
         return sorted(self._samples, key=lambda sample: sample[0])
 
     def once(self) -> Value:
-        asked = time.monotonic()
+        asked = self._site.monotonic()
         try:
             value = self._read()
         except CannotJudge as problem:
             self.problem = problem
             raise
-        self._samples.append(((asked + time.monotonic()) / 2, value))
+        self._samples.append(((asked + self._site.monotonic()) / 2, value))
         return value
 
     def start(self, interval: float) -> None:
-        threading.Thread(target=self._repeat, args=[interval], daemon=True).start()
+        self._site.repeat(self._try, interval, self._stopped)
 
     def stop(self) -> None:
         """It does not wait for a request that is on its way."""
         self._stopped.set()
 
-    def _repeat(self, interval: float) -> None:
-        # On ticks that all polls share, so that their readings can be added up.
-        while not self._stopped.wait(interval - time.monotonic() % interval):
-            try:
-                self.once()
-            except CannotJudge:
-                continue  # the gap shows
-            except Exception as error:
-                problem = f"Reading it raised {type(error).__name__}."
-                self.problem = CannotJudge(problem, signature="check.exception")
+    def _try(self) -> None:
+        try:
+            self.once()
+        except CannotJudge:
+            return  # the gap shows
+        except Exception as error:
+            problem = f"Reading it raised {type(error).__name__}."
+            self.problem = CannotJudge(problem, signature="check.exception")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,17 +17,18 @@ from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.load import SET_UP_SECONDS
 from pytest_burnin.targets.member import Member
 from pytest_burnin.targets.power_steps import hungriest_type
+from pytest_burnin.targets.site import Site
 from pytest_burnin.targets.together import load_together
 
 _WORKLOAD = "pytest_burnin.workloads.rack:hold_and_step"
 _LEAST_WINDOWS = 8
 
 
-def _clock_offset(server: Member) -> float:
+def _clock_offset(site: Site, server: Member) -> float:
     """What to add to its monotonic clock to get the head's. Wall clocks may not agree."""
-    asked = time.monotonic()
+    asked = site.monotonic()
     theirs: float = server.access.connection.call("clock", {})["monotonic"]
-    return (asked + time.monotonic()) / 2 - theirs
+    return (asked + site.monotonic()) / 2 - theirs
 
 
 class RackLoad:
@@ -37,7 +37,8 @@ class RackLoad:
         self._alone: PerGpu[dict[str, Any]] = PerGpu()
         for server in list(rack) if first_alone and len(rack) > 1 else ():
             self._alone |= self._run([server], durations.rack_alone)[0]
-        self._offsets = {s.name: offset for s, offset in rack.each(_clock_offset).items()}
+        offsets = rack.each(lambda server: _clock_offset(rack.site, server))
+        self._offsets = {server.name: offset for server, offset in offsets.items()}
         self._results, self._watched = self._run(
             list(rack), durations.rack_hold, durations.rack_steps
         )

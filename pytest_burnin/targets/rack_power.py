@@ -8,7 +8,6 @@ from typing import Any
 
 from pytest_burnin.diagnosis.polled import Series, Timetable, added_up
 from pytest_burnin.diagnosis.wording import number
-from pytest_burnin.probes.bmc.client import Redfish
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
 from pytest_burnin.results.records import Part, Unmeasured
 from pytest_burnin.spec.host_lists import fold
@@ -30,7 +29,9 @@ class RackPower:
         plant, durations = self._plant, rack.durations
         self.bmcs = BmcWatch(rack, plant, selected)
         self._feeds = {
-            address: Poll(partial(plant.ask_feed, address, Redfish.rack_watts))
+            address: Poll(
+                partial(plant.ask_feed, address, lambda feed: feed.rack_watts()), rack.site
+            )
             for address in (plant.feeds if "rack.power" in selected else ())
         }
         polls: list[Poll[Any]] = [*self._feeds.values(), *self.bmcs.polls.values()]

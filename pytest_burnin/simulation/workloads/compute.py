@@ -20,9 +20,9 @@ _FAULTY_TYPE = "bf16"  # a bad unit spoils the one type that it computes
 _WAY_THAT_SEES: dict[str, Way] = {"bit_flip": "repeat", "stuck_bit": "known_answer"}
 _SIDE, _DEPTH = 8192, 32768
 _ROUND_SECONDS = 15.0
-_STEP_SHARES = (1, 1 / 8, 1 / 8, 1 / 8, 1 / 8)
+STEP_SHARES = (1, 1 / 8, 1 / 8, 1 / 8, 1 / 8)
 _DRAW = {"fp64": 0.85, "fp32": 0.9}
-_DRAW_OF_TENSOR_CORES = 0.99
+DRAW_OF_TENSOR_CORES = 0.99
 
 
 def _mismatch(job: Job, way: Way, type_name: str, round_index: int) -> Mismatch:
@@ -49,7 +49,7 @@ def _mismatch(job: Job, way: Way, type_name: str, round_index: int) -> Mismatch:
     )
 
 
-class _Products:
+class Products:
     def __init__(self, job: Job, name: str, window: float, signature: str | None = None) -> None:
         """`signature` is that of a wrong product, if it is not the compute gate's."""
         if name not in job.gpu.system.tflops:
@@ -61,19 +61,19 @@ class _Products:
         self._mismatches: dict[Way, Mismatch] = {}
 
     def repeat_for(self, seconds: float) -> Iterator[float]:
-        job, draw = self._job, _DRAW.get(self._name, _DRAW_OF_TENSOR_CORES)
+        job, draw = self._job, _DRAW.get(self._name, DRAW_OF_TENSOR_CORES)
         last = job.now
         for due in job.work(seconds, draw, self._tflops, "TFLOP/s"):
             yield due
             if due < math.inf:
-                self._account_for(job.now - last)
+                self.account_for(job.now - last)
             last = job.now
 
     def _tflops(self) -> float:
         gpu = self._job.gpu
         return gpu.system.tflops[self._name] * gpu.compute_pace * (1 + gpu.chance.jitter(0.004))
 
-    def _account_for(self, seconds: float) -> None:
+    def account_for(self, seconds: float) -> None:
         job = self._job
         self._unwindowed += seconds
         while self._unwindowed >= self._window:
@@ -121,7 +121,7 @@ def burn(job: Job, types: list[str], seconds: float, window: float) -> Steps[dic
     results = {}
     software = f"torch {TORCH}, CUDA {CUDA}, {job.gpu.system.multiprocessors} SMs"
     for name in types:
-        products = _Products(job, name, window)
+        products = Products(job, name, window)
         job.phase(name)
         yield from products.repeat_for(seconds)
         job.phase(None)
@@ -134,10 +134,10 @@ def burn(job: Job, types: list[str], seconds: float, window: float) -> Steps[dic
 def step_power(
     job: Job, type_name: str, seconds: float, step: float, stagger: float | None = None
 ) -> Steps[dict[str, Any]]:
-    yield from job.work((stagger or 0) * 2 * sum(_STEP_SHARES) * step, IDLE)
-    products, end = _Products(job, type_name, step / 2, "steps.errors"), job.now + seconds
+    yield from job.work((stagger or 0) * 2 * sum(STEP_SHARES) * step, IDLE)
+    products, end = Products(job, type_name, step / 2, "steps.errors"), job.now + seconds
     job.phase("steps")
-    for share in itertools.cycle(_STEP_SHARES):
+    for share in itertools.cycle(STEP_SHARES):
         yield from products.repeat_for(share * step)
         yield from job.work(share * step, IDLE)
         if job.now >= end:

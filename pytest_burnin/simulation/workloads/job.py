@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.simulation.company import KILLED_BY, Company
 from pytest_burnin.simulation.gpu import ModelledGpu
 from pytest_burnin.simulation.server import ModelledServer
 
@@ -14,13 +15,12 @@ Result = TypeVar("Result")
 # A workload yields the latest time at which it wants to go on, and is resumed at every tick.
 Steps = Generator[float, None, Result]
 
-_KILLED_BY = {
-    "off_the_bus": "unspecified launch failure",
-    "uncorrected_ecc": "uncorrectable ECC error encountered",
-}
-
 
 class CudaError(Exception):
+    pass
+
+
+class NcclError(Exception):
     pass
 
 
@@ -34,6 +34,7 @@ class Job:
         visible: Sequence[ModelledGpu],
         request: Message,
         say: Callable[[Message], None],
+        company: Company,
     ) -> None:
         """`gpu` is None for a process on the host."""
         self.server = server
@@ -41,6 +42,8 @@ class Job:
         self.seed: int = request["seed"]
         self.rank: int = request["rank"]
         self.ranks: int = request["ranks"]
+        self.company = company
+        self.orders: Message = request["job"]  # of a job that may span servers
         self.on_the_host = gpu is None
         self._gpu = gpu
         self._say = say
@@ -72,8 +75,8 @@ class Job:
 
     def _suffer(self, began: float) -> Iterator[float]:
         for planted in self._gpu.planted if self._gpu else ():
-            if planted.fault in _KILLED_BY and began < planted.at <= self.now:
-                raise CudaError(_KILLED_BY[planted.fault])
+            if planted.fault in KILLED_BY and began < planted.at <= self.now:
+                raise CudaError(KILLED_BY[planted.fault])
         # Partners wait for a GPU that hangs, and so hang with it.
         while any(gpu.planted and gpu.has("hang") for gpu in self.visible):
             yield math.inf
