@@ -233,7 +233,7 @@ def test_gpus_that_are_slowed_are_blamed_alone_or_as_a_rack(servers, nvml):
         servers.fit_gpus(name, nvml, 1)
     for name in ("n2", "n3"):
         servers.hardware[name].set(reasons=0x80)
-    servers.hardware["n1"].set(reasons=0x20, vbios=75)
+    servers.hardware["n1"].set(reasons=0x20, vbios=75, power=300)
     servers.hardware["n3"].set(power=300)
     # Once the last server has begun alone, the first is only ever loaded with the others.
     in_company = str(servers.hardware["n3"].driver / "holder.0")
@@ -249,7 +249,8 @@ def test_gpus_that_are_slowed_are_blamed_alone_or_as_a_rack(servers, nvml):
         ("fail", "rack.load.slower", "n1 GPU 0"),
         ("fail", "firmware.mismatch.vbios", "n1 VBIOS of GPU 0"),
     }
-    assert ("error", "rack.load.reached", "n3 GPU 0") in run.findings()
+    # The brake explains why n3 drew little.
+    assert {part for _, s, part in run.findings() if s == "rack.load.reached"} == {"n1 GPU 0"}
     assert run.servers == {"n1": "fail", "n2": "error", "n3": "error"}
     undeclared = ("power", "inlet", "inlet_rise", "supplies", "event_log")
     for gate in ("firmware.bmc", "firmware.switches", *(f"rack.{name}" for name in undeclared)):

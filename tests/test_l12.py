@@ -201,7 +201,7 @@ def under_nccl_tests(servers, **network):
         ({"n4": 30}, {("fail", "cluster.all_reduce.efficiency", "n4")}, "12356789", "4"),
         (
             {"behind_a_bad_uplink": ["n7", "n8", "n9"]},
-            {("fail", "cluster.all_reduce.efficiency.leaf", "cluster leaf2")},
+            {("fail", "cluster.all_reduce.efficiency.leaf", "cluster leaf leaf2")},
             "123456",
             "",
         ),

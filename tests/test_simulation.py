@@ -103,10 +103,11 @@ def test_what_all_gpus_share_is_caught_only_among_servers(fleet, host):
     assert all(signature.startswith("fleet.") for signature in signatures)
 
 
-def test_every_kind_of_fault_is_tried_and_documented():
+def test_every_fault_of_a_lone_server_is_tried_and_documented():
     tried = {fault["fault"] for fault in (*OTHERS.values(), *(f for f, _ in CAUGHT.values()))}
     page = (CHECKOUT / "docs/simulation.md").read_text()
-    assert tried == set(KINDS) == set(re.findall(r"^\| `(\w+)` \|", page.split("## ")[2], re.M))
+    documented = set(re.findall(r"^\| `(\w+)` \|", page.split("## ")[2], re.M))
+    assert tried == {name for name, kind in KINDS.items() if kind.level == "l10"} == documented
 
 
 def test_a_gpu_is_lost_in_the_sixth_hour(machine):

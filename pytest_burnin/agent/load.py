@@ -12,8 +12,10 @@ from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.agent.watch import Watch
 from pytest_burnin.diagnosis import settings
 from pytest_burnin.diagnosis.run_events import Charge
+from pytest_burnin.diagnosis.telemetry import Summary
 from pytest_burnin.launch.child import Stopwatch
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.plain import fields_of
 
 _EXIT_SECONDS = 20.0  # freeing a large GPU's memory takes a while
 _PARTNERS_GRACE_SECONDS = 3.0  # for those that are about to report an error of their own
@@ -36,12 +38,17 @@ def run_load(supervisor: Supervisor, watch: Watch, request: Message) -> Message:
             if faults_sent < (faults := alarms.count + sum(rank.faults for rank in ranks)):
                 faults_sent = faults  # in case the load is cut short before its reply
                 supervisor.emit({"event": "evidence", **evidence()})
-        summaries = {uuid: asdict(summary) for uuid, summary in recording.summaries.items()}
+        summaries = {uuid: _as_it_is(summary) for uuid, summary in recording.summaries.items()}
         supervisor.wait_for([rank.child for rank in ranks], _EXIT_SECONDS)
         after = _snapshot(supervisor, request, ours=[rank.child.pid for rank in ranks])
         watch.catch_up()
         alarms.sound(0)
         return {**evidence(), **watch.report(), "after": after, "summaries": summaries}
+
+
+def _as_it_is(summary: Summary) -> Message:
+    """Later samples do not reach this copy. `asdict` is many times slower."""
+    return fields_of(summary) | {"spans": {name: dict(s) for name, s in summary.spans.items()}}
 
 
 class _Alarms:

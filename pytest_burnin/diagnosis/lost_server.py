@@ -30,6 +30,10 @@ class Loss:
     others_answer: bool = True
 
 
+def was_shut_down_in_order(kernel_log: str) -> bool:
+    return bool(_ORDERLY.search(kernel_log))
+
+
 def judge_loss(loss: Loss, waived: Collection[str]) -> Finding:
     """`waived` holds the gates whose kernel events the profile does not judge."""
 
@@ -52,7 +56,7 @@ def judge_loss(loss: Loss, waived: Collection[str]) -> Finding:
     if logged:
         return finding("fail", logged[0], f"{lost}, {then}; its kernel had logged: {logged[1]}")
     if loss.found == "rebooted":
-        if _ORDERLY.search(loss.kernel_log):
+        if was_shut_down_in_order(loss.kernel_log):
             return finding(
                 "error", "server.restarted", f"{lost}, {then}; it was shut down in order"
             )

@@ -19,6 +19,7 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.switchboard import make_room_for
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assigning import Assigner
+from pytest_burnin.plugin.bookkeeping import Bookkeeper
 from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.comparing import compare_servers, run_here
 from pytest_burnin.plugin.dispatch import Dispatcher, Pace, Phases
@@ -40,7 +41,7 @@ from pytest_burnin.reports.text import NOUNS
 from pytest_burnin.results.evidence import link_or_copy
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal import Journal
-from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.results.records import PlannedTest, Result
 from pytest_burnin.spec.inventory import LauncherSpec
 
 _RAMP_SECONDS = 0.2  # about 50 kW a second
@@ -85,6 +86,10 @@ class Conductor:
         with writing_before_the_run():
             journal = self._open_journal(repro, shared)
         self.run = journal.run
+        self.books = None
+        if options.admission:
+            claim = options.admission.claim(self.run, planner.profile, self.folder)
+            self.books = Bookkeeper(*claim, journal)
         if len(options.targets) > 1 and hasattr(config, "cache") and not config.getoption("lf"):
             config.cache.set(LAST_FLEET, str(self.folder))
         noun = NOUNS[planner.level]
@@ -96,7 +101,11 @@ class Conductor:
         rule = (planner.profile.stop or {}).get(planner.level)
         servers, gpus_each = len(options.inventory.servers), planner.profile.device.count or 0
         self.stop_count = StopCount(rule, planner.level, servers, gpus_each)
-        self._recorder = Recorder(self.folder, journal, repro, replay.show, self._count)
+        self._replay = replay
+        self._recorder = Recorder(self.folder, journal, repro, self._show, self._count)
+        if self.books:
+            self.books.brief_the_workers()
+            self.books.count_earlier_failures(self.stop_count)
         if options.resumed:
             self._reopen(repro)
         self._owed: dict[str, list[PlannedTest]] = defaultdict(list)
@@ -113,6 +122,11 @@ class Conductor:
     def _dead_after(self) -> float:
         options = self._planner.options
         return options.inventory.launcher.dead_after or _DEAD_AFTER_SECONDS[options.length]
+
+    def _show(self, result: Result) -> None:
+        if self.books:
+            self.books.note(result)
+        self._replay.show(result)
 
     def _count(self, target: str, finding: Finding) -> None:
         members = self.run.plan.members.get(target)
@@ -234,33 +248,53 @@ class Conductor:
         )
         servers = [unit for unit in self._units if unit.host in self._owed]
         dispatcher = Dispatcher(servers, self._phases_of, self._pace, hall, self._progress)
-        dispatcher.run(should_abort, should_halt=lambda: self.stop_count.tripped)
+
+        def conclude(targets: list[str]) -> None:
+            self.compare_servers(should_abort, set(targets))
+            self._recorder.record_unclaimed_faults(set(targets))
+
+        def meanwhile(through: set[str]) -> None:
+            if self.books:
+                self.books.keep_up(self.stop_count, through, conclude)
+
+        dispatcher.run(should_abort, lambda: self.stop_count.tripped, meanwhile)
 
     def _phases_of(self, target: str) -> Phases:
         whole = self._assigner.whole(target, self._owed.pop(target))
         return self._assigner.split_by_gpu(whole) if self._side_by_side else [[whole]]
 
-    def compare_servers(self, should_abort: Callable[[], object]) -> None:
-        earlier = self._planner.options.peers
-        delivered = self._planner.options.inventory.attributes
-        peers = Peers([earlier, self.run] if earlier else [self.run], delivered)
+    def compare_servers(
+        self, should_abort: Callable[[], object], only: set[str] | None = None
+    ) -> None:
+        options, tests = self._planner.options, self._comparing
+        if only is not None:
+            tests = {id: item for id, item in tests.items() if self.run.tests[id].target in only}
+        if self.books and tests:  # the whole runs at its end compare everyone
+            peers = Peers([*self.books.peers(), self.run])
+        else:
+            peers = Peers([*filter(None, [options.peers]), self.run], options.inventory.attributes)
         compare_servers(
             self._session,
-            self._comparing,
+            tests,
             self._assigner.whole,
             peers,
             self._recorder,
             should_abort,
         )
 
-    def finish(self, stopped: str | None) -> None:
+    def finish(self, stopped: str | None, by_a_signal: bool) -> None:
         session = self._session
         try:
             if not stopped and (why := session.shouldfail or session.shouldstop):
                 self._recorder.leave_out_the_rest(str(why))
             self._recorder.end(stopped)
         finally:  # the terminal may be gone, but the reports are still owed
-            self.folder = self._outputs.write(self._recorder.journal, self.folder)
+            try:
+                self.folder = self._outputs.write(self._recorder.journal, self.folder)
+            finally:
+                if self.books:
+                    self.books.finish(self.stop_count, by_a_signal or bool(self.stop_count.tripped))
+                    self._outputs.troubles += self.books.troubles
 
 
 def _link(source: str, destination: str) -> None:

@@ -28,6 +28,7 @@ class Pace:
 
 class _Server:
     def __init__(self, host: str, phases: Phases, lanes: int, hall: Hall) -> None:
+        self.host = host
         self.lanes: list[Lane] = []
         self._phases = deque(deque(phase) for phase in phases)
         self._most_lanes = lanes
@@ -78,10 +79,19 @@ class Dispatcher:
         self._progress = progress
         self._running: dict[_Server, str | None] = {}
         self._loaded: Counter[str | None] = Counter()
+        self._through: set[str] = set()
         self._next_start = 0.0
 
-    def run(self, should_abort: Callable[[], object], should_halt: Callable[[], object]) -> None:
-        """An abort stops every load at once. After a halt, nothing more is started."""
+    def run(
+        self,
+        should_abort: Callable[[], object],
+        should_halt: Callable[[], object],
+        meanwhile: Callable[[set[str]], object],
+    ) -> None:
+        """An abort stops every load at once. After a halt, nothing more is started.
+
+        `meanwhile` is given the servers that are through, while others are not.
+        """
         next_round, halted = 0.0, False
         try:
             while (self._waiting or self._running) and not should_abort():
@@ -92,6 +102,8 @@ class Dispatcher:
                         server.halt()
                 if time.monotonic() >= next_round or len(self._running) == 1:
                     self._go_round()
+                    if self._running or self._waiting:
+                        meanwhile(self._through)
                     next_round = time.monotonic() + TICK_SECONDS
                 if self._waiting and not should_halt() and not should_abort():
                     self._start_next()
@@ -111,6 +123,7 @@ class Dispatcher:
             server.advance()
             if server.done:
                 self._loaded[self._running.pop(server)] -= 1
+                self._through.add(server.host)
         self._hall.recorder.sync()
         self._progress.show(self._standing)
 

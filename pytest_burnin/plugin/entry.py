@@ -33,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--burnin-length",
         choices=("smoke", "quick", "full"),
-        help="a minute or two (the default), about 20 minutes, or hours",
+        help="a minute or two (the default), about 20 minutes, or hours (a campaign's default)",
     )
     group.addoption(
         "--burnin-gpus",
@@ -57,6 +57,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--burnin-peers",
         metavar="DIR",
         help="also compare the servers with those of the earlier run in DIR",
+    )
+    group.addoption(
+        "--burnin-ledger",
+        metavar="FILE",
+        help="record into this campaign, or open it, and take only servers whose turn it is",
+    )
+    group.addoption(
+        "--burnin-again",
+        action="store_true",
+        default=None,
+        help="in a campaign, also take the servers that have passed this level",
+    )
+    group.addoption(
+        "--burnin-hold",
+        type=int,
+        metavar="N",
+        help="in a campaign, take the suspects of hold N, and load them for longer",
     )
     group.addoption(
         "--burnin-force-loads",

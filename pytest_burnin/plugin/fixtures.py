@@ -13,6 +13,7 @@ from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.grab import grab_gpus, grab_server
 from pytest_burnin.targets.group import Cluster, Rack
+from pytest_burnin.targets.looking_back import look_back
 from pytest_burnin.targets.server import Server
 
 
@@ -49,6 +50,7 @@ def gpus(request: pytest.FixtureRequest) -> Gpus:
     """Every GPU of the server, exclusively."""
     runner = request.config.stash[RUNNER]
     runner.gpus = grab_gpus(runner.access, runner.assignment.gpus, runner.assignment.side_by_side)
+    look_back(runner.gpus)  # what it finds is journalled, and the loads add to the evidence
     return runner.gpus
 
 

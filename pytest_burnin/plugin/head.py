@@ -96,6 +96,9 @@ class Head:
             f"profile {planner.draft.name}{origin}, seed {options.seed}",
             *options.inventory.remarks,
         ]
+        if options.admission:
+            lines.append(f"campaign {options.admission.path}")
+            lines += [f"left alone, as {line}" for line in options.admission.left_alone]
         if options.resumed_folder:
             lines.append(f"resuming {options.resumed_folder}")
         if "CUDA_VISIBLE_DEVICES" in os.environ and planner.draft.device.kind == "gpu":
@@ -159,7 +162,7 @@ class Head:
                 self._interrupts_at = None
                 self._stopped = self._stopped or conductor.stop_count.tripped
                 self._finished = conductor
-                conductor.finish(self._stopped)
+                conductor.finish(self._stopped, by_a_signal=bool(self._signals))
         if self._stopped:
             raise session.Interrupted(self._stopped)
         return True
@@ -222,5 +225,7 @@ class Head:
                 terminalreporter.write_line(
                     line.text, **({line.colour: True} if line.colour else {})
                 )
+            for sentence in self._finished.books.closing_lines() if self._finished.books else ():
+                terminalreporter.write_line(sentence, bold=sentence.startswith("HOLD"))
             for trouble in self._outputs.troubles:
                 terminalreporter.write_line(printable(trouble), red=True)

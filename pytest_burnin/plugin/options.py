@@ -11,6 +11,7 @@ import pytest
 
 from pytest_burnin import __version__
 from pytest_burnin.launch.launcher import local_host
+from pytest_burnin.plugin.admission import Admission
 from pytest_burnin.plugin.levels import groups_of, level_asked_for
 from pytest_burnin.plugin.selection import MOST_GPUS, parse_gpu_list, write_gpu_list
 from pytest_burnin.results.journal import Journal, read_journal, reading
@@ -34,6 +35,7 @@ class Options:
         option, self._here = config.option, config.invocation_params.dir
         self.resumed_folder = self._path(option.burnin_resume)
         self.resumed = _open_to_resume(self.resumed_folder) if self.resumed_folder else None
+        self.admission = self._admission(config)
         self.length: Length = option.burnin_length or "smoke"
         self.gpu_list: str | None = option.burnin_gpus
         self.force_loads = bool(option.burnin_force_loads)
@@ -45,14 +47,17 @@ class Options:
             with reading(self.peers_folder, SpecError):
                 self.peers = read_journal(self.peers_folder)
         self.peers_are_asked_for = bool(self.peers)
-        if getattr(option, "lf", False) and not self.peers and not self.resumed:
+        if getattr(option, "lf", False) and not (self.peers or self.resumed or self.admission):
             self._take_the_last_fleet_as_peers(config)
         self.seed: int = option.burnin_seed
         if self.seed is None:  # only runs of one seed can vote together
             self.seed = self.peers.plan.seed if self.peers else secrets.randbelow(10**9)
 
-        self.local = option.burnin_inventory is None and option.burnin_hosts is None
-        self.inventory = self._read_inventory(option)
+        file = self._path(option.burnin_inventory)
+        if self.admission and not self.resumed:
+            file = file or self.admission.known_inventory
+        self.local = file is None and option.burnin_hosts is None
+        self.inventory = self._read_inventory(file, option.burnin_hosts)
         chosen = self.inventory
         if option.burnin_hosts is not None:
             chosen = chosen.only(option.burnin_hosts, "--burnin-hosts")
@@ -60,6 +65,8 @@ class Options:
         self.named = self._named_profile(option.burnin_profile)
         earlier_level = cast(Level, self.resumed.run.plan.level) if self.resumed else None
         self.level = level_asked_for(config, self.named, earlier_level)
+        if self.admission:
+            self._enter_the_campaign(self.admission, option, file)
         self.whole_groups = groups_of(self.level, self.inventory, self.local)
         wanted = set(self.hosts)
         members = {n: [h for h in each if h in wanted] for n, each in self.whole_groups.items()}
@@ -70,6 +77,32 @@ class Options:
             raise SpecError("--burnin-gpus", "a rack or a cluster is tested with all of its GPUs")
         if self.resumed:
             self._take_over(self.resumed.run, option)
+        if self.admission and self.resumed and self.resumed_folder:
+            run, folder = self.resumed.run, self.resumed_folder
+            self.chosen = self.admission.choose_to_resume(run, folder, self.chosen)
+
+    def _admission(self, config: pytest.Config) -> Admission | None:
+        """A campaign's run is resumed within its campaign, whether or not that is asked for."""
+        option = config.option
+        earlier = self.resumed.run.plan.ledger if self.resumed else None
+        if (path := self._path(option.burnin_ledger or earlier or None)) is not None:
+            return Admission(path, config)
+        if option.burnin_again or option.burnin_hold is not None:
+            asked = "--burnin-again" if option.burnin_again else "--burnin-hold"
+            raise SpecError(asked, "it is for a campaign; name one with --burnin-ledger")
+        return None
+
+    def _enter_the_campaign(self, admission: Admission, option: Any, file: Path | None) -> None:
+        self.length, seed = admission.terms(
+            option.burnin_length, option.burnin_seed, self.inventory
+        )
+        self.seed = self.seed if seed is None else seed
+        if self.resumed and not file:  # the run's own inventory is already the campaign's
+            return
+        self.named = admission.profile_from(self.named)
+        self.inventory = admission.take_delivery(self.inventory, file)
+        if not self.resumed:
+            self.hosts = admission.choose(self.level, self.hosts, option.burnin_hosts is not None)
 
     def _take_the_last_fleet_as_peers(self, config: pytest.Config) -> None:
         """A failure among servers can be judged again only against them."""
@@ -80,14 +113,14 @@ class Options:
     def _path(self, written: str | None) -> Path | None:
         return None if written is None else self._here / Path(written).expanduser()
 
-    def _read_inventory(self, option: Any) -> Inventory:
-        if path := self._path(option.burnin_inventory):
-            return read_inventory(path)
+    def _read_inventory(self, file: Path | None, host_list: str | None) -> Inventory:
+        if file:
+            return read_inventory(file)
         if self.resumed_folder and self.resumed and not self.resumed.run.plan.local:
             self.local = False
             return read_inventory(self.resumed_folder / INVENTORY_FILE)
-        if option.burnin_hosts is not None:
-            return inventory_of_hosts(option.burnin_hosts, "--burnin-hosts")
+        if host_list is not None:
+            return inventory_of_hosts(host_list, "--burnin-hosts")
         return inventory_of_this_machine(local_host())
 
     def _named_profile(self, written: str | None) -> Draft | None:
@@ -126,9 +159,8 @@ class Options:
         self.targets, self.hosts, self.members = run.targets, hosts, plan.members
         self.whole_groups = {n: [*each, *plan.absent[n]] for n, each in plan.members.items()}
         assert self.named and self.resumed_folder
-        frozen = Draft(PROFILE_FILE, self.resumed_folder, "--burnin-resume").device
-        stated = self.named.device.model_dump(exclude_none=True)
-        self.named.device = frozen.model_copy(update=stated)
+        frozen = Draft(PROFILE_FILE, self.resumed_folder, "--burnin-resume")
+        self.named.complete_device(frozen.device)
 
 
 def _open_to_resume(folder: Path) -> Journal:

@@ -115,6 +115,11 @@ class Planner:
             self.draft.checks[self.level] = files
         self.profile = markers.freeze(self.draft, levels)
         self._require_the_earlier_runs_gates()
+        if admission := self.options.admission:
+            if self.fit.out_of_reach and not admission.is_open:
+                problem = next(iter(self.fit.out_of_reach.values())).message
+                raise SpecError("no server answered, so the profile cannot be frozen", problem)
+            self.profile = admission.profile_to_run(self.profile, self.options.length)
         if resumed := self.options.resumed:
             comparing = {item.nodeid for item in self.collected if stages.compares_servers(item)}
             self._unfinished = resuming.unfinished(resumed.run, comparing)
@@ -170,7 +175,8 @@ class Planner:
     def _sources_for(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
         """A comparison of servers needs the test that measures what it compares."""
         peers = {*self.options.targets, *(self.options.peers.targets if self.options.peers else ())}
-        too_few = len(peers) < LEAST_FOR_A_VOTE and not self.options.members
+        has_more = self.options.members or self.options.admission
+        too_few = len(peers) < LEAST_FOR_A_VOTE and not has_more
         if too_few or len(items) == len(self.collected):
             return []
         needed = {(self.target_of(i), stages.source_of(parameter(i, "gate"))) for i in items}
@@ -232,6 +238,8 @@ class Planner:
                 name: sorted(set(options.whole_groups[name]) - set(hosts))
                 for name, hosts in options.members.items()
             },
+            ledger=str(options.admission.path if options.admission else ""),
+            hold_at=self.profile.campaign.hold_at if self.profile.campaign else {},
         )
 
     def _gaps(self, selected: frozenset[pytest.Item], checks: list[pytest.Item]) -> list[Gap]:

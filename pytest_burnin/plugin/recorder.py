@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -89,6 +89,12 @@ class Recorder:
     def keep_unclaimed_faults(self) -> None:
         for result in self.run.unclaimed_faults():
             self._store(result)
+
+    def record_unclaimed_faults(self, targets: Container[str]) -> None:
+        """Of targets that are through before the run is."""
+        for result in self.run.unclaimed_faults():
+            if result.test.target in targets:
+                self._record(result)
 
     def sync(self) -> None:
         if time.monotonic() - self._synced >= _SYNC_SECONDS:

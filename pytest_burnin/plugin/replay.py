@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 
 import pytest
 
+from pytest_burnin.diagnosis.cohorts import family_of
 from pytest_burnin.plugin.collection import check_of
 from pytest_burnin.plugin.progress import Progress
 from pytest_burnin.reports import text
@@ -118,7 +119,7 @@ class Replay:
         if result.outcome == "pass" and self._lists_passes:
             return
         first = self._first_reports.setdefault(
-            (result.outcome, *map(text.family_of, signatures[:1]), result.reason), report
+            (result.outcome, *map(family_of, signatures[:1]), result.reason), report
         )
         if (kept := stats.get(_category(report))) and kept[-1] is report:
             kept[-1] = first

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -102,7 +103,7 @@ def _write_results(runs: Sequence[StoredRun], folder: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """Half a file must not be taken for a whole one."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
             yield file

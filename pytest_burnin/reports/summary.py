@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
+from pytest_burnin.reports.clusters import clusters_in
 from pytest_burnin.reports.text import caveats
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.plain import fields_of
@@ -30,6 +31,11 @@ def write_summary(run: Run, file: TextIO, **first: str) -> None:
         "profile": {"name": plan.profile, "hash": plan.profile_hash},
         "device_kind": plan.device_kind,
         "notes": caveats(plan),
+        "clusters": [
+            {"attribute": each.labels[0][0], "value": each.labels[0][1], "sentence": each.sentence}
+            | {"signature": each.signature, "servers": each.failed, "basis": each.basis}
+            for each in clusters_in(run)
+        ],
     }
     file.write(json.dumps(facts, indent=2).removesuffix("\n}"))
     _write_section(file, "targets", ((name, _describe_target(run, name)) for name in run.targets))

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_burnin.diagnosis.cohorts import family_of
 from pytest_burnin.reports import text
+from pytest_burnin.reports.clusters import clusters_in
 from pytest_burnin.results.run import Cause, Run, Verdict
 from pytest_burnin.spec.host_lists import fold
 
@@ -37,6 +39,7 @@ def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
         yield Line("")
         yield from _verdict_table("server", run.servers_by_verdict())
     yield Line("")
+    yield from _clusters(run)
     if run.stopped:
         yield Line(text.printable(f"Stopped: {run.stopped}."), "red")
     yield from (Line(note, "yellow") for note in text.caveats(run.plan))
@@ -52,6 +55,14 @@ def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
         )
         words = shlex.join([*command, f"--burnin-resume={folder}"])
         yield Line(text.printable(f"To run what is unfinished: {go}{words}"))
+
+
+def _clusters(run: Run) -> Iterator[Line]:
+    """A campaign asks the same of all its runs together."""
+    for pattern in [] if run.plan.ledger else clusters_in(run):
+        is_weak = pattern.basis == "watch"
+        opening = "One to watch" if is_weak else "WAIT before you hand over"
+        yield Line(text.printable(f"{opening}: {pattern.sentence}"), "yellow" if is_weak else "red")
 
 
 def _of_one(run: Run, target: str) -> Iterator[Line]:
@@ -87,9 +98,9 @@ def _of_a_fleet(run: Run, folder: Path) -> Iterator[Line]:
     causes, noun = _causes_together(run), text.NOUNS[run.plan.level]
     for (severity, hosts), firsts in causes[:_MOST_CAUSES]:
         exact = [cause.finding.signature for cause in firsts]
-        families = Counter(map(text.family_of, exact))
+        families = Counter(map(family_of, exact))
         signatures = text.fold_names(
-            family if families[family := text.family_of(each)] > 1 else each for each in exact
+            family if families[family := family_of(each)] > 1 else each for each in exact
         )
         counted_as = noun if hosts[0] in run.plan.devices else "server"
         label = f"{severity.upper()} {_cut(signatures)}: {_listed(hosts, counted_as)}"

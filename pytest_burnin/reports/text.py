@@ -12,10 +12,11 @@ from pathlib import Path
 from pytest_burnin.diagnosis.limits import describe_limit
 from pytest_burnin.results.records import Gap, Measurement, Plan, Result
 from pytest_burnin.results.run import Brief, Run
-from pytest_burnin.spec.layer import TYPE_NAMES
 
 REPRO_SCRIPT = "repro.sh"
 NOUNS = {"l10": "server", "l11": "rack", "l12": "cluster"}  # what each level's targets are
+SIMULATED = "SIMULATED: these servers are models, and no hardware was tested."
+NO_GPU = "No GPU was tested: the workloads ran on the CPU."
 
 _MOST_FINDINGS = 100
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -71,17 +72,12 @@ def caveats(plan: Plan) -> list[str]:
     """What a reader must know before trusting a pass."""
     notes = []
     if plan.simulated:
-        notes.append("SIMULATED: these servers are models, and no hardware was tested.")
+        notes.append(SIMULATED)
     if plan.device_kind == "cpu":
-        notes.append("No GPU was tested: the workloads ran on the CPU.")
+        notes.append(NO_GPU)
     if plan.length == "smoke":
         notes.append("A smoke run is too short to accept hardware: use --burnin-length full.")
     return notes
-
-
-def family_of(signature: str) -> str:
-    """One slow GPU is slow in every number type."""
-    return ".".join("*" if word in TYPE_NAMES else word for word in signature.split("."))
 
 
 def fold_names(names: Iterable[str]) -> str:

@@ -33,7 +33,7 @@ from pytest_burnin.results.run import Run
 FORMAT = 1
 FILE_NAME = "journal.jsonl"
 
-_NO_END = "the run did not end"
+NO_END = "the run did not end"
 
 
 @dataclass
@@ -208,7 +208,7 @@ def _read(path: Path, load: Callable[[Sequence[int]], list[Result]]) -> tuple[Ru
         if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise ValueError(f"{path} is not a journal of format {FORMAT}")
         run, place = Run(TypeAdapter(Plan).validate_python(header), load), file.tell()
-        run.stopped = _NO_END
+        run.stopped = NO_END
         for number, line in enumerate(file, 2):
             if not line.endswith(b"\n"):  # it was cut off in the writing
                 break
@@ -247,7 +247,7 @@ def _replay(event: dict[str, Any], place: int, run: Run) -> None:
         run.reopen(event["target"], tests, 1)
     elif event["event"] == "resume":
         run.reopen(event["target"], _tests_of(event), event["attempt"])
-        run.stopped = _NO_END
+        run.stopped = NO_END
     elif event["event"] == "end":
         run.stopped = event["stopped"]
 

@@ -175,3 +175,5 @@ class Plan:
     resume_with: list[str] = field(default_factory=list)  # a command; none if it cannot be resumed
     members: dict[str, list[str]] = field(default_factory=dict)  # of each rack, or the cluster
     absent: dict[str, list[str]] = field(default_factory=dict)  # its servers that were not chosen
+    ledger: str = ""  # of the campaign that it is a part of
+    hold_at: dict[str, int] = field(default_factory=dict)  # the profile's counting rule

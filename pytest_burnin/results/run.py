@@ -24,6 +24,7 @@ from pytest_burnin.results.widespread import widespread
 Verdict = Literal["pass", "fail", "error", "incomplete"]
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "incomplete", "pass")
 
+CUT_SHORT = "run.cut_short"
 _NOT_CHOSEN = "not in --burnin-hosts"
 
 
@@ -157,7 +158,7 @@ class Run:
         That is an error for each test that never reported, and a failure for each fault that was
         seen but is in no result, because its gate was left out or the run was cut short.
         """
-        not_run = Finding("error", "run.cut_short", f"not judged: {cause}")
+        not_run = Finding("error", CUT_SHORT, f"not judged: {cause}")
         yield from self.unclaimed_faults()
         yield from (self.result_from(test, not_run, now, now) for test in self.unreported)
 
@@ -232,8 +233,11 @@ class Run:
         absent = self.plan.absent.get(target, ())
         return [*self._gaps_in_gates(target), *(Gap("left_out", h, _NOT_CHOSEN) for h in absent)]
 
+    def gaps_of_no_result(self, target: str) -> list[Gap]:
+        return [*self.plan.gaps.get(target, ()), *self._seen_gaps.get(target, ())]
+
     def _gaps_in_gates(self, target: str) -> list[Gap]:
-        gaps = [*self.plan.gaps.get(target, ()), *self._seen_gaps.get(target, ())]
+        gaps = self.gaps_of_no_result(target)
         for result in self._results[target]:
             what = result.test.gate or result.test.id
             if result.outcome == "skipped":

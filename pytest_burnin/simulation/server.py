@@ -27,18 +27,19 @@ class ModelledServer:
         self.clock = Clock()
         self.host: str = model["host"]
         self.leaf: str = model["leaf"]
-        names: tuple[object, ...] = (model["seed"], self.host.lower())
+        names = (model["seed"], self.host.lower())
         chance = Chance.of(*names)
-        self.boot_id = str(UUID(int=chance.getrandbits(128)))
+        replaced: list[int] = model["replacements"]
+        # No GPU is replaced without a reboot.
+        self.boot_id = str(UUID(int=chance.getrandbits(128) ^ len(replaced)))
         self.inlet, pace = _INLET_DEGREES + chance.spread(0.8), 1 + chance.spread(0.005)
         around = Surroundings(system, self.clock, self.inlet, pace, model["rack"])
-        if model["replacements"]:
-            names += (f"baseboard {model['replacements']}",)
         faults = [fault for fault in model["faults"] if fault["level"] <= level]  # l10 < l11
         # A slot also holds the faults of its port, and those of the server and all that it shares.
         self.slots = [
-            ModelledGpu(around, slot, Chance.of(*names, slot), _planted_in(slot, faults))
+            ModelledGpu(around, slot, Chance.of(*names, name), _planted_in(slot, faults))
             for slot in range(len(system.modules))
+            for name in [str(slot) + " anew" * replaced.count(slot)]
         ]
         self.gpus = {gpu.uuid: gpu for gpu in self.slots if not gpu.has("missing")}
         self.supply_lost_at: float | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 
 from pytest_burnin.agent import watch
@@ -23,6 +24,7 @@ class _NeverSilent:
 def stand_in_for_this_machine(server: ModelledServer) -> None:
     files = {host.ROOT / "proc/sys/kernel/random/boot_id": server.boot_id}
     host_snapshot = counters(server)
+    os.environ.clear()  # it starts no process, yet would copy all of this for each rank
     for module, name, stand_in in (
         (time, "monotonic", server.clock.monotonic),
         (time, "time", server.clock.time),
@@ -31,6 +33,7 @@ def stand_in_for_this_machine(server: ModelledServer) -> None:
         (host, "read", files.get),
         (host_counters, "snapshot", lambda: host_snapshot),
         (kernel_log, "KernelLogReader", lambda: ModelledKernelLog(server)),
+        (kernel_log, "read_all", lambda _: list(ModelledKernelLog(server).records(0))),
         (kernel_log, "problem", lambda: None),
     ):
         assert hasattr(module, name), f"{module.__name__} no longer has {name}"

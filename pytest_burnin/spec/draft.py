@@ -14,6 +14,7 @@ from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.gates import GateEntry
 from pytest_burnin.spec.layer import (
     LENGTHS,
+    CampaignRules,
     CheckFile,
     Device,
     GateLayer,
@@ -93,8 +94,10 @@ class Draft:
     def freeze(self, from_markers: Sequence[GateEntry] = ()) -> Profile:
         pins = {key: pin for s in self._sources for key, pin in s.layer.firmware.items()}
         network: dict[str, Any] = {}
+        rules: dict[str, Any] = {}
         for source in self._sources:
             network.update(source.layer.network.model_dump(exclude_unset=True))
+            rules.update(source.layer.campaign.model_dump(exclude_unset=True))
         return Profile(
             name=self.name,
             device=self.device,
@@ -104,7 +107,12 @@ class Draft:
             lengths={length: self._durations(length) for length in LENGTHS},
             gates=gates.resolve([from_markers, *self.gate_layers]),
             stop={k: rule for s in self._sources for k, rule in s.layer.stop.items()} or None,
+            campaign=CampaignRules(**rules) if rules else None,
         )
+
+    def complete_device(self, frozen: Device) -> None:
+        """What it leaves open is as it was found before, and is not detected again."""
+        self.device = frozen.model_copy(update=self.device.model_dump(exclude_none=True))
 
     def _durations(self, length: str) -> Durations:
         stated = {}

@@ -19,11 +19,13 @@ from pydantic import (
 from pytest_burnin.results.faults import Severity
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.units import (
+    Allowance,
     Amount,
     CountOrShare,
     Gigabits,
     Memory,
     Percent,
+    Quorum,
     Ratio,
     Seconds,
     Watts,
@@ -156,6 +158,20 @@ class StopRule(Strict):
     at_least: Annotated[int, Field(strict=True, ge=1)] | None = None
 
 
+class CampaignRules(Strict):
+    """When a campaign goes on without everyone, and when it stops trying."""
+
+    rack_quorum: Quorum = Allowance(50, True)  # of a rack's servers, to start L11
+    cluster_quorum: Quorum = Allowance(75, True)  # of all servers, through L11, to start L12
+    ready: Quorum = Allowance(100, True)  # of those that are not retired, to hand over
+    partners: Annotated[int, Field(strict=True, ge=1)] = 7  # at L12, for one that rejoins
+    retries: Annotated[int, Field(strict=True, ge=0, le=100)] = 2  # after an error
+    retry_after: Seconds = 60.0
+    repeat_longer: Annotated[float, Field(ge=1, le=100)] = 2.0  # for the suspects of a hold
+    # By attribute, how many servers of one value with one signature open a hold.
+    hold_at: dict[Text, Annotated[int, Field(strict=True, ge=1)]] = Field(default_factory=dict)
+
+
 class CheckFile(Strict):
     file: Text
     id: Text | None = None  # what its test ids start with
@@ -178,6 +194,7 @@ class Layer(Strict):
     lengths: dict[Length, LengthLayer] = Field(default_factory=dict)
     gates: dict[str, GateLayer] = Field(default_factory=dict)
     stop: dict[Level, StopRule] = Field(default_factory=dict)
+    campaign: CampaignRules = CampaignRules()
 
 
 _MODEL_UNDER: dict[object, type[BaseModel]] = {
@@ -187,6 +204,7 @@ _MODEL_UNDER: dict[object, type[BaseModel]] = {
     "lengths": LengthLayer,
     "gates": GateLayer,
     "stop": StopRule,
+    "campaign": CampaignRules,
 }
 
 

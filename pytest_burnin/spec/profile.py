@@ -11,6 +11,7 @@ import yaml
 from pytest_burnin.results.faults import Severity
 from pytest_burnin.results.records import Limit
 from pytest_burnin.spec.layer import (
+    CampaignRules,
     CheckFile,
     Device,
     Length,
@@ -52,6 +53,19 @@ class Durations(Strict):
     hang_after: Seconds
     check_timeout: Seconds
 
+    def stretched(self, factor: float) -> Durations:
+        """The same loads for longer. The deadline of a check grows with them."""
+        longer = {key: factor * getattr(self, key) for key in _STRETCHED}
+        steps = round(factor * self.training_steps)
+        return self.model_copy(update={**longer, "training_steps": steps})
+
+
+_STRETCHED = (
+    *("compute_per_type", "memory_patterns", "retention_pause", "pcie_copies", "pair_copies"),
+    *("all_reduce", "power_steps", "rack_hold", "rack_steps", "collective", "link_traffic"),
+    *("soak", "cluster_training", "check_timeout"),
+)
+
 
 class GateSpec(Strict):
     level: Level
@@ -83,6 +97,7 @@ class Profile(Strict):
     lengths: dict[Length, Durations]
     gates: dict[str, GateSpec]
     stop: dict[Level, StopRule] | None = None
+    campaign: CampaignRules | None = None
 
     def as_data(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
@@ -91,12 +106,15 @@ class Profile(Strict):
         """A profile file of its own, which extends nothing."""
         return yaml.safe_dump(self.as_data(), sort_keys=False, default_flow_style=None, width=200)
 
-    @property
-    def hash(self) -> str:
-        """SHA-256 of what is demanded, whatever it is called and wherever its files lie."""
+    def demands(self) -> dict[str, Any]:
+        """Whatever it is called, and wherever its files lie."""
         demanded = self.as_data()
         del demanded["name"]
         demanded["checks"] = {
             level: [check.id for check in checks] for level, checks in self.checks.items()
         }
-        return hashlib.sha256(json.dumps(demanded, sort_keys=True).encode()).hexdigest()
+        return demanded
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(json.dumps(self.demands(), sort_keys=True).encode()).hexdigest()

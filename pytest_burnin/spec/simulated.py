@@ -170,7 +170,7 @@ class Repair(Strict):
     """One visit by a technician."""
 
     of: Text  # a host, a rack or a switch
-    replaced: bool = False  # a host's GPUs are then new ones
+    replaced: bool = False  # a faulty GPU is then a new one; no other part has a serial number
 
 
 class Simulation(Strict):
@@ -237,18 +237,21 @@ class Simulation(Strict):
 
     def model_of(self, host: str, attributes: Attributes) -> dict[str, Any]:
         """As JSON, for the agent that stands in for `host`."""
-        faults = [
-            fault.as_planted(host, self.seed, _gpu_count(self.system))
-            for fault in self.faults
-            if fault.is_in(host, attributes, self.seed)
-            and len(self._visits_to(fault.shared_part or host)) <= fault.outlasts
-        ]
+        count, faults, swaps = _gpu_count(self.system), [], set()
+        for fault in (each for each in self.faults if each.is_in(host, attributes, self.seed)):
+            planted = fault.as_planted(host, self.seed, count)
+            visits = self._visits_to(fault.shared_part or host)
+            if len(visits) <= fault.outlasts:
+                faults.append(planted)
+            for turn, visit in enumerate(visits[: fault.outlasts + 1]):
+                if visit.replaced and KINDS[fault.fault].part == "gpu":
+                    swaps |= {(slot, turn) for slot in planted["gpus"]}
         return {
             "host": host,
             "system": self.system,
             "seed": self.seed,
             "faults": faults,
-            "replacements": sum(visit.replaced for visit in self._visits_to(host)),
+            "replacements": sorted(slot for slot, _ in swaps),  # a slot for each new GPU
             "rack": rack_of(attributes),
             "leaf": leaf_of(attributes),
         }

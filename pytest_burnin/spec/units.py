@@ -86,6 +86,10 @@ class Allowance(NamedTuple):
     def __str__(self) -> str:
         return f"{self.amount:.12g}" + "%" * self.is_share
 
+    def least_of(self, whole: int) -> int:
+        """The fewest of `whole` that reach it."""
+        return math.ceil(self.amount * whole / 100 - 1e-9) if self.is_share else int(self.amount)
+
 
 def _allowance(written: object) -> Allowance:
     if isinstance(written, Allowance):
@@ -95,6 +99,11 @@ def _allowance(written: object) -> Allowance:
     if not str(written).isdecimal():
         raise ValueError(f"{written!r} is neither a count nor a share; write it like 8 or 5%")
     return Allowance(int(str(written)), False)
+
+
+def _quorum(written: object) -> Allowance:
+    is_all = re.fullmatch(r"100(\.0*)? ?%", str(written).strip())
+    return Allowance(100, True) if is_all else _allowance(written)
 
 
 def _write_seconds(seconds: float) -> str:
@@ -114,4 +123,5 @@ Ratio = Annotated[float, BeforeValidator(_ratio)]
 # A share of free memory if it is at most 1, else bytes.
 Memory = Annotated[float, BeforeValidator(_memory), PlainSerializer(_write_memory)]
 CountOrShare = Annotated[Allowance, PlainValidator(_allowance), PlainSerializer(str)]
+Quorum = Annotated[Allowance, PlainValidator(_quorum), PlainSerializer(str)]
 Amount = Annotated[Quantity, PlainValidator(_quantity)]

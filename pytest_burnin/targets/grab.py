@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pytest_burnin.diagnosis.makeup import makeup_of
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.results.faults import CannotJudge, HardwareFault
 from pytest_burnin.results.records import Gap, SeenDevice
@@ -31,6 +32,7 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
     gpus = [Gpu(access, identity) for identity in identities]
     _tell_of(access, gpus)
     _require_the_same_gpus(access, gpus)
+    access.watch.history.makeup = makeup_of(found)
     chosen = [
         gpu for gpu in found["gpus"] if access.chosen is None or gpu["index"] in access.chosen
     ]

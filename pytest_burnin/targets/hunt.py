@@ -149,7 +149,7 @@ class Hunt:
             tally = f"{len(bad)} of the {counted(len(own), 'subset')} that held"
             rest = f"{counted(len(good), 'other subset')} passed"
             if name in behind:
-                part = f"{group} {name}"
+                part = f"{group} leaf {name}"  # as the link checks name it
                 said = f"{tally} its servers {sign}; {rest}, so look at this leaf and its uplinks"
                 finding = Finding(severity, f"{signature}.leaf", f"{part}: {said}", [part])
                 group.park([group[host] for host in sorted(hosts) if host in group], finding)

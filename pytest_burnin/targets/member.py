@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pytest_burnin.launch.build import build, other_build
@@ -15,9 +15,34 @@ from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.targets.gpus import Gpus, Mapped, Value
 from pytest_burnin.targets.grab import grab_gpus, grab_server
 from pytest_burnin.targets.look import Look
+from pytest_burnin.targets.looking_back import look_back
 from pytest_burnin.targets.server import Access, Server
+from pytest_burnin.targets.watch_evidence import CounterRows
 
 _ATTACHMENTS_HELD = 12  # those of three loads
+
+
+class _HeldEvidence(Evidence):
+    def __init__(self) -> None:
+        super().__init__(self._hold)
+        self._held: deque[tuple[str, str, bytes | CounterRows]] = deque(maxlen=_ATTACHMENTS_HELD)
+
+    def _hold(self, name: str, media_type: str, chunks: Iterable[bytes]) -> None:
+        self._held.append((name, media_type, zlib.compress(b"".join(chunks), 1)))
+
+    def table(self, name: str, rows: Iterable[Mapping[str, object]]) -> None:
+        if isinstance(rows, CounterRows):
+            self._held.append((name, "", rows))
+        else:
+            super().table(name, rows)
+
+    def hand_over(self, host: str, evidence: Evidence) -> None:
+        while self._held:
+            name, media_type, held = self._held.popleft()
+            if isinstance(held, CounterRows):
+                evidence.table(f"{host} {name}", held)
+            else:
+                evidence.data(f"{host} {name}", zlib.decompress(held), media_type)
 
 
 class Backlog:
@@ -25,22 +50,16 @@ class Backlog:
     thousand healthy servers' would bury the one that matters."""
 
     def __init__(self, on_fault: Callable[[Finding], None]) -> None:
-        self.evidence = Evidence(self._hold)
+        self.evidence = _HeldEvidence()
         self.faults: list[Finding] = []
         self.doing = ""
         self.hottest: float | None = None
         self.seen: list[SeenDevice] = []
         self.gaps: list[Gap] = []
         self._on_fault = on_fault
-        self._held: deque[tuple[str, str, bytes]] = deque(maxlen=_ATTACHMENTS_HELD)
-
-    def _hold(self, name: str, media_type: str, chunks: Iterable[bytes]) -> None:
-        self._held.append((name, media_type, zlib.compress(b"".join(chunks), 1)))
 
     def hand_over(self, host: str, evidence: Evidence) -> None:
-        while self._held:
-            name, media_type, packed = self._held.popleft()
-            evidence.data(f"{host} {name}", zlib.decompress(packed), media_type)
+        self.evidence.hand_over(host, evidence)
 
     def fault(self, finding: Finding) -> None:
         if finding.severity == "fail":
@@ -90,6 +109,8 @@ class Member(Server):
         self.gpus = grab_gpus(access, None, shared=False)
         if access.device.kind == "gpu" and (missing := self.gpus.missing()).value:
             raise self._fault("fail", "census.missing_gpus", missing.explanation)
+        if findings := look_back(self.gpus):
+            raise Fault.of(findings)
         if not access.watch.history.tally.parts:
             Look(self.gpus)  # the counters that the closing ones are held against
 

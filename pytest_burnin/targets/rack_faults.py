@@ -26,6 +26,14 @@ _GATES = {
 }
 
 
+def unless_braked(rack: Group, readings: PerGpu[Any], brakes: PerGpu[Any]) -> dict[Gpu, Any]:
+    """Without the GPUs that were held down by a brake for which the rack has failed."""
+    if _GATES["rack.load.brake"][0] not in rack.notes.get(OF_THE_RACK, ()):
+        return readings
+    braked = {gpu for gpu, each in brakes.items() if isinstance(each, Reading) and each.value}
+    return {gpu: each for gpu, each in readings.items() if gpu not in braked}
+
+
 def blame(
     rack: Group, gate: str, readings: PerGpu[Any], in_hot_air: Collection[str] = ()
 ) -> dict[Any, Any]:

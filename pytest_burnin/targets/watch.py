@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, field
 
 from pydantic import TypeAdapter
 
+from pytest_burnin.diagnosis.between_runs import Mark
+from pytest_burnin.diagnosis.makeup import Makeup
 from pytest_burnin.diagnosis.run_events import Charge, RunEvents
 from pytest_burnin.diagnosis.tally import HOST, Tally
 from pytest_burnin.formats.kernel_log import KernelEvent
@@ -28,6 +30,8 @@ class History:
     events: RunEvents = field(default_factory=RunEvents)
     tally: Tally = field(default_factory=Tally)
     uuids: list[str] = field(default_factory=list)  # of the GPUs that the run began with
+    makeup: Makeup = field(default_factory=dict)
+    before: Mark | None = None  # in a campaign, until the time since then has been judged
 
     def pack(self) -> str:
         """The head holds a thousand of these, and journals each one many times."""
@@ -37,9 +41,17 @@ class History:
 
     @staticmethod
     def unpack(packed: str) -> History:
-        return (
-            _parse(json.loads(zlib.decompress(base64.b64decode(packed)))) if packed else History()
-        )
+        return _parse(_unpacked(packed))
+
+
+def makeup_in(packed: str) -> Makeup:
+    """Without the cost of checking the rest."""
+    makeup: Makeup = _unpacked(packed).get("makeup", {})
+    return makeup
+
+
+def _unpacked(packed: str) -> Message:
+    return json.loads(zlib.decompress(base64.b64decode(packed))) if packed else {}
 
 
 _parse = TypeAdapter(History).validate_python
@@ -92,7 +104,10 @@ class RunWatch:
                 history.tally.add(part, found["counters"], snapshot["at"])
         history.tally.raise_peaks(report["peaks"])
         self._connection.watch["events"] = asdict(history.events)
-        self._on_change(history)
+        self.save()
+
+    def save(self) -> None:
+        self._on_change(self.history)
 
     def charges(self) -> list[Charge]:
         return self._charges_of(self.history.events)

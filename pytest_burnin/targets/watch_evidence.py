@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, Evidence
@@ -33,10 +34,22 @@ def attach_counters(
     devices: Mapping[str, Message],
 ) -> None:
     """`before` and `after` are snapshots."""
-    rows = _rows("host", before["host"], after and after["host"])
-    for uuid, state in before["gpus"].items():
-        rows += _rows(device_name(devices[uuid]), state, after and after["gpus"][uuid])
-    evidence.table(f"{name}-counters", rows)
+    evidence.table(f"{name}-counters", CounterRows(before, after, devices))
+
+
+@dataclass(frozen=True)
+class CounterRows:
+    """Hundreds for each server. They never change, so they can wait until somebody needs them."""
+
+    before: Message
+    after: Message | None
+    devices: Mapping[str, Message]
+
+    def __iter__(self) -> Iterator[dict[str, object]]:
+        before, after = self.before, self.after
+        yield from _rows("host", before["host"], after and after["host"])
+        for uuid, state in before["gpus"].items():
+            yield from _rows(device_name(self.devices[uuid]), state, after and after["gpus"][uuid])
 
 
 def _rows(part: str, before: Message, after: Message | None) -> list[dict[str, object]]:

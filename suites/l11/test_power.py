@@ -4,7 +4,7 @@ import pytest
 
 from pytest_burnin import Burnin, Gate, Rack
 from pytest_burnin.diagnosis.watched import Watched
-from pytest_burnin.targets.rack_faults import blame
+from pytest_burnin.targets.rack_faults import blame, unless_braked
 from pytest_burnin.targets.rack_power import RackPower
 
 
@@ -40,9 +40,13 @@ def test_no_thermal_slowdown(rack: Rack, power: RackPower, gate: Gate) -> None:
 
 
 @pytest.mark.gate("rack.load.reached")
-def test_the_load_drew_full_power(power: RackPower, gate: Gate) -> None:
+def test_the_load_drew_full_power(rack: Rack, power: RackPower, gate: Gate) -> None:
     """Each GPU's mean power in the hold, as a share of its limit. A light load proves little."""
-    gate.check(power.load.watched(Watched.power_reached))
+    reached, brakes = map(power.load.watched, (Watched.power_reached, Watched.power_brake))
+    judged = unless_braked(rack, reached, brakes)
+    if reached and not judged:
+        pytest.skip("the rack's power brake held the draw down, which is no server's error")
+    gate.check(judged)
 
 
 @pytest.mark.gate("rack.power")

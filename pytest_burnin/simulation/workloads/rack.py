@@ -11,6 +11,7 @@ from pytest_burnin.simulation.workloads.compute import DRAW_OF_TENSOR_CORES, STE
 from pytest_burnin.simulation.workloads.job import Job, Steps
 
 _MOST_WINDOWS = 40
+_SET_UP_SECONDS = 1.0  # so that what was read before the load is earlier than it
 
 
 def hold_and_step(
@@ -23,6 +24,7 @@ def hold_and_step(
     stagger: float | None = None,
 ) -> Steps[dict[str, Any]]:
     clock, edges = job.server.clock, []
+    yield from job.work(_SET_UP_SECONDS, IDLE)
     job.gpu.is_crowded = job.company.servers > 1
     products = Products(job, type_name, max(window, hold / _MOST_WINDOWS), "rack.load.errors")
     began = clock.monotonic()

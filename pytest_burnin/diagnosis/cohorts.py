@@ -1,0 +1,146 @@
+"""Asks whether the servers that share a failure also share a pallet, a lot or a firmware."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pytest_burnin.diagnosis.wording import counted, number
+from pytest_burnin.spec.layer import TYPE_NAMES
+
+ALPHA = 0.005  # shared among all the comparisons of one look
+_WORTH_WATCHING = 0.05  # for one comparison alone
+_LEAST_TO_WATCH = 2
+_EXPLAINS_ITSELF = "firmware.mismatch."  # it is bound to cluster in the odd version
+
+Label = tuple[str, str]  # an attribute and its value
+
+
+def family_of(signature: str) -> str:
+    """One slow GPU is slow in every number type."""
+    return ".".join("*" if word in TYPE_NAMES else word for word in signature.split("."))
+
+
+def chance_of(inside: int, size: int, failed: int, servers: int) -> float:
+    """One-sided Fisher test: that `inside` or more of the `failed` fall among `size` servers."""
+
+    def log_ways(whole: int, part: int) -> float:
+        return math.lgamma(whole + 1) - math.lgamma(part + 1) - math.lgamma(whole - part + 1)
+
+    every_way = log_ways(servers, failed)
+    terms = (
+        math.exp(log_ways(size, k) + log_ways(servers - size, failed - k) - every_way)
+        for k in range(max(inside, failed - (servers - size)), min(size, failed) + 1)
+    )
+    return min(1.0, math.fsum(terms))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    signature: str
+    labels: tuple[Label, ...]  # several, if they name the same servers
+    failed: tuple[str, ...]  # of the cohort
+    size: int
+    failed_elsewhere: int
+    elsewhere: int
+    chance: float
+    threshold: float
+    basis: Literal["chance", "count", "watch"] = "watch"
+
+    @property
+    def sentence(self) -> str:
+        (attribute, value), *others = self.labels
+        said = (
+            f"{len(self.failed):,} of the {counted(self.size, 'server')} with {attribute} {value} "
+            f"failed with {self.signature}, against {self.failed_elsewhere:,} of the other "
+            f"{self.elsewhere:,}. "
+        )
+        odds = f"Chance alone does that with p = {number(self.chance, 2)}"
+        said += {
+            "chance": f"{odds}, and a hold takes less than {number(self.threshold, 2)}.",
+            "watch": f"{odds}, and a hold takes less than {number(self.threshold, 2)}.",
+            "count": "The profile's campaign.hold_at counts that as a hold.",
+        }[self.basis]
+        if others:
+            same = " and ".join(f"{name} {its}" for name, its in others)
+            said += f" The same servers have {same}, so the cause cannot be told apart."
+        return said
+
+
+def patterns(
+    servers: Mapping[str, Mapping[str, str]],
+    failed: Mapping[str, Collection[str]],
+    hold_at: Mapping[str, int],
+) -> list[Pattern]:
+    """`servers` have a verdict, and are given with their attributes. `failed` is by signature."""
+    families: dict[str, set[str]] = defaultdict(set)
+    for signature, hosts in failed.items():
+        if not signature.startswith(_EXPLAINS_ITSELF) and (judged := servers.keys() & hosts):
+            families[family_of(signature)] |= judged
+    if not families:
+        return []
+    cohorts = _cohorts(servers)
+    comparable = sum(1 < len(hosts) < len(servers) for hosts in cohorts)
+    threshold = ALPHA / (len(families) * max(1, comparable))
+    found: list[Pattern] = []
+    for signature, hosts in sorted(families.items()):
+        found += _of_one_signature(signature, hosts, cohorts, len(servers), threshold, hold_at)
+    return sorted(found, key=lambda each: (each.basis == "watch", each.chance))
+
+
+def _cohorts(servers: Mapping[str, Mapping[str, str]]) -> dict[frozenset[str], list[Label]]:
+    having: dict[Label, list[str]] = defaultdict(list)
+    for host, attributes in servers.items():
+        for label in attributes.items():
+            if label[1]:
+                having[label].append(host)
+    cohorts: dict[frozenset[str], list[Label]] = defaultdict(list)
+    # Where it was built is a likelier cause than where it stands.
+    for label in sorted(having, key=lambda label: (label[0] != "pallet", label[0] == "rack")):
+        cohorts[frozenset(having[label])].append(label)
+    return cohorts
+
+
+def _of_one_signature(
+    signature: str,
+    failed: set[str],
+    cohorts: Mapping[frozenset[str], list[Label]],
+    servers: int,
+    threshold: float,
+    hold_at: Mapping[str, int],
+) -> Iterator[Pattern]:
+    """The strongest cohort first. It explains its failures, so the racks within it add nothing."""
+
+    def describe(hosts: frozenset[str]) -> Pattern:
+        inside = sorted(failed & hosts)
+        chance = chance_of(len(inside), len(hosts), len(failed), servers)
+        rest = (len(failed) - len(inside), servers - len(hosts))
+        labels = tuple(cohorts[hosts])
+        return Pattern(signature, labels, tuple(inside), len(hosts), *rest, chance, threshold)
+
+    explained: set[str] = set()
+
+    def chance_of_the_rest(hosts: frozenset[str]) -> float:
+        rest, unexplained = hosts - explained, failed - explained
+        return chance_of(len(rest & failed), len(rest), len(unexplained), servers - len(explained))
+
+    touched = [hosts for hosts in cohorts if not failed.isdisjoint(hosts)]
+    weaker = None
+    while left := [h for h in touched if len((h - explained) & failed) >= _LEAST_TO_WATCH]:
+        best = min(left, key=chance_of_the_rest)
+        if (chance := chance_of_the_rest(best)) >= threshold:
+            weaker = best if chance < _WORTH_WATCHING else None
+            break
+        touched.remove(best)
+        explained |= best
+        yield replace(describe(best), basis="chance")
+    for hosts in touched:
+        counts = [a for a in cohorts[hosts] if len(failed & hosts) >= hold_at.get(a[0], math.inf)]
+        if counts and not failed & hosts <= explained:
+            labels = tuple(dict.fromkeys([*counts, *cohorts[hosts]]))
+            yield replace(describe(hosts), basis="count", labels=labels)
+        elif hosts == weaker:
+            yield describe(hosts)

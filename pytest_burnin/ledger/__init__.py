@@ -1,0 +1,1 @@
+"""A campaign's events, and the stages derived from them."""

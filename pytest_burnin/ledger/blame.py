@@ -1,0 +1,167 @@
+"""Turns a report's failures into tickets: one for each part."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_burnin.diagnosis.wording import spelled
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.report import Report
+from pytest_burnin.ledger.state import RunRecord, Ticket, TicketKind
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.records import Result
+from pytest_burnin.spec.layer import Level
+
+ALL_GPUS = "all GPUs"
+
+_CABLE = re.compile(r"port\.(?!missing)\w+|cable\..+|link\.idle|links\.throughput(\.below_peers)?")
+_POWER = re.compile(r"rack\.(power|supplies).*|.*\bbrake\b.*")
+_SERIAL = re.compile(r"[( ]serial ([^,)]*[^0,)][^,)]*)")
+_MOST_ATTACHMENTS = 60
+
+
+def blames_a_cable(signature: str, level: Level) -> bool:
+    """Of a failure in one server's port. The far end or the cable is likelier than the server."""
+    return level != "l10" and bool(_CABLE.fullmatch(signature))
+
+
+@dataclass
+class Blame:
+    kind: TicketKind
+    part: str
+    host: str | None
+    serials: list[str]
+    behind: dict[str, None] = field(default_factory=dict)
+    failures: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
+
+
+def blames_in(report: Report, run: RunRecord) -> list[Blame]:
+    blames: dict[tuple[str, str], Blame] = {}
+    hosts, gpus = set(report.servers), defaultdict(set)
+    for device in report.devices:
+        gpus[device.part.partition(" ")[0]].add(device.part)
+    failures = list(_by_part(report))
+    showing = defaultdict(set)
+    for part, finding, _ in failures:
+        showing[finding.signature].add(part)
+
+    for part, finding, result in failures:
+        host: str | None = part.partition(" ")[0]
+        name, serials = part, _SERIAL.findall(part)
+        kind: TicketKind = "server"
+        if host not in hosts:
+            kind, host = _kind_of_shared(part, finding.signature, report.target, run.level), None
+        elif blames_a_cable(finding.signature, run.level):
+            kind = "cable"
+        elif len(its := gpus[host]) > 1 and part in its and its <= showing[finding.signature]:
+            name, serials = f"{host} {ALL_GPUS}", _SERIAL.findall(" ".join(sorted(its)))
+        blame = blames.setdefault((kind, name), Blame(kind, name, host, serials))
+        if kind != "server":
+            unproven = (each for each in report.servers if each not in result.servers)
+            blame.behind |= dict.fromkeys([host] if host else unproven)
+        blame.failures.setdefault((part, finding.signature), _failure(part, finding, result, run))
+    return list(blames.values())
+
+
+def _by_part(report: Report) -> Iterator[tuple[str, Finding, Result]]:
+    for finding, result in report.failures():
+        for part in finding.parts or [report.target]:
+            is_named = report.members or part.partition(" ")[0] == report.target
+            yield part if is_named else f"{report.target} {part}", finding, result
+
+
+def _kind_of_shared(part: str, signature: str, target: str, level: Level) -> TicketKind:
+    noun = part.removeprefix(target).strip().partition(" ")[0]
+    if noun == "link":
+        return "cable"
+    if noun in ("leaf", "switch", "rail") or "nvlink" in signature:
+        return "switch"
+    return "power" if _POWER.fullmatch(signature) else "rack" if level == "l11" else "cluster"
+
+
+def _failure(part: str, finding: Finding, result: Result, run: RunRecord) -> dict[str, Any]:
+    return {
+        "run": run.id,
+        "level": run.level,
+        "target": result.test.target,
+        "signature": finding.signature,
+        "part": part,
+        "message": finding.message,
+        "test": result.test.id,
+        "evidence": result.test.folder,
+        "attachments": [each.path for each in result.attachments[:_MOST_ATTACHMENTS]],
+        "repro": result.test.repro,
+    }
+
+
+def open_tickets(ledger: Ledger, run: RunRecord, report: Report) -> None:
+    """For the failures that no ticket has yet."""
+    campaign = ledger.campaign
+    if not (blames := blames_in(report, run)):
+        return
+    unlifted = (t for t in campaign.tickets.values() if not t.closing or t.closing.how != "amended")
+    known = {failure.key for ticket in unlifted for failure in ticket.failures}
+    for blame in blames:
+        new = [each for key, each in blame.failures.items() if (run.id, *key) not in known]
+        # What a run sees of a server while a technician has it says nothing of its parts.
+        if not new or (blame.host and campaign.servers[blame.host].repaired_from > run.began):
+            continue
+        among, behind = [blame.host] if blame.host else report.servers, list(blame.behind)
+        if run.level == "l11" and not blame.host:  # those that are away are behind it too
+            rack = campaign.servers[report.servers[0]].rack
+            among = behind = [host for host, each in campaign.servers.items() if each.rack == rack]
+        same = (t for t in campaign.open_tickets if (t.kind, t.part) == (blame.kind, blame.part))
+        if ticket := next(same, None):
+            ledger.add("failed", ticket=ticket.id, failures=new, behind=behind)
+            continue
+        serials, number = blame.serials, len(campaign.tickets) + 1
+        if blame.part == blame.host and (
+            own := campaign.servers[blame.part].attributes.get("serial")
+        ):
+            serials = [own]
+        ledger.add(
+            "failed",
+            ticket=number,
+            failures=new,
+            behind=behind,
+            kind=blame.kind,
+            part=blame.part,
+            host=blame.host,
+            level=run.level,
+            serials=serials,
+            among=among,
+        )
+        _flag_a_repeat(ledger, campaign.tickets[number])
+
+
+def earlier_tickets(ledger: Ledger, ticket: Ticket) -> list[Ticket]:
+    """Of the same serial, wherever it was; and of the same slot, whatever was in it."""
+    return [
+        other
+        for other in ledger.campaign.tickets.values()
+        if other.id < ticket.id
+        and other.closing
+        and (set(other.serials) & set(ticket.serials) or other.slot == ticket.slot)
+    ]
+
+
+def _flag_a_repeat(ledger: Ledger, ticket: Ticket) -> None:
+    if not (before := [other for other in earlier_tickets(ledger, ticket) if other.stands]):
+        return
+    same = [t for t in before if set(t.serials) & set(ticket.serials) or not ticket.serials]
+    last = (same or before)[-1]
+    said = f"{ticket.part} has failed {spelled(len(same or before) + 1)} times"
+    if not same:
+        said = f"{ticket.slot} has failed again with another part in it, so suspect the slot"
+    where = f" in {last.host}" if last.host != ticket.host else ""
+    action = (
+        f", and was closed with '{last.closing.action}'"
+        if last.closing and last.closing.action
+        else ""
+    )
+    said += f"; ticket {last.id} was for {last.signatures[0]}{where}{action}"
+    ledger.add("flagged", kind="failed twice", host=ticket.host, ticket=ticket.id, message=said)

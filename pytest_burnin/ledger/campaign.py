@@ -1,0 +1,325 @@
+"""A campaign's state, folded from its events. Only `_settled` can move a server forward."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from pytest_burnin.ledger.state import (
+    Amendment,
+    Closing,
+    Decision,
+    Failure,
+    Flag,
+    Hold,
+    Note,
+    Pause,
+    ReportRecord,
+    Result,
+    RunRecord,
+    Stage,
+    Standing,
+    Ticket,
+)
+from pytest_burnin.spec.layer import LEVELS, CampaignRules, Length, Level
+from pytest_burnin.spec.profile import Profile
+
+Body = dict[str, Any]
+
+_BY_PASSES: tuple[Stage, ...] = (*LEVELS, "ready")
+
+
+class Campaign:
+    length: Length
+    seed: int
+    simulated: bool
+    opened: float
+
+    def __init__(self) -> None:
+        self.event, self.time = 0, 0.0  # of the last one
+        self.gates = ""  # the hash of its profile; empty until it is opened
+        self.inventory = ""  # the file that was last given
+        self.servers: dict[str, Standing] = {}
+        self.runs: dict[int, RunRecord] = {}
+        self.reports: dict[int, ReportRecord] = {}
+        self.wholes: set[int] = set()  # reports in which all of a rack or cluster worked together
+        self.tickets: dict[int, Ticket] = {}
+        self.holds: dict[int, Hold] = {}
+        self.amendments: list[Amendment] = []
+        self.flags: list[Flag] = []
+        self.notes: list[Note] = []
+        self.visits: list[tuple[Ticket, str]] = []  # a technician's, each with its action
+        self.pauses: dict[Level, Pause] = {}
+        self.continued_from: dict[Level, int] = {}  # the event
+        self._spoilt: set[int] = set()  # reports that a repair of a shared part has outdated
+        self._profiles: dict[str, Profile | Body] = {}
+
+    @property
+    def profile(self) -> Profile:
+        return self.profile_of(self.gates)
+
+    def profile_of(self, gates: str) -> Profile:
+        if not isinstance(profile := self._profiles[gates], Profile):
+            profile = self._profiles[gates] = Profile.model_validate(profile)
+        return profile
+
+    @property
+    def rules(self) -> CampaignRules:
+        return (self.gates and self.profile.campaign) or CampaignRules()
+
+    def in_stage(self, *stages: Stage) -> list[Standing]:
+        return [server for server in self.servers.values() if server.stage in stages]
+
+    @property
+    def open_tickets(self) -> list[Ticket]:
+        return [ticket for ticket in self.tickets.values() if not ticket.closing]
+
+    @property
+    def open_holds(self) -> list[Hold]:
+        return [hold for hold in self.holds.values() if not hold.released]
+
+    @property
+    def open_runs(self) -> list[RunRecord]:
+        return [run for run in self.runs.values() if run.ended is None]
+
+    def whole_report(self, level: Level, hosts: Collection[str]) -> int | None:
+        """The last in which exactly these servers, as they are now, worked together."""
+        servers = [self.servers[host] for host in hosts]
+        for report in reversed(servers[0].reports) if servers else ():
+            record = self.reports[report]
+            if (
+                report in self.wholes
+                and report not in self._spoilt
+                and (record.level, len(record.servers)) == (level, len(servers))
+                and all(report in server.reports for server in servers)
+            ):
+                return report
+        return None
+
+    def apply(self, event: int, time: float, kind: str, body: Body) -> None:
+        self.event, self.time = event, time
+        getattr(self, f"_{kind}")(**body)
+
+    def _each(self, hosts: Iterable[str]) -> Iterator[Standing]:
+        """Gives each to be changed, and then works out its stage anew."""
+        for host in hosts:
+            yield (server := self.servers[host])
+            passes: list[int] = []
+            for report, result in server.reports.items():  # the oldest first
+                if result == "pass" and self.reports[report].level == _BY_PASSES[len(passes)]:
+                    passes.append(report)
+            server.passes, stage = tuple(passes), _BY_PASSES[len(passes)]
+            stage = "retired" if server.retired else "repair" if server.tickets else stage
+            if stage != server.stage:
+                server.stage, server.since, server.errors = stage, self.time, 0
+
+    def _start_afresh(self, server: Standing, level: Level = "l10") -> None:
+        kept = ((id, r) for id, r in server.reports.items() if self.reports[id].level < level)
+        server.reports, server.errors, server.fresh_from = dict(kept), 0, self.event
+
+    def _decision(self, by: str, reason: str) -> Decision:
+        return Decision(self.time, by, reason)
+
+    # One method for each kind of event.
+
+    def _opened(
+        self, length: Length, seed: int, simulated: bool, gates: str, profile: Body
+    ) -> None:
+        self.length, self.seed, self.simulated, self.opened = length, seed, simulated, self.time
+        self.gates, self._profiles[gates] = gates, profile
+
+    def _delivered(self, inventory: str, lots: list[tuple[list[str], dict[str, str]]]) -> None:
+        self.inventory = inventory or self.inventory
+        for hosts, attributes in lots:
+            for host in hosts:
+                if server := self.servers.get(host):
+                    server.attributes = attributes
+                else:
+                    self.servers[host] = Standing(host, attributes, self.time)
+
+    def _started(self, run: int, servers: list[str], **details: Any) -> None:
+        if record := self.runs.get(run):  # it is resumed
+            record.ended, record.folder = None, details["folder"]
+        else:
+            record = RunRecord(run, began=self.event, started=self.time, servers=servers, **details)
+            self.runs[run] = record
+        record.held = set(servers)
+        for host in servers:
+            self.servers[host].run = self.servers[host].last_run = run
+
+    def _settled(
+        self, run: int, reports: list[Body], errors: list[Body], traits: list[Body]
+    ) -> None:
+        record = self.runs[run]
+        for lot in traits:
+            for host in lot["hosts"]:
+                self.servers[host].traits = lot["traits"]
+        for report in reports:
+            hosts = [host for each in report["results"].values() for host in each]
+            for host in record.held.intersection(hosts):
+                record.held.remove(host)
+                self.servers[host].run = None
+            counted = [host for host in hosts if self.servers[host].fresh_from < record.began]
+            self.reports[report["id"]] = ReportRecord(
+                run, record.level, report["target"], self.time, counted
+            )
+            for host in counted:
+                reports_now = self.servers[host].reports
+                for earlier in [id for id in reports_now if self.reports[id].run == run]:
+                    del reports_now[earlier]  # from before it was resumed
+                reports_now[report["id"]] = "incomplete"
+            self._rejudged(report["id"], report["results"], report["whole"])
+            self._learn_from(record, report["results"])
+        for error in errors:
+            for host in error["hosts"]:
+                if (server := self.servers[host]).fresh_from < record.began:
+                    server.errors, server.erred_at = server.errors + 1, self.time
+                    server.error = error["why"]
+
+    def _learn_from(self, run: RunRecord, results: Body) -> None:
+        for result, hosts in results.items():
+            for host in hosts:
+                server = self.servers[host]
+                if result in ("pass", "fail") and run.level not in server.judged_at:
+                    server.judged_at += (run.level,)
+                if result == "pass" or (result == "clean" and server.has_passed(run.level)):
+                    server.errors = 0
+                    if run.hold and server.fresh_from < run.began:
+                        self.holds[run.hold].cleared.add(host)
+                for ticket in server.tickets:
+                    self.tickets[ticket].traits = self.tickets[ticket].traits or server.traits
+
+    def _rejudged(self, report: int, results: dict[Result, list[str]], whole: bool) -> None:
+        for result, hosts in results.items():
+            for server in self._each(hosts):
+                if report in server.reports:
+                    server.reports[report] = result
+        if whole and sum(map(len, results.values())) == len(self.reports[report].servers):
+            self.wholes.add(report)
+        else:
+            self.wholes.discard(report)
+
+    def _ended(self, run: int, stopped: str | None, can_resume: bool) -> None:
+        record = self.runs[run]
+        record.ended, record.stopped, record.can_resume = self.time, stopped, can_resume
+        while record.held:
+            self.servers[record.held.pop()].run = None
+
+    def _failed(self, ticket: int, failures: list[Body], behind: list[str], **new: Any) -> None:
+        if new:
+            self.tickets[ticket] = Ticket(ticket, opened=self.time, event=self.event, **new)
+        its = self.tickets[ticket]
+        its.failures += [Failure(time=self.time, **failure) for failure in failures]
+        for server in self._each([its.host] if new and its.host and its.kind == "server" else ()):
+            server.tickets += (ticket,)
+            its.traits = server.traits
+        for host in behind:
+            if ticket not in (server := self.servers[host]).parked_by:
+                server.parked_by += (ticket,)
+                its.behind.append(host)
+
+    def _close(self, ticket: Ticket, closing: Closing) -> None:
+        ticket.closing = closing
+        for server in self._each(filter(None, {ticket.host, *ticket.behind})):
+            server.tickets = tuple(id for id in server.tickets if id != ticket.id)
+            server.parked_by = tuple(id for id in server.parked_by if id != ticket.id)
+        if ticket.kind != "server" and closing.how in ("done", "void"):
+            for host in ticket.among:
+                server = self.servers[host]
+                server.may_reboot_from = self.event
+                self._spoilt.update(
+                    r for r in server.reports if self.reports[r].level == ticket.level
+                )
+
+    def _repaired(
+        self, tickets: list[int], action: str, opened: list[str], by: str, reason: str
+    ) -> None:
+        """`opened` are the servers that were worked on."""
+        for server in self._each(opened):
+            self._start_afresh(server)
+            server.repaired_from = server.mark_from = self.event
+        visited = {}
+        for ticket in map(self.tickets.__getitem__, tickets):
+            self._close(ticket, Closing("done", self._decision(by, reason), action))
+            visited[ticket.host or ticket.part] = ticket
+        self.visits += [(ticket, action) for ticket in visited.values()]
+
+    def _voided(self, tickets: list[int], by: str, reason: str) -> None:
+        for ticket in map(self.tickets.__getitem__, tickets):
+            for server in self._each(
+                [ticket.host] if ticket.host and ticket.kind == "server" else ()
+            ):
+                self._start_afresh(server, min(failure.level for failure in ticket.failures))
+                server.mark_from = self.event
+            self._close(ticket, Closing("void", self._decision(by, reason)))
+
+    def _retired(self, hosts: list[str], by: str, reason: str) -> None:
+        for server in self._each(hosts):
+            server.retired = self._decision(by, reason)
+            server.repaired_from = server.fresh_from = self.event
+        for ticket in self.open_tickets:
+            if ticket.host in hosts:
+                self._close(ticket, Closing("retired", self._decision(by, reason)))
+
+    def _changed(self, hosts: list[str], what: str, seen_by: int | None = None) -> None:
+        """`seen_by` is a run of L10 that had the server as it is now, and so still counts."""
+        for server in self._each(hosts):
+            before = server.fresh_from
+            self._start_afresh(server)
+            if seen_by:
+                server.fresh_from = before
+            else:
+                server.may_reboot_from = self.event
+        self.notes.append(Note(self.time, "changed", hosts, what))
+
+    def _amended(
+        self, gates: str, profile: Body, differences: list[str], accepts_length: bool, **who: str
+    ) -> None:
+        self.gates, self._profiles[gates] = gates, profile
+        amendment = Amendment(self._decision(**who), gates, differences, accepts_length, {})
+        self.amendments.append(amendment)
+        for server in self.servers.values():
+            server.errors = 0  # it may be what the amendment is for
+
+    def _amendment_moved(self, stages: dict[str, list[str]]) -> None:
+        self.amendments[-1].changed.update(stages)
+
+    def _lifted(self, ticket: int, keys: list[list[Any]]) -> None:
+        """The gates that these failures missed have been amended."""
+        its, lifted = self.tickets[ticket], set(map(tuple, keys))
+        if left := [failure for failure in its.failures if failure.key not in lifted]:
+            its.failures = left
+        else:
+            self._close(its, Closing("amended", self.amendments[-1].decision))
+
+    def _flagged(self, **flag: Any) -> None:
+        self.flags.append(Flag(self.time, **flag))
+
+    def _held(self, hold: int, labels: list[list[str]], **details: Any) -> None:
+        if known := self.holds.get(hold):  # more of its servers have been judged
+            known.explanation, known.failed = details["explanation"], details["failed"]
+        else:
+            pairs = [(attribute, value) for attribute, value in labels]
+            self.holds[hold] = Hold(hold, pairs, opened=self.time, **details)
+
+    def _released(self, hold: int, failed: list[str], by: str, reason: str) -> None:
+        self.holds[hold].released, self.holds[hold].failed = self._decision(by, reason), failed
+
+    def _stopped(self, level: Level, reason: str) -> None:
+        self.pauses[level] = Pause(self.time, reason)
+        self.notes.append(Note(self.time, "stopped", [], reason))
+
+    def _continued(self, level: Level, by: str, reason: str) -> None:
+        del self.pauses[level]
+        self.continued_from[level] = self.event
+        self.notes.append(Note(self.time, "continued", [], f"{level.upper()}: {reason}", by))
+
+    def _retried(self, hosts: list[str]) -> None:
+        for host in hosts:
+            self.servers[host].errors = 0
+        self.notes.append(Note(self.time, "retried", hosts, ""))
+
+    def _rebooted(self, hosts: list[str], by: str, reason: str) -> None:
+        for host in hosts:
+            self.servers[host].may_reboot_from = self.event
+        self.notes.append(Note(self.time, "rebooted", hosts, reason, by))

@@ -1,0 +1,134 @@
+"""The ledger's SQLite file: its tables, its format and the steps from each format to the next."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pytest_burnin.ledger.storage import require_safe_storage
+from pytest_burnin.spec.errors import SpecError
+
+PATIENCE_SECONDS = 600.0  # an amendment of a large campaign keeps it for minutes
+
+_APPLICATION = int.from_bytes(b"burn", "big")
+_TABLES = {
+    # The state of a campaign is a fold of these, so they are kept small.
+    "events": "id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, body TEXT NOT NULL",
+    # All the results of one target in one run, as JSON under zlib.
+    "reports": "id INTEGER PRIMARY KEY, run INTEGER NOT NULL, target TEXT NOT NULL, body BLOB",
+    # A server's parts and how far it has been watched, after the event `since`.
+    "marks": "id INTEGER PRIMARY KEY, server TEXT NOT NULL, since INTEGER NOT NULL, body TEXT",
+    "sightings": "id INTEGER PRIMARY KEY, serial TEXT, server TEXT, slot TEXT, time REAL",
+}
+
+# The statements that lead from each format to the next, beginning with an empty file.
+MIGRATIONS: list[Sequence[str]] = [
+    [
+        f"PRAGMA application_id = {_APPLICATION}",
+        *(f"CREATE TABLE {name} ({columns})" for name, columns in _TABLES.items()),
+        "CREATE INDEX marks_by_server ON marks (server)",
+        "CREATE INDEX sightings_by_serial ON sightings (serial)",
+        *(
+            f"CREATE TRIGGER no_{verb}_of_{name} BEFORE {verb} ON {name} "
+            "BEGIN SELECT RAISE(ABORT, 'a ledger is only added to'); END"
+            for name in _TABLES
+            for verb in ("update", "delete")
+        ),
+    ],
+]
+
+
+class LedgerError(SpecError):
+    """The file could not be read or written. What was being written is not in it."""
+
+
+class LedgerFile:
+    """With a rollback journal: WAL needs shared memory, which NFS does not give."""
+
+    def __init__(self, path: Path, create: bool) -> None:
+        self.path = path
+        if not create and not path.exists():
+            fix = "name it with --ledger, or begin a campaign with `burnin run`"
+            raise SpecError(str(path), f"there is no such ledger; {fix}")
+        require_safe_storage(path)
+        with self._explaining():
+            uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
+            self._db = sqlite3.connect(uri, PATIENCE_SECONDS, isolation_level=None, uri=True)
+            self._db.execute("PRAGMA synchronous = EXTRA")
+        with self.transaction("DEFERRED"):
+            is_behind = self._format() < len(MIGRATIONS)
+        if is_behind:
+            self._migrate()
+
+    def _format(self) -> int:
+        [(application,)], [(version,)] = map(
+            self.ask, ("PRAGMA application_id", "PRAGMA user_version")
+        )
+        if application != _APPLICATION and self.ask("SELECT 1 FROM sqlite_master LIMIT 1"):
+            raise LedgerError(str(self.path), "it is another program's database, not a ledger")
+        if version > len(MIGRATIONS):
+            problem = f"it has format {version}, and this version reads up to {len(MIGRATIONS)}"
+            raise LedgerError(str(self.path), f"{problem}; upgrade pytest-burnin")
+        return int(version)
+
+    def _migrate(self) -> None:
+        """All steps or none."""
+        with self.transaction():
+            for statements in MIGRATIONS[self._format() :]:
+                for statement in statements:
+                    self.ask(statement)
+            self.ask(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+    def ask(self, statement: str, *values: object) -> list[Any]:
+        with self._explaining():
+            return self._db.execute(statement, values).fetchall()
+
+    def insert(self, table: str, *values: object) -> int:
+        """Returns the new row's id."""
+        with self._explaining():
+            marks = ", ?" * len(values)
+            return (
+                self._db.execute(f"INSERT INTO {table} VALUES (NULL{marks})", values).lastrowid or 0
+            )
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._db.in_transaction
+
+    @contextmanager
+    def transaction(
+        self, kind: str = "IMMEDIATE", patience: float = PATIENCE_SECONDS
+    ) -> Iterator[None]:
+        self.ask(f"PRAGMA busy_timeout = {round(patience * 1000)}")
+        try:
+            self.ask(f"BEGIN {kind}")
+            yield
+            self.ask("COMMIT")
+        finally:
+            if self._db.in_transaction:
+                self.ask("ROLLBACK")
+            self.ask(f"PRAGMA busy_timeout = {round(PATIENCE_SECONDS * 1000)}")
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            problem = str(error)
+            if "not a database" in problem:
+                problem = "it is not a ledger"
+            elif "malformed" in problem:
+                problem = "it is damaged; put back a copy, or try sqlite3's .recover"
+            elif "locked" in problem:
+                problem = "another program keeps it locked"
+            elif "unable to open" in problem or "readonly" in problem:
+                problem = (
+                    f"{problem}; it must be a file, in a folder that this account may write to"
+                )
+            raise LedgerError(str(self.path), problem) from None

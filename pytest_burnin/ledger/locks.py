@@ -1,0 +1,69 @@
+"""Who is at work on a campaign. The kernel drops a lock when its holder dies, however it dies."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from pytest_burnin.spec.errors import SpecError
+
+_LOOK_SECONDS = 0.5  # `is_held` takes the lock for far less than this
+
+
+class Lock:
+    def __init__(self, ledger: Path, name: str) -> None:
+        self._path = ledger.with_name(f".{ledger.name}-locks") / name
+        self._descriptor: int | None = None
+
+    def take(self, wait: bool = True) -> bool:
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise SpecError(
+                str(self._path.parent), f"cannot write there: {error.strerror}"
+            ) from None
+        give_up = time.monotonic() + _LOOK_SECONDS
+        while not _try(descriptor, fcntl.LOCK_EX, self._path):
+            if not wait and time.monotonic() > give_up:
+                os.close(descriptor)
+                return False
+            time.sleep(0.02)
+        self._descriptor = descriptor
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    @property
+    def is_held(self) -> bool:
+        try:
+            descriptor = os.open(self._path, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            return not _try(descriptor, fcntl.LOCK_SH, self._path)
+        finally:
+            os.close(descriptor)
+
+    def __enter__(self) -> Lock:
+        self.take()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def _try(descriptor: int, kind: int, path: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        problem = f"this file system gives no locks ({error.strerror})"
+        raise SpecError(str(path.parent), f"{problem}; keep the ledger on one that does") from None
+    return True

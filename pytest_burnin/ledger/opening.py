@@ -1,0 +1,91 @@
+"""A campaign's terms, which are frozen when it opens, and the servers that arrive."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.layer import Length
+from pytest_burnin.spec.profile import Profile
+
+_MOST_SHOWN = 30
+
+
+def open_campaign(
+    ledger: Ledger, profile: Profile, length: Length, seed: int, simulated: bool
+) -> None:
+    terms = {"length": length, "seed": seed, "simulated": simulated}
+    ledger.add("opened", gates=profile.hash, profile=profile.as_data(), **terms)
+
+
+def require_its_terms(
+    campaign: Campaign, where: str, length: str | None, seed: int | None, simulated: bool
+) -> None:
+    """None is for what was not asked for."""
+    if simulated != campaign.simulated:
+        kinds = ("real", "simulated") if simulated else ("simulated", "real")
+        raise SpecError(where, "its servers are {}, and the inventory's are {}".format(*kinds))
+    for what, frozen, asked in (("length", campaign.length, length), ("seed", campaign.seed, seed)):
+        if asked is not None and asked != frozen:
+            fix = f"leave the {what} out, or begin another campaign in a new ledger"
+            raise SpecError(where, f"this campaign's {what} is {frozen}, not {asked}; {fix}")
+
+
+def require_its_gates(campaign: Campaign, where: str, profile: Profile) -> None:
+    if lines := differences(campaign.profile, profile):
+        more = [f"and {len(lines) - _MOST_SHOWN} more"] * (len(lines) > _MOST_SHOWN)
+        shown = "".join(f"\n  {line}" for line in [*lines[:_MOST_SHOWN], *more])
+        fix = "Put them back, or change the campaign's with `burnin gates amend`."
+        raise SpecError(where, f"this campaign's gates are frozen, and these differ:{shown}\n{fix}")
+
+
+def differences(old: Profile, new: Profile) -> list[str]:
+    """In what they demand, whatever they are called and wherever their files lie."""
+
+    def leaves(data: Any, path: str) -> Iterator[tuple[str, str]]:
+        if isinstance(data, dict):
+            for key, value in data.items():
+                yield from leaves(value, f"{path}.{key}" if path else key)
+        else:
+            is_whole = isinstance(data, float) and data.is_integer()
+            yield path, json.dumps(int(data) if is_whole else data, ensure_ascii=False)
+
+    before, now = (dict(leaves(profile.demands(), "")) for profile in (old, new))
+    return [
+        f"{path}: {before.get(path, 'not set')} -> {now.get(path, 'not set')}"
+        for path in before | now
+        if before.get(path) != now.get(path)
+    ]
+
+
+def arrivals(
+    campaign: Campaign, servers: Mapping[str, dict[str, str]], inventory: str
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The events that bring it up to an inventory. A server that is not listed stays as it is."""
+    lots: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
+    moves: dict[str, list[str]] = defaultdict(list)
+    spelling = {host.lower(): host for host in campaign.servers}
+    for host, attributes in servers.items():
+        if (first := spelling.get(host.lower(), host)) != host:
+            raise SpecError("the inventory", f"the campaign knows {host} as {first}; write it so")
+        known = campaign.servers.get(host)
+        if not known or (attributes and attributes != known.attributes):
+            lots[tuple(attributes.items())].append(host)
+            if known and known.rack and known.rack != (rack := attributes.get("rack", "")):
+                moves[f"its rack was {known.rack} and is {rack or 'not given'}"].append(host)
+    if lots or inventory not in ("", campaign.inventory):
+        listed = [(hosts, dict(pairs)) for pairs, hosts in lots.items()]
+        yield "delivered", {"inventory": inventory, "lots": listed}
+    for what, hosts in moves.items():
+        yield "changed", {"hosts": hosts, "what": what}
+
+
+def deliver(ledger: Ledger, servers: Mapping[str, dict[str, str]], inventory: str) -> None:
+    with ledger.writing() as campaign:
+        for event, body in list(arrivals(campaign, servers, inventory)):
+            ledger.add(event, **body)

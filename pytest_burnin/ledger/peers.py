@@ -1,0 +1,53 @@
+"""The stored results with which a run's servers are compared."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from pytest_burnin.diagnosis.firmware import Image
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.rejudging import as_judged_now
+from pytest_burnin.ledger.report import as_run
+from pytest_burnin.results.run import Run
+from pytest_burnin.spec.layer import Level
+
+_MOST_SERVERS = 1024  # more would not move a median
+
+
+def latest_reports(campaign: Campaign, level: Level) -> dict[str, int]:
+    """By host, of whole levels at the campaign's length. Failed servers count, or the first to
+    pass would set the standard for ever."""
+    latest = {}
+    for host, server in campaign.servers.items():
+        for report, result in server.reports.items() if not server.retired else ():
+            run = campaign.runs[campaign.reports[report].run]
+            is_usual = run.level == level and run.purpose != "hold"
+            if is_usual and (result == "pass" or (host not in latest and result != "clean")):
+                latest[host] = report
+    return latest
+
+
+def stored_peers(ledger: Ledger, level: Level, without: Collection[str]) -> list[Run]:
+    campaign = ledger.campaign
+    latest = {h: r for h, r in latest_reports(campaign, level).items() if h not in without}
+    sources: set[str | None] = {
+        name.removeprefix("fleet.") for name in campaign.profile.gates if name.startswith("fleet.")
+    }
+    gates = None if campaign.profile.checks.get(level) else sources  # a site's may compare any
+    if level == "l10":
+        sample = list(latest.values())[:: -(-len(latest) // _MOST_SERVERS) or 1]
+        return [as_run([as_judged_now(ledger, each, gates) for each in sample], campaign.seed)]
+    runs = []
+    for number in sorted(set(latest.values())):
+        report = as_judged_now(ledger, number, gates)
+        outdated = {host for host in report.members if latest.get(host) != number}
+        results = [
+            replace(r, ballots=[b for b in r.ballots if Image.of(b).owner not in outdated])
+            if r.test.gate == "firmware.versions"
+            else r
+            for r in report.results
+        ]
+        runs.append(as_run([replace(report, results=results)], campaign.seed))
+    return runs

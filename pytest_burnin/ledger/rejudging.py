@@ -1,0 +1,173 @@
+"""Judges stored measurements by amended gates, in both directions.
+
+Only a miss of a limit can be lifted. A crash, a hang or a lost GPU is no measurement, and stays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import replace
+
+from pytest_burnin.diagnosis import limits
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.report import Report, load
+from pytest_burnin.results.faults import Finding, Severity
+from pytest_burnin.results.records import Gap, Measurement, Result
+from pytest_burnin.results.run import outcome_of
+from pytest_burnin.spec.layer import LEVELS, Length, Level
+from pytest_burnin.spec.profile import Durations, GateSpec, Profile
+
+COMPARED_LATER = "it is compared with the stored results"
+
+_UNMEASURED = "it was not measured before the amendment"
+_LEVELS_OF_DURATIONS: dict[str, tuple[Level, ...]] = {
+    **dict.fromkeys(("rack_alone", "rack_hold", "rack_steps"), ("l11",)),
+    "collective": ("l11", "l12"),
+    **dict.fromkeys(("link_traffic", "soak", "cluster_training"), ("l12",)),
+    **dict.fromkeys(("sample_every", "hang_after", "check_timeout", "soak_segment"), ()),
+}
+
+
+def as_judged_now(
+    ledger: Ledger, report: int, gates: Container[str | None] | None = None
+) -> Report:
+    campaign = ledger.campaign
+    run, stored = campaign.runs[campaign.reports[report].run], load(ledger, report, gates)
+    return rejudged(
+        stored, run.level, campaign.length, campaign.profile_of(run.gates), campaign.profile
+    )
+
+
+def rejudged(report: Report, level: Level, length: Length, old: Profile, new: Profile) -> Report:
+    if old is new:
+        return report
+    names = [name for name, gate in (old.gates | new.gates).items() if gate.level == level]
+    changed = {name for name in names if _terms(old.gates.get(name)) != _terms(new.gates.get(name))}
+    gaps = [gap for gap in report.gaps if gap.what not in changed or gap.kind == "left_out"]
+    for name in (name for name in names if name in changed):
+        before, now = old.gates.get(name), new.gates.get(name)
+        if not now or now.waived:
+            gaps = [gap for gap in gaps if gap.what != name]
+            gaps += [Gap("waived", name, now.waived)] if now and now.waived else []
+        elif not before or before.waived or before.unit != now.unit:
+            gaps.append(Gap("left_out", name, _UNMEASURED))
+    gaps += [Gap("left_out", what, _UNMEASURED) for what in _other_work(level, length, old, new)]
+
+    results = []
+    for result in report.results:
+        gate = result.test.gate or ""
+        if gate in changed and gate in old.gates:
+            result = _judge(result, old.gates[gate], new.gates.get(gate), report)
+        elif level == "l10" and gate.removeprefix("fleet.") in changed and _was_skipped(result):
+            # Every part had missed the gate that it compares.
+            result = replace(result, outcome="not_applicable", reason=COMPARED_LATER)
+        results.append(result)
+    return replace(report, gaps=gaps, results=results)
+
+
+def _was_skipped(result: Result) -> bool:
+    return result.outcome == "skipped" and not result.unfinished
+
+
+def _terms(gate: GateSpec | None) -> object:
+    return gate and (gate.level, gate.unit, gate.limit, gate.on_miss, gate.waived)
+
+
+def _other_work(level: Level, length: Length, old: Profile, new: Profile) -> Iterator[str]:
+    """What no stored measurement can answer for."""
+    if old.device != new.device:
+        yield "device"
+    if any(not set(old.firmware.get(k, "?")) <= set(pins) for k, pins in new.firmware.items()):
+        yield "firmware"
+    if old.network != new.network and level != LEVELS[0]:
+        yield "network"
+    had = {check.id for check in old.checks.get(level, ())}
+    yield from (str(check.id) for check in new.checks.get(level, ()) if check.id not in had)
+    for key in Durations.model_fields:
+        before, now = (getattr(each.lengths[length], key) for each in (old, new))
+        is_more = now > before or (now <= 1 < before and key.endswith("_size"))
+        if is_more and level in _LEVELS_OF_DURATIONS.get(key, ("l10",)):
+            yield f"lengths.{length}.{key}"
+
+
+def _judge(result: Result, old: GateSpec, new: GateSpec | None, report: Report) -> Result:
+    own = [each for each in result.measurements if each.name == result.test.gate]
+    missed = {each.part for each in own if each.held is False}
+    if not new or new.waived:
+        return _waived(result, missed, new.waived if new and new.waived else "it was removed")
+    if old.waived or result.outcome == "skipped" or old.unit != new.unit:
+        return result
+    if new.has_limit and not old.has_limit and not _covers(own, result, report):
+        return replace(result, outcome="skipped", reason=_UNMEASURED, servers=[])
+
+    judged: dict[int, Measurement] = {}
+    misses: dict[str, Finding] = {}
+    models = {device.part: device.model for device in report.devices}
+    for each in own:
+        alike = (
+            m for m in own if m.part != each.part and models.get(m.part) == models.get(each.part)
+        )
+        peers = [m.value for m in alike] if new.below_peers is not None else []
+        miss = limits.judge(each.value, peers, new.limit, each.unit, each.name)
+        held = miss is None if limits.can_judge(new.limit, peers) else None
+        judged[id(each)] = replace(each, held=held)
+        if miss:
+            is_firm = not miss.provisional and new.on_miss != "error"
+            severity: Severity = "fail" if is_firm else "error"
+            signature = each.name + ".below_peers" * miss.against_peers
+            said = f"{each.part}: {miss.sentence}, as amended"
+            if is_firm or each.part not in misses:
+                misses[each.part] = Finding(severity, signature, said, [each.part])
+
+    def still_holds(finding: Finding) -> bool:
+        """A finding keeps its own words while its part misses the gate as gravely as it did."""
+        if len(finding.parts) != 1 or finding.parts[0] not in missed:
+            return True
+        miss = misses.get(finding.parts[0])
+        return bool(miss and miss.severity == finding.severity)
+
+    findings = list(filter(still_holds, result.findings))
+    told = {part for finding in findings for part in finding.parts} & missed
+    findings += [finding for part, finding in misses.items() if part not in told]
+    measurements = [judged.get(id(each), each) for each in result.measurements]
+    result = _with(replace(result, measurements=measurements), findings, missed, report)
+    if not findings and own:
+        was_judged = any(each.held is not None for each in judged.values())
+        reason = result.reason if old.has_limit else ""
+        result.outcome, result.reason = (
+            ("pass", reason) if was_judged else ("not_applicable", "no limit")
+        )
+    return result
+
+
+def _covers(own: list[Measurement], result: Result, report: Report) -> bool:
+    """A gate with no limit keeps quiet about the parts that it could not measure."""
+    if not own:
+        return "no limit" not in result.reason
+    parts, devices = {each.part for each in own}, {device.part for device in report.devices}
+    hosts = {part.partition(" ")[0] for part in parts} & set(report.members)
+    return (not parts & devices or devices <= parts) and hosts in (set(), set(report.members))
+
+
+def _waived(result: Result, missed: set[str], why: str) -> Result:
+    failures = [f for f in result.findings if f.severity == "fail" and not missed & set(f.parts)]
+    unjudged = [replace(each, held=None) for each in result.measurements]
+    if failures:
+        return replace(result, findings=failures, measurements=unjudged)
+    waived = replace(result, findings=[], measurements=unjudged, unfinished=False)
+    return replace(waived, outcome="waived", reason=why, servers=[])
+
+
+def _with(result: Result, findings: list[Finding], missed: set[str], report: Report) -> Result:
+    """In a rack or cluster, a server is proven if the only thing against it has been lifted."""
+    proven = set(result.servers)
+    if report.members:
+        hosts = {part.partition(" ")[0] for part in missed}
+        is_shared = any(not finding.servers_among(report.members) for finding in findings)
+        was_shared = report.target in hosts
+        proven |= set(report.members) if was_shared and not findings else hosts
+        proven -= {host for finding in findings for host in finding.servers_among(report.members)}
+        proven = set() if is_shared and not was_shared else proven
+    servers = [host for host in report.servers if host in proven]
+    outcome = outcome_of(findings) if findings else result.outcome
+    return replace(result, findings=findings, outcome=outcome, servers=servers)

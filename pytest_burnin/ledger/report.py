@@ -1,0 +1,122 @@
+"""One target's results in one run, as the ledger keeps them."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pytest_burnin.ledger.book import Ledger, to_json
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.plain import fields_of
+from pytest_burnin.results.records import (
+    Attachment,
+    Ballot,
+    Gap,
+    Measurement,
+    Plan,
+    PlannedTest,
+    Result,
+    SeenDevice,
+)
+from pytest_burnin.results.run import Run
+
+
+@dataclass(frozen=True)
+class Report:
+    """Its measurements carry no limits: those are the profile's."""
+
+    target: str
+    members: list[str]  # of a rack or cluster
+    devices: list[SeenDevice]
+    gaps: list[Gap]  # other than those that its results tell of
+    results: list[Result]
+    strays: list[str]  # the ids of results that are of no planned test
+
+    @classmethod
+    def of(cls, run: Run, target: str) -> Report:
+        results = run.results(target)
+        return cls(
+            target,
+            run.plan.members.get(target, []),
+            run.devices.get(target, []),
+            run.gaps_of_no_result(target),
+            results,
+            [result.test.id for result in results if result.test.id not in run.tests],
+        )
+
+    @property
+    def servers(self) -> list[str]:
+        return self.members or [self.target]
+
+    def failures(self) -> list[tuple[Finding, Result]]:
+        return [(f, r) for r in self.results for f in r.findings if f.severity == "fail"]
+
+
+def as_run(reports: Sequence[Report], seed: int = 0) -> Run:
+    """For their verdicts, or as peers. Its plan holds nothing else."""
+    plan = Plan(
+        *("", "", "", seed, "", "", "", 0),
+        tests=[r.test for each in reports for r in each.results if r.test.id not in each.strays],
+        devices={each.target: [] for each in reports},
+        gaps={each.target: each.gaps for each in reports},
+        members={each.target: each.members for each in reports if each.members},
+    )
+    run = Run(plan, lambda _: [])
+    for report in reports:
+        run.add_devices(report.target, report.devices, [])
+        for result in report.results:
+            run.add_result(result)
+    return run
+
+
+def store(ledger: Ledger, run: int, report: Report) -> int:
+    packed = to_json({**fields_of(report), "results": list(map(_slim, report.results))})
+    return ledger.file.insert("reports", run, report.target, zlib.compress(packed.encode()))
+
+
+def load(ledger: Ledger, report: int, gates: Container[str | None] | None = None) -> Report:
+    """As it was measured; with `gates`, only their results."""
+    [(packed,)] = ledger.file.ask("SELECT body FROM reports WHERE id = ?", report)
+    data = json.loads(zlib.decompress(packed))
+    wanted = (each for each in data["results"] if gates is None or each["test"]["gate"] in gates)
+    return Report(
+        data["target"],
+        data["members"],
+        [SeenDevice(**device) for device in data["devices"]],
+        [Gap(**gap) for gap in data["gaps"]],
+        [_whole(each) for each in wanted],
+        data["strays"],
+    )
+
+
+def _slim(result: Result) -> dict[str, Any]:
+    return {
+        "test": replace(result.test, description=""),
+        "outcome": result.outcome,
+        "start": result.start,
+        "stop": result.stop,
+        "servers": result.servers,
+        "reason": result.reason,
+        "notes": result.notes,
+        "unfinished": result.unfinished,
+        "findings": result.findings,
+        "measurements": [(m.name, m.part, m.value, m.unit, m.held) for m in result.measurements],
+        "ballots": [(each.part, each.among, each.digest) for each in result.ballots],
+        "attachments": [(each.name, each.path, each.media_type) for each in result.attachments],
+    }
+
+
+def _whole(slim: dict[str, Any]) -> Result:
+    parts: dict[str, Any] = {
+        "test": PlannedTest(**slim["test"]),
+        "findings": [Finding(**finding) for finding in slim["findings"]],
+        "measurements": [
+            Measurement(n, p, v, u, None, h) for n, p, v, u, h in slim["measurements"]
+        ],
+        "ballots": [Ballot(*ballot) for ballot in slim["ballots"]],
+        "attachments": [Attachment(*attachment) for attachment in slim["attachments"]],
+    }
+    return Result(**slim | parts)

@@ -1,0 +1,153 @@
+"""Writes what a run found into the ledger, while it goes on or from its journal afterwards."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+from pytest_burnin.diagnosis.between_runs import Mark
+from pytest_burnin.diagnosis.firmware import Image
+from pytest_burnin.diagnosis.makeup import firmware_of, traits_of
+from pytest_burnin.diagnosis.unreached import UNREACHABLE
+from pytest_burnin.ledger.blame import open_tickets
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.holds import look_for_clusters
+from pytest_burnin.ledger.parts import record_mark
+from pytest_burnin.ledger.rejudging import rejudged
+from pytest_burnin.ledger.report import Report, store
+from pytest_burnin.ledger.state import RunRecord
+from pytest_burnin.ledger.verdicts import verdicts_of
+from pytest_burnin.results.journal import NO_END, read_journal
+from pytest_burnin.results.run import Run
+from pytest_burnin.targets.looking_back import mark_after
+from pytest_burnin.targets.watch import History
+
+HEAD_DIED = "its pytest was killed"
+
+_AT_ONCE = 64  # targets in one transaction, so that nobody waits long for the ledger
+
+
+def tell_of_failures(ledger: Ledger, number: int, run: Run, targets: Iterable[str]) -> None:
+    """A technician need not wait for the end of the run."""
+    with ledger.writing() as campaign:
+        record = campaign.runs[number]
+        for target in targets:
+            open_tickets(ledger, record, _as_judged_now(ledger, record, Report.of(run, target)))
+
+
+def settle(
+    ledger: Ledger, number: int, run: Run, targets: Collection[str], was_stopped: bool = False
+) -> None:
+    """Their verdicts are final, and their servers are free for other runs."""
+    held = ledger.campaign.runs[number].held
+    owed = [t for t in targets if not held.isdisjoint(run.plan.members.get(t, [t]))]
+    for start in range(0, len(owed), _AT_ONCE):
+        reports = [Report.of(run, target) for target in owed[start : start + _AT_ONCE]]
+        marks = {host: _mark(run, r, host) for r in reports for host in r.servers}
+        record_reports(ledger, number, reports, marks, was_stopped)
+    if owed:
+        with ledger.writing():
+            look_for_clusters(ledger)
+
+
+def record_reports(
+    ledger: Ledger,
+    number: int,
+    reports: Iterable[Report],
+    marks: dict[str, Mark | None],
+    was_stopped: bool = False,
+) -> None:
+    with ledger.writing() as campaign:
+        record, entries = campaign.runs[number], []
+        errors: dict[str, list[str]] = defaultdict(list)
+        traits: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
+        for measured in reports:
+            for host in measured.servers:
+                if mark := marks.get(host):
+                    its = traits_of(record_mark(ledger, record, host, mark))
+                    if its != campaign.servers[host].traits:
+                        traits[tuple(its.items())].append(host)
+            report = _as_judged_now(ledger, record, measured)
+            open_tickets(ledger, record, report)
+            verdicts = verdicts_of(report, record.level, was_stopped)
+            entry: dict[str, Any] = {"id": store(ledger, number, measured), "target": report.target}
+            entries.append(entry | {"results": verdicts.results, "whole": verdicts.is_whole})
+            for host, why in verdicts.errors.items():
+                if not any(
+                    campaign.tickets[t].failures[-1].run == number
+                    for t in campaign.servers[host].parked_by
+                ):
+                    errors[why[:400]].append(host)
+        ledger.add(
+            "settled",
+            run=number,
+            reports=entries,
+            errors=[{"why": why, "hosts": hosts} for why, hosts in errors.items()],
+            traits=[{"traits": dict(its), "hosts": hosts} for its, hosts in traits.items()],
+        )
+
+
+def _as_judged_now(ledger: Ledger, run: RunRecord, report: Report) -> Report:
+    """The gates may have been amended since the run began."""
+    campaign = ledger.campaign
+    return rejudged(
+        report, run.level, campaign.length, campaign.profile_of(run.gates), campaign.profile
+    )
+
+
+def _mark(run: Run, report: Report, host: str) -> Mark | None:
+    closing = [r for r in report.results if r.test.module.endswith("/test_counters.py")]
+    was_closed = any(r.outcome in ("pass", "fail") and host in r.servers for r in closing)
+    times = [result.stop if was_closed else result.start for result in report.results]
+    history = History.unpack(run.histories.get(host, ""))
+    if not (
+        mark := mark_after(history, was_closed, (max if was_closed else min)(times, default=0))
+    ):
+        return None
+    ballots = (b for r in report.results if r.test.gate == "firmware.versions" for b in r.ballots)
+    images = (image for image in map(Image.of, ballots) if image.owner == host)
+    findings = (f for result in report.results for f in result.findings if host in f.parts)
+    # The run has already given its verdict on that loss.
+    was_lost = any(
+        f.signature.startswith("server.") and f.signature != UNREACHABLE for f in findings
+    )
+    return replace(mark, makeup=mark.makeup | firmware_of(images), may_have_rebooted=was_lost)
+
+
+def end(ledger: Ledger, number: int, run: Run, was_stopped: bool) -> None:
+    settle(ledger, number, run, run.targets, was_stopped)
+    can_resume = bool(run.stopped and run.plan.resume_with)
+    ledger.add("ended", run=number, stopped=run.stopped, can_resume=can_resume)
+
+
+def recover(ledger: Ledger) -> list[RunRecord]:
+    """Settles the runs whose pytest died, from their journals. Returns them."""
+    recovered = []
+    for number in [run.id for run in ledger.refresh().open_runs]:
+        lock = ledger.lock_of(number)
+        if lock.is_held or not lock.take(wait=False):
+            continue
+        try:
+            if (record := ledger.refresh().runs[number]).ended is None:
+                _end_from_the_journal(ledger, record)
+                recovered.append(record)
+        finally:
+            lock.release()
+    return recovered
+
+
+def _end_from_the_journal(ledger: Ledger, record: RunRecord) -> None:
+    try:
+        run = read_journal(ledger.folder_of(record))
+    except (OSError, ValueError, KeyError) as error:
+        why = f"{HEAD_DIED}, and its journal cannot be read: {error}"
+        with ledger.writing():
+            errors = [{"why": why, "hosts": sorted(record.held)}]
+            ledger.add("settled", run=record.id, reports=[], errors=errors, traits=[])
+            ledger.add("ended", run=record.id, stopped=why, can_resume=False)
+        return
+    had_ended = run.stopped != NO_END
+    run.stopped = run.stopped if had_ended else HEAD_DIED
+    end(ledger, record.id, run, was_stopped=had_ended and bool(run.stopped))

@@ -1,0 +1,200 @@
+"""The things that a campaign keeps track of."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pytest_burnin.spec.layer import LEVELS, Level
+
+Stage = Literal["l10", "l11", "l12", "repair", "ready", "retired"]
+STAGES: tuple[Stage, ...] = ("l10", "l11", "l12", "ready", "repair", "retired")
+
+# turn: for servers that lack the level. again: with those that have it. hold: a hold's repeat.
+Purpose = Literal["turn", "again", "hold"]
+# Beyond a run's own four: `parked` behind a shared fault, and `clean` in a chosen few checks.
+Result = Literal["pass", "fail", "error", "incomplete", "parked", "clean"]
+TicketKind = Literal["server", "cable", "switch", "power", "rack", "cluster"]
+
+
+class Decision(NamedTuple):
+    """What a person decided."""
+
+    time: float
+    by: str
+    reason: str
+
+
+@dataclass(slots=True)
+class Standing:
+    """One server."""
+
+    host: str
+    attributes: dict[str, str]  # the inventory's
+    since: float  # when it entered its stage
+    stage: Stage = "l10"
+    traits: dict[str, str] = field(default_factory=dict)  # read from its hardware
+    reports: dict[int, Result] = field(default_factory=dict)  # since it last started afresh
+    passes: tuple[int, ...] = ()  # the report that carried it through each level
+    judged_at: tuple[Level, ...] = ()  # the levels that it has ever passed or failed
+    tickets: tuple[int, ...] = ()  # its own, while they are open
+    parked_by: tuple[int, ...] = ()
+    retired: Decision | None = None
+    run: int | None = None  # that has it now
+    last_run: int | None = None
+    errors: int = 0  # runs in a row that could not judge it
+    error: str = ""  # why the last one could not
+    erred_at: float = 0
+    # Events: results of runs that began before these do not count, for it and against it.
+    fresh_from: int = 0
+    repaired_from: int = 0
+    mark_from: int = 0  # a mark from before this event is void
+    may_reboot_from: int = 0
+
+    @property
+    def rack(self) -> str:
+        return self.attributes.get("rack", "")
+
+    @property
+    def is_in_play(self) -> bool:
+        return self.stage not in ("repair", "retired")
+
+    def has_passed(self, level: Level) -> bool:
+        return len(self.passes) > LEVELS.index(level)
+
+
+@dataclass
+class RunRecord:
+    id: int
+    level: Level
+    purpose: Purpose
+    gates: str  # the hash of the campaign's profile when it began
+    folder: str  # relative to the ledger's, if it is inside that
+    began: int  # the event
+    started: float
+    servers: list[str]
+    hold: int | None = None
+    held: set[str] = field(default_factory=set)  # the servers that it has not given back
+    ended: float | None = None
+    stopped: str | None = None
+    can_resume: bool = False
+
+
+class ReportRecord(NamedTuple):
+    run: int
+    level: Level
+    target: str
+    time: float
+    servers: list[str]  # those that it counts for
+
+
+@dataclass(frozen=True)
+class Failure:
+    run: int
+    level: Level
+    target: str
+    time: float
+    signature: str
+    part: str
+    message: str
+    test: str
+    evidence: str  # a folder of the run's
+    attachments: list[str]  # files of the run's
+    repro: str
+
+    @property
+    def key(self) -> tuple[int, str, str]:
+        return self.run, self.part, self.signature
+
+
+@dataclass(frozen=True)
+class Closing:
+    how: Literal["done", "void", "retired", "amended"]
+    decision: Decision
+    action: str = ""  # what a technician did
+
+
+@dataclass
+class Ticket:
+    id: int
+    kind: TicketKind
+    part: str  # as a failure names it
+    host: str | None  # that the part is in, or plugged into
+    level: Level
+    opened: float
+    event: int
+    serials: list[str]
+    among: list[str]  # the servers that share the part
+    behind: list[str] = field(default_factory=list)  # those that it parks
+    failures: list[Failure] = field(default_factory=list)
+    traits: dict[str, str] = field(default_factory=dict)  # of its server, at the time
+    closing: Closing | None = None
+
+    @property
+    def signatures(self) -> list[str]:
+        return list(dict.fromkeys(failure.signature for failure in self.failures))
+
+    @property
+    def slot(self) -> str:
+        """The part, without what is in it."""
+        return re.sub(r"(, )?serial [^,)]*", "", self.part)
+
+    @property
+    def stands(self) -> bool:
+        """Nobody has found that the part was not at fault."""
+        return not self.closing or self.closing.how in ("done", "retired")
+
+
+@dataclass
+class Hold:
+    id: int
+    labels: list[tuple[str, str]]  # attribute and value; several, if they name the same servers
+    signature: str  # empty if a person placed it
+    explanation: str
+    opened: float
+    level: Level | None  # at which its suspects repeat the checks
+    checks: list[str]  # modules; none for the whole level
+    by: str = ""
+    failed: list[str] = field(default_factory=list)  # its servers that are known to have failed so
+    cleared: set[str] = field(default_factory=set)  # suspects that came through the repeat
+    released: Decision | None = None
+
+    @property
+    def attribute(self) -> str:
+        return self.labels[0][0]
+
+    @property
+    def value(self) -> str:
+        return self.labels[0][1]
+
+
+class Amendment(NamedTuple):
+    decision: Decision
+    gates: str  # the new hash
+    differences: list[str]
+    accepts_length: bool
+    changed: dict[str, list[str]]  # by host, its stage before and after
+
+
+class Flag(NamedTuple):
+    time: float
+    kind: Literal["failed twice", "moved", "not replaced"]
+    host: str | None
+    ticket: int | None
+    message: str
+
+
+class Pause(NamedTuple):
+    time: float
+    reason: str
+
+
+class Note(NamedTuple):
+    """A line of the campaign's history that no ticket, hold or amendment holds."""
+
+    time: float
+    kind: Literal["changed", "stopped", "continued", "retried", "rebooted"]
+    hosts: list[str]
+    text: str
+    by: str = ""

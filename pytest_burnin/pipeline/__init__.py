@@ -1,0 +1,1 @@
+"""From delivery to hand-over: the driver, the repair desk, holds and amendments."""

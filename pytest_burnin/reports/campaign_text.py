@@ -1,0 +1,58 @@
+"""The sentences about a campaign that several reports share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.holds import patterns_in
+from pytest_burnin.ledger.state import STAGES
+from pytest_burnin.reports.text import NO_GPU, SIMULATED, printable
+from pytest_burnin.spec.host_lists import fold
+
+_LONGEST_LIST = 100
+_MOST_FOLDED = 400  # folding takes about a millisecond for every ten
+_MOST_TO_WATCH = 3
+
+
+def listed(hosts: Sequence[str]) -> str:
+    folded = fold(hosts[:_MOST_FOLDED])
+    is_cut = len(hosts) > _MOST_FOLDED or len(folded) > _LONGEST_LIST
+    return f"{folded[:_LONGEST_LIST]}..." if is_cut else folded
+
+
+def caveats(campaign: Campaign) -> list[str]:
+    """What a reader must know before trusting a pass."""
+    notes = [SIMULATED] * campaign.simulated
+    if campaign.profile.device.kind == "cpu":
+        notes.append(NO_GPU)
+    if campaign.length == "smoke":
+        notes.append("A smoke campaign is too short to accept hardware.")
+    return notes
+
+
+def to_watch(campaign: Campaign) -> list[str]:
+    """Patterns that are too weak for a hold."""
+    held = {label for hold in campaign.holds.values() for label in hold.labels}
+    weak: dict[object, str] = {}
+    for _, pattern in patterns_in(campaign):
+        if pattern.basis == "watch" and held.isdisjoint(pattern.labels):
+            weak.setdefault(pattern.labels, pattern.sentence)
+    return list(weak.values())[:_MOST_TO_WATCH]
+
+
+def lines_after_a_run(ledger: Ledger, number: int) -> Iterator[str]:
+    campaign = ledger.campaign
+    run, stages = campaign.runs[number], defaultdict(list)
+    for host in run.servers:
+        stages[campaign.servers[host].stage].append(host)
+    now = "; ".join(f"{stage}: {listed(stages[stage])}" for stage in STAGES if stage in stages)
+    lines = [f"Campaign: run {number} of {ledger.path}. Its servers are now in {now}"]
+    if tickets := [t for t in campaign.open_tickets if t.failures[-1].run == number]:
+        lines.append(f"Open tickets from this run: {len(tickets):,}; see `burnin repair list`")
+    lines += [f"HOLD {hold.id}: {hold.explanation}" for hold in campaign.open_holds]
+    lines += [f"One to watch: {sentence}" for sentence in to_watch(campaign)]
+    lines += [f"Flag: {flag.message}" for flag in campaign.flags if flag.time >= run.started]
+    return map(printable, lines)

@@ -1,0 +1,48 @@
+"""In a campaign, a server answers for the time since its last run too."""
+
+from __future__ import annotations
+
+from pytest_burnin.diagnosis.between_runs import LIFETIME_ECC, Mark, charges_since
+from pytest_burnin.diagnosis.makeup import CHANGED, changes
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.targets.gpus import Gpus
+from pytest_burnin.targets.look import Look
+from pytest_burnin.targets.watch import History
+
+
+def look_back(gpus: Gpus) -> list[Finding]:
+    """Failures since the mark, which are journalled at once; then an error if parts changed."""
+    access, watch = gpus.access, gpus.access.watch
+    history, host = watch.history, access.connection.host
+    if not (mark := history.before):
+        return []
+    earlier = {"boot": mark.boot, "logged_to": mark.logged_to, "time": mark.time}
+    testimony = access.connection.call("testify", {"earlier": earlier}) if mark.boot else {}
+    Look(gpus)
+    counters = {uuid: history.tally.parts.get(uuid, {}).get(LIFETIME_ECC) for uuid in watch.gpus}
+    ecc = {uuid: counter.first for uuid, counter in counters.items() if counter}
+    judged = access.connection.watch["at_zero"]
+    charges = charges_since(mark, testimony, list(watch.gpus.values()), ecc, judged)
+    if findings := [watch.finding_for(charge) for charge in charges]:
+        access.observer.evidence.text("kernel-log-between-runs.log", testimony.get("log", ""))
+    for finding in findings:
+        access.observer.fault(finding)
+    history.before = None
+    watch.save()
+    if changed := changes(mark.makeup, history.makeup):
+        said = f"{host}: it has changed, so it starts again at L10: {'; '.join(changed)}"
+        findings.append(Finding("error", CHANGED, said, [host]))
+    return findings
+
+
+def mark_after(history: History, was_closed: bool, time: float) -> Mark | None:
+    """None if the run did not look back. Unless it `was_closed`, its own time is still unjudged."""
+    events = history.events
+    if history.before or not history.tally.parts:
+        return None
+    logged_to = None
+    if events.began is not None:
+        logged_to = events.read_to if was_closed else events.began - 1
+    counters = {uuid: its.get(LIFETIME_ECC) for uuid, its in history.tally.parts.items()}
+    ecc = {uuid: c.last if was_closed else c.first for uuid, c in counters.items() if c}
+    return Mark(events.boot, logged_to, time, ecc, history.makeup)
