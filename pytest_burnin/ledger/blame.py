@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,7 +98,18 @@ def _failure(part: str, finding: Finding, result: Result, run: RunRecord) -> dic
     }
 
 
-def open_tickets(ledger: Ledger, run: RunRecord, report: Report) -> None:
+def lift_tickets(ledger: Ledger, run: RunRecord, report: Report) -> None:
+    """Of the failures that `report`, as judged by amended gates, no longer has."""
+    left = {(run.id, *key) for blame in blames_in(report, run) for key in blame.failures}
+    for ticket in ledger.campaign.open_tickets:
+        its = (f for f in ticket.failures if (f.run, f.target) == (run.id, report.target))
+        if lifted := [failure.key for failure in its if failure.key not in left]:
+            ledger.add("lifted", ticket=ticket.id, keys=lifted)
+
+
+def open_tickets(
+    ledger: Ledger, run: RunRecord, report: Report, spared: Container[str | None] = ()
+) -> None:
     """For the failures that no ticket has yet."""
     campaign = ledger.campaign
     if not (blames := blames_in(report, run)):
@@ -108,7 +119,8 @@ def open_tickets(ledger: Ledger, run: RunRecord, report: Report) -> None:
     for blame in blames:
         new = [each for key, each in blame.failures.items() if (run.id, *key) not in known]
         # What a run sees of a server while a technician has it says nothing of its parts.
-        if not new or (blame.host and campaign.servers[blame.host].repaired_from > run.began):
+        was_away = blame.host and campaign.servers[blame.host].repaired_from > run.began
+        if not new or was_away or blame.host in spared:
             continue
         among, behind = [blame.host] if blame.host else report.servers, list(blame.behind)
         if run.level == "l11" and not blame.host:  # those that are away are behind it too

@@ -82,6 +82,10 @@ class Campaign:
     def open_runs(self) -> list[RunRecord]:
         return [run for run in self.runs.values() if run.ended is None]
 
+    def is_stuck(self, server: Standing) -> bool:
+        """Its errors have outlasted their retries, so it waits for a person."""
+        return server.is_in_play and bool(server.errors) and server.errors > self.rules.retries
+
     def whole_report(self, level: Level, hosts: Collection[str]) -> int | None:
         """The last in which exactly these servers, as they are now, worked together."""
         servers = [self.servers[host] for host in hosts]
@@ -182,6 +186,12 @@ class Campaign:
                 server = self.servers[host]
                 if result in ("pass", "fail") and run.level not in server.judged_at:
                     server.judged_at += (run.level,)
+                if result == "pass" and server.rechecks:
+                    server.rechecks = tuple(
+                        (level, event)
+                        for level, event in server.rechecks
+                        if level != run.level or event > run.began
+                    )
                 if result == "pass" or (result == "clean" and server.has_passed(run.level)):
                     server.errors = 0
                     if run.hold and server.fresh_from < run.began:
@@ -224,6 +234,8 @@ class Campaign:
             server.tickets = tuple(id for id in server.tickets if id != ticket.id)
             server.parked_by = tuple(id for id in server.parked_by if id != ticket.id)
         if ticket.kind != "server" and closing.how in ("done", "void"):
+            for server in map(self.servers.__getitem__, ticket.behind):
+                server.rechecks += ((ticket.level, self.event),)
             for host in ticket.among:
                 server = self.servers[host]
                 server.may_reboot_from = self.event
@@ -234,9 +246,10 @@ class Campaign:
     def _repaired(
         self, tickets: list[int], action: str, opened: list[str], by: str, reason: str
     ) -> None:
-        """`opened` are the servers that were worked on."""
+        """`opened` are the servers that were worked on. One that was retired is back."""
         for server in self._each(opened):
             self._start_afresh(server)
+            server.retired, server.doubted_under = None, ""
             server.repaired_from = server.mark_from = self.event
         visited = {}
         for ticket in map(self.tickets.__getitem__, tickets):
@@ -271,6 +284,12 @@ class Campaign:
             else:
                 server.may_reboot_from = self.event
         self.notes.append(Note(self.time, "changed", hosts, what))
+
+    def _doubted(self, hosts: list[str], level: Level, what: str) -> None:
+        for server in self._each(hosts):
+            self._start_afresh(server, level)
+            server.doubted_under = self.gates
+        self.notes.append(Note(self.time, "doubted", hosts, what))
 
     def _amended(
         self, gates: str, profile: Body, differences: list[str], accepts_length: bool, **who: str

@@ -11,7 +11,7 @@ from pytest_burnin.diagnosis.between_runs import Mark
 from pytest_burnin.diagnosis.firmware import Image
 from pytest_burnin.diagnosis.makeup import firmware_of, traits_of
 from pytest_burnin.diagnosis.unreached import UNREACHABLE
-from pytest_burnin.ledger.blame import open_tickets
+from pytest_burnin.ledger.blame import lift_tickets, open_tickets
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.holds import look_for_clusters
 from pytest_burnin.ledger.parts import record_mark
@@ -70,6 +70,8 @@ def record_reports(
                     if its != campaign.servers[host].traits:
                         traits[tuple(its.items())].append(host)
             report = _as_judged_now(ledger, record, measured)
+            if record.gates != campaign.gates:
+                lift_tickets(ledger, record, report)
             open_tickets(ledger, record, report)
             verdicts = verdicts_of(report, record.level, was_stopped)
             entry: dict[str, Any] = {"id": store(ledger, number, measured), "target": report.target}

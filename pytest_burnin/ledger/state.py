@@ -40,6 +40,9 @@ class Standing:
     judged_at: tuple[Level, ...] = ()  # the levels that it has ever passed or failed
     tickets: tuple[int, ...] = ()  # its own, while they are open
     parked_by: tuple[int, ...] = ()
+    # Levels that it must take again, its passes intact, each in a run begun after that event.
+    rechecks: tuple[tuple[Level, int], ...] = ()
+    doubted_under: str = ""  # the gates by which a second look last sent it back
     retired: Decision | None = None
     run: int | None = None  # that has it now
     last_run: int | None = None
@@ -62,6 +65,9 @@ class Standing:
 
     def has_passed(self, level: Level) -> bool:
         return len(self.passes) > LEVELS.index(level)
+
+    def owes(self, level: Level) -> bool:
+        return not self.has_passed(level) or any(its == level for its, _ in self.rechecks)
 
 
 @dataclass
@@ -194,7 +200,7 @@ class Note(NamedTuple):
     """A line of the campaign's history that no ticket, hold or amendment holds."""
 
     time: float
-    kind: Literal["changed", "stopped", "continued", "retried", "rebooted"]
+    kind: Literal["changed", "doubted", "stopped", "continued", "retried", "rebooted"]
     hosts: list[str]
     text: str
     by: str = ""

@@ -31,6 +31,12 @@ def obstacle(campaign: Campaign, server: Standing, level: Level) -> str | None:
     return f"parked by ticket {tickets[0]}" if tickets else None
 
 
+def is_due(campaign: Campaign, server: Standing, level: Level) -> bool:
+    """An error counts for a server that only came along as a partner, too."""
+    last = campaign.runs[server.last_run] if server.errors and server.last_run else None
+    return server.owes(level) or bool(last and (last.level, last.purpose) == (level, "turn"))
+
+
 def by_rack(servers: Iterable[Standing]) -> dict[str, list[Standing]]:
     racks = defaultdict(list)
     for server in servers:
@@ -46,7 +52,7 @@ def turn_at(
     is_wanted: Callable[[Standing], bool] | None = None,
     every_partner: bool = False,
 ) -> Turn:
-    """Those of `among` that are wanted, which by default means that they lack the level.
+    """Those of `among` that are wanted, which by default means that the level is due.
 
     In a rack or cluster, servers that have passed it come along as their partners.
     """
@@ -56,7 +62,7 @@ def turn_at(
             turn.others[why].append(server.host)
         else:
             able.append(server)
-    wanted = {s.host for s in able if (is_wanted(s) if is_wanted else not s.has_passed(level))}
+    wanted = {s.host for s in able if (is_wanted(s) if is_wanted else is_due(campaign, s, level))}
     idle = "with nothing to repeat" if is_wanted else f"through {level.upper()} already"
     racks = by_rack(campaign.servers.values())
     for rack, group in by_rack(able).items() if level == "l11" else [("", able)]:

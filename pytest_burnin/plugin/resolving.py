@@ -5,15 +5,20 @@ from __future__ import annotations
 import contextlib
 import inspect
 import io
+import json
 import os
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 import pytest
 
 from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.entry import HEAD
 from pytest_burnin.plugin.suites import installed_suites
+from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Profile
 
 
@@ -21,15 +26,17 @@ class Resolved:
     profile: Profile
     descriptions: dict[str, str]  # by gate, in the order of a run
 
-    def __init__(self, name: str | None, levels: Sequence[str] = ("l10",)) -> None:
+    def __init__(
+        self, name: str | None, levels: Sequence[str] = ("l10",), options: Sequence[str] = ()
+    ) -> None:
         """Collects and runs nothing. `name` is as for --burnin-profile."""
-        self.descriptions = {}
+        self.descriptions, self._options = {}, options
         for level in levels:
             self._collect(name, level)
 
     def _collect(self, name: str | None, level: str) -> None:
         arguments = [str(installed_suites() / level), "--collect-only", "-qq", "--color=no"]
-        arguments += ["-p", "no:cacheprovider", "-o", "addopts="]
+        arguments += ["-p", "no:cacheprovider", "-o", "addopts=", *self._options]
         arguments += [f"--burnin-profile={name}"] if name else []
         printed, complaint = io.StringIO(), io.StringIO()
         os.environ.pop("PYTEST_ADDOPTS", None)
@@ -50,3 +57,17 @@ class Resolved:
             for item in session.items
             if (gate := parameter(item, "gate"))
         }
+
+
+def resolved_for(name: str, device: Device, where: str) -> Profile:
+    """For servers that were found to have `device`. It looks at no hardware, not even this."""
+    draft = Draft(name, Path(), where)
+    draft.complete_device(device)
+    layer = {
+        "name": draft.name,
+        "extends": name if name in shipped_profiles() else os.path.abspath(os.path.expanduser(name)),
+        "device": draft.device.model_dump(mode="json", exclude_none=True),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "profile.yaml")).write_text(json.dumps(layer, ensure_ascii=False))
+        return Resolved(str(file), options=["--burnin-hosts=any"]).profile

@@ -1,0 +1,78 @@
+"""Changes a campaign's gates, and judges what is stored by the new ones."""
+
+from __future__ import annotations
+
+from pytest_burnin.ledger.blame import lift_tickets, open_tickets
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.holds import look_for_clusters
+from pytest_burnin.ledger.opening import differences
+from pytest_burnin.ledger.rejudging import as_judged_now
+from pytest_burnin.ledger.state import Amendment
+from pytest_burnin.ledger.verdicts import verdicts_of
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.profile import Profile
+
+
+class _OnlyATrial(Exception):
+    """Rolls the transaction back."""
+
+
+def amend(
+    ledger: Ledger,
+    profile: Profile,
+    accepts_length: bool,
+    by: str,
+    reason: str,
+    is_a_trial: bool = False,
+) -> Amendment:
+    try:
+        with ledger.writing():
+            amendment = _amend(ledger, profile, accepts_length, by, reason)
+            if is_a_trial:
+                raise _OnlyATrial
+    except _OnlyATrial:
+        pass
+    return amendment
+
+
+def _amend(
+    ledger: Ledger, profile: Profile, accepts_length: bool, by: str, reason: str
+) -> Amendment:
+    campaign = ledger.campaign
+    changes = differences(campaign.profile, profile)
+    if accepts_length and campaign.length == "full":
+        raise SpecError("--accept-length", "this campaign's length is full already")
+    if not changes and not accepts_length:
+        raise SpecError("gates amend", "that profile demands just what the campaign's does")
+    before = {host: server.stage for host, server in campaign.servers.items()}
+    ledger.add(
+        "amended",
+        gates=profile.hash if changes else campaign.gates,
+        profile=profile.as_data(),
+        differences=changes,
+        accepts_length=accepts_length,
+        by=by,
+        reason=reason,
+    )
+    standing = {report for server in campaign.servers.values() for report in server.reports}
+    for report in sorted(standing) if changes else ():
+        _judge_again(ledger, report)
+    look_for_clusters(ledger)
+    now = {host: server.stage for host, server in campaign.servers.items()}
+    moved = {host: [before[host], stage] for host, stage in now.items() if stage != before[host]}
+    ledger.add("amendment_moved", stages=moved)
+    return campaign.amendments[-1]
+
+
+def _judge_again(ledger: Ledger, number: int) -> None:
+    campaign = ledger.campaign
+    run, report = campaign.runs[campaign.reports[number].run], as_judged_now(ledger, number)
+    stored = {host: campaign.servers[host].reports.get(number) for host in report.servers}
+    lift_tickets(ledger, run, report)
+    open_tickets(ledger, run, report, spared={host for host, its in stored.items() if not its})
+    verdicts = verdicts_of(report, run.level)
+    now = ((host, result) for result, hosts in verdicts.results.items() for host in hosts)
+    if any(stored[host] not in (None, result) for host, result in now) or (
+        verdicts.is_whole != (number in campaign.wholes)
+    ):
+        ledger.add("rejudged", report=number, results=verdicts.results, whole=verdicts.is_whole)
