@@ -1,0 +1,1 @@
+"""The acceptance report that the customer receives."""
