@@ -9,3 +9,7 @@ from pytest_burnin.ledger.book import Ledger
 
 def refresh_ticket_page(ledger: Ledger) -> Path:
     return ledger.beside("tickets")
+
+
+def build_ticket_page(ledger_path: Path) -> str:
+    return "No page was built: there are no tickets."
