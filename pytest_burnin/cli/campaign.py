@@ -5,18 +5,23 @@ from __future__ import annotations
 import contextlib
 import getpass
 import json
-from collections.abc import Iterable, Iterator
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
 from pytest_burnin.cli.refusal import refusing_bad_input
 from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.pipeline.status import DRIVER
 from pytest_burnin.reports.text import printable
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import SpecError, likely_meant
 
 DEFAULT_LEDGER = Path("ledger.db")
+
+Word = TypeVar("Word", bound=str)
 
 LedgerPath = Annotated[
     Path, typer.Option("--ledger", metavar="FILE", envvar="BURNIN_LEDGER", help="The campaign.")
@@ -48,6 +53,41 @@ def name_or_login(by: str | None) -> str:
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         return printable((by or "").strip() or getpass.getuser())
     raise SpecError("--by", "give your name")
+
+
+def one_of(words: Sequence[Word], written: str, option: str) -> Word:
+    if written.lower() not in words:
+        raise SpecError(option, f"{written!r} is not known; {likely_meant(written, words)}")
+    return words[words.index(written.lower())]
+
+
+def require_empty(folder: Path, option: str) -> None:
+    """Before the work, so that the work is not in vain."""
+    whole = folder.absolute()
+    nearest = next(each for each in (whole, *whole.parents) if os.path.exists(each))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.R_OK):
+        raise SpecError(option, f"{nearest} is not a folder that this account may write to")
+    if nearest == whole and any(folder.iterdir()):
+        raise SpecError(option, f"{folder} is not empty, and is never overwritten; name a new one")
+
+
+def keep_the_ticket_page_current(ledger: Ledger) -> None:
+    """A driver that is running does that by itself."""
+    from pytest_burnin.pipeline.chores import TicketPage
+
+    if not ledger.lock(DRIVER).is_held:
+        TicketPage(ledger).finish()
+
+
+def timed(to_stderr: bool) -> Callable[[str], None]:
+    return lambda line: typer.echo(printable(f"{time.strftime('%H:%M:%S')} {line}"), err=to_stderr)
+
+
+def answer(as_json: bool, data: object, lines: Iterable[str]) -> None:
+    if as_json:
+        say_json(data)
+    else:
+        say(lines)
 
 
 def say(lines: Iterable[str]) -> None:

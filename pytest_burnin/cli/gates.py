@@ -6,16 +6,20 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from typer.core import TyperGroup
 
+from pytest_burnin.cli.amend import amend
+from pytest_burnin.cli.campaign import opened
 from pytest_burnin.cli.refusal import refusing_bad_input
 from pytest_burnin.reports.text import printable
+from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.layer import LEVELS
 
 _LEGEND = (
@@ -26,19 +30,41 @@ _SIGNATURES = ("For the supplier", "For the customer")
 _WIDTH_IN_A_FILE = 160
 
 
+class _ShowsByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_named = args and args[0] in (*self.commands, "--help")
+        return super().parse_args(ctx, args if is_named else ["show", *args])
+
+
+app = typer.Typer(
+    cls=_ShowsByDefault,
+    help="Print or amend the gates. `burnin gates PROFILE` is short for `gates show PROFILE`.",
+)
+
+
+@app.command("show")
 def print_gates(
     profile: Annotated[
         str | None,
         typer.Argument(help="A shipped profile, a file, or a run's folder. Default: detected."),
+    ] = None,
+    campaign: Annotated[
+        Path | None, typer.Option("--ledger", metavar="FILE", help="Those of this campaign.")
     ] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the resolved profile.")] = False,
 ) -> None:
     """Print the gates that a run would judge, with their limits and sources."""
     # Imported late, so that the other commands do not wait for pytest.
+    from pytest_burnin.plugin.admission import frozen_profile_file
     from pytest_burnin.plugin.resolving import Resolved
     from pytest_burnin.reports.gate_table import HEADINGS, gate_rows, terms
 
+    if campaign:
+        with opened(campaign) as ledger:
+            if profile:
+                raise SpecError("--ledger", "name a campaign or a profile, not both")
+            profile = str(frozen_profile_file(ledger))
     if profile and (frozen := Path(profile, "profile.yaml")).is_file():
         profile = str(frozen)
     with refusing_bad_input():
@@ -56,6 +82,9 @@ def print_gates(
         _print_text(title, preamble, [HEADINGS, *rows])
     for party in _SIGNATURES:
         typer.echo(f"\n{party}: {'_' * 32}  Date: {'_' * 12}")
+
+
+app.command()(amend)
 
 
 def _print_text(title: str, preamble: list[str], rows: list[tuple[str, ...]]) -> None:

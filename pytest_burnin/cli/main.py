@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import typer
 
+from pytest_burnin.cli import gates, hold, repair
 from pytest_burnin.cli.doctor import doctor
-from pytest_burnin.cli.gates import print_gates
+from pytest_burnin.cli.handover import handover
 from pytest_burnin.cli.init import write_profile
 from pytest_burnin.cli.inspect import inspect_files
 from pytest_burnin.cli.report import report
+from pytest_burnin.cli.run import run
+from pytest_burnin.cli.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("doctor")(doctor)
-app.command("report")(report)
 app.command("init")(write_profile)
-app.command("gates")(print_gates)
+app.command("run")(run)
+app.command("status")(status)
+app.command("handover")(handover)
+app.command("report")(report)
 app.command("inspect")(inspect_files)
+app.add_typer(repair.app, name="repair")
+app.add_typer(hold.app, name="hold")
+app.add_typer(gates.app, name="gates")
 
 
 @app.callback()
 def burnin() -> None:
-    """Tools around a burn-in. The burn-in itself is `pytest suites/l10`, l11 and l12."""
+    """Accept a GPU cluster. One level by itself is `pytest suites/l10`, l11 or l12."""

@@ -29,7 +29,7 @@ _OWN_GROUP = ("setsid", "--fork", "--wait", "setpriv", "--pdeathsig", "KILL")
 _SPOIL_THE_STREAMS = ("LABELIO", "UNBUFFEREDIO", "STDINMODE", "STDOUTMODE", "STDERRMODE")
 
 
-class _Node(NamedTuple):
+class Node(NamedTuple):
     state: str
     gpus: int
     reason: str
@@ -43,12 +43,12 @@ class SlurmLauncher(Launcher):
         super().__init__(python)
         self._placement = dict(placement)
         self._options = options
-        self._nodes = _nodes(placement.get("partition"))
+        self._nodes = nodes_of(placement.get("partition"))
         self._srun = _srun()
         self._allocated: set[str] | None = None
         if os.environ.get("SLURM_JOB_ID"):
             names = os.environ.get("SLURM_JOB_NODELIST", "")
-            self._allocated = set(_ask("scontrol", "show", "hostnames", names).split())
+            self._allocated = set(ask("scontrol", "show", "hostnames", names).split())
         self.shares_hosts = self._allocated is not None  # a job of its own takes the node whole
         self._fates: dict[str, Fate] = {}
         self._fates_expire = -math.inf
@@ -142,7 +142,7 @@ def _srun() -> list[str]:
     words = [f"--unset=SLURM_{end}" for end in _SPOIL_THE_STREAMS if f"SLURM_{end}" in os.environ]
     srun = ["env", *words, "srun"] if words else ["srun"]
     try:
-        _ask(*_OWN_GROUP, "true")
+        ask(*_OWN_GROUP, "true")
     except CannotJudge:  # an old util-linux
         return srun
     return [*_OWN_GROUP, *srun]
@@ -180,7 +180,7 @@ def _limit(text: str, source: str) -> float:
 
 def _require_allocation_lasts(needed: float) -> None:
     job = os.environ["SLURM_JOB_ID"]
-    rows = _ask("squeue", "--noheader", "--all", f"--jobs={job}", "--format=%A|%L").split()
+    rows = ask("squeue", "--noheader", "--all", f"--jobs={job}", "--format=%A|%L").split()
     text = next((row.partition("|")[2] for row in rows if row.startswith(f"{job}|")), "")
     if (left := _seconds(text) or 0) < needed:
         short = f"this allocation has {duration(left)} left, and the run needs {duration(needed)}"
@@ -215,34 +215,36 @@ def _partition_limits(names: str | None) -> tuple[str, float, float]:
 
 
 def _show(*what: str) -> list[dict[str, str]]:
-    lines = _ask("scontrol", "--all", "--oneliner", "show", *what).splitlines()
+    lines = ask("scontrol", "--all", "--oneliner", "show", *what).splitlines()
     return [dict(re.findall(r"(?:^| )(\w+)=(\S*)", line)) for line in lines if "=" in line]
 
 
-def _nodes(partition: str | None, *filters: str, seconds: float = _ASK_SECONDS) -> dict[str, _Node]:
+def nodes_of(
+    partition: str | None, *filters: str, seconds: float = _ASK_SECONDS
+) -> dict[str, Node]:
     which = f"--partition={partition}" if partition else "--all"
     command = ("sinfo", "--Node", "--noheader", which, *filters, "--format=%N|%T|%G|%E")
     nodes = {}
-    for line in _ask(*command, seconds=seconds).splitlines():
+    for line in ask(*command, seconds=seconds).splitlines():
         name, state, resources, reason = [*line.split("|", 3), "", "", ""][:4]
         counts = re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=$|[,(])", resources)
-        nodes[name] = _Node(state, sum(map(int, counts)), reason)
+        nodes[name] = Node(state, sum(map(int, counts)), reason)
     return nodes
 
 
 def _fates() -> dict[str, Fate]:
     fates: dict[str, Fate] = {}
     with contextlib.suppress(CannotJudge):
-        for name, node in _nodes(None, "--states=down", seconds=_ASK_BRIEFLY_SECONDS).items():
+        for name, node in nodes_of(None, "--states=down", seconds=_ASK_BRIEFLY_SECONDS).items():
             if "Node unexpectedly rebooted" in node.reason:
                 fates[name] = "rebooted"
         # Not by the state's "*", which the mark of a maintenance reservation hides.
-        for name in _nodes(None, "--dead", seconds=_ASK_BRIEFLY_SECONDS):
+        for name in nodes_of(None, "--dead", seconds=_ASK_BRIEFLY_SECONDS):
             fates[name] = "silent"
     return fates
 
 
-def _ask(*argv: str, seconds: float = _ASK_SECONDS) -> str:
+def ask(*argv: str, seconds: float = _ASK_SECONDS) -> str:
     # SINFO_FORMAT and its like would change the answer.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SINFO_", "SQUEUE_"))}
     env["SLURM_TIME_FORMAT"] = "%s"

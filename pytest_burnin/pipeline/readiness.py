@@ -9,6 +9,7 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Standing
 from pytest_burnin.ledger.turns import by_rack
 from pytest_burnin.reports.campaign_text import listed
+from pytest_burnin.spec.layer import Level
 
 _MOST_NAMED = 8
 
@@ -24,6 +25,16 @@ def deliverable(campaign: Campaign) -> list[Standing]:
 def least_to_deliver(campaign: Campaign) -> int:
     whole = sum(not server.retired for server in campaign.servers.values())
     return max(1, campaign.rules.ready.least_of(whole))
+
+
+def is_all_through(campaign: Campaign, level: Level) -> bool:
+    """Nothing up to that level waits for a person."""
+    servers = [server for server in campaign.servers.values() if not server.retired]
+    if campaign.open_holds or any(ticket.level <= level for ticket in campaign.open_tickets):
+        return False
+    if level == "l12":
+        return all(map(is_deliverable, servers)) and not any(_never_whole(campaign, servers))
+    return not any(server.owes(level) for server in servers)
 
 
 def racks_never_whole(campaign: Campaign, servers: list[Standing]) -> dict[str, list[str]]:

@@ -62,6 +62,9 @@ class Schedule:
         for level in reversed(LEVELS):
             yield from self._job("turn", level, self._turn("turn", level))
 
+    def census_job(self) -> Job | None:
+        return next(self._census(self.to_count), None)
+
     def closing_job(self) -> Job | None:
         """Once nothing else is left: those that would be delivered, together."""
         return next(self._closing_jobs(), None)
@@ -155,7 +158,9 @@ class Schedule:
 
     def _unfinished_in(self, run: RunRecord) -> list[str]:
         campaign, free = self.campaign, {server.host for server in self._free}
-        latest = {r.target: (id, r.servers) for id, r in campaign.reports.items() if r.run == run.id}
+        latest = {
+            r.target: (id, r.servers) for id, r in campaign.reports.items() if r.run == run.id
+        }
         return [
             host
             for report, hosts in latest.values()

@@ -269,7 +269,7 @@ class Conductor:
         options, tests = self._planner.options, self._comparing
         if only is not None:
             tests = {id: item for id, item in tests.items() if self.run.tests[id].target in only}
-        if self.books and tests:  # the whole runs at its end compare everyone
+        if self.books and tests:  # a second look compares the early ones with the later
             peers = Peers([*self.books.peers(), self.run])
         else:
             peers = Peers([*filter(None, [options.peers]), self.run], options.inventory.attributes)

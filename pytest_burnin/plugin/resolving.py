@@ -65,7 +65,9 @@ def resolved_for(name: str, device: Device, where: str) -> Profile:
     draft.complete_device(device)
     layer = {
         "name": draft.name,
-        "extends": name if name in shipped_profiles() else os.path.abspath(os.path.expanduser(name)),
+        "extends": name
+        if name in shipped_profiles()
+        else os.path.abspath(os.path.expanduser(name)),
         "device": draft.device.model_dump(mode="json", exclude_none=True),
     }
     with tempfile.TemporaryDirectory() as folder:

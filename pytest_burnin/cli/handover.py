@@ -1,0 +1,67 @@
+"""`burnin handover`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_burnin.cli.campaign import (
+    DEFAULT_LEDGER,
+    AsJson,
+    LedgerPath,
+    answer,
+    keep_the_ticket_page_current,
+    opened,
+    require_empty,
+    timed,
+)
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.ledger import settling
+from pytest_burnin.pipeline.readiness import deliverable, obstacles
+from pytest_burnin.reports.campaign_text import caveats
+from pytest_burnin.spec.errors import SpecError
+
+REFUSED = 1
+
+
+def handover(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder. Default: handover-DATE-TIME")
+    ] = None,
+    inventory: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: the campaign's last.")
+    ] = None,
+    path: LedgerPath = DEFAULT_LEDGER,
+    as_json: AsJson = False,
+) -> None:
+    """Take a last census, and write the acceptance report; or say what is in the way.
+
+    Exits with 0 if it was written, 1 if hand-over is refused, and 4 for bad input.
+    """
+    # Imported late, so that the other commands do not wait for pytest.
+    from pytest_burnin.pipeline.last_census import take_a_last_census
+    from pytest_burnin.reports.handover.files import write_handover
+
+    with opened(path) as ledger:
+        folder = out or Path(f"handover-{time.strftime('%Y%m%d-%H%M%S')}")
+        require_empty(folder, "--out")
+        settling.recover(ledger)
+        if not (in_the_way := obstacles(ledger.campaign)):
+            in_the_way = take_a_last_census(ledger, inventory, timed(as_json))
+            keep_the_ticket_page_current(ledger)
+        if in_the_way:
+            lines = ["Hand-over is refused:", *(f"- {each}" for each in in_the_way)]
+            answer(as_json, {"accepted": False, "obstacles": in_the_way, "files": []}, lines)
+            raise typer.Exit(REFUSED)
+        hosts = [server.host for server in deliverable(ledger.campaign)]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            files = write_handover(ledger, hosts, folder)
+        except OSError as error:
+            raise SpecError(str(folder), f"cannot be written: {error.strerror}") from None
+        lines = [f"{counted(len(hosts), 'server')} can be handed over.", *caveats(ledger.campaign)]
+        lines += [f"Report: {files[0]}", f"Beside it: {', '.join(f.name for f in files[1:])}"]
+        answer(as_json, {"accepted": True, "obstacles": [], "files": list(map(str, files))}, lines)

@@ -1,0 +1,195 @@
+"""`burnin run`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pytest_burnin.cli.campaign import (
+    DEFAULT_LEDGER,
+    AsJson,
+    By,
+    LedgerPath,
+    Reason,
+    one_of,
+    require_empty,
+    say,
+    say_json,
+    signed,
+    timed,
+)
+from pytest_burnin.cli.refusal import BAD_INPUT, read_run, refusing_bad_input
+from pytest_burnin.ledger.book import Ledger, locate
+from pytest_burnin.pipeline import desk, status
+from pytest_burnin.pipeline.readiness import deliverable, is_all_through
+from pytest_burnin.reports.campaign_text import listed
+from pytest_burnin.reports.text import printable
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.layer import LENGTHS, LEVELS, Level
+
+if TYPE_CHECKING:
+    from pytest_burnin.pipeline.delivery import Delivery
+    from pytest_burnin.pipeline.driver import Driver
+
+WAITS_FOR_A_PERSON, STOPPED = 1, 2
+
+
+def run(
+    inventory: Annotated[
+        Path | None, typer.Argument(help="What was delivered. Default: the campaign's last.")
+    ] = None,
+    path: LedgerPath = DEFAULT_LEDGER,
+    profile: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="Default: the inventory's.")
+    ] = None,
+    length: Annotated[
+        str | None,
+        typer.Option(metavar="smoke|quick|full", help="Of a new campaign. Default: full"),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Of a new campaign.")] = None,
+    up_to: Annotated[str, typer.Option(metavar="LEVEL", help="Start no higher level.")] = "l12",
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Stay, and take repaired servers and new pallets.")
+    ] = False,
+    retry: Annotated[
+        bool, typer.Option("--retry", help="Try again the servers that could not be judged.")
+    ] = False,
+    go_on: Annotated[
+        str | None,
+        typer.Option("--continue", metavar="LEVEL", help="Go on with a level that is paused."),
+    ] = None,
+    by: By = None,
+    reason: Reason = None,
+    drain: Annotated[
+        bool, typer.Option("--drain", help="Drain unfit servers in Slurm, and resume them.")
+    ] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new folder for JUnit and Allure of all these runs."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take a delivery through L10, L11 and L12. Stop it, and start it again, at any time.
+
+    Exits with 0 if all are through, 1 if some wait for a person, 2 if a level is paused or it was
+    interrupted, and 4 for bad input.
+    """
+    # Imported late, so that the other commands do not wait for pytest.
+    from pytest_burnin.pipeline.chores import Drains, TicketPage
+    from pytest_burnin.pipeline.driver import Driver
+
+    tell = timed(to_stderr=as_json)
+    with refusing_bad_input(), contextlib.ExitStack() as stack:
+        highest = one_of(LEVELS, up_to, "--up-to")
+        length = length and one_of(LENGTHS, length, "--length")
+        if not go_on and (by or reason):
+            raise SpecError("--by and --reason", "they are for --continue LEVEL")
+        paused = go_on and (one_of(LEVELS, go_on, "--continue"), signed(by, reason))
+        if report:
+            require_empty(report, "--report")
+        ledger, delivery = _open(path, inventory, highest, may_be_new=not (paused or retry))
+        stack.callback(ledger.close)
+        page = TicketPage(ledger)
+        chores: list[Callable[[], None]] = [page]
+        if drain:
+            _require_slurm()
+            chores.append(Drains(ledger, delivery.inventory.launcher.kind == "slurm", tell))
+        terms = _terms(ledger, delivery, profile, length, seed)
+        if paused:
+            desk.go_on(ledger, paused[0], **paused[1])
+            tell(f"{paused[0].upper()} goes on")
+        if retry:
+            tell(f"Trying again: {listed(desk.retry(ledger)) or 'no server was waiting for that'}")
+        if not (lock := ledger.lock(status.DRIVER)).take(wait=False):
+            if paused or retry:
+                return tell("The driver that is running takes it from here")
+            raise SpecError(str(ledger.path), "it has a driver already; see `burnin status`")
+        stack.callback(lock.release)
+
+        driver = Driver(ledger, delivery, tell, highest, chores)
+        with driver.passing_signals_on():
+            if not ledger.refresh().gates:
+                driver.open_the_campaign(terms)
+            if not ledger.campaign.gates:
+                raise typer.Exit(STOPPED)
+            delivery.record(ledger)
+            driver.to_count = {s.host for s in deliverable(ledger.campaign) if highest == "l12"}
+            driver.drive(waits_for_people=wait)
+        closing = [*_setbacks(ledger, driver), *_merge(ledger, driver.news.runs, report)]
+        closing += page.finish()
+        lock.release()
+        if as_json:
+            say_json(status.as_data(ledger))
+            typer.echo(printable("\n".join(closing)), err=True)
+        else:
+            say(["", *status.as_lines(ledger), *([""] + closing if closing else [])])
+        raise typer.Exit(_exit_code(ledger, driver, delivery, highest))
+
+
+def _open(
+    path: Path, inventory: Path | None, up_to: Level, may_be_new: bool
+) -> tuple[Ledger, Delivery]:
+    """A bad inventory leaves no ledger behind."""
+    from pytest_burnin.pipeline.delivery import Delivery, known_inventory
+
+    if inventory:
+        delivery = Delivery(inventory, up_to)
+        return Ledger(path, create=may_be_new), delivery
+    if not locate(path).exists():
+        raise SpecError("burnin run", "name the inventory, as in: burnin run cluster.yaml")
+    ledger = Ledger(path)
+    return ledger, Delivery(known_inventory(ledger, "after `burnin run`"), up_to)
+
+
+def _require_slurm() -> None:
+    from pytest_burnin.launch.slurm import nodes_of
+
+    nodes_of(None)
+
+
+def _terms(
+    ledger: Ledger, delivery: Delivery, profile: str | None, length: str | None, seed: int | None
+) -> list[str]:
+    """The options that would open a campaign. One that is open must have the same."""
+    from pytest_burnin.pipeline.terms import require_the_same
+
+    if ledger.campaign.gates:
+        require_the_same(ledger, delivery.inventory, profile, length, seed)
+    asked = {"profile": profile, "length": length, "seed": seed}
+    return [f"--burnin-{name}={value}" for name, value in asked.items() if value is not None]
+
+
+def _setbacks(ledger: Ledger, driver: Driver) -> list[str]:
+    lines = [f"Left out {s.job}, as {s.why}" for s in driver.setbacks.current(ledger.campaign)]
+    return lines + ["Interrupted. `burnin run` goes on from here."] * driver.interrupted
+
+
+def _merge(ledger: Ledger, numbers: Collection[int], folder: Path | None) -> list[str]:
+    from pytest_burnin.reports.files import write_merged_reports
+    from pytest_burnin.results.run import StoredRun
+
+    ended = [number for number in sorted(numbers) if ledger.campaign.runs[number].ended]
+    if not folder or not ended:
+        return []
+    folders = {number: ledger.folder_of(number) for number in ended}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        runs = [StoredRun(read_run(its), its, f"run {number}") for number, its in folders.items()]
+        write_merged_reports(runs, folder)
+    except (OSError, SpecError) as error:
+        return [f"--report could not be written ({error}); each run has its own reports"]
+    return [f"Reports: {folder}/ (summary.json, junit.xml, allure-results/)"]
+
+
+def _exit_code(ledger: Ledger, driver: Driver, delivery: Delivery, up_to: Level) -> int:
+    campaign = ledger.campaign
+    setbacks = driver.setbacks.current(campaign)
+    if driver.interrupted or any(level <= up_to for level in campaign.pauses):
+        return STOPPED
+    if delivery.problem or any(each.was_refused for each in setbacks):
+        return BAD_INPUT
+    return 0 if is_all_through(campaign, up_to) and not setbacks else WAITS_FOR_A_PERSON

@@ -1,0 +1,96 @@
+"""The pytest commands that the driver starts. They outlive it, so its death loses nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.pipeline.jobs import Job
+from pytest_burnin.spec.errors import SpecError
+
+_LOG_TAIL_BYTES = 4000
+
+
+def as_typed(path: Path) -> str:
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+class Child:
+    def __init__(self, ledger: Ledger, job: Job, terms: Sequence[str]) -> None:
+        """`terms` are the options that every new run of the campaign takes."""
+        self.job, self._ledger = job, ledger
+        resumed = ledger.campaign.runs[job.number] if job.kind == "resume" else None
+        self._ended_before = resumed and resumed.ended
+        try:
+            self.folder = ledger.folder_of(resumed) if resumed else self._new_folder()
+            where = f"--burnin-{'resume' if resumed else 'out'}={as_typed(self.folder)}"
+            words = [*job.selection, *terms, f"--burnin-ledger={as_typed(ledger.path)}", where]
+            self.command = shlex.join(["pytest", *words])
+            self._process = self._start(words)
+        except OSError as error:
+            raise SpecError(str(error.filename), f"cannot start a run: {error.strerror}") from None
+
+    @property
+    def log(self) -> Path:
+        return Path(f"{self.folder}.log")
+
+    def _new_folder(self) -> Path:
+        """Its name is claimed through the log, since pytest makes the folder."""
+        name = f"{self.job.level}-{time.strftime('%Y%m%d-%H%M%S')}"
+        names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
+        (parent := self._ledger.beside("runs")).mkdir(exist_ok=True)
+        while True:
+            folder = parent / next(names)
+            with contextlib.suppress(FileExistsError):
+                Path(f"{folder}.log").touch(exist_ok=False)
+                return folder
+
+    def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
+        # A -k or -x that was meant for other tests would leave every server incomplete.
+        env = {name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"}
+        with self.log.open("ab", buffering=0) as log:
+            log.write(os.fsencode(f"$ {self.command}\n"))
+            self._log_from = log.tell()
+            return subprocess.Popen(
+                [sys.executable, "-m", "pytest", *words],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=env | {"PYTHONUNBUFFERED": "1"},
+                start_new_session=True,
+            )
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    @property
+    def has_claimed(self) -> bool:
+        """Its servers, by what the ledger held when it was last read."""
+        runs = self._ledger.campaign.runs
+        if self.job.kind == "resume":
+            return runs[self.job.number].ended != self._ended_before
+        stored = self._ledger.as_stored(self.folder)
+        return any(run.folder == stored for run in reversed(runs.values()))
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def complaint(self) -> str:
+        """Why it ended without a run."""
+        with contextlib.suppress(OSError), self.log.open("rb") as log:
+            log.seek(max(self._log_from, self.log.stat().st_size - _LOG_TAIL_BYTES))
+            said = log.read().decode(errors="replace").strip()
+            _, marked, error = said.partition("ERROR: ")
+            if said := error if marked else "\n".join(said.splitlines()[-6:]):
+                return said
+        return f"pytest ended with {self.exit_code}, and said nothing"

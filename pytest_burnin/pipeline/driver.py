@@ -1,0 +1,179 @@
+"""Starts runs until nothing is left that can be done without a person."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from pytest_burnin.ledger import settling
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.pipeline.children import Child, as_typed
+from pytest_burnin.pipeline.delivery import Delivery
+from pytest_burnin.pipeline.jobs import Job
+from pytest_burnin.pipeline.news import News
+from pytest_burnin.pipeline.schedule import Schedule
+from pytest_burnin.pipeline.setbacks import Setback, Setbacks
+from pytest_burnin.plugin.admission import frozen_profile_file
+from pytest_burnin.plugin.second_look import take_a_second_look
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.layer import Level
+
+_TICK_SECONDS = 0.2
+_PLAN_SECONDS = 2.0  # with no event between: a retry may have come due
+
+
+class Driver:
+    def __init__(
+        self,
+        ledger: Ledger,
+        delivery: Delivery,
+        tell: Callable[[str], None],
+        up_to: Level = "l12",
+        chores: Sequence[Callable[[], None]] = (),
+    ) -> None:
+        """`chores` are called often, and always before a run is started."""
+        self.news, self.setbacks = News(ledger.campaign), Setbacks()
+        self.interrupted = False
+        self.to_count: set[str] = set()  # ready servers that are owed a census
+        self._ledger, self._delivery, self._tell = ledger, delivery, tell
+        self._up_to, self._chores = up_to, chores
+        self._children: list[Child] = []
+        self._resumed: set[tuple[int, float | None]] = set()
+        self._looked_at = 0  # the event up to which the second look has seen
+        self._problem_told = ""
+
+    @contextlib.contextmanager
+    def passing_signals_on(self) -> Iterator[None]:
+        """A hang-up is not passed on: the runs outlive a lost terminal."""
+
+        def on_signal(number: int, _frame: object) -> None:
+            self.interrupted = True
+            for child in self._children:
+                child.signal(number)
+
+        heard = [
+            n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN
+        ]
+        before = {number: signal.signal(number, on_signal) for number in heard}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def open_the_campaign(self, terms: Sequence[str]) -> None:
+        """Its first run does that, since only the servers can complete the profile."""
+        job = Schedule(self._delivery.as_a_campaign(), self._delivery.inventory, 0).next_job()
+        assert job
+        child = self._start(job, terms)
+        while child.exit_code is None and not self._ledger.refresh().gates:
+            time.sleep(_TICK_SECONDS)
+        if not self._ledger.refresh().gates and not self.interrupted:
+            raise SpecError("the campaign could not be opened", child.complaint())
+
+    def drive(self, waits_for_people: bool = False, only_a_census: bool = False) -> None:
+        planned_for, next_plan = -1, 0.0
+        while True:
+            has_reaped = self._take_stock()
+            event = self._ledger.campaign.event
+            if self.interrupted and not self._children:
+                return
+            is_due = has_reaped or event != planned_for or time.monotonic() >= next_plan
+            if is_due and not self.interrupted and all(c.has_claimed for c in self._children):
+                planned_for, next_plan = event, time.monotonic() + _PLAN_SECONDS
+                is_busy = self._count() if only_a_census else self._go_on()
+                if not is_busy and not waits_for_people:
+                    return
+            time.sleep(_TICK_SECONDS)
+
+    def _take_stock(self) -> bool:
+        """Whether a child has ended."""
+        ended = [child for child in self._children if child.exit_code is not None]
+        settling.recover(self._ledger)
+        campaign = self._ledger.campaign
+        for line in self.news.since_the_last_look(campaign):
+            self._tell(line)
+        for child in ended:
+            self._children.remove(child)
+            if child.has_claimed:
+                self.to_count -= set(child.job.hosts)
+            elif child.job.kind == "resume":  # its servers take a new run instead
+                self._tell(f"Run {child.job.number} cannot be resumed: {child.complaint()}")
+            elif not self.interrupted:
+                self._tell_of(self.setbacks.refused(campaign, child.job, child.complaint()))
+        return bool(ended)
+
+    def _schedule(self) -> Schedule:
+        campaign = self._ledger.campaign
+        return Schedule(
+            campaign,
+            self._delivery.inventory,
+            time.time(),
+            self._up_to,
+            self.setbacks.barred(campaign),
+            self._resumed,
+            self.to_count,
+        )
+
+    def _count(self) -> bool:
+        if job := self._schedule().census_job():
+            self._start_unless_fruitless(job)
+        return bool(job or self._children)
+
+    def _go_on(self) -> bool:
+        """Whether anything is going on, or will by itself."""
+        is_idle = not (self._children or self._ledger.campaign.open_runs)
+        may_end = is_idle and self._looked_at != self._ledger.campaign.event
+        if not self._has_an_inventory(at_once=may_end):
+            return not is_idle
+        for chore in self._chores:
+            chore()
+        schedule = self._schedule()
+        if not (job := schedule.next_job()):
+            if not is_idle or schedule.awaits_a_retry or self._finds_doubts():
+                return True
+            job = schedule.closing_job()
+        if job:
+            self._start_unless_fruitless(job)
+        return bool(job)
+
+    def _has_an_inventory(self, at_once: bool) -> bool:
+        if self._delivery.look_again(self._ledger, at_once):
+            self._tell(f"{as_typed(self._delivery.file)} has changed, and is read again")
+            self.setbacks.forget()
+        problem = str(self._delivery.problem or "")
+        if problem and problem != self._problem_told:
+            self._tell(f"No run can start until this is mended: {problem}")
+        self._problem_told = problem
+        return not problem
+
+    def _finds_doubts(self) -> bool:
+        if self._looked_at == (event := self._ledger.campaign.event):
+            return False
+        take_a_second_look(self._ledger)
+        self._looked_at = self._ledger.campaign.event
+        return self._looked_at != event
+
+    def _start_unless_fruitless(self, job: Job) -> None:
+        campaign = self._ledger.campaign
+        if job.kind == "resume":
+            self._resumed.add((job.number, campaign.runs[job.number].ended))
+            self._start(job, [])
+        elif setback := self.setbacks.about_to_start(campaign, job):
+            self._tell_of(setback)
+        else:
+            self._start(job, [f"--burnin-profile={as_typed(frozen_profile_file(self._ledger))}"])
+
+    def _start(self, job: Job, terms: Sequence[str]) -> Child:
+        inventory = f"--burnin-inventory={as_typed(self._delivery.file)}"
+        self._children.append(child := Child(self._ledger, job, [inventory, *terms]))
+        if self.interrupted:  # while it was being started
+            child.signal(signal.SIGTERM)
+        self._tell(f"Starting {job}; see {as_typed(child.log)}")
+        return child
+
+    def _tell_of(self, setback: Setback | None) -> None:
+        if setback:
+            self._tell(f"Leaving out {setback.job}, as {setback.why}")
