@@ -1,0 +1,82 @@
+"""How each gate's measurements are spread over the delivered hardware."""
+
+from __future__ import annotations
+
+import statistics
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_burnin.diagnosis.limits import describe_limit
+from pytest_burnin.results.records import Measurement
+from pytest_burnin.spec.profile import GateSpec, Profile
+
+_BINS = 60
+
+
+@dataclass
+class _Values:
+    values: array[float] = field(default_factory=lambda: array("d"))
+    lowest: Measurement | None = None
+    highest: Measurement | None = None
+    missed: int = 0
+
+
+class Distributions:
+    def __init__(self, profile: Profile) -> None:
+        self._gates = profile.gates
+        self._by_gate: dict[str, _Values] = defaultdict(_Values)
+
+    def add(self, measurement: Measurement) -> None:
+        gate = self._gates.get(measurement.name)
+        if not gate or gate.unit != measurement.unit:
+            return
+        its = self._by_gate[measurement.name]
+        its.values.append(measurement.value)
+        its.missed += measurement.held is False
+        if not its.lowest or measurement.value < its.lowest.value:
+            its.lowest = measurement
+        if not its.highest or measurement.value > its.highest.value:
+            its.highest = measurement
+
+    def entries(self) -> list[dict[str, Any]]:
+        measured = (name for name in self._gates if name in self._by_gate)
+        entries = (_entry(name, self._gates[name], self._by_gate[name]) for name in measured)
+        return sorted(entries, key=lambda entry: entry["level"])
+
+
+def _entry(name: str, gate: GateSpec, its: _Values) -> dict[str, Any]:
+    assert its.lowest and its.highest
+    floor, ceiling = (None, None) if gate.waived else (gate.min, gate.max)
+    ends = [end for end in (its.lowest.value, its.highest.value, floor, ceiling) if end is not None]
+    return {
+        "gate": name,
+        "level": gate.level,
+        "unit": gate.unit,
+        "limit": "waived" if gate.waived else describe_limit(gate.limit) or "none set",
+        "min": floor,
+        "max": ceiling,
+        "count": len(its.values),
+        "missed": its.missed,
+        "lowest": {"value": its.lowest.value, "part": its.lowest.part},
+        "median": statistics.median(its.values),
+        "highest": {"value": its.highest.value, "part": its.highest.part},
+        "histogram": _histogram(its.values, min(ends), max(ends)),
+    }
+
+
+def _histogram(values: array[float], low: float, high: float) -> dict[str, Any]:
+    """It spans the limits too, so that it shows the margin."""
+    if low == high:
+        return {"from": low, "to": high, "counts": [len(values)]}
+    counts = [0] * _BINS
+    for value in values:
+        counts[min(_BINS - 1, int(_BINS * share_of(value, low, high)))] += 1
+    return {"from": low, "to": high, "counts": counts}
+
+
+def share_of(value: float, low: float, high: float) -> float:
+    """Halved, since the span of two finite numbers need not be finite."""
+    span = high / 2 - low / 2
+    return (value / 2 - low / 2) / span if span else 0.5

@@ -1,0 +1,155 @@
+"""All that the report says, as plain data. The JSON file is this, and the page is drawn from it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pytest_burnin import __version__
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.reports.handover.distributions import Distributions
+from pytest_burnin.reports.handover.history import history_of
+from pytest_burnin.reports.handover.hours import CleanHours
+from pytest_burnin.reports.handover.links import Row, links_in
+from pytest_burnin.reports.handover.omissions import Omissions, shortfalls
+from pytest_burnin.reports.handover.servers import RackFirmware, describe_server
+from pytest_burnin.reports.handover.sources import Source, Whole, sources_of, wholes_of
+from pytest_burnin.reports.text import NO_GPU, SIMULATED
+from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.records import Measurement
+
+FORMAT = 1
+
+# The run, the server (none for a rack or the cluster), and whether it is in the distributions.
+OnMeasurement = Callable[[Source, str, Measurement, bool], None]
+
+_ALL_REDUCE = {"l11": "rack.all_reduce.efficiency", "l12": "cluster.all_reduce.efficiency"}
+
+
+class Gathered(NamedTuple):
+    facts: dict[str, Any]
+    links: list[Row]
+
+
+def gather(ledger: Ledger, delivered: list[str], on_measurement: OnMeasurement) -> Gathered:
+    campaign = ledger.campaign
+    wholes = wholes_of(campaign, delivered)
+    together: dict[int | None, dict[str, Any]] = {whole.report: {} for whole in wholes}
+    hours, omissions, firmware = CleanHours(campaign), Omissions(), RackFirmware()
+    distributions = Distributions(campaign.profile)
+    links: dict[str, Any] = {"run": None, "table_is_lost": False, "counts": {}, "unproven": []}
+    link_rows: list[Row] = []
+    for source in sources_of(ledger, delivered):
+        for tally in (hours, omissions, firmware):
+            tally.add(source)
+        _take_measurements(source, source.number in together, distributions, on_measurement)
+        if source.number in together:
+            together[source.number] = _figures_of(source)
+        if source.number == wholes[-1].report:
+            undelivered = campaign.servers.keys() - delivered
+            links, link_rows = links_in(source, ledger.folder_of(source.run), undelivered)
+
+    handed = set(delivered)
+    facts: dict[str, Any] = {
+        "format": FORMAT,
+        "written": timestamp(),
+        "version": __version__,
+        "stamps": _stamps(campaign),
+        "campaign": _terms(campaign),
+        "delivered": delivered,
+        "gates": _gates(ledger),
+        "whole_runs": [_whole_run(campaign, each, together[each.report]) for each in wholes],
+        "links": links,
+        "distributions": distributions.entries(),
+        "not_checked": omissions.gaps(campaign.profile, delivered),
+        "remarks": omissions.remarks(),
+        **history_of(campaign),
+        "switches": list(firmware.switches.values()),
+        "servers": {
+            host: describe_server(
+                ledger,
+                server,
+                hours.of(host) if host in handed else None,
+                firmware.kernels.get(host),
+            )
+            for host, server in sorted(campaign.servers.items())
+        },
+    }
+    facts["shortfalls"] = list(shortfalls(facts))
+    return Gathered(facts, link_rows)
+
+
+def _take_measurements(
+    source: Source, is_whole: bool, distributions: Distributions, on_measurement: OnMeasurement
+) -> None:
+    """A part that was measured in several runs is in a distribution once, by its latest."""
+    report, hosts, latest = source.report, set(source.hosts), set(source.latest_for)
+    members = set(report.members)
+    for each in (each for result in report.results for each in result.measurements):
+        host = each.part.partition(" ")[0] if members else report.target
+        if members and host not in members:
+            host, is_charted = "", is_whole or bool(latest)
+        elif host in hosts:
+            is_charted = host in latest
+        else:
+            continue
+        on_measurement(source, host, each, is_charted)
+        if is_charted:
+            distributions.add(each)
+
+
+def _stamps(campaign: Campaign) -> list[str]:
+    stamps = [SIMULATED] * campaign.simulated + [NO_GPU] * (campaign.profile.device.kind == "cpu")
+    if campaign.length != "full":
+        who = [each.decision.by for each in campaign.amendments if each.accepts_length]
+        accepted = f"{who[-1]} accepted that in an amendment" if who else "Nobody has accepted that"
+        stamps.append(f"SHORT: the loads ran at {campaign.length} length, not full. {accepted}.")
+    return stamps
+
+
+def _terms(campaign: Campaign) -> dict[str, Any]:
+    return {
+        "opened": timestamp(campaign.opened),
+        "last_event": {"number": campaign.event, "time": timestamp(campaign.time)},
+        "length": campaign.length,
+        "seed": campaign.seed,
+        "simulated": campaign.simulated,
+        "device_kind": campaign.profile.device.kind,
+    }
+
+
+def _gates(ledger: Ledger) -> dict[str, Any]:
+    profile = ledger.campaign.profile
+    [(opening,)] = ledger.file.ask("SELECT body FROM events WHERE kind = 'opened'")
+    return {
+        "profile": profile.name,
+        "hash": ledger.campaign.gates,
+        "first_hash": json.loads(opening)["gates"],
+        "provisional": [n for n, g in profile.gates.items() if g.provisional and not g.waived],
+        "demands": profile.demands(),
+    }
+
+
+def _figures_of(source: Source) -> dict[str, Any]:
+    results, gate = source.report.results, _ALL_REDUCE[source.run.level]
+    values = {each.name: each.value for result in results for each in result.measurements}
+    return {
+        "all_checks": not any(gap.kind == "left_out" for gap in source.report.gaps),
+        "checks_passed": sum(result.outcome == "pass" for result in results),
+        "bus_bandwidth": values.get(f"{gate}.bus_bandwidth"),
+        "percent_of_bound": values.get(gate),
+    }
+
+
+def _whole_run(campaign: Campaign, whole: Whole, figures: dict[str, Any]) -> dict[str, Any]:
+    record = campaign.reports[whole.report] if whole.report else None
+    return {
+        "level": whole.level,
+        "name": whole.name,
+        "servers": whole.hosts,
+        "run": record and record.run,
+        "time": record and timestamp(record.time),
+        **figures,
+    }

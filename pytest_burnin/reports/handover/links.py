@@ -1,0 +1,61 @@
+"""Which east-west links the cluster's run proved."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+from pytest_burnin.reports.handover.sources import Source
+
+COLUMNS = ("status", "kind", "from", "to", "sent Gb/s", "received Gb/s", "why")
+COUNTS_NOTE = re.compile(r"of [\d,]+ links, ([\d,]+) proven, ([\d,]+) failed, ([\d,]+) not proven")
+
+_STATUSES = ("proven", "failed", "not proven")
+_UNDELIVERED = "not delivered"
+
+Row = dict[str, str]
+
+
+def links_in(
+    source: Source, folder: Path, undelivered: Container[str]
+) -> tuple[dict[str, Any], list[Row]]:
+    """The counts, and a row for each link. The ledger has the counts; only the run has the rows."""
+    results = source.report.results
+    tables = [each.path for r in results for each in r.attachments if each.name == "links.csv"]
+    notes = [found for r in results for note in r.notes if (found := COUNTS_NOTE.match(note))]
+    rows = _read(folder / tables[-1]) if tables else []
+    for row in rows:
+        if row["kind"] == "server port" and row["from"].partition(" ")[0] in undelivered:
+            row["status"], row["why"] = _UNDELIVERED, "its server is not delivered"
+    counts: Counter[tuple[str, str]] = Counter((row["kind"], row["status"]) for row in rows)
+    if not rows and notes:
+        for status, count in zip(_STATUSES, notes[-1].groups(), strict=True):
+            counts["any", status] = int(count.replace(",", ""))
+    kinds = sorted({kind for kind, _ in counts})
+    coverage = {
+        "run": source.run.id,
+        "table_is_lost": bool(tables) and not rows,
+        "counts": {
+            kind: {s.replace(" ", "_"): counts[kind, s] for s in (*_STATUSES, _UNDELIVERED)}
+            for kind in kinds
+        },
+        "unproven": [
+            {key: row[key] for key in ("status", "kind", "from", "to", "why")}
+            for row in rows
+            if row["status"] not in ("proven", _UNDELIVERED)
+        ],
+    }
+    return coverage, rows
+
+
+def _read(path: Path) -> list[Row]:
+    try:
+        with path.open(encoding="utf-8", errors="replace", newline="") as file:
+            rows = [{key: row[key] for key in COLUMNS} for row in csv.DictReader(file)]
+    except (OSError, csv.Error, KeyError):
+        return []
+    return [] if any(None in row.values() for row in rows) else rows

@@ -1,0 +1,78 @@
+"""What the passes of the delivered servers do not prove."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.ledger.report import as_run
+from pytest_burnin.reports.handover.links import COUNTS_NOTE
+from pytest_burnin.reports.handover.sources import Source
+from pytest_burnin.spec.profile import Profile
+
+_KINDS = ("left_out", "waived", "not_applicable")
+
+
+class Omissions:
+    def __init__(self) -> None:
+        self._gaps: dict[tuple[str, str, str, str], list[str]] = defaultdict(list)
+        self._remarks: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+
+    def add(self, source: Source) -> None:
+        """Only of a server's latest pass: an earlier or a partial run's gaps have been filled."""
+        level, report, hosts = source.run.level, source.report, source.latest_for
+        if not hosts:
+            return
+        for gap in as_run([report]).gaps(report.target):
+            self._gaps[level, gap.kind, gap.reason, gap.what] += hosts
+        remarks = ((r.test.gate or r.test.id, note) for r in report.results for note in r.notes)
+        for gate, note in dict.fromkeys(remarks):
+            if not COUNTS_NOTE.match(note):
+                self._remarks[level, gate, note] += hosts
+
+    def gaps(self, profile: Profile, delivered: list[str]) -> list[dict[str, Any]]:
+        waivers: dict[tuple[str, str, str, str], list[str]] = {
+            (gate.level, "waived", gate.waived, name): delivered
+            for name, gate in profile.gates.items()
+            if gate.waived
+        }
+        alike = defaultdict(list)
+        for (level, kind, reason, what), hosts in (self._gaps | waivers).items():
+            alike[level, kind, reason, tuple(sorted(hosts))].append(what)
+        entries: list[dict[str, Any]] = [
+            {"level": level, "kind": kind, "gates": gates, "reason": reason, "servers": list(hosts)}
+            for (level, kind, reason, hosts), gates in alike.items()
+        ]
+        return sorted(entries, key=lambda e: (_KINDS.index(e["kind"]), e["level"], e["gates"]))
+
+    def remarks(self) -> list[dict[str, Any]]:
+        return [
+            {"level": level, "gate": gate, "text": text, "servers": sorted(hosts)}
+            for (level, gate, text), hosts in sorted(self._remarks.items())
+        ]
+
+
+def shortfalls(facts: Mapping[str, Any]) -> Iterator[str]:
+    """Sentences about what no single gate's gap says."""
+    for whole in facts["whole_runs"]:
+        if not whole["run"]:
+            yield f"{whole['level'].upper()} has not run on {whole['name']} as it is delivered."
+        elif not whole["all_checks"]:
+            yield (
+                "The run across exactly the delivered servers was a short one, with the links and "
+                "the all-reduce. The soak and the training job ran on other sets of servers."
+            )
+    links = facts["links"]
+    if not links["counts"]:
+        yield "No east-west link was proven."
+    elif unproven := sum(c["failed"] + c["not_proven"] for c in links["counts"].values()):
+        yield f"Link coverage is not complete: {counted(unproven, 'link')} not proven."
+    if provisional := facts["gates"]["provisional"]:
+        yield (
+            f"Provisional limits, which nobody has confirmed for this hardware, are in "
+            f"{counted(len(provisional), 'gate')}. The table of gates marks them."
+        )
+    if tickets := [str(each["ticket"]) for each in facts["repairs"] if not each["closed"]]:
+        yield f"Repair tickets that are still open: {len(tickets):,}."

@@ -1,0 +1,127 @@
+"""The report as one printable page, which needs no script and no network."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from pytest_burnin.diagnosis.wording import counted, duration, number, with_unit
+from pytest_burnin.reports.campaign_text import listed
+from pytest_burnin.reports.gate_table import gate_rows, terms
+from pytest_burnin.reports.handover.chart import chart_of
+from pytest_burnin.reports.text import fold_names, printable
+from pytest_burnin.spec.layer import LEVELS
+from pytest_burnin.spec.profile import Profile
+
+_LONGEST_TEXT = 2000  # the other files have all of it
+
+Entry = dict[str, Any]
+
+
+class Build(NamedTuple):
+    """Servers that are alike in all but their serial numbers."""
+
+    facts: tuple[tuple[str, str], ...]
+    hosts: list[str]
+
+
+def write_page(facts: Mapping[str, Any], profile: Profile, files: list[str], file: TextIO) -> None:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    helpers = (chart_of, counted, duration, fold_names, listed, number, with_unit)
+    environment.filters |= {helper.__name__: helper for helper in helpers}
+    environment.filters |= {"minute": _minute, "commas": "{:,}".format}
+    handed = {host: facts["servers"][host] for host in facts["delivered"]}
+    builds = _builds(handed)
+    page = environment.get_template("report.html").generate(
+        facts,
+        files=files,
+        levels=LEVELS,
+        handed=handed,
+        voided={ticket for void in facts["voids"] for ticket in void["tickets"]},
+        builds=builds,
+        build_of={host: place for place, each in enumerate(builds, 1) for host in each.hosts},
+        measured={level: _varied_and_alike(facts["distributions"], level) for level in LEVELS},
+        hours=_spread_of_hours(handed.values()),
+        durations=profile.lengths[facts["campaign"]["length"]],
+        terms=terms(profile),
+        gate_rows={level: gate_rows(_only(profile, level), {}) for level in LEVELS},
+    )
+    file.writelines(page)
+
+
+def _as_shown(value: object) -> object:
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    return printable(value[:_LONGEST_TEXT]) + "..." * (len(value) > _LONGEST_TEXT)
+
+
+def _minute(timestamp: str) -> str:
+    return timestamp[:16].replace("T", " ")
+
+
+def _only(profile: Profile, level: str) -> Profile:
+    gates = {name: gate for name, gate in profile.gates.items() if gate.level == level}
+    return profile.model_copy(update={"gates": gates})
+
+
+def _varied_and_alike(distributions: list[Entry], level: str) -> tuple[list[Entry], list[Entry]]:
+    """Most gates count errors, and a chart of zeros says nothing. A family of them has one row."""
+    varied: list[Entry] = []
+    alike: dict[object, Entry] = {}
+    for each in (each for each in distributions if each["level"] == level):
+        is_at_a_limit = len(each["histogram"]["counts"]) == 1
+        if each["lowest"]["value"] != each["highest"]["value"] or (
+            each["count"] == 1 and not is_at_a_limit
+        ):
+            varied.append(each)
+            continue
+        same = (each[key] for key in ("limit", "unit", "count", "median", "missed"))
+        row = alike.setdefault((each["gate"].rpartition(".")[0], *same), each | {"gates": []})
+        row["gates"].append(each["gate"])
+    return varied, list(alike.values())
+
+
+def _spread_of_hours(servers: Iterable[Mapping[str, Any]]) -> dict[str, list[float]]:
+    """The least, the median and the most."""
+    hours = defaultdict(list)
+    for server in servers:
+        for key, value in server["clean_hours"].items():
+            hours[key].append(value)
+    return {key: [min(each), statistics.median(each), max(each)] for key, each in hours.items()}
+
+
+def _builds(servers: Mapping[str, Any]) -> list[Build]:
+    """The commonest first."""
+    alike = defaultdict(list)
+    for host, server in servers.items():
+        values: dict[str, list[str]] = defaultdict(list)
+        for part in server["parts"]:
+            name = part["part"]
+            if name.startswith("GPU "):
+                values["GPU"].append(part["model"])
+                values["VBIOS"].append(part["firmware"])
+                values["InfoROM"].append(part["inforom"])
+            else:
+                values["NIC" if name.startswith("NIC ") else name].append(part["firmware"])
+        facts = {name: _tally(each) for name, each in values.items()} | server["equipment"]
+        alike[tuple(sorted(facts.items(), key=lambda fact: fact[0].lower()))].append(host)
+    return sorted((Build(*each) for each in alike.items()), key=lambda build: -len(build.hosts))
+
+
+def _tally(values: list[str]) -> str:
+    """`8 x a`, or `7 x a, 1 x b`."""
+    times = (f"{values.count(v)} x " * (len(values) > 1) + (v or "not read") for v in set(values))
+    return ", ".join(sorted(times, reverse=True))

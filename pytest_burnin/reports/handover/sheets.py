@@ -1,0 +1,112 @@
+"""The report's tables, for a spreadsheet."""
+
+from __future__ import annotations
+
+import csv
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from pytest_burnin.reports.handover import links
+from pytest_burnin.reports.handover.facts import Gathered
+from pytest_burnin.reports.handover.servers import PART_KEYS
+from pytest_burnin.reports.handover.sources import Source
+from pytest_burnin.reports.text import printable
+from pytest_burnin.results.evidence import inert
+from pytest_burnin.results.records import Measurement
+from pytest_burnin.spec.layer import LEVELS
+from pytest_burnin.spec.profile import Profile
+
+MOST_ROWS = 1_000_000  # Excel drops those after the 1,048,576th
+
+Create = Callable[[str], TextIO]
+Cells = Sequence[object]
+
+_MEASUREMENT_COLUMNS = (
+    *("level", "run", "server", "name", "part", "value", "unit"),
+    *("min", "max", "below_peers", "held", "charted"),
+)
+
+
+@functools.lru_cache(4096)
+def _text(cell: str) -> object:
+    return inert(printable(cell))
+
+
+class _Sheet:
+    """Every row has the stamp, since rows get filtered and pasted elsewhere."""
+
+    def __init__(self, file: TextIO, columns: Cells, stamp: str) -> None:
+        file.write("\ufeff")  # or Excel reads it in the machine's code page
+        self._writer, self._stamp = csv.writer(file), "stamp"
+        self.add(columns)
+        self._stamp = stamp
+
+    def add(self, row: Cells) -> None:
+        self._writer.writerow([*(_text(c) if isinstance(c, str) else c for c in row), self._stamp])
+
+
+class Sheets:
+    def __init__(self, create: Create, profile: Profile, stamp: str) -> None:
+        self._create, self._gates, self._stamp = create, profile.gates, stamp
+        self._measurements = _Sheet(create("measurements.csv"), _MEASUREMENT_COLUMNS, stamp)
+        self._measured = 0
+
+    def add_measurement(self, source: Source, host: str, it: Measurement, charted: bool) -> None:
+        if self._measured and self._measured % MOST_ROWS == 0:
+            file = self._create(f"measurements-{self._measured // MOST_ROWS + 1}.csv")
+            self._measurements = _Sheet(file, _MEASUREMENT_COLUMNS, self._stamp)
+        self._measured += 1
+        gate = self._gates.get(it.name)
+        limits = (gate.min, gate.max, gate.below_peers) if gate and not gate.waived else (None,) * 3
+        what = (source.run.level, source.run.id, host, it.name, it.part, it.value, it.unit)
+        self._measurements.add((*what, *limits, it.held, charted and bool(gate)))
+
+    def add_the_rest(self, gathered: Gathered) -> None:
+        facts = gathered.facts
+        tables: dict[str, Iterable[Cells]] = {
+            "servers.csv": _servers(facts["servers"]),
+            "parts.csv": _parts(facts),
+            "repairs.csv": _repairs(facts["repairs"]),
+            "links.csv": [links.COLUMNS, *(list(row.values()) for row in gathered.links)],
+        }
+        for name, table in tables.items():
+            rows = iter(table)
+            sheet = _Sheet(self._create(name), next(rows), self._stamp)
+            for row in rows:
+                sheet.add(row)
+
+
+def _servers(servers: Mapping[str, Any]) -> Iterator[Cells]:
+    attributes = list(dict.fromkeys(key for each in servers.values() for key in each["attributes"]))
+    at_levels = [(level, key) for level in LEVELS for key in ("result", "run", "time")]
+    own = ["server", "status", "why", *map("_".join, at_levels), "clean_hours"]
+    yield [*own, *(f"inventory_{key}" if key in (*own, "stamp") else key for key in attributes)]
+    for host, server in servers.items():
+        yield [
+            *(host, server["status"], server["why"]),
+            *((server["levels"][level] or {}).get(key) for level, key in at_levels),
+            (server["clean_hours"] or {}).get("total"),
+            *map(server["attributes"].get, attributes),
+        ]
+
+
+def _parts(facts: Mapping[str, Any]) -> Iterator[Cells]:
+    yield ["server", "rack", "status", *PART_KEYS]
+    for host, server in facts["servers"].items():
+        for part in server["parts"]:
+            yield [host, server["attributes"].get("rack"), server["status"], *part.values()]
+    for switch in facts["switches"]:
+        yield [None, switch["rack"], None, *map(switch.get, PART_KEYS)]
+
+
+def _repairs(tickets: Iterable[Mapping[str, Any]]) -> Iterator[Cells]:
+    opening = ("ticket", "kind", "server", "part", "serials", "level", "opened", "signatures")
+    yield [*opening, "message", "outcome", "action", "closed", "by", "reason"]
+    for ticket in tickets:
+        closed = ticket["closed"] or {"how": "open"}
+        cells = (ticket[key] for key in (*opening, "message"))
+        yield [
+            *(" ".join(cell) if isinstance(cell, list) else cell for cell in cells),
+            *map(closed.get, ("how", "action", "time", "by", "reason")),
+        ]
