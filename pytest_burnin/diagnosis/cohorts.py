@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,6 +14,7 @@ from pytest_burnin.spec.layer import TYPE_NAMES
 
 ALPHA = 0.005  # shared among all the comparisons of one look
 _WORTH_WATCHING = 0.05  # for one comparison alone
+_WATCHED_BY_CHANCE = 0.25  # at most, of a signature's cohorts, however many there are
 _LEAST_TO_WATCH = 2
 _EXPLAINS_ITSELF = "firmware.mismatch."  # it is bound to cluster in the odd version
 
@@ -24,18 +26,20 @@ def family_of(signature: str) -> str:
     return ".".join("*" if word in TYPE_NAMES else word for word in signature.split("."))
 
 
+@functools.lru_cache(maxsize=2**16)  # racks are of one size, so a look asks the same many times
 def chance_of(inside: int, size: int, failed: int, servers: int) -> float:
     """One-sided Fisher test: that `inside` or more of the `failed` fall among `size` servers."""
 
     def log_ways(whole: int, part: int) -> float:
         return math.lgamma(whole + 1) - math.lgamma(part + 1) - math.lgamma(whole - part + 1)
 
-    every_way = log_ways(servers, failed)
-    terms = (
-        math.exp(log_ways(size, k) + log_ways(servers - size, failed - k) - every_way)
-        for k in range(max(inside, failed - (servers - size)), min(size, failed) + 1)
-    )
-    return min(1.0, math.fsum(terms))
+    every_way, total = log_ways(servers, failed), 0.0
+    for k in range(max(inside, failed - (servers - size)), min(size, failed) + 1):
+        term = math.exp(log_ways(size, k) + log_ways(servers - size, failed - k) - every_way)
+        if total and total + term == total:  # past the peak, the terms only shrink
+            break
+        total += term
+    return min(1.0, total)
 
 
 @dataclass(frozen=True)
@@ -80,26 +84,32 @@ def patterns(
     for signature, hosts in failed.items():
         if not signature.startswith(_EXPLAINS_ITSELF) and (judged := servers.keys() & hosts):
             families[family_of(signature)] |= judged
-    if not families:
+    if max(map(len, families.values()), default=0) < min([_LEAST_TO_WATCH, *hold_at.values()]):
         return []
-    cohorts = _cohorts(servers)
-    comparable = sum(1 < len(hosts) < len(servers) for hosts in cohorts)
-    threshold = ALPHA / (len(families) * max(1, comparable))
+    cohorts = _cohorts(servers, hold_at)
+    comparable = max(1, sum(1 < len(hosts) < len(servers) for hosts in cohorts))
+    threshold = ALPHA / (len(families) * comparable)
+    notable = min(_WORTH_WATCHING, _WATCHED_BY_CHANCE / comparable)
     found: list[Pattern] = []
     for signature, hosts in sorted(families.items()):
-        found += _of_one_signature(signature, hosts, cohorts, len(servers), threshold, hold_at)
+        found += _of_one_signature(
+            signature, hosts, cohorts, len(servers), threshold, notable, hold_at
+        )
     return sorted(found, key=lambda each: (each.basis == "watch", each.chance))
 
 
-def _cohorts(servers: Mapping[str, Mapping[str, str]]) -> dict[frozenset[str], list[Label]]:
+def _cohorts(
+    servers: Mapping[str, Mapping[str, str]], counted_alone: Container[str]
+) -> dict[frozenset[str], list[Label]]:
+    """What only one server has, such as its serial, makes no cohort unless a rule counts it."""
     having: dict[Label, list[str]] = defaultdict(list)
     for host, attributes in servers.items():
         for label in attributes.items():
-            if label[1]:
-                having[label].append(host)
+            having[label].append(host)
+    shared = (k for k, v in having.items() if (len(v) > 1 or k[0] in counted_alone) and k[1])
     cohorts: dict[frozenset[str], list[Label]] = defaultdict(list)
     # Where it was built is a likelier cause than where it stands.
-    for label in sorted(having, key=lambda label: (label[0] != "pallet", label[0] == "rack")):
+    for label in sorted(shared, key=lambda label: (label[0] != "pallet", label[0] == "rack")):
         cohorts[frozenset(having[label])].append(label)
     return cohorts
 
@@ -110,6 +120,7 @@ def _of_one_signature(
     cohorts: Mapping[frozenset[str], list[Label]],
     servers: int,
     threshold: float,
+    notable: float,
     hold_at: Mapping[str, int],
 ) -> Iterator[Pattern]:
     """The strongest cohort first. It explains its failures, so the racks within it add nothing."""
@@ -117,27 +128,29 @@ def _of_one_signature(
     def describe(hosts: frozenset[str]) -> Pattern:
         inside = sorted(failed & hosts)
         chance = chance_of(len(inside), len(hosts), len(failed), servers)
-        rest = (len(failed) - len(inside), servers - len(hosts))
+        others = (len(failed) - len(inside), servers - len(hosts))
         labels = tuple(cohorts[hosts])
-        return Pattern(signature, labels, tuple(inside), len(hosts), *rest, chance, threshold)
+        return Pattern(signature, labels, tuple(inside), len(hosts), *others, chance, threshold)
 
     explained: set[str] = set()
+    rest = set(failed)
 
     def chance_of_the_rest(hosts: frozenset[str]) -> float:
-        rest, unexplained = hosts - explained, failed - explained
-        return chance_of(len(rest & failed), len(rest), len(unexplained), servers - len(explained))
+        size = len(hosts) - len(hosts & explained)
+        return chance_of(len(hosts & rest), size, len(rest), servers - len(explained))
 
-    touched = [hosts for hosts in cohorts if not failed.isdisjoint(hosts)]
+    touched = [hosts for hosts in cohorts if not hosts.isdisjoint(failed)]
     weaker = None
-    while left := [h for h in touched if len((h - explained) & failed) >= _LEAST_TO_WATCH]:
+    while left := [hosts for hosts in touched if len(hosts & rest) >= _LEAST_TO_WATCH]:
         best = min(left, key=chance_of_the_rest)
         if (chance := chance_of_the_rest(best)) >= threshold:
-            weaker = best if chance < _WORTH_WATCHING else None
+            weaker = best if chance < notable else None
             break
         touched.remove(best)
         explained |= best
+        rest -= best
         yield replace(describe(best), basis="chance")
-    for hosts in touched:
+    for hosts in touched if hold_at else filter(None, [weaker]):
         counts = [a for a in cohorts[hosts] if len(failed & hosts) >= hold_at.get(a[0], math.inf)]
         if counts and not failed & hosts <= explained:
             labels = tuple(dict.fromkeys([*counts, *cohorts[hosts]]))

@@ -184,8 +184,6 @@ class Campaign:
         for result, hosts in results.items():
             for host in hosts:
                 server = self.servers[host]
-                if result in ("pass", "fail") and run.level not in server.judged_at:
-                    server.judged_at += (run.level,)
                 if result == "pass" and server.rechecks:
                     server.rechecks = tuple(
                         (level, event)
@@ -196,14 +194,17 @@ class Campaign:
                     server.errors = 0
                     if run.hold and server.fresh_from < run.began:
                         self.holds[run.hold].cleared.add(host)
-                for ticket in server.tickets:
-                    self.tickets[ticket].traits = self.tickets[ticket].traits or server.traits
+                for ticket in map(self.tickets.__getitem__, server.tickets):
+                    if ticket.failures[0].run == run.id:  # opened before its parts were known
+                        ticket.traits = server.traits
 
     def _rejudged(self, report: int, results: dict[Result, list[str]], whole: bool) -> None:
         for result, hosts in results.items():
             for server in self._each(hosts):
                 if report in server.reports:
                     server.reports[report] = result
+                if result in ("pass", "fail"):
+                    server.judged_at.setdefault(self.reports[report].level, server.traits)
         if whole and sum(map(len, results.values())) == len(self.reports[report].servers):
             self.wholes.add(report)
         else:
@@ -315,10 +316,11 @@ class Campaign:
         self.flags.append(Flag(self.time, **flag))
 
     def _held(self, hold: int, labels: list[list[str]], **details: Any) -> None:
+        pairs = [(attribute, value) for attribute, value in labels]
         if known := self.holds.get(hold):  # more of its servers have been judged
             known.explanation, known.failed = details["explanation"], details["failed"]
+            known.labels = list(dict.fromkeys([known.labels[0], *pairs]))
         else:
-            pairs = [(attribute, value) for attribute, value in labels]
             self.holds[hold] = Hold(hold, pairs, opened=self.time, **details)
 
     def _released(self, hold: int, failed: list[str], by: str, reason: str) -> None:

@@ -3,41 +3,83 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_burnin.diagnosis.cohorts import Label, Pattern, family_of, patterns
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.state import Failure, Hold, Standing
+from pytest_burnin.ledger.state import Failure, Hold, Standing, Ticket
 from pytest_burnin.spec.layer import LEVELS, Level
+
+_NOW = " as it is now"
 
 
 def labels_of(server: Standing) -> dict[str, str]:
     return server.traits | server.attributes
 
 
-def _standing_failures(campaign: Campaign) -> Iterable[tuple[str, Failure]]:
+def _standing_tickets(campaign: Campaign) -> Iterator[tuple[str, Ticket]]:
     for ticket in campaign.tickets.values():
         if ticket.stands and ticket.kind == "server" and ticket.host:
-            yield from ((ticket.host, failure) for failure in ticket.failures)
+            yield ticket.host, ticket
+
+
+def _standing_failures(campaign: Campaign) -> Iterator[tuple[str, Failure]]:
+    for host, ticket in _standing_tickets(campaign):
+        yield from ((host, failure) for failure in ticket.failures)
 
 
 def patterns_in(campaign: Campaign) -> list[tuple[Level, Pattern]]:
-    """Among the servers that each level has passed or failed, whether or not since repaired."""
+    """Among the servers that each level has passed or failed, whether or not since repaired.
+
+    Each has the traits with which it first took the level. Otherwise a repair would hide the
+    firmware that the failures share, and an update would leave the old one with nothing else.
+    """
     failed: dict[Level, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for host, failure in _standing_failures(campaign):
         failed[failure.level][failure.signature].add(host)
-    # A repair may have changed the very firmware that the failures share.
-    then = {t.host: t.traits for t in reversed(campaign.tickets.values()) if t.traits and t.stands}
     found = []
     for level in (level for level in LEVELS if level in failed):
         servers = {
-            host: then.get(host, server.traits) | server.attributes
+            host: server.judged_at[level] | server.attributes
             for host, server in campaign.servers.items()
             if level in server.judged_at
         }
-        found += [(level, p) for p in patterns(servers, failed[level], campaign.rules.hold_at)]
+        its = patterns(servers, failed[level], campaign.rules.hold_at)
+        found += [(level, each) for each in (*its, *_since_an_update(campaign, level))]
     return found
+
+
+def _since_an_update(campaign: Campaign, level: Level) -> Iterator[Pattern]:
+    """Of traits that the failed servers did not have at first.
+
+    A server that has changed is compared twice, as it was and as it is. If only the latter, the
+    repaired would take every earlier failure with them, and leave none to compare theirs with.
+    """
+    failed: dict[str, set[str]] = defaultdict(set)
+    new: set[Label] = set()
+    later: dict[str, dict[str, str]] = {}
+    for host, ticket in _standing_tickets(campaign):
+        server = campaign.servers[host]
+        first = server.judged_at.get(level)
+        for failure in (each for each in ticket.failures if each.level == level):
+            if ticket.traits == first:
+                failed[failure.signature].add(host)
+            elif first is not None and ticket.traits == server.traits:
+                failed[failure.signature].add(host + _NOW)
+                later[host + _NOW] = server.traits
+                new |= server.traits.items() - first.items()
+    if not new:
+        return
+    servers = {h: s.judged_at[level] for h, s in campaign.servers.items() if level in s.judged_at}
+    for host, first in servers.items():
+        if (server := campaign.servers[host]).traits != first and server.has_passed(level):
+            later[host + _NOW] = server.traits
+    for pattern in patterns(servers | later, failed, campaign.rules.hold_at):
+        if labels := tuple(label for label in pattern.labels if label in new):
+            hosts = dict.fromkeys(each.removesuffix(_NOW) for each in pattern.failed)
+            yield replace(pattern, labels=labels, failed=tuple(hosts))
 
 
 def look_for_clusters(ledger: Ledger) -> None:

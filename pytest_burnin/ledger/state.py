@@ -37,7 +37,8 @@ class Standing:
     traits: dict[str, str] = field(default_factory=dict)  # read from its hardware
     reports: dict[int, Result] = field(default_factory=dict)  # since it last started afresh
     passes: tuple[int, ...] = ()  # the report that carried it through each level
-    judged_at: tuple[Level, ...] = ()  # the levels that it has ever passed or failed
+    # The levels that it has ever passed or failed, each with the traits that it first had there.
+    judged_at: dict[Level, dict[str, str]] = field(default_factory=dict)
     tickets: tuple[int, ...] = ()  # its own, while they are open
     parked_by: tuple[int, ...] = ()
     # Levels that it must take again, its passes intact, each in a run begun after that event.
