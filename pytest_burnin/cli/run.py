@@ -126,7 +126,7 @@ def run(
             say_json(status.as_data(ledger))
             typer.echo(printable("\n".join(closing)), err=True)
         else:
-            say(["", *status.as_lines(ledger), *([""] + closing if closing else [])])
+            say(["", *status.as_lines(ledger), *[""] * bool(closing), *closing])
         raise typer.Exit(_exit_code(ledger, driver, delivery, highest))
 
 

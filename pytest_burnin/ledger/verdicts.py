@@ -61,7 +61,9 @@ def verdicts_of(report: Report, level: Level, was_stopped: bool = False) -> Verd
 
 def _clean(report: Report) -> set[str]:
     """The servers that came through all the checks that were chosen."""
-    if any(result.outcome == "skipped" for result in report.results):
+    skipped = (result.test.module for result in report.results if result.outcome == "skipped")
+    # The closing counters skip after they have been judged, to say that no load came before.
+    if any(not module.endswith("/test_counters.py") for module in skipped):
         return set()
     judged = [result for result in report.results if result.outcome in ("pass", "fail", "error")]
     if not any(gap.reason == "not selected" for gap in report.gaps) or not report.results:

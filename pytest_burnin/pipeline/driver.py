@@ -95,11 +95,12 @@ class Driver:
         campaign = self._ledger.campaign
         for line in self.news.since_the_last_look(campaign):
             self._tell(line)
-        for child in ended:
-            self._children.remove(child)
-            if child.has_claimed:
-                self.to_count -= set(child.job.hosts)
-            elif child.job.kind == "resume":  # its servers take a new run instead
+        for child in self._children if self.to_count else ():
+            if child.has_claimed:  # every run looks back
+                self.to_count.difference_update(child.job.hosts)
+        self._children = [child for child in self._children if child not in ended]
+        for child in (child for child in ended if not child.has_claimed):
+            if child.job.kind == "resume":  # its servers take a new run instead
                 self._tell(f"Run {child.job.number} cannot be resumed: {child.complaint()}")
             elif not self.interrupted:
                 self._tell_of(self.setbacks.refused(campaign, child.job, child.complaint()))

@@ -63,7 +63,7 @@ def _obstacles(campaign: Campaign) -> Iterator[str]:
         rest = [h for h, s in campaign.servers.items() if not s.retired and not is_deliverable(s)]
         yield (
             f"Too few servers are ready: {len(ready):,}, and the profile asks for {least:,}."
-            + f" Not ready: {listed(rest)}" * bool(rest)
+            + f" Not ready: {listed(rest)}; `burnin status` says why." * bool(rest)
         )
     else:
         yield from _never_whole(campaign, ready)

@@ -54,7 +54,6 @@ class Schedule:
 
     def _jobs(self) -> Iterator[Job]:
         yield from self._resumptions()
-        yield from self._census(self.to_count)
         for hold in self.campaign.open_holds:
             if hold.level:
                 turn = self._turn("hold", hold.level, is_a_suspect(self.campaign, hold.id))
@@ -83,7 +82,7 @@ class Schedule:
             everyone = [server.host for server in ready]
             if not racks and not shared and not campaign.whole_report("l12", everyone):
                 yield from self._whole("l12", [everyone])
-        yield from self._census([server.host for server in erred])
+        yield from self._census([*self.to_count, *(server.host for server in erred)])
 
     def _whole(self, level: Level, groups: list[list[str]]) -> Iterator[Job]:
         able = set(self._turn("whole", level, bool, among={h for each in groups for h in each}))

@@ -142,8 +142,8 @@ def _waits(campaign: Campaign) -> Iterator[str]:
             told.add(server.host)
     for (is_stuck, _), servers in sorted(erred.items(), key=lambda pair: not pair[0][0]):
         then = "mend it, and then: burnin run --retry" if is_stuck else "it will be tried again"
-        hosts, why = listed([server.host for server in servers]), servers[0].error
-        yield f"Could not be judged: {hosts}: {why.splitlines()[0].rstrip('.')}; {then}"
+        why = servers[0].error.partition("\n")[0].rstrip(".")
+        yield f"Could not be judged: {listed([s.host for s in servers])}: {why}; {then}"
     idle = [s for s in campaign.servers.values() if s.is_in_play and s.run is None]
     for level in LEVELS:
         owing = {s.host for s in idle if s.host not in told and (s.parked_by or s.owes(level))}

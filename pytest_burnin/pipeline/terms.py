@@ -10,7 +10,7 @@ from pytest_burnin.spec.profile import Profile
 
 
 def profile_named_by(inventory: Inventory) -> str | None:
-    return inventory.profile or (inventory.simulation and inventory.simulation.system)
+    return inventory.profile or (inventory.simulation.system if inventory.simulation else None)
 
 
 def as_it_would_be_frozen(ledger: Ledger, name: str) -> Profile:
