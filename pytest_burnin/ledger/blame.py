@@ -126,8 +126,12 @@ def open_tickets(
         if run.level == "l11" and not blame.host:  # those that are away are behind it too
             rack = campaign.servers[report.servers[0]].rack
             among = behind = [host for host, each in campaign.servers.items() if each.rack == rack]
-        same = (t for t in campaign.open_tickets if (t.kind, t.part) == (blame.kind, blame.part))
+        # A weak feed also slows its rack, and is still one fault.
+        kinds = ("rack", "power") if blame.kind in ("rack", "power") else (blame.kind,)
+        same = (t for t in campaign.open_tickets if t.kind in kinds and t.part == blame.part)
         if ticket := next(same, None):
+            if (ticket.kind, blame.kind) == ("rack", "power"):
+                ledger.add("narrowed", ticket=ticket.id, kind=blame.kind)
             ledger.add("failed", ticket=ticket.id, failures=new, behind=behind)
             continue
         serials, number = blame.serials, len(campaign.tickets) + 1

@@ -63,7 +63,9 @@ def _about_the_end_of(campaign: Campaign, run: RunRecord) -> str:
     results: dict[str, list[str]] = defaultdict(list)
     for server in map(campaign.servers.__getitem__, run.servers):
         its = [r for id, r in server.reports.items() if campaign.reports[id].run == run.id]
-        results[its[-1] if its else "not counted"].append(server.host)
+        result = its[-1] if its else "not counted"
+        is_parked = result == "incomplete" and server.parked_by
+        results["parked" if is_parked else result].append(server.host)
     said = "; ".join(f"{result}: {listed(hosts)}" for result, hosts in sorted(results.items()))
     how = f"was stopped ({run.stopped})" if run.stopped else "ended"
     taken = duration((run.ended or run.started) - run.started)

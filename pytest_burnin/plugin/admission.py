@@ -29,6 +29,10 @@ from pytest_burnin.spec.simulated import Repair
 _WHERE = "--burnin-ledger"
 
 
+class NobodysTurn(pytest.UsageError):  # type: ignore[misc]
+    """No mistake, but pytest lets no other exception out without a banner."""
+
+
 def frozen_profile_file(ledger: Ledger) -> Path:
     """The campaign's profile as a file, which stays as it is when the site's is edited."""
     campaign = ledger.campaign
@@ -133,7 +137,7 @@ class Admission:
         self.turn = turn_at(campaign, level, hosts, wanted, every_partner=were_named)
         if not self.turn.hosts:
             lines = [f"it is nobody's turn at {level.upper()}", *self.left_alone]
-            pytest.exit(printable("\n  ".join(lines)), pytest.ExitCode.NO_TESTS_COLLECTED)
+            raise NobodysTurn(printable("\n  ".join(lines)))
         self.claimed = self.turn.hosts
         return self.turn.hosts
 

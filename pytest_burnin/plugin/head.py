@@ -13,6 +13,7 @@ import pytest
 
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.plugin import stages
+from pytest_burnin.plugin.admission import NobodysTurn
 from pytest_burnin.plugin.arguments import shared_arguments
 from pytest_burnin.plugin.conducting import Conductor
 from pytest_burnin.plugin.outputs import DEFAULT_PARENT, Outputs
@@ -63,7 +64,11 @@ class Head:
             self._side_by_side = wanted if isinstance(wanted, int) else MOST_GPUS  # "auto"
             option.numprocesses = 0
         self._outputs = Outputs(config)
-        return (yield)
+        try:
+            return (yield)
+        except NobodysTurn as nothing_to_do:
+            print(f"burn-in: {nothing_to_do}")
+            return pytest.ExitCode.NO_TESTS_COLLECTED
 
     def pytest_configure(self, config: pytest.Config) -> None:
         set_up_for_checks(config)
