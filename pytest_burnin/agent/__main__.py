@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_burnin.agent import network
+from pytest_burnin.agent.bug_report import take_bug_report
 from pytest_burnin.agent.commands import run_command
 from pytest_burnin.agent.discovery import discover, start_cuda, survey
 from pytest_burnin.agent.load import run_load
@@ -58,6 +59,7 @@ class Agent:
             "nic_firmware": nic_firmware,
             "clock": lambda: {"monotonic": time.monotonic()},
             "command": partial(run_command, supervisor),
+            "bug_report": partial(take_bug_report, privileged, supervisor.tick),
             "ports": network.read_ports,
             "neighbours": partial(network.neighbours, supervisor),
             "discover_fabric": partial(network.discover_fabric, supervisor),

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import subprocess
 from collections import Counter
 from operator import itemgetter
 from pathlib import Path
@@ -13,6 +10,7 @@ from typing import Annotated
 import typer
 
 from pytest_burnin.cli.refusal import read_run, refusing_bad_input
+from pytest_burnin.reports.allure_page import generate
 from pytest_burnin.reports.files import merged_verdicts, write_merged_reports, write_reports
 from pytest_burnin.reports.terminal import closing_lines
 from pytest_burnin.reports.text import caveats, printable
@@ -86,17 +84,5 @@ def _make_empty(folder: Path) -> None:
 
 def _build_page(folder: Path) -> str:
     """A line that says where the page is, or why there is none."""
-    if not shutil.which("allure"):
-        return "No page was built: allure is not on the PATH."
-    results, page = (folder.absolute() / name for name in ("allure-results", "allure-report"))
-    ran = subprocess.run(
-        ["allure", "generate", results, "--clean", "--single-file", "-o", page],
-        env={**os.environ, "ALLURE_NO_ANALYTICS": "true"},
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
-    if ran.returncode:
-        return printable(f"No page was built: {(ran.stderr or ran.stdout).strip()[-300:]}")
-    return f"Page: {folder / 'allure-report/index.html'}"
+    page = folder / "allure-report"
+    return generate(folder / "allure-results", page) or f"Page: {page / 'index.html'}"

@@ -2,27 +2,151 @@
 
 from __future__ import annotations
 
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pytest_burnin.cli.campaign import DEFAULT_LEDGER, AsJson, LedgerPath, opened, say
+from pytest_burnin.cli.campaign import DEFAULT_LEDGER, AsJson, LedgerPath, opened, say, say_json
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.state import Ticket
+from pytest_burnin.pipeline.naming import hosts_named, is_a_number, ticket_numbered
+from pytest_burnin.reports.text import REPRO_SCRIPT, SIMULATED, printable
+from pytest_burnin.reports.ticket_evidence import bug_report_of
+from pytest_burnin.reports.ticket_sheet import Sheet, Sheets
+from pytest_burnin.results.clock import timestamp
+from pytest_burnin.spec.errors import SpecError
 
-Named = Annotated[str, typer.Argument(metavar="TICKET|HOST")]
+Named = Annotated[
+    str, typer.Argument(metavar="TICKET|HOST", help="A ticket's number, or a server's name.")
+]
+_HEADINGS = ("Ticket", "Rack", "Position", "Part", "Signature", "Action", "Unit", "")
 
 
-def list_tickets(ledger: LedgerPath = DEFAULT_LEDGER, as_json: AsJson = False) -> None:
-    """List the open tickets."""
+def list_tickets(
+    ledger: LedgerPath = DEFAULT_LEDGER,
+    closed_too: Annotated[bool, typer.Option("--all", help="The closed ones too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the open tickets, by rack and position."""
     with opened(ledger) as book:
-        say(f"{ticket.id} {ticket.part}" for ticket in book.campaign.open_tickets)
+        campaign, sheets = book.campaign, Sheets(book)
+        still_open = campaign.open_tickets
+        listed = sheets.in_order(list(campaign.tickets.values()) if closed_too else still_open)
+        if as_json:
+            tickets = [sheets.as_data(sheet, in_full=False) for sheet in listed]
+            say_json({"simulated": campaign.simulated, "tickets": tickets})
+            return
+        total = counted(len(still_open), "open ticket")
+        if closed := len(campaign.tickets) - len(still_open):
+            total += f", and {closed:,} closed" + " (--all lists them)" * (not closed_too)
+        hint = " `burnin repair show TICKET` says what to do." * bool(still_open)
+        table = _table([_HEADINGS, *map(_row, listed)]) if listed else ()
+        say([*table, f"{total}.{hint}", *[SIMULATED] * campaign.simulated])
 
 
 def show_ticket(name: Named, ledger: LedgerPath = DEFAULT_LEDGER, as_json: AsJson = False) -> None:
-    """Show a ticket."""
+    """Show a ticket: where the part is, what to do, its failures and its history."""
+    with opened(ledger) as book:
+        sheets = Sheets(book)
+        shown = [sheets.of(ticket) for ticket in _tickets_named(book.campaign, name)]
+        if as_json:
+            tickets = [
+                sheets.as_data(sheet)
+                | {"runs": {f.run: str(book.folder_of(f.run)) for f in sheet.ticket.failures}}
+                for sheet in shown
+            ]
+            say_json({"simulated": book.campaign.simulated, "tickets": tickets})
+        else:
+            pages = ["\n".join(map(_one_line, _page(book, sheets, sheet))) for sheet in shown]
+            say(["\n\n".join([*pages, *[SIMULATED] * book.campaign.simulated])])
 
 
 def bundle_ticket(
-    name: Named, ledger: LedgerPath = DEFAULT_LEDGER, out: Path | None = None
+    name: Named,
+    ledger: LedgerPath = DEFAULT_LEDGER,
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FILE|DIR", help="A new zip file, or the folder to put one in."),
+    ] = Path(),
 ) -> None:
-    """Write a ticket's archive."""
+    """Write a zip file for the vendor, with the ticket's page, evidence and repro."""
+    from pytest_burnin.reports.bundle import bundle_name, write_bundle
+
+    with opened(ledger) as book:
+        tickets = _tickets_named(book.campaign, name)
+        if len(tickets) > 1 and not out.is_dir():
+            numbers = ", ".join(str(ticket.id) for ticket in tickets)
+            raise SpecError("--out", f"{name} has tickets {numbers}; name one, or give a folder")
+        for ticket in tickets:
+            path = out / f"{bundle_name(book, ticket)}.zip" if out.is_dir() else out
+            lacks = write_bundle(book, ticket, path)
+            lines = [f"Ticket {ticket.id}: {path}", *(f"  Missing: {lack}" for lack in lacks)]
+            say(map(_one_line, lines))
+        if book.campaign.simulated:
+            say([SIMULATED])
+
+
+def _tickets_named(campaign: Campaign, word: str) -> list[Ticket]:
+    """For a server: those that hold it up or, if there are none, its closed ones."""
+    if is_a_number(word):
+        return [ticket_numbered(campaign, word)]
+    hosts = set(hosts_named(campaign, [word]))
+    its = [t for t in campaign.tickets.values() if t.host in hosts or hosts.intersection(t.behind)]
+    if not its:
+        raise SpecError(word, "it has never had a ticket")
+    return [ticket for ticket in its if not ticket.closing] or its
+
+
+def _row(sheet: Sheet) -> tuple[str, ...]:
+    ticket, closing = sheet.ticket, sheet.ticket.closing
+    more = len(ticket.signatures) - 1
+    notes = [f"closed: {closing.action or closing.how}"] if closing else []
+    notes += [f"parks {len(ticket.behind):,}"] * bool(ticket.behind and not closing)
+    notes += dict.fromkeys(flag.kind.upper() for flag in sheet.flags)
+    return (
+        str(ticket.id),
+        sheet.rack or "-",
+        sheet.location.get("position", "-"),
+        ticket.part.partition(" (")[0],
+        ticket.signatures[0] + f" +{more}" * bool(more),
+        "-" if closing else sheet.remedy.action,
+        sheet.unit.name,
+        ", ".join(notes),
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    cells = [[_one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _one_line(text: str) -> str:
+    """Text from hardware must not pass for a line of ours."""
+    return printable(text).replace("\n", " ")
+
+
+def _page(ledger: Ledger, sheets: Sheets, sheet: Sheet) -> Iterator[str]:
+    ticket = sheet.ticket
+    yield f"Ticket {ticket.id}"
+    if not ticket.closing:
+        yield f"  {'Action':<10} {sheet.remedy.action.upper()}. {sheet.remedy.words}"
+    yield from (f"  {name:<10} {value}" for name, value in sheet.facts)
+    if (report := bug_report_of(ledger, ticket)).is_wanted:
+        yield f"  Bug report {report.file or 'none'}: {report.words}"
+    yield "Failures"
+    for failure in ticket.failures:
+        evidence = ledger.folder_of(failure.run) / failure.evidence
+        yield f"  {failure.signature}: {failure.message.removeprefix(f'{ticket.part}: ')}"
+        yield f"    evidence: {evidence}" + " (it is gone)" * (not evidence.is_dir())
+    first = ticket.failures[0]
+    script = ledger.folder_of(first.run) / first.evidence / REPRO_SCRIPT
+    yield "Repro"
+    yield f"  sh {shlex.quote(str(script))}" if script.is_file() else f"  {first.repro}"
+    yield "History"
+    yield from (f"  {timestamp(time)} {text}" for time, text in sheets.history(sheet))

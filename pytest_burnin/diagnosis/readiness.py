@@ -66,8 +66,9 @@ def sudoers_lines(found: Facts, profile: Profile) -> tuple[str, ...]:
     }
     rules = survey.get("sudoers", {})
     needed = [name for name, does in lacks.items() if does and name in rules]
-    # No gate reads the previous boot's log, but it is the evidence for a server that crashed.
-    return tuple(rules[name] for name in (*needed, "previous_boot") if needed and name in rules)
+    # No gate reads the last two, but they are the evidence for a server that failed.
+    wanted = (*needed, "previous_boot", "bug_report")
+    return tuple(rules[name] for name in wanted if needed and name in rules)
 
 
 def _of_the_gpus(found: Facts, profile: Profile) -> Iterator[Problem]:

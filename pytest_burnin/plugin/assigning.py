@@ -51,6 +51,9 @@ class Assigner:
             gpus=planner.gpus,
             max_failures=config.getoption("maxfail") or 0,
             force_loads=planner.options.force_loads,
+            takes_bug_reports=planner.profile.device.kind == "gpu"
+            and planner.options.inventory.launcher.bug_report
+            and not planner.options.inventory.simulation,
             # The paths are there to find the same ini file and conftests.
             pytest_arguments=arguments
             + (sending.arguments if sending else config.option.file_or_dir),

@@ -38,10 +38,13 @@ class Assignment(BaseModel):
     terms: Message = Field(default_factory=dict)  # for its agent
     stagger: float | None = None  # None: it is the only server
     muster: Muster | None = None
+    takes_bug_reports: bool = False
 
     # From the run's earlier workers.
     history: str = ""  # packed
     census_failed: bool = False
+    bug_reports_owed: list[str] = Field(default_factory=list)  # by host
+    bug_reports_taken: list[str] = Field(default_factory=list)
 
     # With these the worker collects the same tests as the head. Paths may be relative.
     pytest_arguments: list[str]

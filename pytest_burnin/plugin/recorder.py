@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.plugin.bug_reports import BugReportFiles
 from pytest_burnin.plugin.evidence_folders import EvidenceFolders
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.evidence import Evidence
@@ -32,6 +33,7 @@ class Recorder:
         self.journal = journal
         self.run = journal.run
         self.repro = repro
+        self.bug_reports = BugReportFiles(folder)
         self._show = show
         self._count = count
         self._is_a_fleet = len(self.run.targets) > 1
@@ -52,6 +54,8 @@ class Recorder:
             self.journal.add_fault(fault)
             self._count(self.run.tests[fault.test].target, fault.finding)
             self._sync_if_alone()
+        elif event == "bug_report":
+            self.bug_reports.on_message(message)
         elif event == "devices":
             self.journal.add_devices(parse_devices(message))
         elif event == "result":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
+from pytest_burnin.plugin.bug_reports import hosts_to_ask
 from pytest_burnin.plugin.recorder import Recorder
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.targets.notes import notes_prefix
@@ -27,6 +28,8 @@ class Relay:
 
     def brief(self, assignment: Assignment) -> Assignment:
         run = self._recorder.run
+        if assignment.takes_bug_reports:
+            assignment = assignment.model_copy(update=self._bug_reports())
         if muster := assignment.muster:
             notes = (key for key in run.histories if key.startswith(notes_prefix(self._target)))
             keys = (*muster.hosts, *notes)
@@ -38,3 +41,12 @@ class Relay:
             "census_failed": any(map(stages.makes_loads_pointless, run.briefs(self._target))),
         }
         return assignment.model_copy(update=learnt)
+
+    def _bug_reports(self) -> dict[str, list[str]]:
+        run, files = self._recorder.run, self._recorder.bug_reports
+        members = set(run.plan.members.get(self._target, ()))
+        findings = (finding for brief in run.briefs(self._target) for finding in brief.findings)
+        return {
+            "bug_reports_owed": sorted(set(hosts_to_ask(findings, self._target, members))),
+            "bug_reports_taken": list(filter(files.was_asked, members or [self._target])),
+        }

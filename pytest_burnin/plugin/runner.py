@@ -14,6 +14,7 @@ from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
+from pytest_burnin.plugin.bug_reports import BugReporter
 from pytest_burnin.plugin.causes import Causes
 from pytest_burnin.plugin.gate import Gate
 from pytest_burnin.plugin.markers import declare_marker
@@ -74,6 +75,7 @@ class Runner:
         self.gate: Gate | None = None
         self._send = send
         self._planned: dict[pytest.Item, PlannedTest] = {}
+        self._bug_reporter = BugReporter(assignment, send)
         self._causes = Causes()
         self._failures = 0
         self._census_failed = assignment.census_failed
@@ -93,13 +95,22 @@ class Runner:
             stack.callback(allure_commons.plugin_manager.unregister, self.witness)
             config.add_cleanup(self.access.connection.close)  # after the last teardown
             for position, item in enumerate(items):
-                if self._halted() and (not position or item.path != items[position - 1].path):
+                begins_a_file = not position or item.path != items[position - 1].path
+                if position and begins_a_file:
+                    self._take_bug_reports(is_last=False)
+                if self._halted() and begins_a_file:
                     break
                 # An excused test sets nothing up, so it has no say in what is torn down before it.
                 later = (other for other in items[position + 1 :] if not self._excuse(other))
                 config.hook.pytest_runtest_protocol(item=item, nextitem=next(later, None))
                 if 0 < self.assignment.max_failures <= self._failures:
                     break
+            self._take_bug_reports(is_last=True)
+
+    def _take_bug_reports(self, is_last: bool) -> None:
+        if self.peers is None:  # the head has let the servers go when it compares them
+            self._bug_reporter.note(self.witness.faults)
+            self._bug_reporter.take(self.access.connection, self.group, is_last)
 
     def _excuse(self, item: pytest.Item) -> tuple[Outcome, str] | None:
         name = self._planned[item].gate
@@ -134,6 +145,7 @@ class Runner:
             result.servers = []
         self._census_failed |= stages.makes_loads_pointless(result)
         self._failures += result.went_wrong
+        self._bug_reporter.note(result.findings)
         self._send({"event": "result", **fields_of(result)})
         return True
 

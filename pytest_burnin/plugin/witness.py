@@ -33,6 +33,7 @@ class Witness:
         self._send = send
         self._of_fixtures: dict[str, list[Attachment]] = {}
         self._fixtures_in_set_up: list[str] = []
+        self.faults: list[Finding] = []
         self._faults_seen: set[tuple[str, ...]] = set()
         self._by_first_word: dict[str, list[Attachment]] = defaultdict(list)
         self.begin(first_test)
@@ -68,6 +69,7 @@ class Witness:
         key = (finding.signature, *finding.parts)
         if finding.severity == "fail" and key not in self._faults_seen:
             self._faults_seen.add(key)
+            self.faults.append(finding)
             self._send({"event": "fault", **asdict(SeenFault(self._test.id, finding, time.time()))})
 
     @property

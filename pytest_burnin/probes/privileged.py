@@ -1,6 +1,6 @@
-"""All that is ever run as root: three fixed commands, which only read.
+"""All that is ever run as root: three fixed commands that only read, and NVIDIA's bug report.
 
-They are for when the plain read is denied. This account cannot kill a process of root's, so
+The reads are for when the plain read is denied. This account cannot kill a process of root's, so
 root's own `timeout` ends each.
 """
 
@@ -10,6 +10,7 @@ import contextlib
 import os
 import pwd
 import re
+import shlex
 import shutil
 import signal
 import stat
@@ -21,16 +22,21 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from pytest_burnin.probes import host
+from pytest_burnin.results.bug_reports import SCRIPT
 
 _SYSTEM_FOLDERS = ("/usr/bin", "/bin")
-_COREUTILS = ("timeout", "dd")
+_COREUTILS = ("timeout", "dd", "sh")
 _SECONDS_FOR_THE_PREFIX = 10  # sudo may have to ask a directory server
+_ROOTS_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+BUG_REPORT_SECONDS = 300
 
 
 class Command(NamedTuple):
     program: str
     arguments: tuple[str, ...]
     seconds: int
+    runs: tuple[str, ...] = ()  # the programs that its arguments name
 
     def argv(self) -> list[str]:
         """With absolute paths, or the account's PATH would choose what root runs."""
@@ -47,6 +53,22 @@ GPU_REPORT = Command("nvidia-smi", ("-q", "-x"), 45)
 PREVIOUS_BOOT = Command(
     "journalctl", ("-k", "-b", "-1", "-n", "5000", "-o", "short-iso-precise", "--no-pager"), 20
 )
+
+
+def bug_report() -> Command:
+    """Prints the log, or as much of it as was written in time.
+
+    The script appends to files in its working folder, so that must be root's own, or a link there
+    would lead root to any file. Safe mode leaves out what may hang, and a sweep of the fabric.
+    """
+    script = _locate(SCRIPT)
+    steps = (
+        f"export PATH={_ROOTS_PATH}",
+        'd=$(mktemp -d) && cd "$d" || exit',
+        "trap 'cat nvidia-bug-report.log.gz nvidia-bug-report.log 2>&-; rm -rf \"$d\"' EXIT",
+        f"TMPDIR=$d timeout -s KILL {BUG_REPORT_SECONDS} {shlex.quote(script)} --safe-mode >&2",
+    )
+    return Command("sh", ("-c", "; ".join(steps)), BUG_REPORT_SECONDS + 10, (script,))
 
 
 def _replaceable(program: str) -> bool:
@@ -72,11 +94,13 @@ def _locate(name: str) -> str:
 def sudoers_rules() -> dict[str, str]:
     """The line that allows this account each command whose programs only root can change."""
     commands = {"kernel_log": kernel_ring(), "sram": GPU_REPORT, "previous_boot": PREVIOUS_BOOT}
+    with contextlib.suppress(FileNotFoundError):
+        commands["bug_report"] = bug_report()
     rules = {}
     for name, command in commands.items() if os.geteuid() else ():
         with contextlib.suppress(FileNotFoundError):
             argv = command.argv()
-            if not any(_replaceable(word) for word in argv if os.path.isabs(word)):
+            if not any(map(_replaceable, filter(os.path.isabs, [*argv, *command.runs]))):
                 words = " ".join(re.sub(r"([\\,:=# ])", r"\\\1", word) for word in argv)
                 rules[name] = f"{_account()} ALL=(root) NOPASSWD: {words}"
     return rules

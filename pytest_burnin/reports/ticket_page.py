@@ -1,15 +1,221 @@
-"""Allure results of a campaign's open tickets alone, for its technicians."""
+"""Allure results of a campaign's open tickets alone, for its technicians, and their page."""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import html
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.ledger.book import Ledger, beside, locate
+from pytest_burnin.ledger.locks import Lock
+from pytest_burnin.reports.allure_page import NO_ALLURE, generate
+from pytest_burnin.reports.files import replacing
+from pytest_burnin.reports.text import REPRO_SCRIPT, SIMULATED, fold_names, printable
+from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
+from pytest_burnin.reports.ticket_sheet import Sheet, Sheets
+from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.evidence import link_or_copy
+from pytest_burnin.spec.errors import SpecError
+
+_FOLDER, _RESULTS, _PAGE = "tickets", "allure-results", "allure-report"
+_WRITING, _BUILDING = "ticket-results", "ticket-page"  # locks
+_RESULT = "-result.json"
+_MOST_MESSAGES = 10
+# The page is one file that holds every attachment, so hundreds of tickets must share it.
+_BYTES_FOR_A_TICKET = 2**19
+_BUILD_SECONDS = 600.0
+_TYPES = {".png": "image/png", ".csv": "text/csv", ".json": "application/json"}
+_TEXTS = (".log", ".txt", ".sh")
 
 
 def refresh_ticket_page(ledger: Ledger) -> Path:
-    return ledger.beside("tickets")
+    """Returns the results' folder. A ticket's files are named after its state, so only those
+    that have changed are written."""
+    folder = ledger.beside(_FOLDER) / _RESULTS
+    with ledger.lock(_WRITING):
+        campaign = ledger.refresh()  # or an older view could undo a newer one
+        folder.mkdir(parents=True, exist_ok=True)
+        sheets, present = Sheets(ledger), set(os.listdir(folder))
+        wanted = {_stem(ledger, sheet): sheet for sheet in map(sheets.of, campaign.open_tickets)}
+        overview = _overview(ledger, list(wanted.values()))
+        whole = {stem for stem in wanted if stem + _RESULT in present}
+        for name in present - overview.keys():
+            if name.partition("-")[0] not in whole:
+                (folder / name).unlink()
+        for stem in wanted.keys() - whole:
+            result = _result(ledger, sheets, wanted[stem], folder, stem)
+            with replacing(folder / (stem + _RESULT)) as file:
+                json.dump(result, file)
+        for name, text in overview.items():
+            if name not in present or (folder / name).read_text(errors="replace") != text:
+                with replacing(folder / name) as file:
+                    file.write(text)
+    return folder
 
 
 def build_ticket_page(ledger_path: Path) -> str:
-    return "No page was built: there are no tickets."
+    """Says where the page is, or why there is none. Any thread may call it."""
+    if not shutil.which("allure"):
+        return NO_ALLURE
+    path = locate(ledger_path)
+    folder = beside(path, _FOLDER)
+    try:
+        with contextlib.closing(Ledger(path)) as ledger:
+            results = refresh_ticket_page(ledger)
+        with Lock(path, _BUILDING):
+            problem = _build(path, results, folder)
+    except (OSError, SpecError) as error:
+        problem = printable(f"No page was built: {error}")
+    return problem or f"Open tickets: {folder / _PAGE / 'index.html'}"
+
+
+def _build(ledger_path: Path, results: Path, folder: Path) -> str | None:
+    page, stamp, draft = folder / _PAGE / "index.html", folder / ".built", folder / ".draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        # Allure reads a copy, so that no run waits for it.
+        with Lock(ledger_path, _WRITING):
+            state = _digest(*sorted(os.listdir(results)))
+            if page.exists() and stamp.exists() and stamp.read_text(errors="replace") == state:
+                return None
+            shutil.copytree(results, draft / _RESULTS, copy_function=_link)
+        if problem := generate(draft / _RESULTS, draft / _PAGE, _BUILD_SECONDS):
+            return problem
+        page.parent.mkdir(exist_ok=True)
+        (draft / _PAGE / page.name).replace(page)
+        stamp.write_text(state)
+        return None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _link(source: str, destination: str) -> None:
+    link_or_copy(Path(source), Path(destination))
+
+
+def _digest(*things: object) -> str:
+    return hashlib.sha256(ascii(things).encode()).hexdigest()[:16]
+
+
+def _stem(ledger: Ledger, sheet: Sheet) -> str:
+    ticket = sheet.ticket
+    runs = dict.fromkeys(failure.run for failure in ticket.failures)
+    state = _digest(
+        (ledger.path, [ledger.campaign.runs[run].folder for run in runs]),
+        (ticket.part, ticket.behind, [failure.key for failure in ticket.failures]),
+        (sheet.location, sheet.server, sheet.unit, sheet.remedy, len(sheet.flags)),
+        bug_report_of(ledger, ticket).words,
+    )
+    return f"ticket{ticket.id}.{state}"
+
+
+def _overview(ledger: Ledger, sheets: list[Sheet]) -> dict[str, str]:
+    units = sorted({(sheet.remedy.action, sheet.unit.name) for sheet in sheets})
+    categories = [
+        {"name": _task(*each), "traceRegex": rf"task: {re.escape(_task(*each))}\n[\s\S]*"}
+        for each in units
+    ]
+    facts = {"open_tickets": str(len(sheets)), "note": SIMULATED * ledger.campaign.simulated}
+    return {
+        "categories.json": json.dumps(categories),
+        "environment.properties": "".join(f"{k}={v}\n" for k, v in facts.items() if v),
+    }
+
+
+def _task(action: str, unit: str) -> str:
+    return action if unit in ("none", "not isolated") else f"{action}: {unit}"
+
+
+def _result(
+    ledger: Ledger, sheets: Sheets, sheet: Sheet, folder: Path, stem: str
+) -> dict[str, Any]:
+    ticket, action = sheet.ticket, sheet.remedy.action
+    position = sheet.location.get("position")
+    name = printable(f"{f'{position}: ' if position else ''}{ticket.part}, ticket {ticket.id}")
+    labels = [
+        ("parentSuite", f"rack {sheet.rack}" if sheet.rack else "no one rack"),
+        ("framework", "pytest-burnin"),
+        *(("tag", tag) for tag in (action, *dict.fromkeys(flag.kind for flag in sheet.flags))),
+        *[("tag", "simulated")] * ledger.campaign.simulated,
+    ]
+    trace = [f"task: {_task(action, sheet.unit.name)}"]
+    for failure in ticket.failures:
+        evidence = ledger.folder_of(failure.run) / failure.evidence
+        trace += ["", failure.message, f"signature: {failure.signature}", f"evidence:  {evidence}"]
+        trace.append(f"repro:     sh {shlex.quote(str(evidence / REPRO_SCRIPT))}")
+    attachments, lacks = _attach(ledger, sheet, folder, stem)
+    return {
+        "uuid": stem,
+        "historyId": f"ticket-{ticket.id}",
+        "name": name,
+        "fullName": f"ticket {ticket.id}",
+        "status": "failed",
+        "stage": "finished",
+        "statusDetails": {
+            "message": printable(f"{action.upper()}: {fold_names(ticket.signatures)}"),
+            "trace": printable("\n".join(trace)),
+        },
+        "start": round(ticket.opened * 1000),
+        "stop": round(ticket.opened * 1000),
+        "descriptionHtml": "<br><br>".join(
+            "<br>".join(html.escape(printable(line)) for line in lines)
+            for lines in _paragraphs(ledger, sheets, sheet, lacks)
+            if lines
+        ),
+        "labels": [{"name": key, "value": printable(value)} for key, value in labels],
+        "attachments": attachments,
+    }
+
+
+def _paragraphs(
+    ledger: Ledger, sheets: Sheets, sheet: Sheet, lacks: list[str]
+) -> Iterator[list[str]]:
+    ticket, report = sheet.ticket, bug_report_of(ledger, sheet.ticket)
+    yield [SIMULATED] * ledger.campaign.simulated
+    yield [sheet.remedy.words]
+    yield [f"{name}: {value}" for name, value in sheet.facts if name != "State"]
+    shown = ticket.failures[:_MOST_MESSAGES]
+    more = len(ticket.failures) - len(shown)
+    yield [f.message.removeprefix(f"{ticket.part}: ") for f in shown] + [
+        f"and {more:,} more, under the headline above"
+    ] * bool(more)
+    if len(history := sheets.history(sheet)) > 1:
+        yield ["History:", *(f"{timestamp(time)} {text}" for time, text in history)]
+    if report.is_wanted:
+        lacks = [f"Bug report: {report.words}.", *lacks]
+    command = f"burnin repair bundle {ticket.id} --ledger {shlex.quote(str(ledger.path))}"
+    yield [*lacks, f"All the evidence, for the vendor: {command}"]
+
+
+def _attach(
+    ledger: Ledger, sheet: Sheet, folder: Path, stem: str
+) -> tuple[list[dict[str, str]], list[str]]:
+    """The first failure's repro, pictures and smaller files. Also returns what is not there."""
+    failure = sheet.ticket.failures[0]
+    script = f"{failure.evidence}/{REPRO_SCRIPT}"
+    files = files_of(ledger, failure, [script, *failure.attachments])
+    sizes = {path: file.stat().st_size for path, file in files.found.items()}
+    attachments: list[dict[str, str]] = []
+    room = _BYTES_FOR_A_TICKET
+    for path in sorted(sizes, key=lambda p: (p != script, not p.endswith(".png"), sizes[p])):
+        suffix = Path(path).suffix
+        # A check may attach HTML or SVG, which must not run in the technician's browser.
+        media_type = _TYPES.get(suffix, "text/plain" * (suffix in _TEXTS))
+        source = f"{stem}-{len(attachments)}-attachment{suffix}"
+        if media_type and sizes[path] <= room and link_or_copy(files.found[path], folder / source):
+            attachments.append(
+                {"name": printable(Path(path).name), "source": source, "type": media_type}
+            )
+            room -= sizes[path]
+    if left_out := len(sizes) - len(attachments):
+        files.missing.append(f"Not attached here: {counted(left_out, 'file')}.")
+    return attachments, files.missing

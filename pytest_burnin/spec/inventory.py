@@ -40,6 +40,7 @@ class LauncherSpec(Strict):
     account: Text | None = None
     reservation: Text | None = None
     privileged: Words = Field(default_factory=list)  # such as sudo -n
+    bug_report: bool = True  # whether nvidia-bug-report.sh is run after a GPU has failed
     send: Several[Text] = Field(default_factory=list)  # files and folders, besides the checks
     lost_after: Seconds = 120.0  # of silence
     dead_after: Seconds | None = None  # None: by the run's length

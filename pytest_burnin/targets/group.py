@@ -294,6 +294,13 @@ class Group:
         self._is_held = False
         close_all(server.access.connection for server in self._members.values())
 
+    def call_on(self, hosts: Sequence[str], work: Callable[[Member], None]) -> None:
+        """Also on those that were set aside, unless lost. It has no say in their standing."""
+        servers = [self._members[host] for host in hosts if not self._roll.was_lost(host)]
+        side_by_side(servers, work, lambda _, fault: fault, self._meanwhile)
+        if not self._is_held:
+            close_all(server.access.connection for server in servers)
+
     def take_news(self, later_gates: Collection[str]) -> list[Finding]:
         """Why servers were set aside since the last check, but for what a later one will tell."""
         return self._roll.take_news(later_gates)

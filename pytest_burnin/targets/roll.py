@@ -87,6 +87,9 @@ class Roll:
             news, self._news = [f for f in self._news if f not in later], later
         return news
 
+    def was_lost(self, host: str) -> bool:
+        return host in self._lost
+
     @property
     def is_searching(self) -> bool:
         return any(search.is_alive() for search in self._searches.values())

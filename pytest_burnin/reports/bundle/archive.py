@@ -1,0 +1,214 @@
+"""Gathers a bundle's files, and writes the zip."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import hashlib
+import io
+import json
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from pytest_burnin import __version__
+from pytest_burnin.diagnosis.wording import number
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.state import Failure, Ticket
+from pytest_burnin.reports.bundle.measured import Measured, Row, measured_in, rows_of
+from pytest_burnin.reports.bundle.portable_repro import PortableRepro, inventory_of_run
+from pytest_burnin.reports.bundle.secrets import STRUCK, Scrubber, secrets_of
+from pytest_burnin.reports.campaign_text import caveats
+from pytest_burnin.reports.text import SIMULATED
+from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
+from pytest_burnin.reports.ticket_sheet import Sheets
+from pytest_burnin.results.bug_reports import LOG_FILE, SCRIPT
+from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.evidence import inert, unique_file_name
+from pytest_burnin.spec.errors import SpecError
+
+FORMAT = 1
+
+_MOST_PICTURES = 4
+_MOST_PICTURE_BYTES = 2**21
+_MOST_FILE_BYTES = 2**29
+_MOST_ROWS_SHOWN = 200
+_PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def bundle_name(ledger: Ledger, ticket: Ticket) -> str:
+    stamp = "simulated-" * ledger.campaign.simulated
+    return unique_file_name(f"{stamp}ticket-{ticket.id}-{ticket.host or ticket.kind}", set())
+
+
+def write_bundle(ledger: Ledger, ticket: Ticket, path: Path) -> list[str]:
+    """Returns what it lacks, as sentences."""
+    try:
+        with path.open("xb") as file:
+            try:
+                with zipfile.ZipFile(file, "w") as archive:
+                    return _Bundle(ledger, ticket, archive).write()
+            except BaseException:
+                path.unlink()
+                raise
+    except FileExistsError:
+        raise SpecError(
+            str(path), "it exists, and is never overwritten; give a new --out"
+        ) from None
+    except OSError as error:
+        raise SpecError(str(path), f"cannot be written: {error.strerror}") from None
+
+
+class _Bundle:
+    def __init__(self, ledger: Ledger, ticket: Ticket, archive: zipfile.ZipFile) -> None:
+        self._ledger, self._campaign, self._ticket = ledger, ledger.campaign, ticket
+        self._archive, self._root = archive, bundle_name(ledger, ticket)
+        runs = dict.fromkeys(failure.run for failure in ticket.failures)
+        self._inventories = {run: inventory_of_run(ledger.folder_of(run)) for run in runs}
+        attributes = [server.attributes for server in self._campaign.servers.values()]
+        self._scrubber = Scrubber(
+            {s for each in self._inventories.values() for s in secrets_of(each, attributes)}
+        )
+        self._missing: list[str] = []
+        self._sums: dict[str, str] = {}
+        self._copied: dict[tuple[int, str], str | None] = {}
+        self._taken: dict[str, set[str]] = {}
+        self._pictures: list[dict[str, str]] = []
+
+    def write(self) -> list[str]:
+        ticket, sheets = self._ticket, Sheets(self._ledger)
+        sheet = sheets.of(ticket)
+        places = dict.fromkeys((failure.run, failure.target) for failure in ticket.failures)
+        measured = {place: measured_in(self._ledger, ticket, *place) for place in places}
+        self._missing += [
+            f"The measurements of run {run} are neither in the ledger nor in its journal."
+            for (run, _), found in measured.items()
+            if not found
+        ]
+        first = ticket.failures[0]
+        profile = (
+            its.profile if (its := measured[first.run, first.target]) else self._campaign.profile
+        )
+        data = {"format": FORMAT, **sheets.as_data(sheet)}
+        for failure, written in zip(ticket.failures, data["failures"], strict=True):
+            del written["evidence"], written["repro"]  # they hold the site's paths and options
+            written["attachments"] = self._copy_evidence(
+                failure, measured[failure.run, failure.target]
+            )
+        rows = [row for each in measured.values() if each for row in rows_of(ticket, each)]
+        rows.sort(key=lambda row: row.held)
+        self._add("measurements.csv", _as_csv(rows))
+        self._add("profile.yaml", profile.as_yaml())
+        repro = PortableRepro(self._campaign, first, profile, self._inventories[first.run])
+        for name, text in repro.files().items():
+            self._add(f"repro/{name}", text)
+        self._missing += repro.lacks
+        data |= {
+            "profile": {"name": profile.name, "sha256": profile.hash},
+            "length": self._campaign.length,
+            "seed": self._campaign.seed,
+            "caveats": caveats(self._campaign),
+            "repro": {"command": f"pytest {repro.words}", "where": repro.where},
+            "bug_report": self._copy_the_bug_report(),
+            "missing": list(dict.fromkeys(self._missing)),
+            "written": timestamp(),
+            "version": __version__,
+        }
+        data = self._scrubber.data(data)
+        self._store("ticket.json", json.dumps(data, indent=2).encode())
+        self._store("index.html", self._page(data, sheet.facts, rows).encode())
+        listed = "".join(f"{digest}  {name}\n" for name, digest in self._sums.items())
+        self._store("SHA256SUMS", listed.encode())
+        missing: list[str] = data["missing"]
+        return missing
+
+    def _copy_evidence(self, failure: Failure, measured: Measured | None) -> list[str]:
+        """Returns the files' names in the bundle. A load's are there once for all its gates."""
+        paths, host = failure.attachments, self._ticket.host
+        for result in measured.results if measured else ():
+            if result.test.id == failure.test and result.attachments:
+                # In a rack, each server's files begin with its name. The ledger lists only some.
+                others = self._campaign.servers.keys() - {host} if host else ()
+                paths = [a.path for a in result.attachments if a.name.split(" ")[0] not in others]
+        new = [path for path in paths if (failure.run, path) not in self._copied]
+        files = files_of(self._ledger, failure, new)
+        self._missing += files.missing
+        for path in new:
+            name = self._name_for(failure.run, path)
+            is_copied = path in files.found and self._copy(files.found[path], name)
+            self._copied[failure.run, path] = name if is_copied else None
+        return [kept for path in paths if (kept := self._copied[failure.run, path])]
+
+    def _name_for(self, run: int, path: str) -> str:
+        """Safe to unpack anywhere, whatever the ledger says."""
+        folder = f"evidence/run-{run}/{unique_file_name(Path(path).parent.name, set())}"
+        return (
+            f"{folder}/{unique_file_name(Path(path).name, self._taken.setdefault(folder, set()))}"
+        )
+
+    def _copy(self, file: Path, name: str) -> bool:
+        try:
+            if file.stat().st_size > _MOST_FILE_BYTES:
+                self._missing.append(
+                    f"{name} is left out: it is over {_MOST_FILE_BYTES >> 20} MiB."
+                )
+                return False
+            content = file.read_bytes()
+        except OSError as error:
+            self._missing.append(f"{name} could not be read: {error.strerror}.")
+            return False
+        content = self._add(name, content)
+        is_a_picture = content.startswith(_PNG) and len(content) <= _MOST_PICTURE_BYTES
+        if is_a_picture and len(self._pictures) < _MOST_PICTURES:
+            self._pictures.append({"name": name, "data": base64.b64encode(content).decode()})
+        return True
+
+    def _copy_the_bug_report(self) -> dict[str, str | None]:
+        report = bug_report_of(self._ledger, self._ticket)
+        is_copied = report.file and self._copy(report.file, LOG_FILE)
+        if report.is_wanted and not report.is_whole:
+            lack = "The bug report was" if report.file else f"There is no {SCRIPT} output:"
+            self._missing.append(f"{lack} {report.words}.")
+        return {"file": LOG_FILE if is_copied else None, "note": report.words}
+
+    def _add(self, name: str, content: str | bytes) -> bytes:
+        whole = content.encode(errors="replace") if isinstance(content, str) else content
+        if (struck := self._scrubber.content(whole)) != whole:
+            self._missing.append(f"In {name}, what looked like a password now reads {STRUCK}.")
+        self._store(name, struck)
+        return struck
+
+    def _store(self, name: str, content: bytes) -> None:
+        entry = zipfile.ZipInfo(f"{self._root}/{name}", time.localtime()[:6])
+        entry.external_attr = (0o100755 if name == "repro/repro.sh" else 0o100644) << 16
+        self._archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+        self._sums[name] = hashlib.sha256(content).hexdigest()
+
+    def _page(self, data: dict[str, Any], facts: list[tuple[str, str]], rows: list[Row]) -> str:
+        environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).parent),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters["number"] = lambda value: number(value, 4)
+        missed, held = ([r._asdict() for r in rows if r.held == want] for want in (False, True))
+        return environment.get_template("page.html").render(
+            ticket=data,
+            facts=self._scrubber.data(facts),
+            missed=self._scrubber.data(missed[:_MOST_ROWS_SHOWN]),
+            held=self._scrubber.data(held[:_MOST_ROWS_SHOWN]),
+            counts={"missed": len(missed), "held": len(held)},
+            pictures=self._pictures,
+            stamp=SIMULATED,
+        )
+
+
+def _as_csv(rows: list[Row]) -> str:
+    sheet = io.StringIO()
+    csv.writer(sheet).writerows([Row._fields, *(map(inert, row) for row in rows)])
+    return sheet.getvalue()

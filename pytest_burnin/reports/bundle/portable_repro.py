@@ -1,0 +1,110 @@
+"""A repro for somebody else's site.
+
+A run's own repro.sh holds the launcher, the BMCs' logins and the site's files, so it stays at home.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.state import Failure
+from pytest_burnin.reports.bundle.secrets import SECRET_NAME
+from pytest_burnin.reports.ticket_evidence import file_within
+from pytest_burnin.spec.host_lists import expand
+from pytest_burnin.spec.profile import Profile
+
+_KEPT = tuple(f"--burnin-{name}" for name in ("length=", "seed=", "gpus=", "hosts=", "force-loads"))
+_HOSTS, _PEERS = "--burnin-hosts=", "--burnin-peers="
+_SCRIPT = """\
+#!/bin/sh
+# Runs the check again with the same gates, seed and length. It needs pytest-burnin, and Linux.
+# {where}
+# Further arguments go to pytest; BURNIN_PYTHON picks the Python.
+set -eu
+cd "$(dirname "$0")"
+exec "${{BURNIN_PYTHON:-python3}}" -m pytest {words} \\
+    --burnin-profile=profile.yaml --burnin-inventory=inventory.yaml -p no:cacheprovider "$@"
+"""
+
+
+def inventory_of_run(folder: Path) -> dict[str, Any]:
+    """As plain data; empty if the run had none, or it is gone."""
+    try:
+        file = file_within(folder, "inventory.yaml")
+        written = file and yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError):
+        return {}
+    return written if isinstance(written, dict) else {}
+
+
+class PortableRepro:
+    def __init__(
+        self, campaign: Campaign, failure: Failure, profile: Profile, inventory: Mapping[str, Any]
+    ) -> None:
+        self._campaign, self._failure = campaign, failure
+        self._profile, self._inventory = profile, inventory
+        _, self._selection, *self._options = shlex.split(failure.repro)
+
+    @property
+    def words(self) -> str:
+        kept = (option for option in self._options if option.startswith(_KEPT))
+        return shlex.join([self._selection, *kept])
+
+    @property
+    def where(self) -> str:
+        if self._campaign.simulated:
+            return "The servers are simulated, so it runs on any machine."
+        if self._failure.level == "l10":
+            return "Run it on the server itself."
+        return "It reaches its servers by ssh. Add your launcher and BMCs to inventory.yaml."
+
+    @property
+    def lacks(self) -> list[str]:
+        lacks = []
+        if not self._selection.startswith("suites/"):
+            lacks.append(
+                "The check is the site's own. Its source, which the repro needs, is not here."
+            )
+        if any(option.startswith(_PEERS) for option in self._options):
+            lacks.append("The repro compares servers, and the others' results are not here.")
+        if self._campaign.simulated and "simulation" not in self._inventory:
+            lacks.append("The run's inventory is gone, so the repro plants no simulated fault.")
+        return lacks
+
+    def files(self) -> dict[str, str]:
+        # The site's checks are not in the bundle, and a profile that names them would be refused.
+        profile = self._profile.model_copy(update={"checks": {}})
+        return {
+            "repro.sh": _SCRIPT.format(where=self.where, words=self.words),
+            "profile.yaml": profile.as_yaml(),
+            "inventory.yaml": yaml.safe_dump(self._bare_inventory(), sort_keys=False),
+        }
+
+    def _bare_inventory(self) -> dict[str, Any]:
+        lists = (each.removeprefix(_HOSTS) for each in self._options if each.startswith(_HOSTS))
+        hosts, simulated = expand(next(lists, self._failure.target)), self._campaign.simulated
+        bare: dict[str, Any] = {}
+        if simulated:  # also if its inventory is gone, for it must never reach a real host
+            bare["simulation"] = self._inventory.get("simulation", {})
+            hosts = list(self._campaign.servers)  # its faults may name any of them
+        elif self._failure.level == "l10":
+            bare["launcher"] = "local"
+        network = self._inventory.get("network", {})
+        if wiring := {key: network[key] for key in ("rails", "interface") if key in network}:
+            bare["network"] = wiring
+        bare["servers"] = [
+            {"host": host}
+            | {
+                key: value
+                for key, value in self._campaign.servers[host].attributes.items()
+                if key in ("rack", "leaf") or (simulated and not SECRET_NAME.search(key))
+            }
+            for host in hosts
+        ]
+        return bare

@@ -1,0 +1,89 @@
+"""Finds what a ticket's runs have kept of it, and says what is no longer there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_burnin.diagnosis.replaceable import concerns_the_driver
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.state import Failure, Ticket
+from pytest_burnin.results.bug_reports import LOG_FILE, SCRIPT, log_path, read_note
+from pytest_burnin.results.clock import timestamp
+
+_NEVER_ASKED = (
+    "none was taken in run {run}. That is so until the failed check's file is through, and when "
+    "the server was lost, the run was interrupted, the failure came from comparing servers "
+    "afterwards, or the inventory turns it off"
+)
+
+
+class BugReport(NamedTuple):
+    file: Path | None
+    words: str  # when it was taken, or why there is none
+    is_whole: bool = False
+    is_wanted: bool = True  # a cable or a DIMM has no use for one
+
+
+@dataclass
+class Files:
+    found: dict[str, Path] = field(default_factory=dict)  # by their paths in the run's folder
+    missing: list[str] = field(default_factory=list)  # sentences
+
+
+def file_within(folder: Path, path: str) -> Path | None:
+    """A plain file, unless its path or a link on the way leads out of `folder`."""
+    with contextlib.suppress(OSError, ValueError):
+        real = Path(os.path.realpath(folder / path))
+        if real.is_relative_to(os.path.realpath(folder)) and real.is_file():
+            return real
+    return None
+
+
+def files_of(ledger: Ledger, failure: Failure, paths: list[str]) -> Files:
+    folder, files, absent = ledger.folder_of(failure.run), Files(), []
+    for path in paths:
+        if file := file_within(folder, path):
+            files.found[path] = file
+        else:
+            absent.append(path)
+    if absent and not folder.is_dir():
+        files.missing.append(f"The folder of run {failure.run} is gone, with all its evidence.")
+    elif absent and not os.path.lexists(folder / failure.evidence):
+        lost = f"{counted(len(absent), 'file')} of {failure.signature}"
+        files.missing.append(f"{failure.evidence} is gone from run {failure.run}, and {lost}.")
+    else:
+        for path in absent:
+            is_there = os.path.lexists(folder / path)
+            why = "is left out: it is no file in the folder of" if is_there else "is gone from"
+            files.missing.append(f"{path} {why} run {failure.run}.")
+    return files
+
+
+def bug_report_of(ledger: Ledger, ticket: Ticket) -> BugReport:
+    """The first that was taken in a run in which the part failed."""
+    campaign, host = ledger.campaign, ticket.host
+    runs = [f.run for f in ticket.failures if concerns_the_driver(f.signature, f.part)]
+    if not host or not runs or campaign.profile.device.kind == "cpu":
+        return BugReport(None, "it is taken only after a GPU has failed", is_wanted=False)
+    if campaign.simulated:
+        return BugReport(None, f"a simulated server has no {SCRIPT}")
+    reports = [_of_one_run(ledger, run, host) for run in dict.fromkeys(runs)]
+    return next((report for report in reports if report.file), reports[0])
+
+
+def _of_one_run(ledger: Ledger, run: int, host: str) -> BugReport:
+    folder = ledger.folder_of(run)
+    if not (note := read_note(folder, host)):
+        is_gone = not (folder / "evidence").is_dir()
+        why = "the evidence of run {run} is gone" if is_gone else _NEVER_ASKED
+        return BugReport(None, why.format(run=run))
+    if not (file := file_within(folder, log_path(host))):
+        return BugReport(None, note.problem or f"{LOG_FILE} is gone from run {run}")
+    taken = f"taken on {host} at {timestamp(note.time)}, in run {run}, with --safe-mode"
+    lack = f"; it is not whole, because {note.problem}" if note.problem else ""
+    return BugReport(file, taken + lack, is_whole=not note.problem)
