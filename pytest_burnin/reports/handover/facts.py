@@ -84,7 +84,7 @@ def gather(ledger: Ledger, delivered: list[str], on_measurement: OnMeasurement) 
 def _take_measurements(
     source: Source, is_whole: bool, distributions: Distributions, on_measurement: OnMeasurement
 ) -> None:
-    """A part that was measured in several runs is in a distribution once, by its latest."""
+    """A server is charted once, by its latest pass. A rack or cluster is, for each such run."""
     report, hosts, latest = source.report, set(source.hosts), set(source.latest_for)
     members = set(report.members)
     for each in (each for result in report.results for each in result.measurements):

@@ -59,10 +59,10 @@ def shortfalls(facts: Mapping[str, Any]) -> Iterator[str]:
     for whole in facts["whole_runs"]:
         if not whole["run"]:
             yield f"{whole['level'].upper()} has not run on {whole['name']} as it is delivered."
-        elif not whole["all_checks"]:
+        elif not whole["all_checks"] and not _soaked_as_one(facts):
             yield (
                 "The run across exactly the delivered servers was a short one, with the links and "
-                "the all-reduce. The soak and the training job ran on other sets of servers."
+                "the all-reduce. The soak and the training job were passed in other groups."
             )
     links = facts["links"]
     if not links["counts"]:
@@ -71,8 +71,15 @@ def shortfalls(facts: Mapping[str, Any]) -> Iterator[str]:
         yield f"Link coverage is not complete: {counted(unproven, 'link')} not proven."
     if provisional := facts["gates"]["provisional"]:
         yield (
-            f"Provisional limits, which nobody has confirmed for this hardware, are in "
-            f"{counted(len(provisional), 'gate')}. The table of gates marks them."
+            "Gates with a provisional limit, which nobody has confirmed for this hardware: "
+            f"{len(provisional):,}. Appendix A marks them."
         )
-    if tickets := [str(each["ticket"]) for each in facts["repairs"] if not each["closed"]]:
-        yield f"Repair tickets that are still open: {len(tickets):,}."
+    if tickets := sum(not each["closed"] for each in facts["repairs"]):
+        yield f"Repair tickets that are still open: {tickets:,}."
+
+
+def _soaked_as_one(facts: Mapping[str, Any]) -> bool:
+    passes = (facts["servers"][host]["levels"]["l12"] for host in facts["delivered"])
+    runs = {each and each["run"] for each in passes}
+    sizes = [run["servers"] for run in facts["runs"] if run["run"] in runs]
+    return sizes == [len(facts["delivered"])]

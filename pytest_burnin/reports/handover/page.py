@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -42,7 +43,7 @@ def write_page(facts: Mapping[str, Any], profile: Profile, files: list[str], fil
     )
     helpers = (chart_of, counted, duration, fold_names, listed, number, with_unit)
     environment.filters |= {helper.__name__: helper for helper in helpers}
-    environment.filters |= {"minute": _minute, "commas": "{:,}".format}
+    environment.filters |= {"minute": _minute, "on_scale_of": _on_scale_of, "commas": "{:,}".format}
     handed = {host: facts["servers"][host] for host in facts["delivered"]}
     builds = _builds(handed)
     page = environment.get_template("report.html").generate(
@@ -70,6 +71,13 @@ def _as_shown(value: object) -> object:
 
 def _minute(timestamp: str) -> str:
     return timestamp[:16].replace("T", " ")
+
+
+def _on_scale_of(value: float, distribution: Entry) -> str:
+    """Four digits of the largest figure, so that a median near zero has no long tail."""
+    largest = max(abs(distribution[end]["value"]) for end in ("lowest", "highest"))
+    decimals = 3 - math.floor(math.log10(largest)) if largest else 0
+    return number(round(value, max(0, decimals)) + 0.0, 4)
 
 
 def _only(profile: Profile, level: str) -> Profile:
@@ -114,8 +122,11 @@ def _builds(servers: Mapping[str, Any]) -> list[Build]:
                 values["GPU"].append(part["model"])
                 values["VBIOS"].append(part["firmware"])
                 values["InfoROM"].append(part["inforom"])
+            elif name in ("BIOS", "driver", "kernel"):
+                values[name].append(part["firmware"])
             else:
-                values["NIC" if name.startswith("NIC ") else name].append(part["firmware"])
+                kind = "NIC" if name.startswith("NIC ") else name
+                values[f"{kind} firmware"].append(part["firmware"])
         facts = {name: _tally(each) for name, each in values.items()} | server["equipment"]
         alike[tuple(sorted(facts.items(), key=lambda fact: fact[0].lower()))].append(host)
     return sorted((Build(*each) for each in alike.items()), key=lambda build: -len(build.hosts))
