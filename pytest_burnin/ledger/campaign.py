@@ -20,6 +20,7 @@ from pytest_burnin.ledger.state import (
     Stage,
     Standing,
     Ticket,
+    TicketKind,
 )
 from pytest_burnin.spec.layer import LEVELS, CampaignRules, Length, Level
 from pytest_burnin.spec.profile import Profile
@@ -46,6 +47,7 @@ class Campaign:
         self.tickets: dict[int, Ticket] = {}
         self.holds: dict[int, Hold] = {}
         self.amendments: list[Amendment] = []
+        self.amended_at = 0  # the event of the last
         self.flags: list[Flag] = []
         self.notes: list[Note] = []
         self.visits: list[tuple[Ticket, str]] = []  # a technician's, each with its action
@@ -216,6 +218,9 @@ class Campaign:
         while record.held:
             self.servers[record.held.pop()].run = None
 
+    def _narrowed(self, ticket: int, kind: TicketKind) -> None:
+        self.tickets[ticket].kind = kind
+
     def _failed(self, ticket: int, failures: list[Body], behind: list[str], **new: Any) -> None:
         if new:
             self.tickets[ticket] = Ticket(ticket, opened=self.time, event=self.event, **new)
@@ -298,6 +303,7 @@ class Campaign:
         self.gates, self._profiles[gates] = gates, profile
         amendment = Amendment(self._decision(**who), gates, differences, accepts_length, {})
         self.amendments.append(amendment)
+        self.amended_at = self.event
         for server in self.servers.values():
             server.errors = 0  # it may be what the amendment is for
 

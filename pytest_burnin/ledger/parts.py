@@ -53,7 +53,8 @@ def record_mark(ledger: Ledger, run: RunRecord, host: str, mark: Mark) -> Makeup
     server = ledger.campaign.servers[host]
     since, before = _last(ledger, host) or (0, Mark())
     if (changed := changes(before.makeup, mark.makeup)) and server.reports:
-        seen_by = run.id if run.level == "l10" else None
+        # A resumed run took its earlier checks on the parts that were there then.
+        seen_by = run.id if run.level == "l10" and since != run.began else None
         ledger.add("changed", hosts=[host], what="; ".join(changed), seen_by=seen_by)
     _follow_serials(ledger, run, host, before.makeup, mark.makeup)
     is_repaired = since < server.repaired_from < run.began

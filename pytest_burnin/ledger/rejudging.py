@@ -93,8 +93,9 @@ def _other_work(level: Level, length: Length, old: Profile, new: Profile) -> Ite
 def _judge(result: Result, old: GateSpec, new: GateSpec | None, report: Report) -> Result:
     own = [each for each in result.measurements if each.name == result.test.gate]
     missed = {each.part for each in own if each.held is False}
+    of_misses = _findings_of_misses(result, missed)
     if not new or new.waived:
-        return _waived(result, missed, new.waived if new and new.waived else "it was removed")
+        return _waived(result, of_misses, new.waived if new and new.waived else "it was removed")
     if old.waived or result.outcome == "skipped" or old.unit != new.unit:
         return result
     if new.has_limit and not old.has_limit and not _covers(own, result, report):
@@ -102,32 +103,40 @@ def _judge(result: Result, old: GateSpec, new: GateSpec | None, report: Report) 
 
     judged: dict[int, Measurement] = {}
     misses: dict[str, Finding] = {}
+    were_firm: set[str] = set()
     models = {device.part: device.model for device in report.devices}
+    compares = (old.below_peers, new.below_peers) != (None, None)
     for each in own:
         alike = (
             m for m in own if m.part != each.part and models.get(m.part) == models.get(each.part)
         )
-        peers = [m.value for m in alike] if new.below_peers is not None else []
-        miss = limits.judge(each.value, peers, new.limit, each.unit, each.name)
-        held = miss is None if limits.can_judge(new.limit, peers) else None
+        peers = [m.value for m in alike] if compares else []
+        had_peers = peers if new.below_peers is not None else []
+        miss = limits.judge(each.value, had_peers, new.limit, each.unit, each.name)
+        held = miss is None if limits.can_judge(new.limit, had_peers) else None
         judged[id(each)] = replace(each, held=held)
         if miss:
-            is_firm = not miss.provisional and new.on_miss != "error"
-            severity: Severity = "fail" if is_firm else "error"
+            severity: Severity = "fail" if _is_firm(miss, new) else "error"
             signature = each.name + ".below_peers" * miss.against_peers
             said = f"{each.part}: {miss.sentence}, as amended"
-            if is_firm or each.part not in misses:
+            if severity == "fail" or each.part not in misses:
                 misses[each.part] = Finding(severity, signature, said, [each.part])
+            if _is_firm(limits.judge(each.value, peers, old.limit, each.unit, each.name), old):
+                were_firm.add(each.part)
 
     def still_holds(finding: Finding) -> bool:
-        """A finding keeps its own words while its part misses the gate as gravely as it did."""
-        if len(finding.parts) != 1 or finding.parts[0] not in missed:
+        """A finding keeps its own words while its part misses the gate as gravely as it did.
+
+        An error under a firm limit, such as a version that could not be read, stays an error.
+        """
+        if finding not in of_misses:
             return True
-        miss = misses.get(finding.parts[0])
-        return bool(miss and miss.severity == finding.severity)
+        miss = misses.get(part := finding.parts[0])
+        is_an_error = finding.severity == "error" and part in were_firm
+        return bool(miss and (miss.severity == finding.severity or is_an_error))
 
     findings = list(filter(still_holds, result.findings))
-    told = {part for finding in findings for part in finding.parts} & missed
+    told = {finding.parts[0] for finding in findings if finding in of_misses}
     findings += [finding for part, finding in misses.items() if part not in told]
     measurements = [judged.get(id(each), each) for each in result.measurements]
     result = _with(replace(result, measurements=measurements), findings, missed, report)
@@ -140,6 +149,18 @@ def _judge(result: Result, old: GateSpec, new: GateSpec | None, report: Report) 
     return result
 
 
+def _is_firm(miss: limits.Miss | None, gate: GateSpec) -> bool:
+    return bool(miss and not miss.provisional and gate.on_miss != "error")
+
+
+def _findings_of_misses(result: Result, missed: set[str]) -> list[Finding]:
+    """Where a part's miss has the gate's own signature, whatever else befell it is no miss."""
+    plain = (result.test.gate, f"{result.test.gate}.below_peers")
+    found = [f for f in result.findings if len(f.parts) == 1 and f.parts[0] in missed]
+    plainly = {finding.parts[0] for finding in found if finding.signature in plain}
+    return [f for f in found if f.signature in plain or f.parts[0] not in plainly]
+
+
 def _covers(own: list[Measurement], result: Result, report: Report) -> bool:
     """A gate with no limit keeps quiet about the parts that it could not measure."""
     if not own:
@@ -149,8 +170,8 @@ def _covers(own: list[Measurement], result: Result, report: Report) -> bool:
     return (not parts & devices or devices <= parts) and hosts in (set(), set(report.members))
 
 
-def _waived(result: Result, missed: set[str], why: str) -> Result:
-    failures = [f for f in result.findings if f.severity == "fail" and not missed & set(f.parts)]
+def _waived(result: Result, of_misses: list[Finding], why: str) -> Result:
+    failures = [f for f in result.findings if f.severity == "fail" and f not in of_misses]
     unjudged = [replace(each, held=None) for each in result.measurements]
     if failures:
         return replace(result, findings=failures, measurements=unjudged)

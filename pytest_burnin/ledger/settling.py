@@ -70,7 +70,7 @@ def record_reports(
                     if its != campaign.servers[host].traits:
                         traits[tuple(its.items())].append(host)
             report = _as_judged_now(ledger, record, measured)
-            if record.gates != campaign.gates:
+            if campaign.amended_at > record.began:  # even if that was undone
                 lift_tickets(ledger, record, report)
             open_tickets(ledger, record, report)
             verdicts = verdicts_of(report, record.level, was_stopped)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pytest_burnin.ledger.blame import lift_tickets, open_tickets
 from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.holds import look_for_clusters
 from pytest_burnin.ledger.opening import differences
 from pytest_burnin.ledger.rejudging import as_judged_now
@@ -54,14 +55,21 @@ def _amend(
         by=by,
         reason=reason,
     )
-    standing = {report for server in campaign.servers.values() for report in server.reports}
-    for report in sorted(standing) if changes else ():
+    for report in _reports_that_matter(campaign) if changes else ():
         _judge_again(ledger, report)
     look_for_clusters(ledger)
     now = {host: server.stage for host, server in campaign.servers.items()}
     moved = {host: [before[host], stage] for host, stage in now.items() if stage != before[host]}
     ledger.add("amendment_moved", stages=moved)
     return campaign.amendments[-1]
+
+
+def _reports_that_matter(campaign: Campaign) -> list[int]:
+    """A ticket can outlast its report, as when the server's other ticket was closed."""
+    standing = {report for server in campaign.servers.values() for report in server.reports}
+    latest = {(report.run, report.target): id for id, report in campaign.reports.items()}
+    ticketed = {(f.run, f.target) for ticket in campaign.open_tickets for f in ticket.failures}
+    return sorted(standing | {latest[each] for each in ticketed if each in latest})
 
 
 def _judge_again(ledger: Ledger, number: int) -> None:
