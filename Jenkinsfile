@@ -1,0 +1,69 @@
+// Takes a delivery through L10, L11 and L12 at full length. The manual is docs/campaign.md.
+// The agent needs pytest-burnin on its PATH, and Jenkins the JUnit and Allure plugins.
+// Build again after repairs: the ledger knows what is left to do.
+
+properties([
+    disableConcurrentBuilds(),
+    parameters([
+        string(name: 'AGENT', defaultValue: 'burnin', description: 'The label of the head node'),
+        string(name: 'INVENTORY', defaultValue: '/srv/burnin/cluster.yaml', description: 'What was delivered'),
+        string(name: 'LEDGER', defaultValue: '/srv/burnin/ledger.db', description: 'Keep it out of the workspace'),
+    ]),
+])
+
+void publish(String level) {
+    // A build in which it was nobody's turn has no results.
+    if (fileExists("reports/${level}/junit.xml")) {
+        junit testResults: "reports/${level}/junit.xml"
+        allure results: [[path: "reports/${level}/allure-results"]], report: "allure-${level}"
+        archiveArtifacts artifacts: "reports/${level}/**"
+    }
+}
+
+void failTheStage(String why) {
+    catchError(buildResult: 'FAILURE', stageResult: 'FAILURE') {
+        error why
+    }
+}
+
+void runLevel(String level) {
+    withEnv(["LEVEL=${level}"]) {
+        int code = sh(returnStatus: true, script: '''
+            burnin run "$INVENTORY" --length full --up-to "$LEVEL" --report "reports/$LEVEL"
+        ''')
+        publish(level)
+        if (code == 1) {
+            unstable 'Some servers wait for a person. The rest go on.'
+        } else if (code == 2) {
+            failTheStage('A stop rule has paused a level, or the run was interrupted.')
+        } else if (code != 0) {
+            failTheStage("burnin run ended with ${code}. Its last lines say why.")
+        }
+    }
+}
+
+node(params.AGENT) {
+    // Through the environment, so that no parameter is ever read as shell code.
+    withEnv(["INVENTORY=${params.INVENTORY}", "BURNIN_LEDGER=${params.LEDGER}"]) {
+        sh 'rm -rf reports && mkdir -p reports/tickets'
+        stage('L10') { runLevel('l10') }
+        stage('L11') { runLevel('l11') }
+        stage('L12') { runLevel('l12') }
+        stage('Hand-over') {
+            int code = sh(returnStatus: true, script: 'burnin handover --out reports/handover')
+            sh '''
+                burnin status --json > reports/status.json
+                for ticket in $(python3 -c 'import json, sys; print(*json.load(sys.stdin)["open_tickets"])' < reports/status.json)
+                do
+                    burnin repair bundle "$ticket" --out reports/tickets
+                done
+            '''
+            archiveArtifacts artifacts: 'reports/status.json, reports/tickets/*, reports/handover/*'
+            if (code == 1) {
+                unstable 'The cluster cannot be handed over yet.'
+            } else if (code != 0) {
+                failTheStage("burnin handover ended with ${code}.")
+            }
+        }
+    }
+}

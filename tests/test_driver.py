@@ -1,0 +1,143 @@
+"""`burnin run` on servers that really compute: killed, interrupted, and let down by its servers."""
+
+import signal
+
+import psutil
+import pytest
+from campaigns import SIGNED, Driven
+from hardware import xid
+from machine import wait_until
+from servers import Servers
+
+NETWORK = {"ports": 1, "rate": "0.1Gb/s"}
+
+
+@pytest.fixture
+def pair(machine):
+    servers = Servers(machine, ["n1", "n2"])
+    servers.inventory(profile="site.yaml")
+    yield servers
+    servers.clean_up()
+
+
+def held_at_l10(servers):
+    servers.checks()
+    servers.machine.profile(checks={"l10": "test_site.py"}, campaign={"retry_after": "1ms"})
+    return Driven(servers.machine)
+
+
+def test_a_real_campaign_runs_in_the_lab(lab, machine, need):
+    need("iperf3")
+    lab.inventory(profile="site.yaml", network={"rails": "eth0"})
+    machine.profile(
+        network=NETWORK,
+        gates={"links.throughput": {"min": 50}},
+        lengths={"soak": "1s"},
+        campaign={"cluster_quorum": 2},
+    )
+    lab.plant("n2", {"fault": "flip", "nth": 5})
+    burnin = Driven(machine, lab.on_head())
+    burnin.run(code=1)
+    assert burnin.stages == {"ready": "n[1,3]", "repair": "n2"}
+    lab.plant("n2")
+    lab.boot("n2", "after the repair")
+    burnin("repair", "done", "n2", "--action=reseat")
+    burnin.run()
+    assert burnin.runs(3) == [
+        ("l10", "turn", "n2"),
+        ("l11", "turn", "n[1-3]"),
+        ("l12", "turn", "n[1-3]"),
+    ]
+    burnin("gates", "amend", "--accept-length", *SIGNED)
+    assert "No GPU was tested" in burnin("handover", "--out=report")
+    assert "SIMULATED" not in (machine.path / "report/acceptance.html").read_text()
+
+    lab.boot("n3", "for no reason")
+    assert "Not ready: n3" in burnin("handover", code=1)
+    assert burnin.campaign.open_tickets[0].signatures == ["server.rebooted"]
+    lab.assert_nothing_is_left()
+
+
+def test_the_driver_and_its_runs_can_be_killed_and_started_again(pair):
+    burnin = held_at_l10(pair)
+    command = ("run", "c.yaml", "--length=smoke", "--up-to=l10")
+    first = burnin.start(*command)
+    pair.wait_until_holding("n1", "n2")
+    [head] = psutil.Process(first.pid).children()
+    first.kill()
+    first.wait()
+    assert burnin.json("status")["runs"][0]["alive"]
+
+    second = burnin.start(*command)
+    wait_until(lambda: burnin.json("status")["driver"])
+    began = pair.notes("n1")["holding"]
+    head.kill()
+    wait_until(lambda: pair.notes("n1")["holding"] > began, 180)
+    second.send_signal(signal.SIGINT)
+    interrupted = pair.machine.finish(second)
+    assert (interrupted.code, burnin.stages) == (2, {"l10": "n[1-2]"})
+    assert "its pytest was killed" in interrupted.text
+    pair.assert_nothing_is_left()
+
+    pair.release("n1", "n2")
+    assert "the rest of L10" in burnin(*command)
+    assert (burnin.stages, burnin.runs()) == ({"l11": "n[1-2]"}, [("l10", "turn", "n[1-2]")])
+    journal = next(pair.machine.path.glob("ledger-runs/*/measurements.csv")).read_text()
+    assert "compute.repeat" in journal
+
+
+def test_an_error_is_retried_and_then_waits_for_a_person(pair):
+    pair.machine.profile(campaign={"retries": 1, "retry_after": "1s"})
+    pair.export("n2", PYTHONHOME="/nowhere")
+    burnin = Driven(pair.machine)
+    assert "burnin run --retry" in burnin.run("--up-to=l10", code=1)
+    assert (burnin.stages, burnin.tickets) == ({"l11": "n1", "l10": "n2"}, {})
+    assert burnin.campaign.servers["n2"].errors == 2
+    assert "Starting" not in burnin.run("--up-to=l10", code=1)
+    (pair.base / "n2/profile").write_text("")
+    burnin.run("--up-to=l10", "--retry")
+    assert burnin.stages == {"l11": "n[1-2]"}
+
+
+def test_a_server_answers_for_the_time_between_runs(machine, nvml):
+    machine.fit_gpus(nvml, 1)
+    machine.gpu_profile("h100-sxm", count=1)
+    hardware, burnin = machine.hardware, Driven(machine)
+    hardware.put("proc/sys/kernel/random/boot_id", "first")
+
+    def census(code):
+        words = ("suites/l10/test_census.py", "suites/l10/test_counters.py", "--burnin-again")
+        run = machine.run(*words, "--burnin-ledger=ledger.db", "--burnin-length=smoke")
+        assert run.code == code
+        return {name for ticket in burnin.campaign.open_tickets for name in ticket.signatures}
+
+    hardware.log(xid(0, 79, "before the first census"))
+    census(1)  # the census judges this boot's log by itself
+    for happen, signature in (
+        (lambda: hardware.log(xid(0, 48)), "xid.48"),
+        (lambda: hardware.set(ecc_aggregate=2), "ecc.uncorrected"),
+        (lambda: hardware.put("proc/sys/kernel/random/boot_id", "second"), "server.rebooted"),
+    ):
+        happen()
+        assert signature in census(1)
+
+
+def test_unfit_servers_are_drained_in_slurm_and_resumed(lab, slurm, machine):
+    def reasons():
+        lines = slurm("sinfo", "-hN", "-pgpu", "-o%N %E").splitlines()
+        return dict(line.split(" ", 1) for line in lines)
+
+    servers = {"n[1-3]": {"rack": "r1"}}
+    burnin = Driven(machine, lab.on_head())
+    burnin.simulate(
+        servers, [{"fault": "missing", "hosts": "n2"}], {"campaign": {"cluster_quorum": 2}}
+    )
+    slurm("scontrol", "update", "nodename=n3", "state=drain", "reason=a fan rattles")
+    burnin.run("--drain", "--up-to=l10", code=1)
+    assert reasons() == {
+        "n1": "burnin: not accepted yet",
+        "n2": "burnin: in repair, ticket 1",
+        "n3": "a fan rattles",
+    }
+    burnin.run("--drain", code=1)
+    assert reasons() == {"n1": "none", "n2": "burnin: in repair, ticket 1", "n3": "a fan rattles"}
