@@ -10,6 +10,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
 import on_paper
 from hypothesis import HealthCheck, Phase, settings
@@ -169,7 +170,7 @@ def one_of(choices, pick):
 
 
 class Campaigning(RuleBasedStateMachine):
-    seen = Counter()  # over all examples
+    seen: ClassVar = Counter()  # over all examples
 
     def __init__(self):
         super().__init__()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.file import PATIENCE_SECONDS, LedgerError, LedgerFile
+from pytest_burnin.ledger.file import NO_CAMPAIGN, PATIENCE_SECONDS, LedgerError, LedgerFile
 from pytest_burnin.ledger.locks import Lock
 from pytest_burnin.ledger.state import RunRecord
 from pytest_burnin.results.plain import fields_of
@@ -32,7 +32,7 @@ class Ledger:
         self.file = LedgerFile(self.path, create)
         self.campaign = Campaign()
         if not self.refresh().gates and not create:
-            raise SpecError(str(self.path), "it holds no campaign yet; begin one with `burnin run`")
+            raise SpecError(str(self.path), NO_CAMPAIGN)
 
     def refresh(self) -> Campaign:
         """Takes in what others have added."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +14,9 @@ from pytest_burnin.ledger.storage import require_safe_storage
 from pytest_burnin.spec.errors import SpecError
 
 PATIENCE_SECONDS = 600.0  # an amendment of a large campaign keeps it for minutes
+NO_CAMPAIGN = "it holds no campaign yet; begin one with `burnin run`"
 
+_DAMAGED = "it is damaged; put back a copy, or try sqlite3's .recover"
 _APPLICATION = int.from_bytes(b"burn", "big")
 _TABLES = {
     # The state of a campaign is a fold of these, so they are kept small.
@@ -50,7 +54,7 @@ class LedgerFile:
 
     def __init__(self, path: Path, create: bool) -> None:
         self.path = path
-        if not create and not path.exists():
+        if not create and not os.path.exists(path):
             fix = "name it with --ledger, or begin a campaign with `burnin run`"
             raise SpecError(str(path), f"there is no such ledger; {fix}")
         require_safe_storage(path)
@@ -59,8 +63,10 @@ class LedgerFile:
             self._db = sqlite3.connect(uri, PATIENCE_SECONDS, isolation_level=None, uri=True)
             self._db.execute("PRAGMA synchronous = EXTRA")
         with self.transaction("DEFERRED"):
-            is_behind = self._format() < len(MIGRATIONS)
-        if is_behind:
+            found = self._format()
+        if not found and not create:
+            raise SpecError(str(path), NO_CAMPAIGN)
+        if found < len(MIGRATIONS):
             self._migrate()
 
     def _format(self) -> int:
@@ -116,6 +122,14 @@ class LedgerFile:
         self._db.close()
 
     @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """SQLite does not notice damage within a row."""
+        try:
+            yield
+        except (zlib.error, ValueError):
+            raise LedgerError(str(self.path), _DAMAGED) from None
+
+    @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
@@ -124,7 +138,7 @@ class LedgerFile:
             if "not a database" in problem:
                 problem = "it is not a ledger"
             elif "malformed" in problem:
-                problem = "it is damaged; put back a copy, or try sqlite3's .recover"
+                problem = _DAMAGED
             elif "locked" in problem:
                 problem = "another program keeps it locked"
             elif "unable to open" in problem or "readonly" in problem:

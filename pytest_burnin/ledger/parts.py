@@ -28,7 +28,8 @@ def sightings_of(ledger: Ledger, serial: str) -> list[Sighting]:
 def _last(ledger: Ledger, host: str) -> tuple[int, Mark] | None:
     asked = "SELECT since, body FROM marks WHERE server = ? ORDER BY id DESC LIMIT 1"
     rows = ledger.file.ask(asked, host)
-    return (rows[0][0], Mark(**json.loads(rows[0][1]))) if rows else None
+    with ledger.file.decoding():
+        return (rows[0][0], Mark(**json.loads(rows[0][1]))) if rows else None
 
 
 def last_seen(ledger: Ledger, host: str) -> Mark | None:

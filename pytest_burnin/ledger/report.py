@@ -79,8 +79,9 @@ def store(ledger: Ledger, run: int, report: Report) -> int:
 
 def load(ledger: Ledger, report: int, gates: Container[str | None] | None = None) -> Report:
     """As it was measured; with `gates`, only their results."""
-    [(packed,)] = ledger.file.ask("SELECT body FROM reports WHERE id = ?", report)
-    data = json.loads(zlib.decompress(packed))
+    with ledger.file.decoding():
+        [(packed,)] = ledger.file.ask("SELECT body FROM reports WHERE id = ?", report)
+        data = json.loads(zlib.decompress(packed))
     wanted = (each for each in data["results"] if gates is None or each["test"]["gate"] in gates)
     return Report(
         data["target"],
