@@ -12,7 +12,7 @@ from pytest_burnin.diagnosis.replaceable import concerns_the_driver
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import Failure, Ticket
-from pytest_burnin.results.bug_reports import LOG_FILE, SCRIPT, log_path, read_note
+from pytest_burnin.results.bug_reports import LOG_FILE, log_path, read_note
 from pytest_burnin.results.clock import timestamp
 
 _NEVER_ASKED = (
@@ -49,18 +49,19 @@ def files_of(ledger: Ledger, failure: Failure, paths: list[str]) -> Files:
     for path in paths:
         if file := file_within(folder, path):
             files.found[path] = file
+        elif os.path.lexists(folder / path):
+            files.missing.append(
+                f"{path} is left out: it is no file of run {failure.run}'s folder."
+            )
         else:
             absent.append(path)
     if absent and not folder.is_dir():
         files.missing.append(f"The folder of run {failure.run} is gone, with all its evidence.")
     elif absent and not os.path.lexists(folder / failure.evidence):
-        lost = f"{counted(len(absent), 'file')} of {failure.signature}"
-        files.missing.append(f"{failure.evidence} is gone from run {failure.run}, and {lost}.")
+        lost = f"{counted(len(absent), 'file')} on {failure.signature}"
+        files.missing.append(f"{failure.evidence} is gone from run {failure.run}, with {lost}.")
     else:
-        for path in absent:
-            is_there = os.path.lexists(folder / path)
-            why = "is left out: it is no file in the folder of" if is_there else "is gone from"
-            files.missing.append(f"{path} {why} run {failure.run}.")
+        files.missing += [f"{path} is gone from run {failure.run}." for path in absent]
     return files
 
 
@@ -71,7 +72,7 @@ def bug_report_of(ledger: Ledger, ticket: Ticket) -> BugReport:
     if not host or not runs or campaign.profile.device.kind == "cpu":
         return BugReport(None, "it is taken only after a GPU has failed", is_wanted=False)
     if campaign.simulated:
-        return BugReport(None, f"a simulated server has no {SCRIPT}")
+        return BugReport(None, "the server is simulated")
     reports = [_of_one_run(ledger, run, host) for run in dict.fromkeys(runs)]
     return next((report for report in reports if report.file), reports[0])
 
