@@ -213,6 +213,7 @@ def test_what_was_not_checked(report):
         "not_applicable",
         DELIVERED,
     )
+    assert gaps["firmware.switches"]["servers"] == DELIVERED  # one row for both racks
     assert "soak.errors" not in gaps  # the short run left it out, but every server had it
     assert "Repair tickets that are still open: 1." in report.facts["shortfalls"]
 
@@ -250,6 +251,18 @@ def test_servers_that_never_ran_as_one_are_not_said_to_have(ledger, tmp_path):
     ]
     assert report.distribution("rack.load.slower")["count"] == 32
     assert not report.rows("measurements.csv", server="gpu1")
+
+
+def test_flags_and_notes_are_told_and_a_long_list_says_where_it_goes_on(ledger, tmp_path):
+    with ledger.writing():
+        desk.expect_reboots(ledger, ["gpu[1-2]"], "Bo", "the hall's power test")
+        for n in range(203):
+            ledger.add("flagged", kind="moved", host="gpu1", ticket=None, message=f"serial <{n}>")
+    report = Written(ledger, tmp_path / "new")
+    assert len(report.facts["flags"]) == 203
+    assert "serial &lt;199&gt;" in report.html
+    assert "And 3 more, which are in acceptance.json" in report.html
+    assert re.search(r"gpu\[1-2\]: the hall&#39;s power test</td><td>Bo", report.html)
 
 
 def test_text_stays_text_in_a_spreadsheet(report):
@@ -312,7 +325,7 @@ def test_a_browser_shows_it_all_as_text_and_stamps_every_printed_page(report, ca
         assert page.get_by_role("img", name="Histogram of compute.tflops.bf16").is_visible()
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         # In a colour of its own, the stamp can be found among a page's drawing commands.
-        page.add_style_tag(content=".stamp { color: #f0f }")
+        page.add_style_tag(content=".stamp { color: #030 }")
         pdf = page.pdf(format="A4")
         browser.close()
 
@@ -334,5 +347,5 @@ def test_a_browser_shows_it_all_as_text_and_stamps_every_printed_page(report, ca
     ):
         assert words in text
     streams = re.findall(rb"stream\n(x.*?)\nendstream", pdf, re.DOTALL)
-    stamped = [each for each in map(zlib.decompress, streams) if b"1 0 1 rg" in each]
+    stamped = [each for each in map(zlib.decompress, streams) if b"0 .2 0 rg" in each]
     assert len(stamped) == len(re.findall(rb"/Type /Page\b", pdf)) > 5

@@ -26,7 +26,8 @@ class Omissions:
         if not hosts:
             return
         for gap in as_run([report]).gaps(report.target):
-            self._gaps[level, gap.kind, gap.reason, gap.what] += hosts
+            reason = gap.reason.replace(f"for {report.target} ", "for ")  # so like ones share a row
+            self._gaps[level, gap.kind, reason, gap.what] += hosts
         remarks = ((r.test.gate or r.test.id, note) for r in report.results for note in r.notes)
         for gate, note in dict.fromkeys(remarks):
             if not COUNTS_NOTE.match(note):
@@ -45,7 +46,10 @@ class Omissions:
             {"level": level, "kind": kind, "gates": gates, "reason": reason, "servers": list(hosts)}
             for (level, kind, reason, hosts), gates in alike.items()
         ]
-        return sorted(entries, key=lambda e: (_KINDS.index(e["kind"]), e["level"], e["gates"]))
+        # The page may cut the list short, so the gravest and the widest come first.
+        return sorted(
+            entries, key=lambda e: (_KINDS.index(e["kind"]), -len(e["servers"]), e["level"])
+        )
 
     def remarks(self) -> list[dict[str, Any]]:
         return [

@@ -13,10 +13,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from pytest_burnin.diagnosis.wording import counted, duration, number, with_unit
-from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.reports.gate_table import gate_rows, terms
 from pytest_burnin.reports.handover.chart import chart_of
 from pytest_burnin.reports.text import fold_names, printable
+from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.layer import LEVELS
 from pytest_burnin.spec.profile import Profile
 
@@ -41,7 +41,7 @@ def write_page(facts: Mapping[str, Any], profile: Profile, files: list[str], fil
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (chart_of, counted, duration, fold_names, listed, number, with_unit)
+    helpers = (chart_of, counted, duration, fold, fold_names, number, with_unit)
     environment.filters |= {helper.__name__: helper for helper in helpers}
     environment.filters |= {"minute": _minute, "on_scale_of": _on_scale_of, "commas": "{:,}".format}
     handed = {host: facts["servers"][host] for host in facts["delivered"]}
