@@ -30,8 +30,8 @@ CHECKS = """
         with open({diary!r}, "a") as file:
             print(what, file=file)
 
-    def lose(gpu):
-        raise HardwareFault("it is gone", signature="gpu.lost", parts=[str(gpu)])
+    def lose(gpu, signature="gpu.lost"):
+        raise HardwareFault("it is gone", signature=signature, parts=[str(gpu)])
 """
 
 
@@ -79,7 +79,7 @@ def test_it_is_taken_once_between_files_and_reaches_the_bundle(machine, server):
     def test_same_load(gpus): did("same")
     """,
         test_c="""
-    def test_later(gpus): did("later"); lose(gpus[1])
+    def test_later(gpus): did("later"); lose(gpus[1], "xid.79")
     """,
     )
     machine.gpu_profile("h100-sxm", 2, checks={"l10": files})
@@ -97,11 +97,31 @@ def test_it_is_taken_once_between_files_and_reaches_the_bundle(machine, server):
     for path in machine.path.glob("ticket-*.zip"):
         with zipfile.ZipFile(path) as archive:
             logs += [archive.read(name) for name in archive.namelist() if name.endswith(".gz")]
-    assert [gzip.decompress(log).decode() for log in logs] == [text]  # the drive's bundle has none
+    assert [gzip.decompress(log).decode() for log in logs] == [text] * 2  # not the drive's
 
     (run.folder / f"evidence/{HOST}/nvidia-bug-report.log.gz").unlink()
     said = machine.burnin("repair", "bundle", "2", "--out=again.zip").text
     assert f"There is no {SCRIPT} output: nvidia-bug-report.log.gz is gone from run 1" in said
+
+
+def test_a_shipped_checks_bundle_reruns_it_without_the_sites_files(machine, server):
+    own = server.checks(
+        test_a="""
+    @pytest.mark.gate("site.thing", min=1, unit="things")
+    def test_thing(server, gate): gate.check(1)
+    """
+    )
+    machine.gpu_profile("h100-sxm", 3, checks={"l10": own})
+    census = "suites/l10/test_census.py::test_every_gpu_is_present"
+    machine.run(census, "--burnin-ledger=ledger.db", "--burnin-length=smoke")
+    assert "Missing" not in machine.burnin("repair", "bundle", HOST, "--out=b.zip").text
+    with zipfile.ZipFile(machine.path / "b.zip") as archive:
+        archive.extractall(machine.path.parent / "vendor")
+    (machine.path / own[0]).unlink()
+    (script,) = machine.path.parent.glob("vendor/*/repro/repro.sh")
+    env = machine.env | {"BURNIN_PYTHON": sys.executable}
+    again = machine.finish(machine.spawn(["sh", script], env=env))
+    assert again.code == 1 and "FAIL census.missing_gpus" in again.text
 
 
 def test_it_waits_for_the_workers_on_other_gpus(machine, server):

@@ -399,8 +399,8 @@ def test_a_technician_finds_a_ticket_by_rack_and_by_task(queue, browser, need):
     expect(browser.get_by_text("replace: HGX baseboard")).to_be_visible()
     browser.get_by_role("link", name="Suites").first.click()
     for group, ticket, words in (
-        ("rack r10", "1: g3 <img", "Part: g3 <img src=x"),
-        ("rack r2", "9: g2 GPU 1", "Location: rack r2, position 9, server g2"),
+        ("rack r10", "1, g3 <img", "Part: g3 <img src=x"),
+        ("rack r2", "9, g2 GPU 1: reseat", "Location: rack r2, position 9, server g2"),
     ):
         browser.get_by_text(group, exact=True).click()
         browser.get_by_text(ticket).first.click()

@@ -17,7 +17,7 @@ from pytest_burnin.ledger.state import Ticket
 from pytest_burnin.pipeline.naming import hosts_named, is_a_number, ticket_numbered
 from pytest_burnin.reports.text import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.ticket_evidence import bug_report_of
-from pytest_burnin.reports.ticket_sheet import Sheet, Sheets
+from pytest_burnin.reports.ticket_sheet import Sheet, Sheets, families_of
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.spec.errors import SpecError
 
@@ -104,7 +104,7 @@ def _tickets_named(campaign: Campaign, word: str) -> list[Ticket]:
 
 def _row(sheet: Sheet) -> tuple[str, ...]:
     ticket, closing = sheet.ticket, sheet.ticket.closing
-    more = len(ticket.signatures) - 1
+    signature, *more = families_of(ticket)
     notes = [f"closed: {closing.action or closing.how}"] if closing else []
     notes += [f"parks {len(ticket.behind):,}"] * bool(ticket.behind and not closing)
     notes += dict.fromkeys(flag.kind.upper() for flag in sheet.flags)
@@ -112,8 +112,8 @@ def _row(sheet: Sheet) -> tuple[str, ...]:
         str(ticket.id),
         sheet.rack or "-",
         sheet.location.get("position", "-"),
-        ticket.part.partition(" (")[0],
-        ticket.signatures[0] + f" +{more}" * bool(more),
+        sheet.short_part,
+        signature + f" +{len(more)}" * bool(more),
         "-" if closing else sheet.remedy.action,
         sheet.unit.name,
         ", ".join(notes),

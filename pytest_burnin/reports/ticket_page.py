@@ -19,9 +19,9 @@ from pytest_burnin.ledger.book import Ledger, beside, locate
 from pytest_burnin.ledger.locks import Lock
 from pytest_burnin.reports.allure_page import NO_ALLURE, generate
 from pytest_burnin.reports.files import replacing
-from pytest_burnin.reports.text import REPRO_SCRIPT, SIMULATED, fold_names, printable
+from pytest_burnin.reports.text import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
-from pytest_burnin.reports.ticket_sheet import Sheet, Sheets
+from pytest_burnin.reports.ticket_sheet import Sheet, Sheets, families_of
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import link_or_copy
 from pytest_burnin.spec.errors import SpecError
@@ -139,8 +139,8 @@ def _result(
     ledger: Ledger, sheets: Sheets, sheet: Sheet, folder: Path, stem: str
 ) -> dict[str, Any]:
     ticket, action = sheet.ticket, sheet.remedy.action
-    position = sheet.location.get("position")
-    name = printable(f"{f'{position}: ' if position else ''}{ticket.part}, ticket {ticket.id}")
+    place = ", ".join(filter(None, [sheet.location.get("position"), sheet.short_part]))
+    name = printable(f"{place}: {action} (ticket {ticket.id})")
     labels = [
         ("parentSuite", f"rack {sheet.rack}" if sheet.rack else "no one rack"),
         ("framework", "pytest-burnin"),
@@ -161,7 +161,7 @@ def _result(
         "status": "failed",
         "stage": "finished",
         "statusDetails": {
-            "message": printable(f"{action.upper()}: {fold_names(ticket.signatures)}"),
+            "message": printable(f"{action.upper()}: {', '.join(families_of(ticket))}"),
             "trace": printable("\n".join(trace)),
         },
         "start": round(ticket.opened * 1000),
@@ -191,7 +191,7 @@ def _paragraphs(
     if len(history := sheets.history(sheet)) > 1:
         yield ["History:", *(f"{timestamp(time)} {text}" for time, text in history)]
     if report.is_wanted:
-        lacks = [f"Bug report: {report.words}.", *lacks]
+        lacks = [f"Bug report: {report.file or 'none'}: {report.words}.", *lacks]
     command = f"burnin repair bundle {ticket.id} --ledger {shlex.quote(str(ledger.path))}"
     yield [*lacks, f"All the evidence, for the vendor: {command}"]
 

@@ -7,13 +7,13 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from pytest_burnin.diagnosis.cohorts import family_of
 from pytest_burnin.diagnosis.remedies import Attempt, Remedy, remedy
 from pytest_burnin.diagnosis.replaceable import Unit, shared_unit, unit_in_a_server
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.parts import sightings_of
 from pytest_burnin.ledger.state import Closing, Flag, Ticket
 from pytest_burnin.reports.campaign_text import listed
-from pytest_burnin.reports.text import fold_names
 from pytest_burnin.results.clock import timestamp
 
 _AROUND_A_RACK = ("site", "datacenter", "data_center", "building", "hall", "room", "row")
@@ -50,6 +50,10 @@ class Sheet:
         return said or "the inventory gives no rack"
 
     @property
+    def short_part(self) -> str:
+        return self.ticket.part.partition(" (")[0]
+
+    @property
     def what_comes_out(self) -> str:
         return self.unit.name + (f" ({self.unit.detail})" if self.unit.detail else "")
 
@@ -74,7 +78,7 @@ class Sheet:
             "Location": self.where,
             "Unit": self.what_comes_out,
             "Serial": ", ".join(ticket.serials),
-            "Signature": fold_names(ticket.signatures),
+            "Signature": ", ".join(families_of(ticket)),
             "Opened": f"{timestamp(ticket.opened)} at {ticket.level.upper()}",
             "State": self.state,
             "Parks": listed(ticket.behind) if ticket.behind else "",
@@ -133,7 +137,7 @@ class Sheets:
                     for host, slot, time in places
                 ]
         for each in (*sheet.earlier, ticket):
-            why = fold_names(each.signatures)
+            why = ", ".join(families_of(each))
             told.append(Happening(each.opened, f"ticket {each.id} opened: {each.part}: {why}"))
             if closing := each.closing:
                 told.append(
@@ -201,6 +205,14 @@ class Sheets:
             if port := _PORT.fullmatch(ticket.part):
                 location |= {"port": port[1], "leaf": attributes.get("leaf", "")}
         return {key: value for key, value in location.items() if value}
+
+
+def families_of(ticket: Ticket) -> list[str]:
+    """Its signatures, with one for all those that differ only in their number type."""
+    alike = defaultdict(list)
+    for signature in ticket.signatures:
+        alike[family_of(signature)].append(signature)
+    return [family if len(each) > 1 else each[0] for family, each in alike.items()]
 
 
 def _keys(ticket: Ticket) -> list[tuple[str, str]]:
