@@ -31,7 +31,7 @@ _WRITING, _BUILDING = "ticket-results", "ticket-page"  # locks
 _RESULT = "-result.json"
 _MOST_MESSAGES = 10
 # The page is one file that holds every attachment, so hundreds of tickets must share it.
-_BYTES_FOR_A_TICKET = 2**19
+_BYTES_FOR_A_TICKET, _BYTES_FOR_ALL = 2**19, 2**25
 _BUILD_SECONDS = 600.0
 _TYPES = {".png": "image/png", ".csv": "text/csv", ".json": "application/json"}
 _TEXTS = (".log", ".txt", ".sh")
@@ -45,14 +45,16 @@ def refresh_ticket_page(ledger: Ledger) -> Path:
         campaign = ledger.refresh()  # or an older view could undo a newer one
         folder.mkdir(parents=True, exist_ok=True)
         sheets, present = Sheets(ledger), set(os.listdir(folder))
-        wanted = {_stem(ledger, sheet): sheet for sheet in map(sheets.of, campaign.open_tickets)}
+        tickets = campaign.open_tickets
+        room = min(_BYTES_FOR_A_TICKET, _BYTES_FOR_ALL >> len(tickets).bit_length())
+        wanted = {_stem(ledger, sheet, room): sheet for sheet in map(sheets.of, tickets)}
         overview = _overview(ledger, list(wanted.values()))
         whole = {stem for stem in wanted if stem + _RESULT in present}
         for name in present - overview.keys():
             if name.partition("-")[0] not in whole:
                 (folder / name).unlink()
         for stem in wanted.keys() - whole:
-            result = _result(ledger, sheets, wanted[stem], folder, stem)
+            result = _result(ledger, sheets, wanted[stem], folder / stem, room)
             with replacing(folder / (stem + _RESULT)) as file:
                 json.dump(result, file)
         for name, text in overview.items():
@@ -106,11 +108,11 @@ def _digest(*things: object) -> str:
     return hashlib.sha256(ascii(things).encode()).hexdigest()[:16]
 
 
-def _stem(ledger: Ledger, sheet: Sheet) -> str:
+def _stem(ledger: Ledger, sheet: Sheet, room: int) -> str:
     ticket = sheet.ticket
     runs = dict.fromkeys(failure.run for failure in ticket.failures)
     state = _digest(
-        (ledger.path, [ledger.campaign.runs[run].folder for run in runs]),
+        (room, ledger.path, [ledger.campaign.runs[run].folder for run in runs]),
         (ticket.part, ticket.behind, [failure.key for failure in ticket.failures]),
         (sheet.location, sheet.server, sheet.unit, sheet.remedy, len(sheet.flags)),
         bug_report_of(ledger, ticket).words,
@@ -135,9 +137,7 @@ def _task(action: str, unit: str) -> str:
     return action if unit in ("none", "not isolated") else f"{action}: {unit}"
 
 
-def _result(
-    ledger: Ledger, sheets: Sheets, sheet: Sheet, folder: Path, stem: str
-) -> dict[str, Any]:
+def _result(ledger: Ledger, sheets: Sheets, sheet: Sheet, stem: Path, room: int) -> dict[str, Any]:
     ticket, action = sheet.ticket, sheet.remedy.action
     place = ", ".join(filter(None, [sheet.location.get("position"), sheet.short_part]))
     name = printable(f"{place}: {action} (ticket {ticket.id})")
@@ -152,9 +152,9 @@ def _result(
         evidence = ledger.folder_of(failure.run) / failure.evidence
         trace += ["", failure.message, f"signature: {failure.signature}", f"evidence:  {evidence}"]
         trace.append(f"repro:     sh {shlex.quote(str(evidence / REPRO_SCRIPT))}")
-    attachments, lacks = _attach(ledger, sheet, folder, stem)
+    attachments, lacks = _attach(ledger, sheet, stem, room)
     return {
-        "uuid": stem,
+        "uuid": stem.name,
         "historyId": f"ticket-{ticket.id}",
         "name": name,
         "fullName": f"ticket {ticket.id}",
@@ -197,7 +197,7 @@ def _paragraphs(
 
 
 def _attach(
-    ledger: Ledger, sheet: Sheet, folder: Path, stem: str
+    ledger: Ledger, sheet: Sheet, stem: Path, room: int
 ) -> tuple[list[dict[str, str]], list[str]]:
     """The first failure's repro, pictures and smaller files. Also returns what is not there."""
     failure = sheet.ticket.failures[0]
@@ -205,15 +205,14 @@ def _attach(
     files = files_of(ledger, failure, [script, *failure.attachments])
     sizes = {path: file.stat().st_size for path, file in files.found.items()}
     attachments: list[dict[str, str]] = []
-    room = _BYTES_FOR_A_TICKET
     for path in sorted(sizes, key=lambda p: (p != script, not p.endswith(".png"), sizes[p])):
         suffix = Path(path).suffix
         # A check may attach HTML or SVG, which must not run in the technician's browser.
         media_type = _TYPES.get(suffix, "text/plain" * (suffix in _TEXTS))
-        source = f"{stem}-{len(attachments)}-attachment{suffix}"
-        if media_type and sizes[path] <= room and link_or_copy(files.found[path], folder / source):
+        source = Path(f"{stem}-{len(attachments)}-attachment{suffix}")
+        if media_type and sizes[path] <= room and link_or_copy(files.found[path], source):
             attachments.append(
-                {"name": printable(Path(path).name), "source": source, "type": media_type}
+                {"name": printable(Path(path).name), "source": source.name, "type": media_type}
             )
             room -= sizes[path]
     if left_out := len(sizes) - len(attachments):

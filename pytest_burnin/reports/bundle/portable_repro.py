@@ -16,6 +16,7 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Failure
 from pytest_burnin.reports.bundle.secrets import SECRET_NAME
 from pytest_burnin.reports.ticket_evidence import file_within
+from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.host_lists import expand
 from pytest_burnin.spec.profile import Profile
 
@@ -41,6 +42,15 @@ def inventory_of_run(folder: Path) -> dict[str, Any]:
     except (OSError, yaml.YAMLError):
         return {}
     return written if isinstance(written, dict) else {}
+
+
+def _without_the_sites_checks(profile: Profile) -> Profile:
+    """They are not in the bundle, and a profile that names them or their gates would be refused."""
+    if not any(profile.checks.values()):
+        return profile
+    shipped = {gate for name in shipped_profiles() for gate in Draft(name, Path()).gate_names}
+    gates = {name: gate for name, gate in profile.gates.items() if name in shipped}
+    return profile.model_copy(update={"checks": {}, "gates": gates})
 
 
 class PortableRepro:
@@ -78,11 +88,9 @@ class PortableRepro:
         return lacks
 
     def files(self) -> dict[str, str]:
-        # The site's checks are not in the bundle, and a profile that names them would be refused.
-        profile = self._profile.model_copy(update={"checks": {}})
         return {
             "repro.sh": _SCRIPT.format(where=self.where, words=self.words),
-            "profile.yaml": profile.as_yaml(),
+            "profile.yaml": _without_the_sites_checks(self._profile).as_yaml(),
             "inventory.yaml": yaml.safe_dump(self._bare_inventory(), sort_keys=False),
         }
 
