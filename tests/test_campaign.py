@@ -73,7 +73,7 @@ def test_a_delivery_goes_from_the_dock_to_hand_over(burnin, machine):
     assert "19 servers can be handed over" in burnin("handover", "--out=report")
     page = (machine.path / "report/acceptance.html").read_text()
     assert all(words in page for words in ("SIMULATED", "dropped from a forklift", "two times"))
-    assert json.loads((machine.path / "report/acceptance.json").read_text())["simulated"]
+    assert json.loads((machine.path / "report/acceptance.json").read_text())["stamps"]
     assert "never overwritten" in burnin("handover", "--out=report", code=4)
     burnin.assert_no_server_was_in_two_runs()
 
@@ -171,12 +171,23 @@ def test_a_hold_that_a_person_places_repeats_a_level_for_longer(burnin):
     assert "No hold is open" in burnin("hold", "list")
 
 
+def test_a_server_whose_firmware_has_changed_goes_back_to_l10(burnin):
+    rack = {"gpu[1-2]": {"rack": "r1"}}
+    burnin.simulate(rack)
+    burnin.run("--up-to=l10")
+    burnin.simulate(rack, [{"fault": "odd_firmware", "hosts": "gpu[1-2]", "gpu": "all"}])
+    assert "gpu2: back to L10, as " in burnin.run("--up-to=l11")
+    assert [level for level, _, _ in burnin.runs()] == ["l10", "l11", "l10", "l11"]
+    assert (burnin.stages, burnin.tickets) == ({"l12": "gpu[1-2]"}, {})
+
+
 def test_a_plain_fleet_run_names_the_pallet_too(burnin, machine):
     servers = {"a[1-2]": {"pallet": "P-1"}, "b1": {"pallet": "P-2"}}
     faults = [{"fault": "narrow_pcie", "where": {"pallet": "P-1"}}]
     burnin.simulate(servers, faults, {"campaign": {"hold_at": {"pallet": 2}}})
     run = machine.run("suites/l10/test_pcie.py", "--burnin-inventory=c.yaml")
-    assert "2 of the 2 servers with pallet P-1 failed with pcie.width" in run.text
+    assert "2 of the 2 servers with pallet P-1 failed with pcie." in run.text
+    assert "against 0 of the other 1." in run.text
     assert not burnin.path.exists()
 
 

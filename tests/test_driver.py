@@ -6,7 +6,7 @@ import psutil
 import pytest
 from campaigns import SIGNED, Driven
 from hardware import xid
-from machine import wait_until
+from machine import HOST, wait_until
 from servers import Servers
 
 NETWORK = {"ports": 1, "rate": "0.1Gb/s"}
@@ -112,14 +112,19 @@ def test_a_server_answers_for_the_time_between_runs(machine, nvml):
         return {name for ticket in burnin.campaign.open_tickets for name in ticket.signatures}
 
     hardware.log(xid(0, 79, "before the first census"))
-    census(1)  # the census judges this boot's log by itself
+    census(0)
+    burnin("repair", "rebooted", HOST, *SIGNED)
+    hardware.put("proc/sys/kernel/random/boot_id", "explained")
+    census(0)
     for happen, signature in (
         (lambda: hardware.log(xid(0, 48)), "xid.48"),
-        (lambda: hardware.set(ecc_aggregate=2), "ecc.uncorrected"),
+        (lambda: hardware.set(uncorrected_ever=2), "ecc.uncorrected"),
         (lambda: hardware.put("proc/sys/kernel/random/boot_id", "second"), "server.rebooted"),
     ):
         happen()
-        assert signature in census(1)
+        assert census(1) == {signature}
+        burnin("repair", "done", HOST)
+        census(0)
 
 
 def test_unfit_servers_are_drained_in_slurm_and_resumed(lab, slurm, machine):

@@ -18,7 +18,10 @@ def clusters_in(run: Run) -> list[Pattern]:
     failed: dict[str, set[str]] = defaultdict(set)
     for target in run.targets:
         verdicts = run.server_verdicts(target) or {target: run.verdict(target)}
-        judged += [host for host, verdict in verdicts.items() if verdict in ("pass", "fail")]
+        # A run of a few chosen checks leaves its sound servers incomplete.
+        is_sound = not run.plan.members and any(b.outcome == "pass" for b in run.briefs(target))
+        counting = ("pass", "fail", "incomplete") if is_sound else ("pass", "fail")
+        judged += [host for host, verdict in verdicts.items() if verdict in counting]
         for finding, _ in run.causes(target):
             blamed = finding.servers_among(verdicts) if run.plan.members else [target]
             failed[finding.signature].update(blamed if finding.severity == "fail" else ())

@@ -1,11 +1,16 @@
 // Stands in for the steps that the Jenkinsfile uses, and really runs its shell steps.
 // Arguments: the Jenkinsfile, the file to write what happened to, and NAME=value parameters.
 import groovy.json.JsonOutput
+import java.nio.file.FileSystems
 
 def given = args.drop(2).collectEntries { it.split('=', 2) as List }
 def params = [:], variables = [], stages = [:], now = null
 def mark = { result -> if (now.result != 'FAILURE') { now.result = result } }
-def matching = { patterns -> new FileNameFinder().getFileNames('.', patterns) }
+def matching = { String patterns ->
+    def glob = FileSystems.default.getPathMatcher("glob:./{${patterns.replace(' ', '')}}"), found = []
+    new File('.').eachFileRecurse { if (it.file && glob.matches(it.toPath())) { found << it.canonicalPath } }
+    found
+}
 
 def steps = [
     params: params,
@@ -31,7 +36,7 @@ def steps = [
     },
     fileExists: { new File(it.toString()).exists() },
     junit: { Map it -> now.junit += matching(it.testResults.toString()) },
-    allure: { Map it -> now.allure += matching("${it.results[0].path}/*-result.json") },
+    allure: { Map it -> now.allure += matching("${it.results[0].path}/*-result.json".toString()) },
     archiveArtifacts: { Map it ->
         def files = matching(it.artifacts.toString())
         assert files
