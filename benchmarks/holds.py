@@ -11,11 +11,14 @@ import argparse
 import gc
 import random
 import statistics
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_burnin.diagnosis.cohorts import patterns
+from pytest_burnin.ledger import holds
 from pytest_burnin.ledger.blame import open_tickets
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
@@ -75,6 +78,19 @@ class InMemory(Ledger):
 
     def add(self, event: str, /, **body: Any) -> None:
         self.campaign.apply(self.campaign.event + 1, 0, event, body)
+
+
+def remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Many looks ask a pure function just what the look before did."""
+    recent: deque[tuple[object, Any]] = deque(maxlen=2 * len(LEVELS))
+
+    def answer(servers: object, *rest: object) -> Any:
+        asked = (*rest, servers)
+        known = next((each for each in recent if each[0] == asked), None)
+        recent.appendleft(known or (asked, function(servers, *rest)))
+        return recent[0][1]
+
+    return answer
 
 
 class Trial(NamedTuple):
@@ -143,23 +159,32 @@ class Delivery:
         self.ledger.add("repaired", tickets=tickets, action="replace", opened=[host], **who)
         self.traits[host] = self.traits[host] | {"vbios": "96.00.99"}
 
-    def run(self) -> Trial:
-        self.arrive()
-        campaign, rng, size = self.ledger.campaign, self.rng, self.case.together
-        pallet = f"P-{rng.randrange(SERVERS // ON_A_PALLET)}"
-        on_it = [host for host in HOSTS if campaign.servers[host].attributes["pallet"] == pallet]
-        for host, gpu in self.case.plant(rng, on_it) if self.case.plant else ():
-            self.planted.setdefault(host, []).append(gpu)
+    def looks_taken(self) -> Iterator[None]:
+        rng = self.rng
         in_repair: list[str] = []
         for level in self.case.levels:
-            step = SERVERS if level == "l12" else size
+            step = SERVERS if level == "l12" else self.case.together
             groups = [HOSTS[start : start + step] for start in range(0, SERVERS, step)]
             for group in rng.sample(groups, len(groups)):
                 in_repair += self.take(level, [host for host in group if host not in in_repair])
+                yield
         while in_repair:
             self.repair(host := in_repair.pop(rng.randrange(len(in_repair))))
             if any(self.take(level, [host]) for level in self.case.levels):
                 in_repair.append(host)
+            yield
+
+    def run(self) -> Trial:
+        """To its end, or until the bad pallet is held."""
+        self.arrive()
+        campaign, rng = self.ledger.campaign, self.rng
+        pallet = f"P-{rng.randrange(SERVERS // ON_A_PALLET)}"
+        on_it = [host for host in HOSTS if campaign.servers[host].attributes["pallet"] == pallet]
+        for host, gpu in self.case.plant(rng, on_it) if self.case.plant else ():
+            self.planted.setdefault(host, []).append(gpu)
+        for _ in self.looks_taken():
+            if self.case.plant and any(hold.value == pallet for hold in campaign.open_holds):
+                break
         held = {hold.labels[0] for hold in campaign.holds.values()}
         is_watching = any(pattern.basis == "watch" for _, pattern in patterns_in(campaign))
         return Trial(held, ("pallet", pallet), self.looks, is_watching)
@@ -192,6 +217,7 @@ def main() -> int:
     parser.add_argument("--case", type=int, action="append", choices=range(len(CASES)))
     args = parser.parse_args()
     gc.set_threshold(100_000)  # a look makes many small objects, and no cycles
+    vars(holds)["patterns"] = remembering(patterns)
     print(f"{args.trials:,} trials of each")
     print(f"{'failures':36}{'looks':>6}{'its hold':>12}{'other hold':>12}{'one to watch':>14}")
     chosen = [CASES[number] for number in args.case or range(len(CASES))]

@@ -75,6 +75,7 @@ def test_the_threshold_is_shared_among_signatures_and_cohorts():
     [alone] = patterns(FLEET, {ECC: FIVE_ON_P1}, {})
     [one_of_two] = patterns(FLEET, {ECC: FIVE_ON_P1, "xid.79": ["n0"]}, {})
     assert alone.threshold == ALPHA / (16 + 64) == 2 * one_of_two.threshold
+    assert patterns(FLEET, {ECC: FIVE_ON_P1}, {}, other_signatures=1) == [one_of_two]
     three = named(32, 40, 48)  # p is 0.00022
     assert found(delivery(512, pallet=32), three) == [("chance", "pallet", "P1")]
     assert found(FLEET, three) == [("watch", "pallet", "P1")]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import on_paper
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -499,12 +500,49 @@ def test_only_three_passes_in_order_make_a_server_ready():
         phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
+    (seen := Campaigning.seen).clear()
     run_state_machine_as_test(Campaigning, settings=seeded)
-    seen = Campaigning.seen
-    print(seen)
-    assert seen["ready after a run"] >= 200
-    assert seen["ready once more"] >= 50
+    assert seen["ready after a run"] >= 400
+    assert seen["ready once more"] >= 100
     for cause in ("a run", "an amendment", "a move"):
         assert seen[f"no longer ready after {cause}"] >= 10
     assert seen["ready after an amendment"] >= 10
     assert not seen["ready after void"] and not seen["ready after repair"]
+
+
+# Orders that chance seldom finds, against the same model.
+
+MARGINAL_A1, BAD_A1 = [("low", 0, 0, 80)], [("low", 0, 0, 60)]
+
+
+@pytest.fixture
+def campaigning():
+    machine = Campaigning()
+    yield machine
+    machine.agrees_with_the_model()
+    machine.teardown()
+
+
+def test_a_void_goes_back_to_the_lowest_level_on_its_ticket(campaigning):
+    campaigning.drive(levels=[MARGINAL_A1, BAD_A1])
+    campaigning.amend_every_gate(limit=90)
+    campaigning.void(pick=0)
+    assert campaigning.campaign.servers["a1"].stage == "l10"
+
+
+def test_a_ticket_from_gates_that_came_and_went_within_a_run_is_lifted(campaigning):
+    run = campaigning.launch("l10", HOSTS, MARGINAL_A1)
+    campaigning.amend_every_gate(limit=90)
+    campaigning.open_tickets_before_the_runs_end()
+    campaigning.amend_every_gate(limit=70)
+    campaigning.finish(run)
+    assert campaigning.campaign.tickets[1].closing.how == "amended"
+
+
+@pytest.mark.parametrize(("other", "stage"), [("b1", "l11"), ("a1", "l10")])
+def test_a_resumed_run_passes_a_server_only_with_the_parts_it_began_on(campaigning, other, stage):
+    campaigning.drive(levels=[[("error", 0, 0, 0)]])
+    campaigning.change_a_part_and_tell_nobody(host=other, other=other)
+    campaigning.resume_a_run()
+    campaigning.finish(campaigning.running[0])
+    assert campaigning.campaign.servers["a1"].stage == stage

@@ -78,8 +78,12 @@ def patterns(
     servers: Mapping[str, Mapping[str, str]],
     failed: Mapping[str, Collection[str]],
     hold_at: Mapping[str, int],
+    other_signatures: int = 0,
 ) -> list[Pattern]:
-    """`servers` have a verdict, and are given with their attributes. `failed` is by signature."""
+    """`servers` have a verdict, and are given with their attributes. `failed` is by signature.
+
+    `other_signatures` are tested in the same look, among the servers of other levels.
+    """
     families: dict[str, set[str]] = defaultdict(set)
     for signature, hosts in failed.items():
         if not signature.startswith(_EXPLAINS_ITSELF) and (judged := servers.keys() & hosts):
@@ -88,7 +92,7 @@ def patterns(
         return []
     cohorts = _cohorts(servers, hold_at)
     comparable = max(1, sum(1 < len(hosts) < len(servers) for hosts in cohorts))
-    threshold = ALPHA / (len(families) * comparable)
+    threshold = ALPHA / ((len(families) + other_signatures) * comparable)
     notable = min(_WORTH_WATCHING, _WATCHED_BY_CHANCE / comparable)
     found: list[Pattern] = []
     for signature, hosts in sorted(families.items()):

@@ -39,6 +39,7 @@ def patterns_in(campaign: Campaign) -> list[tuple[Level, Pattern]]:
     failed: dict[Level, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for host, failure in _standing_failures(campaign):
         failed[failure.level][failure.signature].add(host)
+    families = {level: len(set(map(family_of, its))) for level, its in failed.items()}
     found = []
     for level in (level for level in LEVELS if level in failed):
         servers = {
@@ -46,12 +47,13 @@ def patterns_in(campaign: Campaign) -> list[tuple[Level, Pattern]]:
             for host, server in campaign.servers.items()
             if level in server.judged_at
         }
-        its = patterns(servers, failed[level], campaign.rules.hold_at)
-        found += [(level, each) for each in (*its, *_since_an_update(campaign, level))]
+        others = sum(families.values()) - families[level]
+        its = patterns(servers, failed[level], campaign.rules.hold_at, others)
+        found += [(level, each) for each in (*its, *_since_an_update(campaign, level, others))]
     return found
 
 
-def _since_an_update(campaign: Campaign, level: Level) -> Iterator[Pattern]:
+def _since_an_update(campaign: Campaign, level: Level, others: int) -> Iterator[Pattern]:
     """Of traits that the failed servers did not have at first.
 
     A server that has changed is compared twice, as it was and as it is. If only the latter, the
@@ -76,7 +78,7 @@ def _since_an_update(campaign: Campaign, level: Level) -> Iterator[Pattern]:
     for host, first in servers.items():
         if (server := campaign.servers[host]).traits != first and server.has_passed(level):
             later[host + _NOW] = server.traits
-    for pattern in patterns(servers | later, failed, campaign.rules.hold_at):
+    for pattern in patterns(servers | later, failed, campaign.rules.hold_at, others):
         if labels := tuple(label for label in pattern.labels if label in new):
             hosts = dict.fromkeys(each.removesuffix(_NOW) for each in pattern.failed)
             yield replace(pattern, labels=labels, failed=tuple(hosts))
