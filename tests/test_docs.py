@@ -58,6 +58,14 @@ def test_the_fleets_examples_are_accepted(machine):
     assert (str(rule.failed_gpus), str(rule.errors)) == ("5%", "50")
 
 
+def test_the_campaigns_examples_are_accepted(machine):
+    quorums, holds = (
+        Draft(machine.write("site.yaml", text).name, machine.path).freeze().campaign
+        for text in (*blocks("docs/campaign.md", "yaml"), *blocks("docs/holds.md", "yaml"))
+    )
+    assert (quorums.ready.least_of(512), holds.hold_at) == (504, {"pallet": 3})
+
+
 def test_the_example_profile_is_accepted(machine):
     machine.write("site.yaml", blocks("docs/profiles.md", "yaml")[0])
     shutil.copy(CHECKOUT / "examples/test_scratch.py", machine.path)

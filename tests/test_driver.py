@@ -123,6 +123,7 @@ def test_a_server_answers_for_the_time_between_runs(machine, nvml):
     ):
         happen()
         assert census(1) == {signature}
+        hardware.set(uncorrected_ever=0)
         burnin("repair", "done", HOST)
         census(0)
 
