@@ -77,7 +77,8 @@ def test_the_threshold_is_shared_among_signatures_and_cohorts():
     assert alone.threshold == ALPHA / (16 + 64) == 2 * one_of_two.threshold
     assert patterns(FLEET, {ECC: FIVE_ON_P1}, {}, other_signatures=1) == [one_of_two]
     three = named(32, 40, 48)  # p is 0.00022
-    assert found(delivery(512, pallet=32), three) == [("chance", "pallet", "P1")]
+    few = {host: {"pallet": "P1" if its["pallet"] == "P1" else "P0"} for host, its in FLEET.items()}
+    assert found(few, three) == [("chance", "pallet", "P1")]
     assert found(FLEET, three) == [("watch", "pallet", "P1")]
 
 
@@ -104,6 +105,11 @@ def test_the_racks_within_a_bad_pallet_add_nothing_and_a_second_pallet_does():
     assert found(FLEET, named(*range(32, 62))) == [("chance", "pallet", "P1")]
     both = named(*range(32, 62), *range(320, 350, 5))
     assert found(FLEET, both) == [("chance", "pallet", "P1"), ("chance", "pallet", "P10")]
+
+
+def test_a_pallet_is_preferred_to_one_of_its_racks_unless_the_rack_is_far_likelier():
+    assert found(FLEET, named(32, 33, 34, 35, 60)) == [("chance", "pallet", "P1")]
+    assert found(FLEET, named(*range(32, 40), 60)) == [("chance", "rack", "R4")]
 
 
 def test_attributes_that_cannot_be_told_apart_are_named_together():

@@ -12,10 +12,13 @@ from typing import Literal
 from pytest_burnin.diagnosis.wording import counted, number
 from pytest_burnin.spec.layer import TYPE_NAMES
 
-ALPHA = 0.005  # shared among all the comparisons of one look
+# Shared among all the comparisons of one look. A campaign takes hundreds of looks, and with 0.005
+# they open a hold by chance in over 2% of those in which many servers fail.
+ALPHA = 0.002
 _WORTH_WATCHING = 0.05  # for one comparison alone
 _WATCHED_BY_CHANCE = 0.25  # at most, of a signature's cohorts, however many there are
 _LEAST_TO_WATCH = 2
+_PALLET_IS_LIKELIER = 100  # than one of its racks, in which most of its failures happen to stand
 _EXPLAINS_ITSELF = "firmware.mismatch."  # it is bound to cluster in the odd version
 
 Label = tuple[str, str]  # an attribute and its value
@@ -150,6 +153,11 @@ def _of_one_signature(
         if (chance := chance_of_the_rest(best)) >= threshold:
             weaker = best if chance < notable else None
             break
+        pallets = (h for h in left if cohorts[h][0][0] == "pallet")
+        nearly = min(threshold, _PALLET_IS_LIKELIER * chance)
+        best = next(
+            (h for h in pallets if failed & best <= h and chance_of_the_rest(h) < nearly), best
+        )
         touched.remove(best)
         explained |= best
         rest -= best
