@@ -284,7 +284,7 @@ def test_a_bundle_takes_no_secret_and_nothing_from_outside_the_run(queue, monkey
     outside = queue.folder / "private.log"
     outside.write_text("not for the vendor")
     (queue.run / "link.log").symlink_to(outside)
-    (queue.run / "tool.log").write_text("-P hunter2! from-the-sheet https://a:in-a-url@h/ kept")
+    (queue.run / "tool.log").write_text("-P hunter2! https://a:in-a-url@h/ kept")
     number = queue.fail(
         "g3",
         "assertion.test_tool",
@@ -296,7 +296,7 @@ def test_a_bundle_takes_no_secret_and_nothing_from_outside_the_run(queue, monkey
     text = everything_in(root) + everything_in(queue.bundle("g1")[0])
     private = ("not for the vendor", "hunter2", "from-the-sheet", "in-a-url", "on-the-command-line")
     assert [word for word in (*private, "fieldops", "bmc.example") if word in text] == []
-    assert "-P [secret] [secret] https://a:[secret]@h/ kept" in text
+    assert "-P [secret] https://a:[secret]@h/ kept" in text
     assert said.count("is left out") == 3 and "The check is the site's own" in said
     assert "not for the vendor" not in everything_in(refresh_ticket_page(queue.ledger))
 

@@ -145,7 +145,8 @@ class Ticket:
     @property
     def slot(self) -> str:
         """The part, without what is in it."""
-        return re.sub(r"(, )?serial [^,)]*", "", self.part)
+        place = re.sub(r"(, )?serial [^,)]*", "", self.part)
+        return re.sub(r" GPU \d+ \(module", " GPU (module", place)  # a missing GPU renumbers others
 
     @property
     def stands(self) -> bool:

@@ -18,7 +18,7 @@ from pytest_burnin.results.clock import timestamp
 
 _AROUND_A_RACK = ("site", "datacenter", "data_center", "building", "hall", "room", "row")
 _POSITIONS = ("position", "rack_position", "rack_unit", "u", "ru", "elevation", "slot", "tray")
-# A delivery sheet may hold passwords too, so only these of its other columns are shown.
+# A vendor sees these, and none of the delivery sheet's other columns.
 _OF_THE_DELIVERY = ("serial", "asset_tag", "vendor", "model", "sku", "pallet", "lot", "batch")
 _PORT = re.compile(r"\S+ port (\S+)")
 _PLUGGED_INTO = re.compile(r"(\S+) port ")

@@ -17,7 +17,15 @@ from pytest_burnin.spec.cabling import read_cabling
 from pytest_burnin.spec.draft import shipped_profiles
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.layer import Several, Strict, Text, validate
-from pytest_burnin.spec.plant import BmcSpec, FeedSpec, SwitchSpec, Wiring, Words, absolute
+from pytest_burnin.spec.plant import (
+    SECRET_NAME,
+    BmcSpec,
+    FeedSpec,
+    SwitchSpec,
+    Wiring,
+    Words,
+    absolute,
+)
 from pytest_burnin.spec.sheet import HOST_COLUMNS, Row, column_name, read_sheet
 from pytest_burnin.spec.simulated import Simulation
 from pytest_burnin.spec.units import Seconds
@@ -171,16 +179,15 @@ def with_cabling_read(inventory: Inventory) -> Inventory:
 def read_inventory(path: Path) -> Inventory:
     remarks: list[str] = []
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
-        return Inventory(
-            _servers(read_sheet(path, remarks), str(path)), LauncherSpec(), None, remarks
-        )
+        rows = _without_secrets(read_sheet(path, remarks), remarks)
+        return Inventory(_servers(rows, str(path)), LauncherSpec(), None, remarks)
     file = YamlFile(path, as_text=True)
     written = validate(_File, file.data, file.where)
     if isinstance(written.servers, str):
         rows = read_sheet(path.parent / os.path.expanduser(written.servers), remarks)
     else:
         rows = _listed(file, written.servers)
-    servers = _servers(rows, file.where(("servers",)))
+    servers = _servers(_without_secrets(rows, remarks), file.where(("servers",)))
     launcher = written.launcher
     if written.simulation and "launcher" in written.model_fields_set:
         raise SpecError(file.where(("launcher",)), "simulated servers take no launcher; remove it")
@@ -268,6 +275,17 @@ def _expand(host_list: str, where: str) -> list[str]:
         return host_lists.expand(host_list)
     except ValueError as error:
         raise SpecError(where, str(error)) from None
+
+
+def _without_secrets(rows: Iterable[Row], remarks: list[str]) -> Iterator[Row]:
+    """Attributes go into reports, and delivery sheets often carry the BMCs' passwords."""
+    secret: set[str] = set()
+    for row in rows:
+        secret.update(filter(SECRET_NAME.search, row.attributes))
+        kept = {name: value for name, value in row.attributes.items() if name not in secret}
+        yield Row(row.where, row.hosts, kept)
+    if secret:
+        remarks.append(f"not read, since reports would show it: {', '.join(sorted(secret))}")
 
 
 def _servers(rows: Iterable[Row], where: str) -> list[Delivered]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,6 +16,12 @@ Words = Annotated[
     list[str],
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
 ]
+
+SECRET_NAME = re.compile(
+    r"passw|passphrase|(bmc|ipmi|root|admin|ssh)_?pass|(^|_)pwd?$"
+    r"|secret|token|credential|community|api_?key",
+    re.I,
+)
 
 _Login = TypeVar("_Login", bound="Login")
 

@@ -68,9 +68,8 @@ class _Bundle:
         self._archive, self._root = archive, bundle_name(ledger, ticket)
         runs = dict.fromkeys(failure.run for failure in ticket.failures)
         self._inventories = {run: inventory_of_run(ledger.folder_of(run)) for run in runs}
-        attributes = [server.attributes for server in self._campaign.servers.values()]
         self._scrubber = Scrubber(
-            {s for each in self._inventories.values() for s in secrets_of(each, attributes)}
+            {s for each in self._inventories.values() for s in secrets_of(each)}
         )
         self._missing: list[str] = []
         self._sums: dict[str, str] = {}

@@ -14,7 +14,6 @@ import yaml
 
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Failure
-from pytest_burnin.reports.bundle.secrets import SECRET_NAME
 from pytest_burnin.reports.ticket_evidence import file_within
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.host_lists import expand
@@ -111,7 +110,7 @@ class PortableRepro:
             | {
                 key: value
                 for key, value in self._campaign.servers[host].attributes.items()
-                if key in ("rack", "leaf") or (simulated and not SECRET_NAME.search(key))
+                if key in ("rack", "leaf") or simulated
             }
             for host in hosts
         ]

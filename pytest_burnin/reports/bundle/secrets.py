@@ -13,13 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_burnin.reports.text import printable
+from pytest_burnin.spec.plant import SECRET_NAME
 
 STRUCK = "[secret]"
-SECRET_NAME = re.compile(
-    r"passw|passphrase|(bmc|ipmi|root|admin|ssh)_?pass|(^|_)pwd?$"
-    r"|secret|token|credential|community|api_?key",
-    re.I,
-)
 
 _SHORTEST = 4  # less would strike out half of every log
 _SHORTEST_OF_A_STRANGER = 12  # of a variable that only its name makes suspect
@@ -32,9 +28,9 @@ _IN_PLAIN_SIGHT = re.compile(
 )
 
 
-def secrets_of(inventory: Mapping[str, Any], attributes: Iterable[Mapping[str, str]]) -> set[str]:
+def secrets_of(inventory: Mapping[str, Any]) -> set[str]:
     """`inventory` is as a run wrote it down."""
-    found = {v for each in attributes for key, v in each.items() if SECRET_NAME.search(key)}
+    found = set()
     for login in _logins(inventory):
         found.add(os.environ.get(str(login.get("password_env")), ""))
         with contextlib.suppress(OSError, ValueError):
