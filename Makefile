@@ -33,6 +33,8 @@ bench: $(PACKAGE)
 	$(RUN) benchmarks/isolation.py
 	$(RUN) benchmarks/all_reduce_overhead.py
 	$(RUN) benchmarks/spike_guard.py
+	$(RUN) benchmarks/holds.py
+	$(RUN) benchmarks/status.py
 
 gpu-check: $(PACKAGE)
 	$(RUN) benchmarks/gpu_check.py

@@ -133,7 +133,8 @@ class Delivery:
     def take(self, level: Level, hosts: list[str]) -> list[str]:
         """Settles one run, and looks. Returns the servers that failed."""
         ledger, campaign, rng = self.ledger, self.ledger.campaign, self.rng
-        run, reports, failed = len(campaign.runs) + 1, [], []
+        run, failed = len(campaign.runs) + 1, []
+        reports: list[dict[str, Any]] = []
         details = {"level": level, "purpose": "turn", "gates": "frozen", "folder": ""}
         ledger.add("started", run=run, servers=hosts, **details)
         for host in hosts:

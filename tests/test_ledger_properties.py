@@ -527,6 +527,7 @@ def test_a_void_goes_back_to_the_lowest_level_on_its_ticket(campaigning):
     campaigning.drive(levels=[MARGINAL_A1, BAD_A1])
     campaigning.amend_every_gate(limit=90)
     campaigning.void(pick=0)
+    campaigning.amend_every_gate(limit=70)
     assert campaigning.campaign.servers["a1"].stage == "l10"
 
 
