@@ -164,6 +164,8 @@ def test_a_hold_that_a_person_places_repeats_a_level_for_longer(burnin):
     assert "there are A, B" in burnin("hold", "place", "lot=C", *SIGNED, code=4)
     burnin("hold", "place", "lot=B", "--repeat=l11", *SIGNED)
     assert burnin.json("hold", "list")["holds"][0]["suspects"] == ["gpu3"]
+    too_little = ("suites/l11/test_firmware.py", "--burnin-ledger=ledger.db", "--burnin-hold=1")
+    assert "its suspects must take all of" in burnin.machine.plain_pytest(*too_little).text
     burnin.run("--up-to=l11", code=1)
     assert burnin.runs(2) == [("l11", "hold", "gpu[1-3]")]
     assert burnin.json("hold", "list")["holds"][0]["suspects"] == []

@@ -54,7 +54,9 @@ def test_a_real_campaign_runs_in_the_lab(lab, machine, need):
 
     lab.boot("n3", "for no reason")
     assert "Not ready: n3" in burnin("handover", code=1)
-    assert burnin.campaign.open_tickets[0].signatures == ["server.rebooted"]
+    assert burnin.campaign.open_tickets[0].signatures == ["server.rebooted_between_runs"]
+    burnin("repair", "void", "n3", *SIGNED)
+    assert burnin.stages == {"ready": "n[1-3]"}
     lab.assert_nothing_is_left()
 
 
@@ -67,6 +69,8 @@ def test_the_driver_and_its_runs_can_be_killed_and_started_again(pair):
     first.kill()
     first.wait()
     assert burnin.json("status")["runs"][0]["alive"]
+    by_hand = pair.machine.plain_pytest("suites/l10", "--burnin-ledger=ledger.db")
+    assert (by_hand.code, "in run 1: n[1-2]" in by_hand.text) == (5, True)
 
     second = burnin.start(*command)
     wait_until(lambda: burnin.json("status")["driver"])
@@ -111,21 +115,32 @@ def test_a_server_answers_for_the_time_between_runs(machine, nvml):
         assert run.code == code
         return {name for ticket in burnin.campaign.open_tickets for name in ticket.signatures}
 
+    def reboot(boot_id, *log):
+        hardware.put("proc/sys/kernel/random/boot_id", boot_id)
+        hardware.log(*log)
+
     hardware.log(xid(0, 79, "before the first census"))
     census(0)
-    burnin("repair", "rebooted", HOST, *SIGNED)
-    hardware.put("proc/sys/kernel/random/boot_id", "explained")
+    hardware.log(*["a firewall's chatter"] * 6000, xid(0, 48))
+    assert census(1) == {"xid.48"}
+    burnin("repair", "void", HOST, *SIGNED)
+    hardware.set(uncorrected_ever=2)
+    assert census(1) == {"ecc.uncorrected"}
+
+    hardware.set(uncorrected_ever=0)
+    hardware.kmsg.write_text("")
+    reboot("after the repair")
+    burnin("repair", "done", HOST)
     census(0)
-    for happen, signature in (
-        (lambda: hardware.log(xid(0, 48)), "xid.48"),
-        (lambda: hardware.set(uncorrected_ever=2), "ecc.uncorrected"),
-        (lambda: hardware.put("proc/sys/kernel/random/boot_id", "second"), "server.rebooted"),
-    ):
-        happen()
-        assert census(1) == {signature}
-        hardware.set(uncorrected_ever=0)
-        burnin("repair", "done", HOST)
-        census(0)
+    burnin("repair", "rebooted", HOST, *SIGNED)
+    reboot("explained", xid(0, 79))
+    assert census(1) == {"xid.79"}
+
+    hardware.kmsg.write_text("")
+    burnin("repair", "done", HOST)
+    census(0)
+    reboot("unexplained")
+    assert census(1) == {"server.rebooted_between_runs"}
 
 
 def test_unfit_servers_are_drained_in_slurm_and_resumed(lab, slurm, machine):

@@ -52,6 +52,18 @@ def testify(earlier: Message | None, boot: str | None, privileged: Sequence[str]
     return {"rebooted": False, "log": log or "The kernel logged nothing.", "since": log}
 
 
+def look_back(mark: Message, boot: str | None, privileged: Sequence[str]) -> Message:
+    """The time may be weeks, so no line is left out. `this_boot` is the log since a reboot."""
+    testimony = testify(mark, boot, privileged)
+    if not testimony["rebooted"] and mark["logged_to"] is None:
+        return testimony
+    records = kernel_log.read_all(privileged)
+    if testimony["rebooted"]:
+        return testimony | {"this_boot": "\n".join(record.line for record in records)}
+    since = "\n".join(record.line for record in records if record.sequence > mark["logged_to"])
+    return testimony | {"since": since, "log": since or testimony["log"]}
+
+
 def _time_of(line: str) -> float:
     try:
         return datetime.strptime(line.partition(" ")[0], "%Y-%m-%dT%H:%M:%S.%f%z").timestamp()

@@ -52,7 +52,7 @@ def handover(
         if not (in_the_way := obstacles(ledger.campaign)):
             in_the_way = take_a_last_census(ledger, inventory, timed(as_json))
             keep_the_ticket_page_current(ledger)
-        if in_the_way:
+        if in_the_way := in_the_way or obstacles(ledger.refresh()):
             lines = ["Hand-over is refused:", *(f"- {each}" for each in in_the_way)]
             answer(as_json, {"accepted": False, "obstacles": in_the_way, "files": []}, lines)
             raise typer.Exit(REFUSED)

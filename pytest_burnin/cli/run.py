@@ -110,6 +110,8 @@ def run(
             raise SpecError(str(ledger.path), "it has a driver already; see `burnin status`")
         stack.callback(lock.release)
 
+        for remark in delivery.remarks:
+            tell(remark)
         driver = Driver(ledger, delivery, tell, highest, chores)
         with driver.passing_signals_on():
             if not ledger.refresh().gates:

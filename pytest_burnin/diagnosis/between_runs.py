@@ -13,8 +13,10 @@ from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.formats.kernel_log import KernelLog
 
 LIFETIME_ECC = "ecc_uncorrected_ever"
+REBOOTED = "server.rebooted_between_runs"
 
-_REBOOTED = (
+_XIDS = "xid.events"
+_NO_SHUTDOWN = (
     "it rebooted, and its kernel log shows no orderly shutdown; "
     "if that was meant, void this ticket, and next time say so first with `burnin repair rebooted`"
 )
@@ -30,6 +32,7 @@ class Mark:
     ecc: dict[str, float] = field(default_factory=dict)  # uncorrected errors in its life, by UUID
     makeup: Makeup = field(default_factory=dict)
     may_have_rebooted: bool = False  # for a reason that is known
+    voided: list[str] = field(default_factory=list)  # signatures that were the hall's fault
 
 
 def charges_since(
@@ -40,10 +43,9 @@ def charges_since(
     judged: Collection[str],
 ) -> Iterator[Charge]:
     """`judged` holds the gates that allow no such event."""
-    parser = KernelLog()
-    for line in testimony.get("since", "").splitlines():
-        parser.feed(line)
-    logged = RunEvents(logged=parser.events).charges(gpus, [])
+    logged = _charges_in(testimony.get("since", ""), gpus)
+    # A sound server logs bus errors while its links come up.
+    logged += [c for c in _charges_in(testimony.get("this_boot", ""), gpus) if c.gate == _XIDS]
     charges = [each for each in logged if each.severity == "fail" and each.gate in judged]
     for uuid, count in ecc.items() if "ecc.uncorrected" in judged else ():
         if (rise := int(count - mark.ecc.get(uuid, count))) > 0:
@@ -51,5 +53,13 @@ def charges_since(
             charges.append(Charge("ecc.uncorrected", "fail", "ecc.uncorrected", said, uuid, ""))
     is_explained = mark.may_have_rebooted or was_shut_down_in_order(testimony.get("since", ""))
     if testimony.get("rebooted") and not is_explained and not charges:
-        charges.append(Charge("", "fail", "server.rebooted", _REBOOTED, None, ""))
-    return (replace(each, message=f"between runs: {each.message}") for each in charges)
+        charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None, ""))
+    standing = (each for each in charges if each.signature not in mark.voided)
+    return (replace(each, message=f"between runs: {each.message}") for each in standing)
+
+
+def _charges_in(log: str, gpus: Sequence[Mapping[str, Any]]) -> list[Charge]:
+    parser = KernelLog()
+    for line in log.splitlines():
+        parser.feed(line)
+    return RunEvents(logged=parser.events).charges(gpus, [])

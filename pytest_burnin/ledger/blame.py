@@ -61,10 +61,14 @@ def blames_in(report: Report, run: RunRecord) -> list[Blame]:
             name, serials = f"{host} {ALL_GPUS}", _SERIAL.findall(" ".join(sorted(its)))
         blame = blames.setdefault((kind, name), Blame(kind, name, host, serials))
         if kind != "server":
-            unproven = (each for each in report.servers if each not in result.servers)
-            blame.behind |= dict.fromkeys([host] if host else unproven)
+            blame.behind |= dict.fromkeys([host] if host else _unproven(report, result))
         blame.failures.setdefault((part, finding.signature), _failure(part, finding, result, run))
     return list(blames.values())
+
+
+def _unproven(report: Report, result: Result) -> list[str]:
+    proven = set(result.servers)
+    return [host for host in report.servers if host not in proven]
 
 
 def _by_part(report: Report) -> Iterator[tuple[str, Finding, Result]]:

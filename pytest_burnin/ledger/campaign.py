@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from pytest_burnin.diagnosis.between_runs import REBOOTED
 from pytest_burnin.ledger.state import (
     Amendment,
     Closing,
@@ -116,12 +117,29 @@ class Campaign:
                     passes.append(report)
             server.passes, stage = tuple(passes), _BY_PASSES[len(passes)]
             stage = "retired" if server.retired else "repair" if server.tickets else stage
-            if stage != server.stage:
-                server.stage, server.since, server.errors = stage, self.time, 0
+            if stage != (level_before := server.stage):
+                server.stage, server.since = stage, self.time
+                if server.errors and self.runs[server.erred_in].level == level_before:
+                    server.errors = 0
+                self._forget_errors(server)
 
     def _start_afresh(self, server: Standing, level: Level = "l10") -> None:
         kept = ((id, r) for id, r in server.reports.items() if self.reports[id].level < level)
         server.reports, server.errors, server.fresh_from = dict(kept), 0, self.event
+
+    def _disregard(self, server: Standing, runs: Collection[int]) -> None:
+        kept = ((id, r) for id, r in server.reports.items() if self.reports[id].run not in runs)
+        server.reports, server.fresh_from = dict(kept), self.event
+
+    def _forget_errors(self, server: Standing) -> None:
+        """With no verdict at their level, an earlier pass of it no longer answers for them.
+
+        A census or a whole run is left out, since hand-over asks for those by itself.
+        """
+        if server.errors:
+            server.errors, run = 0, self.runs[server.erred_in]
+            if server.has_passed(run.level) and run.purpose != "again":
+                server.rechecks += ((run.level, self.event),)
 
     def _decision(self, by: str, reason: str) -> Decision:
         return Decision(self.time, by, reason)
@@ -180,7 +198,7 @@ class Campaign:
             for host in error["hosts"]:
                 if (server := self.servers[host]).fresh_from < record.began:
                     server.errors, server.erred_at = server.errors + 1, self.time
-                    server.error = error["why"]
+                    server.error, server.erred_in = error["why"], run
 
     def _learn_from(self, run: RunRecord, results: Body) -> None:
         for result, hosts in results.items():
@@ -193,7 +211,11 @@ class Campaign:
                         if level != run.level or event > run.began
                     )
                 if result == "pass" or (result == "clean" and server.has_passed(run.level)):
-                    server.errors = 0
+                    erred = self.runs[server.erred_in] if server.errors else run
+                    is_like = result == "pass" or erred.purpose == run.purpose
+                    if erred.level == run.level and is_like:
+                        server.errors = 0
+                    self._forget_errors(server)
                     if run.hold and server.fresh_from < run.began:
                         self.holds[run.hold].cleared.add(host)
                 for ticket in map(self.tickets.__getitem__, server.tickets):
@@ -256,7 +278,7 @@ class Campaign:
         for server in self._each(opened):
             self._start_afresh(server)
             server.retired, server.doubted_under = None, ""
-            server.repaired_from = server.mark_from = self.event
+            server.repaired_from = self.event
         visited = {}
         for ticket in map(self.tickets.__getitem__, tickets):
             self._close(ticket, Closing("done", self._decision(by, reason), action))
@@ -268,8 +290,12 @@ class Campaign:
             for server in self._each(
                 [ticket.host] if ticket.host and ticket.kind == "server" else ()
             ):
-                self._start_afresh(server, min(failure.level for failure in ticket.failures))
-                server.mark_from = self.event
+                if ticket.signatures == [REBOOTED]:  # as if it had been explained in time
+                    self._disregard(server, {failure.run for failure in ticket.failures})
+                else:
+                    self._start_afresh(server, min(failure.level for failure in ticket.failures))
+                server.may_reboot_from = self.event
+                server.voided += tuple((name, self.event) for name in ticket.signatures)
             self._close(ticket, Closing("void", self._decision(by, reason)))
 
     def _retired(self, hosts: list[str], by: str, reason: str) -> None:
@@ -305,7 +331,7 @@ class Campaign:
         self.amendments.append(amendment)
         self.amended_at = self.event
         for server in self.servers.values():
-            server.errors = 0  # it may be what the amendment is for
+            self._forget_errors(server)  # they may be what the amendment is for
 
     def _amendment_moved(self, stages: dict[str, list[str]]) -> None:
         self.amendments[-1].changed.update(stages)
@@ -343,7 +369,7 @@ class Campaign:
 
     def _retried(self, hosts: list[str]) -> None:
         for host in hosts:
-            self.servers[host].errors = 0
+            self._forget_errors(self.servers[host])
         self.notes.append(Note(self.time, "retried", hosts, ""))
 
     def _rebooted(self, hosts: list[str], by: str, reason: str) -> None:

@@ -38,15 +38,17 @@ def last_seen(ledger: Ledger, host: str) -> Mark | None:
 
 
 def mark_for_a_run(ledger: Ledger, host: str) -> Mark | None:
-    """None if a repair or a void has answered for all that came before."""
+    """None if a repair has answered for all that came before."""
     server = ledger.campaign.servers[host]
     if not (last := _last(ledger, host)):
         return None
     since, mark = last
-    if since < server.mark_from:  # after a void, its passes still need the same parts
-        return Mark(makeup=mark.makeup) if server.passes else None
+    if since < server.repaired_from:
+        return None
     excused = mark.may_have_rebooted or since < server.may_reboot_from
-    return replace(mark, may_have_rebooted=excused, makeup=mark.makeup if server.passes else {})
+    voided = [signature for signature, event in server.voided if since < event]
+    makeup = mark.makeup if server.passes else {}
+    return replace(mark, may_have_rebooted=excused, voided=voided, makeup=makeup)
 
 
 def record_mark(ledger: Ledger, run: RunRecord, host: str, mark: Mark) -> Makeup:
@@ -64,6 +66,9 @@ def record_mark(ledger: Ledger, run: RunRecord, host: str, mark: Mark) -> Makeup
     # What only L11 reads may have been changed along with the rest.
     makeup = mark.makeup if changed or is_repaired else before.makeup | mark.makeup
     whole = replace(mark, makeup=makeup, ecc=before.ecc | mark.ecc)
+    if since == run.began and mark.boot != before.boot and not mark.may_have_rebooted:
+        # A resumed run does not look back, so the next one must judge that reboot.
+        whole = replace(whole, boot=before.boot, logged_to=before.logged_to, time=before.time)
     ledger.file.insert("marks", host, run.began, to_json(whole))
     return makeup
 

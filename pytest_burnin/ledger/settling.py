@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from pytest_burnin.diagnosis.between_runs import Mark
+from pytest_burnin.diagnosis.between_runs import REBOOTED, Mark
 from pytest_burnin.diagnosis.firmware import Image
 from pytest_burnin.diagnosis.makeup import firmware_of, traits_of
 from pytest_burnin.diagnosis.unreached import UNREACHABLE
@@ -113,7 +113,8 @@ def _mark(run: Run, report: Report, host: str) -> Mark | None:
     findings = (f for result in report.results for f in result.findings if host in f.parts)
     # The run has already given its verdict on that loss.
     was_lost = any(
-        f.signature.startswith("server.") and f.signature != UNREACHABLE for f in findings
+        f.signature.startswith("server.") and f.signature not in (UNREACHABLE, REBOOTED)
+        for f in findings
     )
     return replace(mark, makeup=mark.makeup | firmware_of(images), may_have_rebooted=was_lost)
 

@@ -50,11 +50,12 @@ class Standing:
     errors: int = 0  # runs in a row that could not judge it
     error: str = ""  # why the last one could not
     erred_at: float = 0
+    erred_in: int = 0  # that run
     # Events: results of runs that began before these do not count, for it and against it.
     fresh_from: int = 0
     repaired_from: int = 0
-    mark_from: int = 0  # a mark from before this event is void
     may_reboot_from: int = 0
+    voided: tuple[tuple[str, int], ...] = ()  # signatures, each with the event
 
     @property
     def rack(self) -> str:

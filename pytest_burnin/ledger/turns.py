@@ -33,7 +33,7 @@ def obstacle(campaign: Campaign, server: Standing, level: Level) -> str | None:
 
 def is_due(campaign: Campaign, server: Standing, level: Level) -> bool:
     """An error counts for a server that only came along as a partner, too."""
-    last = campaign.runs[server.last_run] if server.errors and server.last_run else None
+    last = campaign.runs[server.erred_in] if server.errors else None
     return server.owes(level) or bool(last and (last.level, last.purpose) == (level, "turn"))
 
 
@@ -51,10 +51,12 @@ def turn_at(
     among: Collection[str],
     is_wanted: Callable[[Standing], bool] | None = None,
     every_partner: bool = False,
+    again: bool = False,
 ) -> Turn:
     """Those of `among` that are wanted, which by default means that the level is due.
 
-    In a rack or cluster, servers that have passed it come along as their partners.
+    In a rack or cluster, servers that have passed it come along as their partners. A run
+    that is only taken `again` can promote nobody, and so needs no quorum.
     """
     turn, able = Turn(), []
     for server in map(campaign.servers.__getitem__, among):
@@ -73,7 +75,9 @@ def turn_at(
             partners = _spread(partners)[: max(0, campaign.rules.partners + 1 - len(due))]
         taken = {server.host for server in (*due, *partners)}
         whole = racks[rack] if level == "l11" else [s for each in racks.values() for s in each]
-        if due and level != "l10" and (why := _shortfall(campaign, level, len(taken), whole)):
+        is_a_repeat = again and not any(server.owes(level) for server in due)
+        needs_quorum = due and level != "l10" and not is_a_repeat
+        if needs_quorum and (why := _shortfall(campaign, level, len(taken), whole)):
             turn.others[why] += [server.host for server in due]
             taken = set()
         turn.hosts += [server.host for server in group if server.host in taken]

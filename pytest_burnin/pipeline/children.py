@@ -17,6 +17,7 @@ from pytest_burnin.pipeline.jobs import Job
 from pytest_burnin.spec.errors import SpecError
 
 _LOG_TAIL_BYTES = 4000
+_LONGEST_ARGUMENT = 100_000  # Linux allows 128 KiB
 
 
 def as_typed(path: Path) -> str:
@@ -33,7 +34,12 @@ class Child:
         try:
             self.folder = ledger.folder_of(resumed) if resumed else self._new_folder()
             where = f"--burnin-{'resume' if resumed else 'out'}={as_typed(self.folder)}"
-            words = [*job.selection, *terms, f"--burnin-ledger={as_typed(ledger.path)}", where]
+            words = [
+                *map(self._within_the_limit, job.selection),
+                *terms,
+                f"--burnin-ledger={as_typed(ledger.path)}",
+                where,
+            ]
             self.command = shlex.join(["pytest", *words])
             self._process = self._start(words)
         except OSError as error:
@@ -53,6 +59,13 @@ class Child:
             with contextlib.suppress(FileExistsError):
                 Path(f"{folder}.log").touch(exist_ok=False)
                 return folder
+
+    def _within_the_limit(self, word: str) -> str:
+        """Thousands of names that do not fold go into a file, which pytest reads."""
+        if len(word) <= _LONGEST_ARGUMENT:
+            return word
+        (file := Path(f"{self.folder}.hosts")).write_text(f"{word}\n")
+        return f"@{as_typed(file)}"
 
     def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
         # A -k or -x that was meant for other tests would leave every server incomplete.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
+from collections import Counter
 from pathlib import Path
 
 from pytest_burnin.ledger import opening
@@ -41,6 +43,15 @@ class Delivery:
             with_cabling_read(inventory)
         self._next_reading += 20 * (time.monotonic() - began)
         return inventory
+
+    @property
+    def remarks(self) -> list[str]:
+        inventory, caps = self.inventory, self.inventory.max_loaded
+        most_on_a_feed = max(Counter(server.feed for server in inventory.servers).values())
+        is_capped = len(inventory.servers) > (caps.total or math.inf)
+        is_capped |= most_on_a_feed > (caps.per_feed or math.inf)
+        warning = "L12 loads every server at once, so raise max_loaded before it is due"
+        return [*inventory.remarks, *[warning] * (is_capped and self._up_to == "l12")]
 
     def look_again(self, ledger: Ledger, at_once: bool = False) -> bool:
         """Whether it has changed."""

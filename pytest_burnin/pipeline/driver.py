@@ -73,7 +73,7 @@ class Driver:
         if not self._ledger.refresh().gates and not self.interrupted:
             raise SpecError("the campaign could not be opened", child.complaint())
 
-    def drive(self, waits_for_people: bool = False, only_a_census: bool = False) -> None:
+    def drive(self, waits_for_people: bool = False, only_a_census: Level | None = None) -> None:
         planned_for, next_plan = -1, 0.0
         while True:
             has_reaped = self._take_stock()
@@ -83,7 +83,7 @@ class Driver:
             is_due = has_reaped or event != planned_for or time.monotonic() >= next_plan
             if is_due and not self.interrupted and all(c.has_claimed for c in self._children):
                 planned_for, next_plan = event, time.monotonic() + _PLAN_SECONDS
-                is_busy = self._count() if only_a_census else self._go_on()
+                is_busy = self._count(only_a_census) if only_a_census else self._go_on()
                 if not is_busy and not waits_for_people:
                     return
             time.sleep(_TICK_SECONDS)
@@ -118,8 +118,8 @@ class Driver:
             self.to_count,
         )
 
-    def _count(self) -> bool:
-        if job := self._schedule().census_job():
+    def _count(self, level: Level) -> bool:
+        if job := self._schedule().census_job(level):
             self._start_unless_fruitless(job)
         return bool(job or self._children)
 

@@ -14,6 +14,7 @@ Kind = Literal["turn", "hold", "whole", "census", "resume"]
 
 _FEW_CHECKS: dict[tuple[Kind, Level], tuple[str, ...]] = {
     ("census", "l10"): ("test_census.py", "test_counters.py"),
+    ("census", "l11"): ("test_firmware.py", "test_counters.py"),
     ("whole", "l12"): ("test_links.py", "test_all_reduce.py", "test_counters.py"),
 }
 
@@ -45,7 +46,7 @@ class Job:
             "turn": level,
             "hold": f"{level} for longer, for hold {self.number},",
             "whole": "L11 with the racks whole" if level == "L11" else "one all-reduce",
-            "census": "a census",
+            "census": "a census" if level == "L10" else "a reading of firmware",
             "resume": f"the rest of {level}",
         }[self.kind]
         return f"{what} on {counted(len(self.hosts), 'server')}, {listed(self.hosts)}"

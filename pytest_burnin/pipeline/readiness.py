@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.state import Standing
+from pytest_burnin.ledger.state import Standing, Ticket
 from pytest_burnin.ledger.turns import by_rack
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.spec.layer import Level
@@ -42,6 +42,13 @@ def racks_never_whole(campaign: Campaign, servers: list[Standing]) -> dict[str, 
     return {rack: hosts for rack, hosts in racks.items() if not campaign.whole_report("l11", hosts)}
 
 
+def tickets_shared_by(campaign: Campaign, servers: list[Standing]) -> list[Ticket]:
+    """A fault of one server, or of its cable, leaves with the server."""
+    racks = {server.rack for server in servers}
+    shared = (ticket for ticket in campaign.open_tickets if not ticket.host)
+    return [t for t in shared if any(campaign.servers[host].rack in racks for host in t.among)]
+
+
 def obstacles(campaign: Campaign) -> list[str]:
     """A sentence for each. None means that `deliverable` can be handed over."""
     return list(_obstacles(campaign))
@@ -67,11 +74,8 @@ def _obstacles(campaign: Campaign) -> Iterator[str]:
         )
     else:
         yield from _never_whole(campaign, ready)
-    racks = {server.rack for server in ready}
-    for ticket in campaign.open_tickets:
-        # A fault of one server, or of its cable, leaves with the server.
-        if not ticket.host and any(campaign.servers[h].rack in racks for h in ticket.among):
-            yield f"Ticket {ticket.id} is open, for {ticket.part}, which ready servers share."
+    for ticket in tickets_shared_by(campaign, ready):
+        yield f"Ticket {ticket.id} is open, for {ticket.part}, which ready servers share."
     if busy := sorted({server.run for server in ready if server.run}):
         yield f"Run {busy[0]} is still testing ready servers."
     if campaign.length != "full" and not any(each.accepts_length for each in campaign.amendments):

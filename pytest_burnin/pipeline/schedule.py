@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.room import Room
 from pytest_burnin.ledger.state import RunRecord, Standing
-from pytest_burnin.ledger.turns import by_rack, can_go_on_in, is_a_suspect, turn_at
+from pytest_burnin.ledger.turns import can_go_on_in, is_a_suspect, turn_at
 from pytest_burnin.pipeline.jobs import Job, Kind
-from pytest_burnin.pipeline.readiness import deliverable, least_to_deliver, racks_never_whole
-from pytest_burnin.pipeline.room import Room
+from pytest_burnin.pipeline.readiness import (
+    deliverable,
+    least_to_deliver,
+    racks_never_whole,
+    tickets_shared_by,
+)
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import LEVELS, Level
 
@@ -61,8 +66,8 @@ class Schedule:
         for level in reversed(LEVELS):
             yield from self._job("turn", level, self._turn("turn", level))
 
-    def census_job(self) -> Job | None:
-        return next(self._census(self.to_count), None)
+    def census_job(self, level: Level) -> Job | None:
+        return next(self._census(self.to_count, level), None)
 
     def closing_job(self) -> Job | None:
         """Once nothing else is left: those that would be delivered, together."""
@@ -74,7 +79,7 @@ class Schedule:
         erred = [s for s in self._free if s.stage == "ready" and s.errors]
         ready += [s for s in erred if not (s.parked_by or s.rechecks)]
         if len(ready) >= least_to_deliver(campaign):
-            shared = [t for t in campaign.open_tickets if not t.host]
+            shared = tickets_shared_by(campaign, ready)
             troubled = {host for ticket in shared for host in ticket.among}
             racks = racks_never_whole(campaign, ready)
             wholes = [hosts for hosts in racks.values() if troubled.isdisjoint(hosts)]
@@ -88,15 +93,13 @@ class Schedule:
         able = set(self._turn("whole", level, bool, among={h for each in groups for h in each}))
         yield from self._job("whole", level, [h for g in groups if able.issuperset(g) for h in g])
 
-    def _census(self, hosts: Collection[str]) -> Iterator[Job]:
+    def _census(self, hosts: Collection[str], level: Level = "l10") -> Iterator[Job]:
         if hosts:
-            turn = self._turn("census", "l10", lambda s: s.stage == "ready", among=set(hosts))
-            yield from self._job("census", "l10", turn)
+            turn = self._turn("census", level, lambda s: s.stage == "ready", among=set(hosts))
+            yield from self._job("census", level, turn)
 
     def _is_open(self, level: Level) -> bool:
-        # Two runs on one fabric would slow each other, and a sound link would be blamed.
-        is_taken = level == "l12" and any(run.level == level for run in self.campaign.open_runs)
-        return level <= self.up_to and level not in self.campaign.pauses and not is_taken
+        return level <= self.up_to and level not in self.campaign.pauses
 
     def _turn(
         self,
@@ -112,7 +115,8 @@ class Schedule:
             awaited = self._racks_with_servers_on_their_way()
             free = [server for server in free if server.rack not in awaited]
         hosts = [server.host for server in free if among is None or server.host in among]
-        return turn_at(self.campaign, level, hosts, is_wanted, every_partner=kind == "whole").hosts
+        again = kind in ("whole", "census")
+        return turn_at(self.campaign, level, hosts, is_wanted, again, again).hosts
 
     def _racks_with_servers_on_their_way(self) -> set[str]:
         """Only one that needs a person is not waited for."""
@@ -138,13 +142,9 @@ class Schedule:
         checks: tuple[str, ...] = (),
     ) -> Iterator[Job]:
         """For as many of `hosts` as the hall has power for."""
-        if not hosts:
-            return
-        racks = by_rack(map(self.campaign.servers.__getitem__, hosts)).values()
-        groups: Iterable[list[str]] = ([server.host for server in each] for each in racks)
-        if level != "l11":
-            groups = [hosts] if level == "l12" else ([host] for each in groups for host in each)
-        if admitted := Room(self.campaign, self.inventory).admit(groups, _MOST_IN_A_RUN):
+        if hosts and (
+            admitted := Room(self.campaign, self.inventory).admit(level, hosts, _MOST_IN_A_RUN)
+        ):
             yield Job(kind, level, tuple(admitted), number, checks)
 
     def _resumptions(self) -> Iterator[Job]:

@@ -72,4 +72,5 @@ class Setbacks:
 def _standing(campaign: Campaign, job: Job) -> object:
     servers = map(campaign.servers.__getitem__, job.hosts)
     each = tuple((s.stage, s.fresh_from, s.parked_by, s.rechecks) for s in servers)
-    return campaign.gates, campaign.continued_from.get(job.level), each
+    fresh_tries = sum(note.kind in ("retried", "continued") for note in campaign.notes)
+    return campaign.amended_at, fresh_tries, each

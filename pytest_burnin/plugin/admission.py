@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pytest_burnin.ledger import opening, settling
 from pytest_burnin.ledger.book import Ledger, beside, locate
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.locks import Lock
+from pytest_burnin.ledger.room import Room
 from pytest_burnin.ledger.state import Purpose, RunRecord
 from pytest_burnin.ledger.storage import require_safe_storage
 from pytest_burnin.ledger.turns import Turn, can_go_on_in, is_a_suspect, turn_at
@@ -124,7 +126,9 @@ class Admission:
             simulation = simulation.model_copy(update={"repairs": [*simulation.repairs, *visits]})
         return replace(inventory, servers=servers, simulation=simulation)
 
-    def choose(self, level: Level, hosts: list[str], were_named: bool) -> list[str]:
+    def choose(
+        self, level: Level, inventory: Inventory, hosts: list[str], were_named: bool
+    ) -> list[str]:
         campaign, wanted = self.campaign, None
         self._require_it_goes_on(level)
         if self.hold is not None:
@@ -134,7 +138,13 @@ class Admission:
             wanted = is_a_suspect(campaign, self.hold)
         elif self.purpose == "again":
             wanted = bool
-        self.turn = turn_at(campaign, level, hosts, wanted, every_partner=were_named)
+        self.turn = turn_at(campaign, level, hosts, wanted, were_named, self.purpose == "again")
+        # A run that has the hall to itself keeps to the caps by taking its servers in turn.
+        if self.turn.hosts and not (room := Room(campaign, inventory)).is_empty:
+            fitting = set(room.admit(level, self.turn.hosts))
+            if rest := [host for host in self.turn.hosts if host not in fitting]:
+                self.turn.others["without room beside the runs that are going on"] = rest
+            self.turn.hosts = [host for host in self.turn.hosts if host in fitting]
         if not self.turn.hosts:
             lines = [f"it is nobody's turn at {level.upper()}", *self.left_alone]
             raise NobodysTurn(printable("\n  ".join(lines)))
@@ -165,6 +175,13 @@ class Admission:
             raise SpecError("--burnin-resume", problem)
         self.claimed = [host for target in servers if target in free for host in servers[target]]
         return free
+
+    def require_the_holds_checks(self, left_out: Iterable[str]) -> None:
+        """`left_out` are modules. Less would clear the suspects without testing them."""
+        if self.hold is not None and not self.resumed:
+            wanted = self.campaign.holds[self.hold].checks
+            if lacking := next((each for each in left_out if not wanted or each in wanted), None):
+                raise SpecError("--burnin-hold", f"its suspects must take all of {lacking}")
 
     def _require_it_goes_on(self, level: Level) -> None:
         if pause := self.campaign.pauses.get(level):

@@ -50,9 +50,8 @@ class Groups:
             ):
                 if cap and count > cap:
                     problem = f"it allows {cap:,}, and {name} loads {count:,} servers at once"
-                    fix = (
-                        "raise it once the hall can carry that, or choose fewer with --burnin-hosts"
-                    )
+                    fix = "raise it once the hall can carry that"
+                    fix += ", or choose fewer with --burnin-hosts" * (not self._options.admission)
                     raise SpecError(f"the inventory's max_loaded.{key}", f"{problem}; {fix}")
 
     @property

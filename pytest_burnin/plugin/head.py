@@ -157,6 +157,7 @@ class Head:
         )
         with self._catching_signals():
             with _bad_input_is_a_usage_error():
+                planner.require_enough_for_a_hold(session.items)
                 conductor = Conductor(session, planner, self._outputs, shared, self._side_by_side)
             try:
                 self._conduct(session, conductor, in_process)

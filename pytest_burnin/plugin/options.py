@@ -102,7 +102,8 @@ class Options:
         self.named = admission.profile_from(self.named)
         self.inventory = admission.take_delivery(self.inventory, file)
         if not self.resumed:
-            self.hosts = admission.choose(self.level, self.hosts, option.burnin_hosts is not None)
+            were_named = option.burnin_hosts is not None
+            self.hosts = admission.choose(self.level, self.inventory, self.hosts, were_named)
 
     def _take_the_last_fleet_as_peers(self, config: pytest.Config) -> None:
         """A failure among servers can be judged again only against them."""

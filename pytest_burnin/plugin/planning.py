@@ -152,6 +152,12 @@ class Planner:
         on_chosen_gpu = self.gpus is None or parameter(item, "gpu") in (None, *self.gpus)
         return on_chosen_gpu and self.selection.wants(item)
 
+    def require_enough_for_a_hold(self, items: Sequence[pytest.Item]) -> None:
+        if admission := self.options.admission:
+            selected = set(items) if self.gpus is None else set()
+            left_out = (item for item in self.collected if item not in selected)
+            admission.require_the_holds_checks(item.nodeid.partition("::")[0] for item in left_out)
+
     def needed_beside(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
         """Tests that were not selected, but without which those that were would mislead."""
         if self._unfinished is None:

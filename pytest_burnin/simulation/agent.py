@@ -47,7 +47,7 @@ class ModelledAgent:
                 | host.abilities()
             ),
             "hello": lambda: self._ask_the_real_agent("hello", {}) | {"hostname": server.host},
-            "testify": lambda: {"rebooted": False, "since": ""},  # no time passes between runs
+            "look_back": lambda: {"rebooted": False, "since": ""},  # no time passes between runs
             "clock": lambda: {"monotonic": server.clock.monotonic()},
             "meeting_place": lambda: {"interface": "eno1", "address": server.host, "port": 0},
             "nic_firmware": lambda: ports.nic_firmware(server),

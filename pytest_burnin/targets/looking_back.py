@@ -17,14 +17,15 @@ def look_back(gpus: Gpus) -> list[Finding]:
     if not (mark := history.before):
         return []
     earlier = {"boot": mark.boot, "logged_to": mark.logged_to, "time": mark.time}
-    testimony = access.connection.call("testify", {"earlier": earlier}) if mark.boot else {}
+    testimony = access.connection.call("look_back", {"mark": earlier}) if mark.boot else {}
     Look(gpus)
     counters = {uuid: history.tally.parts.get(uuid, {}).get(LIFETIME_ECC) for uuid in watch.gpus}
     ecc = {uuid: counter.first for uuid, counter in counters.items() if counter}
     judged = access.connection.watch["at_zero"]
     charges = charges_since(mark, testimony, list(watch.gpus.values()), ecc, judged)
     if findings := [watch.finding_for(charge) for charge in charges]:
-        access.observer.evidence.text("kernel-log-between-runs.log", testimony.get("log", ""))
+        logs = filter(None, map(testimony.get, ("log", "this_boot")))
+        access.observer.evidence.text("kernel-log-between-runs.log", "\n".join(logs))
     for finding in findings:
         access.observer.fault(finding)
     history.before = None
