@@ -92,6 +92,8 @@ def test_a_shared_fault_parks_its_servers_and_only_their_level_is_run_again(burn
     before = len(burnin.runs())
     burnin.run()
     assert burnin.runs(before) == [("l11", "turn", "b[1-2]"), ("l12", "turn", "a[1-2],b[1-2]")]
+    burnin.simulate({"a[1-2]": {"rack": "r1"}})
+    assert "The inventory no longer lists b[1-2]" in burnin.run("--up-to=l10", code=1)
 
 
 def test_a_stop_rule_pauses_its_level_and_a_void_sends_its_servers_round_again(burnin, machine):
@@ -181,6 +183,20 @@ def test_a_server_whose_firmware_has_changed_goes_back_to_l10(burnin):
     assert "gpu2: back to L10, as " in burnin.run("--up-to=l11")
     assert [level for level, _, _ in burnin.runs()] == ["l10", "l11", "l10", "l11"]
     assert (burnin.stages, burnin.tickets) == ({"l12": "gpu[1-2]"}, {})
+
+
+def test_a_pin_overrules_a_firmware_vote_and_the_profile_is_remembered(burnin, machine):
+    odd = [{"fault": "odd_firmware", "hosts": "gpu[1-2]", "gpu": "all"}]
+    burnin.simulate({"gpu[1-3]": {"rack": "r1"}}, odd)
+    machine.write("own.yaml", "extends: hgx-h100\ngates: {thermal.core: {max: 80}}")
+    burnin.run("--up-to=l10", "--profile=own.yaml")
+    burnin.run("--up-to=l11", code=1)
+    assert list(burnin.tickets) == [("server", "gpu3 VBIOS of its GPUs")]
+    version = burnin.campaign.servers["gpu3"].traits["vbios"]
+    pinned = f"extends: own.yaml\nfirmware: {{vbios: '{version}'}}\ncampaign: {{ready: 1}}"
+    amendment = burnin.json("gates", "amend", machine.write("pinned.yaml", pinned), *SIGNED)
+    assert len(amendment["differences"]) == 2
+    assert (burnin.tickets, burnin.stages) == ({}, {"l10": "gpu[1-3]"})
 
 
 def test_a_plain_fleet_run_names_the_pallet_too(burnin, machine):

@@ -117,7 +117,7 @@ def test_a_server_answers_for_the_time_between_runs(machine, nvml):
 
     def reboot(boot_id, *log):
         hardware.put("proc/sys/kernel/random/boot_id", boot_id)
-        hardware.log(*log)
+        hardware.kmsg.write_text(hardware.records("Linux version 6.8.0", *log))
 
     hardware.log(xid(0, 79, "before the first census"))
     census(0)
@@ -128,7 +128,6 @@ def test_a_server_answers_for_the_time_between_runs(machine, nvml):
     assert census(1) == {"ecc.uncorrected"}
 
     hardware.set(uncorrected_ever=0)
-    hardware.kmsg.write_text("")
     reboot("after the repair")
     burnin("repair", "done", HOST)
     census(0)
@@ -136,7 +135,6 @@ def test_a_server_answers_for_the_time_between_runs(machine, nvml):
     reboot("explained", xid(0, 79))
     assert census(1) == {"xid.79"}
 
-    hardware.kmsg.write_text("")
     burnin("repair", "done", HOST)
     census(0)
     reboot("unexplained")

@@ -476,6 +476,8 @@ class Campaigning(RuleBasedStateMachine):
             self.retire_or_bring_back(host=host)
         while tickets := self.campaign.open_tickets:
             self.close(tickets[0], "repair")
+        erred = [host for host, server in self.campaign.servers.items() if server.errors]
+        self.finish(self.launch("l10", erred, (), bool, purpose="again"))  # the driver's census
         for level in LEVELS * 3:  # a run that finds a part changed sends its server back
             self.finish(self.launch(level, HOSTS))
         assert all(map(is_deliverable, self.campaign.servers.values()))

@@ -21,7 +21,7 @@ from pytest_burnin.agent.locks import Locks
 from pytest_burnin.agent.meeting import meeting_place
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
-from pytest_burnin.agent.testimony import introduce, look_back, testify
+from pytest_burnin.agent.testimony import introduce, look_back
 from pytest_burnin.agent.traffic import run_traffic
 from pytest_burnin.agent.watch import Watch
 from pytest_burnin.launch.messages import Message, Parent
@@ -50,7 +50,6 @@ class Agent:
         operations: dict[str, Callable[..., Message]] = {
             "lock": dict,
             "hello": partial(introduce, privileged, self._scratch, os.getpid()),
-            "testify": lambda earlier: testify(earlier, host.boot_id(), privileged),
             "look_back": lambda mark: look_back(mark, host.boot_id(), privileged),
             "meeting_place": meeting_place,
             "discover": partial(discover, supervisor),

@@ -66,11 +66,10 @@ def amend(
 
 
 def _named_by_the_inventory(ledger: Ledger) -> str:
-    from pytest_burnin.pipeline.terms import profile_named_by
     from pytest_burnin.spec.inventory import read_inventory
 
     known = ledger.campaign.inventory
-    if not (name := known and profile_named_by(read_inventory(ledger.path.parent / known))):
+    if not (name := known and read_inventory(ledger.path.parent / known).profile):
         raise SpecError("gates amend", "name the profile that has the new gates")
     return name
 

@@ -54,6 +54,7 @@ def handover(
             keep_the_ticket_page_current(ledger)
         if in_the_way := in_the_way or obstacles(ledger.refresh()):
             lines = ["Hand-over is refused:", *(f"- {each}" for each in in_the_way)]
+            lines.append("`burnin status` says where each server stands.")
             answer(as_json, {"accepted": False, "obstacles": in_the_way, "files": []}, lines)
             raise typer.Exit(REFUSED)
         hosts = [server.host for server in deliverable(ledger.campaign)]

@@ -81,6 +81,7 @@ def run(
     # Imported late, so that the other commands do not wait for pytest.
     from pytest_burnin.pipeline.chores import Drains, TicketPage
     from pytest_burnin.pipeline.driver import Driver
+    from pytest_burnin.pipeline.terms import require_the_same
 
     tell = timed(to_stderr=as_json)
     with refusing_bad_input(), contextlib.ExitStack() as stack:
@@ -98,7 +99,9 @@ def run(
         if drain:
             _require_slurm()
             chores.append(Drains(ledger, delivery.inventory.launcher.kind == "slurm", tell))
-        terms = _terms(ledger, delivery, profile, length, seed)
+        remarks = delivery.remarks
+        if ledger.campaign.gates:
+            remarks += require_the_same(ledger, delivery.inventory, profile, length, seed)
         if paused:
             desk.go_on(ledger, paused[0], **paused[1])
             tell(f"{paused[0].upper()} goes on")
@@ -110,19 +113,19 @@ def run(
             raise SpecError(str(ledger.path), "it has a driver already; see `burnin status`")
         stack.callback(lock.release)
 
-        for remark in delivery.remarks:
+        for remark in remarks:
             tell(remark)
         driver = Driver(ledger, delivery, tell, highest, chores)
         with driver.passing_signals_on():
             if not ledger.refresh().gates:
-                driver.open_the_campaign(terms)
+                driver.open_the_campaign(_as_options(profile=profile, length=length, seed=seed))
             if not ledger.campaign.gates:
                 raise typer.Exit(STOPPED)
             delivery.record(ledger)
             driver.to_count = {s.host for s in deliverable(ledger.campaign) if highest == "l12"}
             driver.drive(waits_for_people=wait)
-        closing = [*_setbacks(ledger, driver), *_merge(ledger, driver.news.runs, report)]
-        closing += page.finish()
+        closing = [*_setbacks(ledger, driver), *delivery.unlisted(ledger.campaign)]
+        closing += [*_merge(ledger, driver.news.runs, report), *page.finish()]
         lock.release()
         if as_json:
             say_json(status.as_data(ledger))
@@ -153,15 +156,7 @@ def _require_slurm() -> None:
     nodes_of(None)
 
 
-def _terms(
-    ledger: Ledger, delivery: Delivery, profile: str | None, length: str | None, seed: int | None
-) -> list[str]:
-    """The options that would open a campaign. One that is open must have the same."""
-    from pytest_burnin.pipeline.terms import require_the_same
-
-    if ledger.campaign.gates:
-        require_the_same(ledger, delivery.inventory, profile, length, seed)
-    asked = {"profile": profile, "length": length, "seed": seed}
+def _as_options(**asked: object) -> list[str]:
     return [f"--burnin-{name}={value}" for name, value in asked.items() if value is not None]
 
 
@@ -194,4 +189,5 @@ def _exit_code(ledger: Ledger, driver: Driver, delivery: Delivery, up_to: Level)
         return STOPPED
     if delivery.problem or any(each.was_refused for each in setbacks):
         return BAD_INPUT
-    return 0 if is_all_through(campaign, up_to) and not setbacks else WAITS_FOR_A_PERSON
+    is_done = is_all_through(campaign, up_to) and not (setbacks or delivery.unlisted(campaign))
+    return 0 if is_done else WAITS_FOR_A_PERSON

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -79,6 +80,9 @@ def bundle_ticket(
 
     with opened(ledger) as book:
         tickets = _tickets_named(book.campaign, name)
+        if out.suffix.lower() != ".zip":
+            with contextlib.suppress(OSError):  # writing the bundle then says what is wrong
+                out.mkdir(parents=True)
         if len(tickets) > 1 and not out.is_dir():
             numbers = ", ".join(str(ticket.id) for ticket in tickets)
             raise SpecError("--out", f"{name} has tickets {numbers}; name one, or give a folder")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,7 @@ ALL_GPUS = "all GPUs"
 _CABLE = re.compile(r"port\.(?!missing)\w+|cable\..+|link\.idle|links\.throughput(\.below_peers)?")
 _POWER = re.compile(r"rack\.(power|supplies).*|.*\bbrake\b.*")
 _SERIAL = re.compile(r"[( ]serial ([^,)]*[^0,)][^,)]*)")
+_OF_A_GPU = re.compile(r" of GPU \d+.*")
 _MOST_ATTACHMENTS = 60
 
 
@@ -48,6 +49,7 @@ def blames_in(report: Report, run: RunRecord) -> list[Blame]:
     showing = defaultdict(set)
     for part, finding, _ in failures:
         showing[finding.signature].add(part)
+    images = Counter(map(_of_any_gpu, {part for part, _, _ in failures}))
 
     for part, finding, result in failures:
         host: str | None = part.partition(" ")[0]
@@ -59,11 +61,17 @@ def blames_in(report: Report, run: RunRecord) -> list[Blame]:
             kind = "cable"
         elif len(its := gpus[host]) > 1 and part in its and its <= showing[finding.signature]:
             name, serials = f"{host} {ALL_GPUS}", _SERIAL.findall(" ".join(sorted(its)))
+        elif images[_of_any_gpu(part)] > 1:
+            name, serials = _of_any_gpu(part), []  # one reflash does them all
         blame = blames.setdefault((kind, name), Blame(kind, name, host, serials))
         if kind != "server":
             blame.behind |= dict.fromkeys([host] if host else _unproven(report, result))
         blame.failures.setdefault((part, finding.signature), _failure(part, finding, result, run))
     return list(blames.values())
+
+
+def _of_any_gpu(part: str) -> str:
+    return _OF_A_GPU.sub(" of its GPUs", part)
 
 
 def _unproven(report: Report, result: Result) -> list[str]:
@@ -128,7 +136,9 @@ def open_tickets(
             continue
         among, behind = [blame.host] if blame.host else report.servers, list(blame.behind)
         if run.level == "l11" and not blame.host:  # those that are away are behind it too
-            rack = campaign.servers[report.servers[0]].rack
+            servers = [campaign.servers[host] for host in report.servers]
+            # One that has started afresh since may have moved to another rack.
+            rack = min(servers, key=lambda server: server.fresh_from > run.began).rack
             among = behind = [host for host, each in campaign.servers.items() if each.rack == rack]
         # A weak feed also slows its rack, and is still one fault.
         kinds = ("rack", "power") if blame.kind in ("rack", "power") else (blame.kind,)

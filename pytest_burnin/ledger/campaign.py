@@ -61,6 +61,11 @@ class Campaign:
     def profile(self) -> Profile:
         return self.profile_of(self.gates)
 
+    @property
+    def profiles(self) -> list[Profile]:
+        """All that it has had."""
+        return [self.profile_of(gates) for gates in self._profiles]
+
     def profile_of(self, gates: str) -> Profile:
         if not isinstance(profile := self._profiles[gates], Profile):
             profile = self._profiles[gates] = Profile.model_validate(profile)
@@ -264,6 +269,7 @@ class Campaign:
         if ticket.kind != "server" and closing.how in ("done", "void"):
             for server in map(self.servers.__getitem__, ticket.behind):
                 server.rechecks += ((ticket.level, self.event),)
+                self._forget_errors(server)
             for host in ticket.among:
                 server = self.servers[host]
                 server.may_reboot_from = self.event

@@ -10,7 +10,7 @@ from typing import Any
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.layer import Length
+from pytest_burnin.spec.layer import CampaignRules, Length
 from pytest_burnin.spec.profile import Profile
 
 _MOST_SHOWN = 30
@@ -55,7 +55,8 @@ def differences(old: Profile, new: Profile) -> list[str]:
             is_whole = isinstance(data, float) and data.is_integer()
             yield path, json.dumps(int(data) if is_whole else data, ensure_ascii=False)
 
-    before, now = (dict(leaves(profile.demands(), "")) for profile in (old, new))
+    whole = (p.model_copy(update={"campaign": p.campaign or CampaignRules()}) for p in (old, new))
+    before, now = (dict(leaves(profile.demands(), "")) for profile in whole)
     return [
         f"{path}: {before.get(path, 'not set')} -> {now.get(path, 'not set')}"
         for path in before | now

@@ -53,8 +53,15 @@ def rejudged(report: Report, level: Level, length: Length, old: Profile, new: Pr
             gaps.append(Gap("left_out", name, _UNMEASURED))
     gaps += [Gap("left_out", what, _UNMEASURED) for what in _other_work(level, length, old, new)]
 
+    kinds = old.firmware.keys() | new.firmware.keys()
+    repinned = {
+        f"firmware.mismatch.{k}" for k in kinds if old.firmware.get(k) != new.firmware.get(k)
+    }
     results = []
     for result in report.results:
+        if (left := [f for f in result.findings if f.signature not in repinned]) != result.findings:
+            outcome = outcome_of(left) if left else "skipped"
+            result = replace(result, findings=left, outcome=outcome, reason=_UNMEASURED)
         gate = result.test.gate or ""
         if gate in changed and gate in old.gates:
             result = _judge(result, old.gates[gate], new.gates.get(gate), report)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import time
@@ -12,6 +13,7 @@ from pytest_burnin.ledger import opening
 from pytest_burnin.ledger.book import Ledger, locate
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.plugin.levels import groups_of
+from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory import Inventory, read_inventory, with_cabling_read
 from pytest_burnin.spec.layer import Level
@@ -30,6 +32,7 @@ class Delivery:
         self.file, self._up_to = locate(file), up_to
         self.problem: SpecError | None = None  # with the file as it is now
         self._next_reading = 0.0
+        self._profile_edited_at: float | None = None
         self.inventory = self._read()
 
     def _read(self) -> Inventory:
@@ -52,6 +55,20 @@ class Delivery:
         is_capped |= most_on_a_feed > (caps.per_feed or math.inf)
         warning = "L12 loads every server at once, so raise max_loaded before it is due"
         return [*inventory.remarks, *[warning] * (is_capped and self._up_to == "l12")]
+
+    def unlisted(self, campaign: Campaign) -> list[str]:
+        """A sentence, if servers that could be delivered cannot be reached through it."""
+        known = self.inventory.attributes
+        hosts = [host for host, s in campaign.servers.items() if s.is_in_play and host not in known]
+        fix = "put it back, or: burnin repair retire HOSTS"
+        return [f"The inventory no longer lists {listed(hosts)}; {fix}"] * bool(hosts)
+
+    def profile_was_edited(self) -> bool:
+        """Since the last time that this was asked."""
+        before = self._profile_edited_at
+        with contextlib.suppress(OSError):  # a shipped one has only a name
+            self._profile_edited_at = os.stat(self.inventory.profile or "").st_mtime
+        return before not in (None, self._profile_edited_at)
 
     def look_again(self, ledger: Ledger, at_once: bool = False) -> bool:
         """Whether it has changed."""

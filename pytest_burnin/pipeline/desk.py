@@ -61,8 +61,13 @@ def void(
         if not tickets:
             problem = "no open ticket fits; `burnin repair list` shows them"
             if touched:
-                its = ", ".join(touched[0].signatures)
-                problem = f"ticket {touched[0].id} has other failures too ({its}); name it, or all"
+                its = ", ".join(
+                    sorted({f.signature for f in touched[0].failures if not is_named(f)})
+                )
+                problem = (
+                    f"ticket {touched[0].id} also has {its}, and is voided whole or not at all"
+                )
+                problem += "; if the hall caused those too, name the ticket alone"
             raise SpecError("repair void", problem)
         ledger.add("voided", tickets=[ticket.id for ticket in tickets], by=by, reason=reason)
         return tickets, [ticket for ticket in touched if not ticket.closing]

@@ -144,6 +144,8 @@ class Driver:
         if self._delivery.look_again(self._ledger, at_once):
             self._tell(f"{as_typed(self._delivery.file)} has changed, and is read again")
             self.setbacks.forget()
+        if self._delivery.profile_was_edited():
+            self._tell("The profile has been edited, which counts only after `burnin gates amend`")
         problem = str(self._delivery.problem or "")
         if problem and problem != self._problem_told:
             self._tell(f"No run can start until this is mended: {problem}")

@@ -26,8 +26,8 @@ def take_a_last_census(
     driver = Driver(ledger, delivery, tell)
     take_a_second_look(ledger)
     hosts = [server.host for server in deliverable(ledger.campaign)]
-    if unlisted := [host for host in hosts if host not in delivery.inventory.attributes]:
-        return [f"The inventory no longer lists {listed(unlisted)}; put it back, or retire it."]
+    if not delivery.inventory.attributes.keys() >= set(hosts):
+        return delivery.unlisted(ledger.campaign)
     for level in _LEVELS:
         if in_the_way := obstacles(ledger.campaign):
             return in_the_way

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_burnin.diagnosis.wording import duration
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.state import RunRecord
+from pytest_burnin.ledger.state import RunRecord, Ticket
 from pytest_burnin.reports.campaign_text import listed
 
 _MOST_AT_ONCE = 10
@@ -27,7 +27,7 @@ class News:
         self._event = campaign.event
         yield from _first(
             [
-                f"Ticket {each.id}, {each.part}: {', '.join(each.signatures[:3])}"
+                f"Ticket {each.id}, {_part(campaign, each)}: {', '.join(each.signatures[:3])}"
                 for each in list(campaign.tickets.values())[tickets:]
             ]
         )
@@ -48,6 +48,12 @@ class News:
             if run.ended and run.ended != self._ends.get(run.id):
                 self._ends[run.id] = run.ended
                 yield _about_the_end_of(campaign, run)
+
+
+def _part(campaign: Campaign, ticket: Ticket) -> str:
+    """A run calls a rack by a name that is fit for a folder."""
+    rack = ticket.kind in ("rack", "power") and campaign.servers[ticket.among[0]].rack
+    return f"rack {rack}" if rack and ticket.level == "l11" else ticket.part
 
 
 def _counts(campaign: Campaign) -> tuple[int, int, int, int]:

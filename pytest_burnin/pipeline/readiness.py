@@ -46,7 +46,11 @@ def tickets_shared_by(campaign: Campaign, servers: list[Standing]) -> list[Ticke
     """A fault of one server, or of its cable, leaves with the server."""
     racks = {server.rack for server in servers}
     shared = (ticket for ticket in campaign.open_tickets if not ticket.host)
-    return [t for t in shared if any(campaign.servers[host].rack in racks for host in t.among)]
+    return [t for t in shared if any(campaign.servers[h].rack in racks for h in _users_of(t))]
+
+
+def _users_of(ticket: Ticket) -> list[str]:
+    return ticket.behind if ticket.behind and " leaf " in ticket.part else ticket.among
 
 
 def obstacles(campaign: Campaign) -> list[str]:
@@ -70,7 +74,7 @@ def _obstacles(campaign: Campaign) -> Iterator[str]:
         rest = [h for h, s in campaign.servers.items() if not s.retired and not is_deliverable(s)]
         yield (
             f"Too few servers are ready: {len(ready):,}, and the profile asks for {least:,}."
-            + f" Not ready: {listed(rest)}; `burnin status` says why." * bool(rest)
+            + f" Not ready: {listed(rest)}" * bool(rest)
         )
     else:
         yield from _never_whole(campaign, ready)

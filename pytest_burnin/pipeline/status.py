@@ -10,7 +10,7 @@ from typing import Any
 from pytest_burnin.diagnosis.wording import counted, duration
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.holds import suspects_of
+from pytest_burnin.ledger.holds import failed_in, suspects_of
 from pytest_burnin.ledger.state import STAGES, Hold, RunRecord
 from pytest_burnin.ledger.turns import turn_at
 from pytest_burnin.pipeline.readiness import obstacles
@@ -42,6 +42,8 @@ def hold_as_data(campaign: Campaign, hold: Hold) -> dict[str, Any]:
 
 def hold_lines(campaign: Campaign, hold: Hold) -> Iterator[str]:
     yield f"{'Hold' if hold.released else 'HOLD'} {hold.id}: {hold.explanation}"
+    if hold.failed and not hold.released and not failed_in(campaign, hold.labels[0]):
+        yield "  Those failures have since been voided or lifted."
     if suspects := [server.host for server in suspects_of(campaign, hold)]:
         yield f"  Yet to repeat the checks for longer: {listed(suspects)}"
     if hold.cleared:
@@ -137,7 +139,7 @@ def _waits(campaign: Campaign) -> Iterator[str]:
     """Why each server that is neither in a run nor in repair is not further on."""
     erred, told = defaultdict(list), set()
     for server in campaign.servers.values():
-        if server.errors and server.is_in_play and server.run is None:
+        if server.errors and server.is_in_play and server.run is None and not server.parked_by:
             erred[campaign.is_stuck(server), server.error.partition(":")[0]].append(server)
             told.add(server.host)
     for (is_stuck, _), servers in sorted(erred.items(), key=lambda pair: not pair[0][0]):
@@ -162,4 +164,7 @@ def _findings(campaign: Campaign) -> Iterator[str]:
     for hold in campaign.open_holds:
         yield from hold_lines(campaign, hold)
     yield from (f"One to watch: {sentence}" for sentence in to_watch(campaign))
-    yield from _first([f"Flag: {flag.message}" for flag in reversed(campaign.flags)])
+    flags = (
+        f for f in reversed(campaign.flags) if not f.ticket or campaign.tickets[f.ticket].stands
+    )
+    yield from _first([f"Flag: {flag.message}" for flag in flags])

@@ -9,18 +9,21 @@ from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.profile import Profile
 
 
-def profile_named_by(inventory: Inventory) -> str | None:
-    return inventory.profile or (inventory.simulation.system if inventory.simulation else None)
-
-
 def as_it_would_be_frozen(ledger: Ledger, name: str) -> Profile:
     return resolved_for(name, ledger.campaign.profile.device, "the profile")
 
 
 def require_the_same(
     ledger: Ledger, inventory: Inventory, profile: str | None, length: str | None, seed: int | None
-) -> None:
+) -> list[str]:
+    """Returns what the person should be told."""
     campaign, where = ledger.campaign, str(ledger.path)
     opening.require_its_terms(campaign, where, length, seed, bool(inventory.simulation))
-    if name := profile or profile_named_by(inventory):
-        opening.require_its_gates(campaign, where, as_it_would_be_frozen(ledger, name))
+    if not (name := profile or inventory.profile):
+        return []
+    named = as_it_would_be_frozen(ledger, name)
+    is_outdated = any(not opening.differences(each, named) for each in campaign.profiles)
+    if not profile and is_outdated and opening.differences(campaign.profile, named):
+        return [f"{name} is as it was before an amendment; the amended gates are used"]
+    opening.require_its_gates(campaign, where, named)
+    return []

@@ -94,8 +94,9 @@ class Admission:
             named = named or Draft(str(frozen_profile_file(self.ledger)), Path(), _WHERE)
             named.complete_device(self.campaign.profile.device)
         if not named:
+            problem = f"{self.path.name} holds no campaign yet, and a new one needs a named profile"
             fix = "write one with `burnin init`, and name it under 'profile' in the inventory"
-            raise SpecError(_WHERE, f"a campaign needs a named profile; {fix}")
+            raise SpecError(_WHERE, f"{problem}; {fix}")
         return named
 
     def terms(

@@ -99,7 +99,8 @@ class Options:
         self.seed = self.seed if seed is None else seed
         if self.resumed and not file:  # the run's own inventory is already the campaign's
             return
-        self.named = admission.profile_from(self.named)
+        is_chosen = option.burnin_profile or self.inventory.profile or not admission.is_open
+        self.named = admission.profile_from(self.named if is_chosen else None)
         self.inventory = admission.take_delivery(self.inventory, file)
         if not self.resumed:
             were_named = option.burnin_hosts is not None
