@@ -16,6 +16,7 @@ import on_paper
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -492,7 +493,9 @@ class Campaigning(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
 
-def test_only_three_passes_in_order_make_a_server_ready():
+def test_only_three_passes_in_order_make_a_server_ready(monkeypatch):
+    # Hypothesis draws on the literals of whichever modules are loaded, so no seed would hold.
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
     seeded = settings(
         derandomize=True,
         database=None,
@@ -540,6 +543,23 @@ def test_a_ticket_from_gates_that_came_and_went_within_a_run_is_lifted(campaigni
     campaigning.amend_every_gate(limit=70)
     campaigning.finish(run)
     assert campaigning.campaign.tickets[1].closing.how == "amended"
+
+
+def test_a_racks_fault_stays_with_the_rack_when_a_server_has_moved(campaigning):
+    campaigning.drive(levels=[[], [("low", 0, 1, 80)], []])
+    campaigning.move_to_the_other_rack(host="a1")
+    campaigning.amend_every_gate(limit=90)
+    assert campaigning.campaign.tickets[1].behind == ["a2", "a3"]
+
+
+def test_an_amendment_can_undo_the_pass_that_met_a_recheck(campaigning):
+    campaigning.drive(levels=[[], [], []])
+    campaigning.amend_a_gate(gate="soak.speed", limit=WAIVED, trial=False)
+    campaigning.start_a_run_again(level="l12", without=(), mishaps=[("low", 0, 2, 60)])
+    campaigning.finish(campaigning.running[0])
+    campaigning.clear_the_desk_and_drive(how="repair", levels=[[], [], []])
+    campaigning.amend_a_gate(gate="soak.speed", limit=70, trial=False)
+    assert not any(map(is_deliverable, campaigning.campaign.servers.values()))
 
 
 @pytest.mark.parametrize(("other", "stage"), [("b1", "l11"), ("a1", "l10")])

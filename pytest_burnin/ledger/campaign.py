@@ -121,12 +121,27 @@ class Campaign:
                 if result == "pass" and self.reports[report].level == _BY_PASSES[len(passes)]:
                     passes.append(report)
             server.passes, stage = tuple(passes), _BY_PASSES[len(passes)]
+            if server.asked_again:
+                server.rechecks = self._unmet_rechecks(server)
             stage = "retired" if server.retired else "repair" if server.tickets else stage
             if stage != (level_before := server.stage):
                 server.stage, server.since = stage, self.time
                 if server.errors and self.runs[server.erred_in].level == level_before:
                     server.errors = 0
                 self._forget_errors(server)
+
+    def _ask_again(self, server: Standing, level: Level) -> None:
+        server.asked_again += ((level, self.event),)
+        server.rechecks = self._unmet_rechecks(server)
+
+    def _unmet_rechecks(self, server: Standing) -> tuple[tuple[Level, int], ...]:
+        passed = (id for id, result in server.reports.items() if result == "pass")
+        runs = [self.runs[self.reports[id].run] for id in passed]
+        return tuple(
+            (level, event)
+            for level, event in server.asked_again
+            if not any(run.level == level and run.began > event for run in runs)
+        )
 
     def _start_afresh(self, server: Standing, level: Level = "l10") -> None:
         kept = ((id, r) for id, r in server.reports.items() if self.reports[id].level < level)
@@ -144,7 +159,7 @@ class Campaign:
         if server.errors:
             server.errors, run = 0, self.runs[server.erred_in]
             if server.has_passed(run.level) and run.purpose != "again":
-                server.rechecks += ((run.level, self.event),)
+                self._ask_again(server, run.level)
 
     def _decision(self, by: str, reason: str) -> Decision:
         return Decision(self.time, by, reason)
@@ -209,12 +224,6 @@ class Campaign:
         for result, hosts in results.items():
             for host in hosts:
                 server = self.servers[host]
-                if result == "pass" and server.rechecks:
-                    server.rechecks = tuple(
-                        (level, event)
-                        for level, event in server.rechecks
-                        if level != run.level or event > run.began
-                    )
                 if result == "pass" or (result == "clean" and server.has_passed(run.level)):
                     erred = self.runs[server.erred_in] if server.errors else run
                     is_like = result == "pass" or erred.purpose == run.purpose
@@ -268,7 +277,7 @@ class Campaign:
             server.parked_by = tuple(id for id in server.parked_by if id != ticket.id)
         if ticket.kind != "server" and closing.how in ("done", "void"):
             for server in map(self.servers.__getitem__, ticket.behind):
-                server.rechecks += ((ticket.level, self.event),)
+                self._ask_again(server, ticket.level)
                 self._forget_errors(server)
             for host in ticket.among:
                 server = self.servers[host]

@@ -43,6 +43,7 @@ class Standing:
     parked_by: tuple[int, ...] = ()
     # Levels that it must take again, its passes intact, each in a run begun after that event.
     rechecks: tuple[tuple[Level, int], ...] = ()
+    asked_again: tuple[tuple[Level, int], ...] = ()  # those and the met: an amendment may undo one
     doubted_under: str = ""  # the gates by which a second look last sent it back
     retired: Decision | None = None
     run: int | None = None  # that has it now
