@@ -1,12 +1,16 @@
 """What an amendment may lift, and what it may not. The ledger's properties cover the orders."""
 
+import contextlib
+from dataclasses import replace
+
 import on_paper
 import pytest
 from on_paper import WHO
 
 from pytest_burnin.ledger import settling
 from pytest_burnin.pipeline.amending import amend
-from pytest_burnin.results.faults import Finding
+from pytest_burnin.plugin.gate import Gate
+from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.records import Reading
 
 GPU = "n1 GPU 0"
@@ -59,3 +63,22 @@ def test_confirming_a_provisional_limit_fails_its_misses_and_can_open_a_hold(tmp
     moved = amend(ledger, profile(min=70), False, **WHO).changed
     assert moved == {f"a{n}": ["l10", "repair"] for n in range(6)}
     assert [hold.labels for hold in ledger.campaign.open_holds] == [[("pallet", "a")]]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "stage"),
+    [(50, 70, "l10"), (50, 55, "l11"), (95, 70, "repair"), (95, 55, "l11")],
+)
+def test_one_bad_pair_is_not_hidden_by_its_gpus_medians(tmp_path, before, after, stage):
+    gates, gpus = profile(min=before), [f"GPU {n}" for n in range(4)]
+    speeds = {(a, b): 90 if gpus[0] in (a, b) else 100 for a in gpus for b in gpus if a != b}
+    gate = Gate("load", gates.gates["load"], "n1", lambda _: None)
+    with contextlib.suppress(Fault):
+        gate.check_pairs(speeds | {(gpus[0], gpus[1]): 60})
+    result = on_paper.judged(gates, "load", "n1", {"n1": 100}, faults=gate.conclude())
+    result = replace(result, measurements=gate.measurements)
+    ledger = on_paper.begin(tmp_path / "ledger.db", gates, {"n1": {}})
+    report = on_paper.report_of(gates, "l10", "n1", [result])
+    settling.record_reports(ledger, on_paper.start(ledger, "l10", ["n1"]), [report], {})
+    amend(ledger, profile(min=after), False, **WHO)
+    assert ledger.campaign.servers["n1"].stage == stage

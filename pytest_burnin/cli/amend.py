@@ -33,7 +33,11 @@ def amend(
     by: By = None,
     reason: Reason = None,
     accept_length: Annotated[
-        bool, typer.Option("--accept-length", help="Allow hand-over at less than full length.")
+        bool,
+        typer.Option(
+            "--accept-length",
+            help="Allow hand-over at less than full length. By itself, it amends no gate.",
+        ),
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")

@@ -12,7 +12,7 @@ from pytest_burnin.diagnosis import limits
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.report import Report, load
 from pytest_burnin.results.faults import Finding, Severity
-from pytest_burnin.results.records import Gap, Measurement, Result
+from pytest_burnin.results.records import EXTREME_PAIRS, Gap, Measurement, Result
 from pytest_burnin.results.run import outcome_of
 from pytest_burnin.spec.layer import LEVELS, Length, Level
 from pytest_burnin.spec.profile import Durations, GateSpec, Profile
@@ -145,6 +145,9 @@ def _judge(result: Result, old: GateSpec, new: GateSpec | None, report: Report) 
     findings = list(filter(still_holds, result.findings))
     told = {finding.parts[0] for finding in findings if finding in of_misses}
     findings += [finding for part, finding in misses.items() if part not in told]
+    if not findings and _a_pair_misses(result, own, new):  # only a run can say whose fault it is
+        unmeasured = replace(result, outcome="skipped", reason=_UNMEASURED, servers=[])
+        return result if result.findings else unmeasured
     measurements = [judged.get(id(each), each) for each in result.measurements]
     result = _with(replace(result, measurements=measurements), findings, missed, report)
     if not findings and own:
@@ -154,6 +157,13 @@ def _judge(result: Result, old: GateSpec, new: GateSpec | None, report: Report) 
             ("pass", reason) if was_judged else ("not_applicable", "no limit")
         )
     return result
+
+
+def _a_pair_misses(result: Result, own: list[Measurement], gate: GateSpec) -> bool:
+    names = {f"{result.test.gate}.{name}" for name in EXTREME_PAIRS}
+    typical = [each.value for each in own] if gate.below_peers is not None else []
+    extremes = (each for each in result.measurements if each.name in names)
+    return any(limits.judge(m.value, typical, gate.limit, m.unit, m.name) for m in extremes)
 
 
 def _is_firm(miss: limits.Miss | None, gate: GateSpec) -> bool:

@@ -14,6 +14,7 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.locks import Lock
 from pytest_burnin.ledger.parts import mark_for_a_run
 from pytest_burnin.ledger.peers import latest_reports, stored_peers
+from pytest_burnin.ledger.state import RunRecord
 from pytest_burnin.reports.campaign_text import lines_after_a_run
 from pytest_burnin.reports.ticket_page import refresh_ticket_page
 from pytest_burnin.results.faults import Finding
@@ -34,11 +35,15 @@ class Bookkeeper:
         self.troubles: list[str] = []
         self._ledger, self._number, self._alive = ledger, number, alive
         self._journal, self._run = journal, journal.run
-        self._record = ledger.campaign.runs[number]
         self._failed: dict[str, None] = {}  # targets with failures that the ledger lacks
         self._next_look = 0.0
         self._next_settling = time.monotonic() + _LEAST_WAIT_SECONDS
         self._stop_is_told = False
+
+    @property
+    def _record(self) -> RunRecord:
+        """A write that is rolled back makes the ledger build its campaign anew."""
+        return self._ledger.campaign.runs[self._number]
 
     def brief_the_workers(self) -> None:
         for host in self._record.held - self._run.histories.keys():

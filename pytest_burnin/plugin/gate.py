@@ -13,7 +13,14 @@ from pytest_burnin.diagnosis import limits
 from pytest_burnin.diagnosis.pairs import blame_pairs
 from pytest_burnin.plugin.collection import key_of
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
-from pytest_burnin.results.records import Ballot, Measurement, Part, Reading, Unmeasured
+from pytest_burnin.results.records import (
+    EXTREME_PAIRS,
+    Ballot,
+    Measurement,
+    Part,
+    Reading,
+    Unmeasured,
+)
 from pytest_burnin.spec.profile import GateSpec
 from pytest_burnin.targets.gpus import Gpu
 
@@ -103,6 +110,9 @@ class Gate:
             own = blamed.get(part) or [pair for pair in cells if part in pair]
             typical = statistics.median_low(cells[pair].reading.value for pair in own)
             self.measurements.append(self._measurement(part, typical, part not in blamed))
+        # Medians alone could not be judged by an amended limit.
+        for name, pick in zip(EXTREME_PAIRS, (min, max), strict=True) if cells else ():
+            self.record(name, pick(cell.reading.value for cell in cells.values()), self.unit)
 
         def report(part: object, pairs: list[Any], opening: str) -> None:
             first = min(pairs, key=lambda pair: misses[pair].provisional)

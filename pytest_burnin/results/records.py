@@ -10,6 +10,8 @@ from pytest_burnin.results.faults import Finding
 
 Outcome = Literal["pass", "fail", "error", "waived", "not_applicable", "skipped"]
 
+EXTREME_PAIRS = ("lowest_pair", "highest_pair")  # recorded beside a gate of pairs
+
 
 @dataclass(frozen=True)
 class Reading:
