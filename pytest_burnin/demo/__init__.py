@@ -1,0 +1,1 @@
+"""A simulated delivery with planted faults, taken through the real pipeline."""
