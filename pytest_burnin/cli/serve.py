@@ -1,0 +1,29 @@
+"""`burnin serve`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from pytest_burnin.cli.campaign import DEFAULT_LEDGER, LedgerPath, opened, say
+from pytest_burnin.cli.refusal import refusing_bad_input
+from pytest_burnin.spec.errors import SpecError
+
+
+def serve(
+    ledger: LedgerPath = DEFAULT_LEDGER,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. There is no login.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8765,
+) -> None:
+    """Show the campaign in a browser, and its metrics to Prometheus. It changes nothing."""
+    from pytest_burnin.dashboard.server import serve_until_stopped
+
+    with opened(ledger) as book:
+        path = book.path
+    with refusing_bad_input():
+        if not 0 <= port < 2**16:
+            raise SpecError("--port", "give a number from 0 to 65535")
+        serve_until_stopped(path, host, port, lambda line: say([line]))
