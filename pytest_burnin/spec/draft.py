@@ -93,6 +93,7 @@ class Draft:
 
     def freeze(self, from_markers: Sequence[GateEntry] = ()) -> Profile:
         pins = {key: pin for s in self._sources for key, pin in s.layer.firmware.items()}
+        times = {k: most for s in self._sources for k, most in s.layer.max_time_in_stage.items()}
         network: dict[str, Any] = {}
         rules: dict[str, Any] = {}
         for source in self._sources:
@@ -108,6 +109,7 @@ class Draft:
             gates=gates.resolve([from_markers, *self.gate_layers]),
             stop={k: rule for s in self._sources for k, rule in s.layer.stop.items()} or None,
             campaign=CampaignRules(**rules) if rules else None,
+            max_time_in_stage={k: most and f"{most:.12g}s" for k, most in times.items()} or None,
         )
 
     def complete_device(self, frozen: Device) -> None:
@@ -206,6 +208,7 @@ _read_shipped = functools.cache(_read)  # every run reads them all, and most ext
 def _refuse_blank_limits(file: YamlFile, layer: Layer) -> None:
     """YAML reads `min:` as null, which would silently lift an inherited limit."""
     places: list[tuple[str, ...]] = [("firmware", key) for key in layer.firmware]
+    places += [("max_time_in_stage", stage) for stage in layer.max_time_in_stage]
     places += [
         ("gates", name, key) for name, g in layer.gates.items() for key in g.model_fields_set
     ]

@@ -32,6 +32,7 @@ from pytest_burnin.spec.units import (
 )
 
 Level = Literal["l10", "l11", "l12"]
+TimedStage = Literal["l10", "l11", "l12", "repair", "ready"]
 Length = Literal["smoke", "quick", "full"]
 TypeName = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"]
 LimitKey = Literal["min", "max", "below_peers"]
@@ -195,6 +196,7 @@ class Layer(Strict):
     gates: dict[str, GateLayer] = Field(default_factory=dict)
     stop: dict[Level, StopRule] = Field(default_factory=dict)
     campaign: CampaignRules = CampaignRules()
+    max_time_in_stage: dict[TimedStage, Seconds | None] = Field(default_factory=dict)
 
 
 _MODEL_UNDER: dict[object, type[BaseModel]] = {

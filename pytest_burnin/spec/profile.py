@@ -21,6 +21,7 @@ from pytest_burnin.spec.layer import (
     Pinned,
     StopRule,
     Strict,
+    TimedStage,
 )
 from pytest_burnin.spec.units import Memory, Percent, Seconds
 
@@ -98,6 +99,7 @@ class Profile(Strict):
     gates: dict[str, GateSpec]
     stop: dict[Level, StopRule] | None = None
     campaign: CampaignRules | None = None
+    max_time_in_stage: dict[TimedStage, Seconds | None] | None = None  # a None within: no limit
 
     def as_data(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
