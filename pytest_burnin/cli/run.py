@@ -25,6 +25,9 @@ from pytest_burnin.cli.campaign import (
 from pytest_burnin.cli.refusal import BAD_INPUT, read_run, refusing_bad_input
 from pytest_burnin.ledger.book import Ledger, locate
 from pytest_burnin.pipeline import desk, status
+from pytest_burnin.pipeline.heartbeat import Heartbeat
+from pytest_burnin.pipeline.paging.settings import take_settings
+from pytest_burnin.pipeline.paging.watch import PagingWatch
 from pytest_burnin.pipeline.readiness import deliverable, is_all_through
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.reports.text import printable
@@ -92,6 +95,8 @@ def run(
         paused = go_on and (one_of(LEVELS, go_on, "--continue"), signed(by, reason))
         if report:
             require_empty(report, "--report")
+        settings = take_settings()
+        paging = PagingWatch(settings, tell) if settings.has_destinations else None
         ledger, delivery = _open(path, inventory, highest, may_be_new=not (paused or retry))
         stack.callback(ledger.close)
         page = TicketPage(ledger)
@@ -122,8 +127,15 @@ def run(
             if not ledger.campaign.gates:
                 raise typer.Exit(STOPPED)
             delivery.record(ledger)
+            if paging:
+                paging.start(ledger.path)
+                stack.callback(paging.finish)
             driver.to_count = {s.host for s in deliverable(ledger.campaign) if highest == "l12"}
-            driver.drive(waits_for_people=wait)
+            heartbeat = Heartbeat(ledger.path)
+            driver.drive(waits_for_people=wait, beat=heartbeat)
+            heartbeat.end()
+        if paging:
+            paging.finish()
         closing = [*_setbacks(ledger, driver), *delivery.unlisted(ledger.campaign)]
         closing += [*_merge(ledger, driver.news.runs, report), *page.finish()]
         lock.release()

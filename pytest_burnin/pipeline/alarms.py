@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from pytest_burnin.diagnosis.wording import counted, duration
 from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.holds import cohort_of
 from pytest_burnin.ledger.state import Standing
 from pytest_burnin.ledger.turns import turn_at
 from pytest_burnin.spec.layer import LEVELS, Level
@@ -71,12 +72,7 @@ def _pauses(campaign: Campaign) -> Iterator[Alarm]:
 def _holds(campaign: Campaign) -> Iterator[Alarm]:
     for hold in campaign.open_holds:
         name, value = hold.labels[0]
-        hosts = tuple(
-            server.host
-            for server in campaign.servers.values()
-            if not server.retired
-            and value in (server.attributes.get(name), server.traits.get(name))
-        )
+        hosts = tuple(s.host for s in cohort_of(campaign, (name, value)) if not s.retired)
         title = f"Hold {hold.id} on {name} {value}: {hold.explanation}"
         yield Alarm(f"hold/{hold.id}", "hold", title, hold.opened, hosts, "burnin hold list")
 

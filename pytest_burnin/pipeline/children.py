@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.pipeline.jobs import Job
+from pytest_burnin.pipeline.paging.settings import WITHHELD
 from pytest_burnin.spec.errors import SpecError
 
 _LOG_TAIL_BYTES = 4000
@@ -69,7 +70,8 @@ class Child:
 
     def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
         # A -k or -x that was meant for other tests would leave every server incomplete.
-        env = {name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"}
+        left_out = ("PYTEST_ADDOPTS", *WITHHELD)
+        env = {name: value for name, value in os.environ.items() if name not in left_out}
         with self.log.open("ab", buffering=0) as log:
             log.write(os.fsencode(f"$ {self.command}\n"))
             self._log_from = log.tell()

@@ -73,9 +73,16 @@ class Driver:
         if not self._ledger.refresh().gates and not self.interrupted:
             raise SpecError("the campaign could not be opened", child.complaint())
 
-    def drive(self, waits_for_people: bool = False, only_a_census: Level | None = None) -> None:
+    def drive(
+        self,
+        waits_for_people: bool = False,
+        only_a_census: Level | None = None,
+        beat: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`beat` is called each time round, even while no run can start."""
         planned_for, next_plan = -1, 0.0
         while True:
+            beat()
             has_reaped = self._take_stock()
             event = self._ledger.campaign.event
             if self.interrupted and not self._children:

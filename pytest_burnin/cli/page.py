@@ -1,0 +1,91 @@
+"""`burnin page`."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from importlib import resources
+from typing import Annotated, Any
+
+import typer
+
+from pytest_burnin.cli.campaign import DEFAULT_LEDGER, AsJson, LedgerPath, answer, opened
+from pytest_burnin.cli.refusal import refusing_bad_input
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.pipeline.paging.message import trial_page
+from pytest_burnin.pipeline.paging.pager import Attempt, Pager, Round
+from pytest_burnin.pipeline.paging.settings import CONFIG, URLS, take_settings
+from pytest_burnin.spec.errors import SpecError
+
+NOT_DELIVERED = 1
+
+
+def page(
+    path: LedgerPath = DEFAULT_LEDGER,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what is due, and send nothing.")
+    ] = False,
+    test: Annotated[
+        bool, typer.Option("--test", help="Send a test page to every destination.")
+    ] = False,
+    rules: Annotated[
+        bool, typer.Option("--rules", help="Print the alert rules for Prometheus.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Send the pages and all-clears that are due, to BURNIN_PAGE_URLS or BURNIN_PAGE_CONFIG.
+
+    Exits with 0 if all were delivered, 1 if some were not, and 4 for bad input.
+    """
+    with refusing_bad_input():
+        if dry_run + test + rules > 1 or (rules and as_json):
+            problem = "give one of --dry-run, --test and --rules; the rules are YAML only"
+            raise SpecError("burnin page", problem)
+        if rules:
+            file = resources.files("pytest_burnin.pipeline.paging") / "alerts.yaml"
+            return typer.echo(file.read_text(), nl=False)
+        # Imported late, so that the other commands do not wait for Apprise.
+        from pytest_burnin.pipeline.paging.destinations import destinations_of
+
+        settings = take_settings()
+        if not (destinations := destinations_of(settings)) and not dry_run:
+            fix = f"set {URLS} to Apprise URLs, or {CONFIG} to an Apprise configuration file"
+            raise SpecError("there is nobody to page", fix)
+    if test:
+        trial = trial_page(time.time(), settings.dashboard)
+        attempts = [
+            Attempt(to.name, trial, "sent" if to.send(trial) else "failed") for to in destinations
+        ]
+        done = Round(attempts=attempts)
+        answer(as_json, _as_data(done), map(str, attempts))
+    else:
+        with opened(path) as ledger:
+            pager, simulated = (
+                Pager(ledger, settings.dashboard, time.time),
+                ledger.campaign.simulated,
+            )
+            done = pager.rehearse(destinations) if dry_run else pager.send(destinations)
+        lines = [*_as_lines(done, simulated), *["No destination is set."] * (not destinations)]
+        answer(as_json, _as_data(done) | {"simulated": simulated}, lines)
+    raise typer.Exit(NOT_DELIVERED * any(each.outcome == "failed" for each in done.attempts))
+
+
+def _as_data(done: Round) -> dict[str, Any]:
+    return {
+        "format": 1,
+        "alarms": [dataclasses.asdict(alarm) for alarm in done.alarms],
+        "pages": [
+            {"destination": each.destination, "outcome": each.outcome, **each.page._asdict()}
+            for each in done.attempts
+        ],
+        "problem": done.problem or None,
+    }
+
+
+def _as_lines(done: Round, simulated: bool) -> Iterator[str]:
+    yield f"{'SIMULATED: ' * simulated}{counted(len(done.alarms), 'open alarm')}"
+    yield from (f"- {alarm.title}" for alarm in done.alarms)
+    yield from map(str, done.attempts)
+    if done.problem:
+        yield done.problem

@@ -1,0 +1,1 @@
+"""Sends a campaign's alarms to people, once each, and says when they are over."""
