@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pytest_burnin.cli.campaign import DEFAULT_LEDGER, LedgerPath, opened, say
+from pytest_burnin.cli.campaign import DEFAULT_LEDGER, LedgerPath, opened, require_empty, say
 from pytest_burnin.cli.refusal import refusing_bad_input
+from pytest_burnin.reports.text import SIMULATED
 from pytest_burnin.spec.errors import SpecError
 
 
@@ -16,9 +18,16 @@ def serve(
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where to listen. There is no login.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8765,
+    port: Annotated[int, typer.Option(metavar="NUMBER", help="0 picks a free one.")] = 8080,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--export", metavar="DIR", help="Write static files to a new folder instead."),
+    ] = None,
 ) -> None:
     """Show the campaign in a browser, and its metrics to Prometheus. It changes nothing."""
+    if folder is not None:
+        _export(ledger, folder)
+        return
     from pytest_burnin.dashboard.server import serve_until_stopped
 
     with opened(ledger) as book:
@@ -27,3 +36,11 @@ def serve(
         if not 0 <= port < 2**16:
             raise SpecError("--port", "give a number from 0 to 65535")
         serve_until_stopped(path, host, port, lambda line: say([line]))
+
+
+def _export(ledger: Path, folder: Path) -> None:
+    from pytest_burnin.dashboard.export import export
+
+    with opened(ledger) as book:
+        require_empty(folder, "--export")
+        say([f"The dashboard is in {export(book, folder)}", *[SIMULATED] * book.campaign.simulated])

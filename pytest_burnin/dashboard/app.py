@@ -1,24 +1,169 @@
-"""The dashboard's addresses."""
+"""The dashboard's addresses. Each only reads."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import tempfile
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import TypeVar
 
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 
+from pytest_burnin.dashboard import evidence
+from pytest_burnin.dashboard.links import Links, named_by
+from pytest_burnin.dashboard.measured import Fleet
+from pytest_burnin.dashboard.pages import FIRST_SCREEN, REPAIR_QUEUE, Pages
 from pytest_burnin.dashboard.reader import Reader
+from pytest_burnin.dashboard.rendering import STATIC, render
+from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.pipeline import metrics
+from pytest_burnin.reports.bundle import bundle_name, write_bundle
+from pytest_burnin.spec.errors import SpecError
+
+Found = TypeVar("Found")
+
+_INERT = {"Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'"}
+_DOWNLOAD = {"Content-Disposition": "attachment"}
 
 
 def application(path: Path) -> Starlette:
-    reader = Reader(path)
+    views = _Views(path)
 
-    async def scrape(_: Request) -> Response:
-        body = await reader.ask(lambda ledger: metrics.render(ledger, time.time()))
+    @contextlib.asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        yield
+        views.close()
+
+    addresses: dict[str, Callable[[Request], Awaitable[Response]]] = {
+        "/": views.first_screen,
+        f"/{FIRST_SCREEN}": views.first_screen,
+        f"/{REPAIR_QUEUE}": views.repair_queue,
+        "/floor/{name}.html": views.floor_map,
+        "/servers/{name}.html": views.server,
+        "/tickets/{name}.html": views.ticket,
+        "/bundles/{name}.zip": views.bundle,
+        "/evidence/{run}/{path:path}": views.evidence,
+        "/plots/{run}/{path:path}": views.plot,
+        "/metrics": views.metrics,
+    }
+    routes = [Route(address, view) for address, view in addresses.items()]
+    return Starlette(
+        routes=[*routes, Mount("/static", StaticFiles(directory=STATIC))],
+        middleware=[Middleware(GZipMiddleware, compresslevel=1)],
+        exception_handlers={404: _problem, SpecError: _problem},
+        lifespan=lifespan,
+    )
+
+
+class _Views:
+    def __init__(self, path: Path) -> None:
+        # Reading measurements takes seconds, which the wall and Prometheus must not wait for.
+        self._quick, self._slow = Reader(path), Reader(path)
+        self._fleet: Fleet | None = None
+        self._drawing = asyncio.Lock()  # matplotlib is not safe across threads
+
+    def close(self) -> None:
+        self._quick.close()
+        self._slow.close()
+
+    async def first_screen(self, _: Request) -> Response:
+        return HTMLResponse(await self._quick.ask(lambda ledger: _pages(ledger).first_screen()))
+
+    async def repair_queue(self, _: Request) -> Response:
+        return HTMLResponse(await self._quick.ask(lambda ledger: _pages(ledger).repair_queue()))
+
+    async def floor_map(self, request: Request) -> Response:
+        def page(ledger: Ledger) -> bytes:
+            pages = _pages(ledger)
+            return pages.floor_map(_found(named_by(request.path_params["name"], pages.groupings)))
+
+        return HTMLResponse(await self._quick.ask(page))
+
+    async def server(self, request: Request) -> Response:
+        def page(ledger: Ledger) -> bytes:
+            host = _found(named_by(request.path_params["name"], ledger.campaign.servers))
+            if not self._fleet or self._fleet.ledger is not ledger:
+                self._fleet = Fleet(ledger)
+            return _pages(ledger).server(host, self._fleet)
+
+        return HTMLResponse(await self._slow.ask(page))
+
+    async def ticket(self, request: Request) -> Response:
+        def page(ledger: Ledger) -> bytes:
+            ticket = _numbered(ledger.campaign.tickets, request.path_params["name"])
+            return _pages(ledger).ticket(ticket)
+
+        return HTMLResponse(await self._slow.ask(page))
+
+    async def bundle(self, request: Request) -> Response:
+        def archive(ledger: Ledger) -> bytes:
+            by_name = {bundle_name(ledger, each): each for each in ledger.campaign.tickets.values()}
+            ticket = _found(by_name.get(request.path_params["name"]))
+            with tempfile.TemporaryDirectory(prefix="burnin-bundle-") as folder:
+                write_bundle(ledger, ticket, file := Path(folder, "bundle.zip"))
+                return file.read_bytes()
+
+        return Response(await self._slow.ask(archive), 200, _DOWNLOAD, "application/zip")
+
+    async def evidence(self, request: Request) -> Response:
+        run, file = await self._evidence_file(request)
+        content, kind = await run_in_threadpool(
+            lambda: evidence.content_of(file, evidence.scrubber_of(run))
+        )
+        return Response(content, 200, _INERT | (_DOWNLOAD if kind == evidence.BINARY else {}), kind)
+
+    async def plot(self, request: Request) -> Response:
+        _, file = await self._evidence_file(request)
+        async with self._drawing:
+            picture = _found(await run_in_threadpool(evidence.plot_of, file))
+        return Response(picture, 200, _INERT | {"Cache-Control": "max-age=600"}, evidence.PICTURE)
+
+    async def metrics(self, _: Request) -> Response:
+        body = await self._quick.ask(lambda ledger: metrics.render(ledger, time.time()))
         return Response(body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
-    return Starlette(routes=[Route("/metrics", scrape)])
+    async def _evidence_file(self, request: Request) -> tuple[Path, Path]:
+        """With its run's folder."""
+        number, path = request.path_params["run"], request.path_params["path"]
+        run = await self._quick.ask(
+            lambda ledger: ledger.folder_of(_numbered(ledger.campaign.runs, number))
+        )
+        file = await run_in_threadpool(evidence.evidence_file, run, f"{evidence.FOLDER}/{path}")
+        return run, _found(file)
+
+
+def _pages(ledger: Ledger) -> Pages:
+    return Pages(ledger, Links(), time.time())
+
+
+def _found(thing: Found | None) -> Found:
+    if thing is None:
+        raise HTTPException(404)
+    return thing
+
+
+def _numbered(things: dict[int, Found], word: str) -> Found:
+    return _found(things.get(int(word)) if word.isdecimal() and len(word) < 19 else None)
+
+
+def _problem(request: Request, error: Exception) -> Response:
+    is_missing = isinstance(error, HTTPException)
+    page = render(
+        "problem.html",
+        root="../" * (request.scope["raw_path"].count(b"/") - 1),
+        title="Not found" if is_missing else "The campaign cannot be read",
+        problem="This campaign has no such page or file." if is_missing else str(error),
+        tries_again=not is_missing,
+    )
+    return HTMLResponse(page, 404 if is_missing else 503)

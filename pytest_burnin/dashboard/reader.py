@@ -17,12 +17,6 @@ Answer = TypeVar("Answer")
 _PATIENCE_MS = 5000  # an amendment may keep the file for minutes, and the page should say so
 
 
-def open_to_read(path: Path) -> Ledger:
-    ledger = Ledger(path)
-    ledger.file.ask("PRAGMA query_only = ON")
-    return ledger
-
-
 class Reader:
     """Each query is a statement of its own, so no lock is held while a page is made."""
 
@@ -43,7 +37,8 @@ class Reader:
         if self._ledger and _inode_of(self._ledger.path) != self._inode:
             self._forget()  # an open file would go on showing a campaign that is gone
         if not self._ledger:
-            self._ledger = open_to_read(self._path)
+            self._ledger = Ledger(self._path)
+            self._ledger.file.ask("PRAGMA query_only = ON")
             self._ledger.file.ask(f"PRAGMA busy_timeout = {_PATIENCE_MS}")
             self._inode = _inode_of(self._ledger.path)
         before = self._ledger.campaign.event

@@ -50,6 +50,11 @@ class Sheet:
         return said or "the inventory gives no rack"
 
     @property
+    def way_to_the_rack(self) -> str:
+        keys = (key for key in (*_AROUND_A_RACK, "rack") if key in self.location)
+        return ", ".join(f"{key.replace('_', ' ')} {self.location[key]}" for key in keys)
+
+    @property
     def short_part(self) -> str:
         return self.ticket.part.partition(" (")[0]
 
@@ -60,13 +65,15 @@ class Sheet:
     @property
     def state(self) -> str:
         closing = self.ticket.closing
-        return f"{_closed(closing)} on {timestamp(closing.decision.time)}" if closing else "open"
+        return (
+            f"{closed_words(closing)} on {timestamp(closing.decision.time)}" if closing else "open"
+        )
 
     @property
     def order(self) -> tuple[object, ...]:
         """As one walks the hall: U2 comes before U10, and what has no rack comes last."""
         keys = (*_AROUND_A_RACK, "rack", "position", "server")
-        places = (_natural(self.location.get(key, "")) for key in keys)
+        places = (natural_order(self.location.get(key, "")) for key in keys)
         return not self.rack, *places, self.ticket.id
 
     @property
@@ -141,7 +148,7 @@ class Sheets:
             told.append(Happening(each.opened, f"ticket {each.id} opened: {each.part}: {why}"))
             if closing := each.closing:
                 told.append(
-                    Happening(closing.decision.time, f"ticket {each.id} {_closed(closing)}")
+                    Happening(closing.decision.time, f"ticket {each.id} {closed_words(closing)}")
                 )
         told += [Happening(flag.time, f"FLAG, {flag.kind}: {flag.message}") for flag in sheet.flags]
         return sorted(told, key=lambda happening: happening.time)
@@ -200,7 +207,7 @@ class Sheets:
             location[key] = values.pop() if len(values) == 1 else ""
         if host:
             attributes = servers[host].attributes
-            location["position"] = next(filter(None, map(attributes.get, _POSITIONS)), "")
+            location["position"] = position_of(attributes)
             location["server"] = host
             if port := _PORT.fullmatch(ticket.part):
                 location |= {"port": port[1], "leaf": attributes.get("leaf", "")}
@@ -213,6 +220,10 @@ def families_of(ticket: Ticket) -> list[str]:
     for signature in ticket.signatures:
         alike[family_of(signature)].append(signature)
     return [family if len(each) > 1 else each[0] for family, each in alike.items()]
+
+
+def position_of(attributes: dict[str, str]) -> str:
+    return next(filter(None, map(attributes.get, _POSITIONS)), "")
 
 
 def _keys(ticket: Ticket) -> list[tuple[str, str]]:
@@ -232,11 +243,11 @@ def _is_in_its_slot(before: Ticket, now: Ticket) -> bool:
     return before.slot == now.slot or (is_of_several and before.host == now.host)
 
 
-def _closed(closing: Closing) -> str:
+def closed_words(closing: Closing) -> str:
     how = f"closed with '{closing.action}'" if closing.action else f"closed as {closing.how}"
     reason = closing.decision.reason[:_LONGEST_REASON]
     return f"{how} by {closing.decision.by}" + (f" ({reason})" if reason else "")
 
 
-def _natural(text: str) -> list[str]:
+def natural_order(text: str) -> list[str]:
     return [run.zfill(20) if run.isdecimal() else run.lower() for run in re.split(r"(\d+)", text)]

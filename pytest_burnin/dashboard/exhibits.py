@@ -1,0 +1,137 @@
+"""What a page shows of a failure or an error: its words, plots, files and repro command."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_burnin.dashboard.evidence import PICTURE, evidence_file, kind_of, load_of, scrubber_of
+from pytest_burnin.dashboard.links import Links
+from pytest_burnin.dashboard.measured import AtLevel
+from pytest_burnin.diagnosis.cohorts import family_of
+from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.state import Failure, Ticket
+from pytest_burnin.reports.text import REPRO_SCRIPT
+from pytest_burnin.reports.ticket_evidence import bug_report_of
+
+_BESIDE_A_CHECK = ("failure.txt", REPRO_SCRIPT)
+_MOST_ERRORS = 10
+
+
+class File(NamedTuple):
+    name: str
+    address: str
+
+
+class Exhibit(NamedTuple):
+    run: int
+    findings: list[tuple[str, str]]  # signature and message
+    plots: list[File]
+    files: list[File]
+    missing: str
+    repro: str
+
+
+class Exhibits:
+    def __init__(self, ledger: Ledger, links: Links) -> None:
+        self._ledger, self._links = ledger, links
+        self._scrubber = functools.cache(lambda run: scrubber_of(ledger.folder_of(run)))
+
+    def of_ticket(self, ticket: Ticket) -> list[Exhibit]:
+        """Failures that differ only in their number type share the first one's evidence."""
+        alike: dict[tuple[int, str], list[Failure]] = defaultdict(list)
+        for failure in ticket.failures:
+            alike[failure.run, family_of(failure.signature)].append(failure)
+        return [
+            self._exhibit(
+                first.run,
+                [(f.signature, f.message.removeprefix(f"{ticket.part}: ")) for f in (first, *rest)],
+                first.evidence,
+                first.attachments,
+                first.repro,
+            )
+            for first, *rest in alike.values()
+        ]
+
+    def bug_report(self, ticket: Ticket) -> tuple[str, str] | None:
+        """Its address, if there is one, and when it was taken or why not."""
+        if not (report := bug_report_of(self._ledger, ticket)).is_wanted:
+            return None
+        for failure in ticket.failures if report.file else ():
+            folder = self._ledger.folder_of(failure.run)
+            path = os.path.relpath(str(report.file), os.path.realpath(folder))
+            if evidence_file(folder, path):
+                return self._links.evidence(failure.run, path), report.words
+        return "", report.words
+
+    def of_errors(self, at: AtLevel, host: str) -> list[Exhibit]:
+        """The first check with each signature: one broken login fails them all alike."""
+        found: dict[str, Exhibit] = {}
+        for result in at.report.results if at.result == "error" else ():
+            for finding in (each for each in result.findings if each.severity == "error"):
+                if finding.signature not in found and len(found) < _MOST_ERRORS:
+                    found[finding.signature] = self._exhibit(
+                        at.run,
+                        [(finding.signature, finding.message)],
+                        result.test.folder,
+                        self._paths(at, host, result.test.id),
+                        result.test.repro,
+                    )
+        return list(found.values())
+
+    def files_of(self, at: AtLevel, host: str) -> dict[str, list[File]]:
+        """Every check's, by folder. An export would be as large as all the runs."""
+        folders: dict[str, list[File]] = defaultdict(list)
+        for path in self._within_reach(at, host):
+            file = File(Path(path).name, self._links.evidence(at.run, path))
+            folders[Path(path).parent.name].append(file)
+        return folders
+
+    def plots_of(self, at: AtLevel, host: str) -> list[File]:
+        return [
+            File(
+                f"{Path(path).parent.name.partition('.')[0]}: {load}",
+                self._links.plot(at.run, path),
+            )
+            for path in self._within_reach(at, host)
+            if (load := load_of(path))
+        ]
+
+    def _within_reach(self, at: AtLevel, host: str) -> list[str]:
+        is_there = self._links.is_live and self._ledger.folder_of(at.run).is_dir()
+        return self._paths(at, host) if is_there else []
+
+    def _paths(self, at: AtLevel, host: str, test: str | None = None) -> list[str]:
+        others = set(at.report.members) - {host}  # in a rack, a server's files begin with its name
+        results = (result for result in at.report.results if test in (None, result.test.id))
+        attached = (each for result in results for each in result.attachments)
+        return list(dict.fromkeys(a.path for a in attached if a.name.split(" ")[0] not in others))
+
+    def _exhibit(
+        self,
+        run: int,
+        findings: list[tuple[str, str]],
+        evidence: str,
+        attachments: Iterable[str],
+        repro: str,
+    ) -> Exhibit:
+        folder, lost = self._ledger.folder_of(run), 0
+        plots: list[File] = []
+        files: list[File] = []
+        optional = [f"{evidence}/{name}" for name in _BESIDE_A_CHECK]
+        for path in dict.fromkeys([*optional, *attachments]):
+            if file := evidence_file(folder, path):
+                shown = File(Path(path).name, self._links.evidence(run, path))
+                (plots if kind_of(file) == PICTURE else files).append(shown)
+            else:
+                lost += path not in optional
+        missing = f"Gone from run {run}'s evidence: {counted(lost, 'file')}." if lost else ""
+        if not folder.is_dir():
+            missing = f"The folder of run {run} is gone, with all its evidence."
+        clean = self._scrubber(run).data
+        return Exhibit(run, clean(findings), plots, files, missing, clean(repro))

@@ -1,0 +1,105 @@
+"""All that has happened to one server."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.holds import labels_of
+from pytest_burnin.ledger.state import Flag, Note, RunRecord, Standing, Ticket
+from pytest_burnin.reports.ticket_sheet import closed_words, families_of
+
+_RESULTS = {
+    "pass": "passed",
+    "fail": "failed",
+    "error": "could not be judged",
+    "incomplete": "incomplete",
+    "parked": "parked behind a shared fault",
+    "clean": "came through the chosen checks",
+}
+_NOTES = {
+    "changed": "It had changed",
+    "doubted": "Sent back for a second look",
+    "retried": "Given fresh retries",
+    "rebooted": "A reboot was explained",
+}
+
+
+class Line(NamedTuple):
+    time: float
+    text: str
+    ticket: int | None = None
+
+
+class Histories:
+    """Indexed once, since an export asks for every server's."""
+
+    def __init__(self, campaign: Campaign) -> None:
+        self._campaign = campaign
+        self._runs: dict[str, list[RunRecord]] = defaultdict(list)
+        self._tickets: dict[str | None, list[Ticket]] = defaultdict(list)
+        self._notes: dict[str, list[Note]] = defaultdict(list)
+        self._flags: dict[str | None, list[Flag]] = defaultdict(list)
+        for run in campaign.runs.values():
+            for host in run.servers:
+                self._runs[host].append(run)
+        for ticket in campaign.tickets.values():
+            for user in {ticket.host, *ticket.behind}:
+                self._tickets[user].append(ticket)
+        for note in campaign.notes:
+            for host in note.hosts:
+                self._notes[host].append(note)
+        for flag in campaign.flags:
+            self._flags[flag.host].append(flag)
+
+    def tickets_of(self, host: str) -> list[Ticket]:
+        """Its own, and those that have parked it."""
+        return self._tickets.get(host, [])
+
+    def of(self, server: Standing) -> list[Line]:
+        lines = [*self._of_runs(server), *self._of_tickets(server), *self._of_the_rest(server)]
+        return sorted(lines, key=lambda line: line.time)
+
+    def _of_runs(self, server: Standing) -> Iterator[Line]:
+        results = {self._campaign.reports[r].run: result for r, result in server.reports.items()}
+        own = (t for t in self.tickets_of(server.host) if t.kind == "server")
+        failed = {failure.run for ticket in own for failure in ticket.failures}
+        for run in self._runs.get(server.host, ()):
+            if run.id == server.run:
+                outcome = "under way"
+            elif run.id in results:
+                outcome = _RESULTS[results[run.id]]
+            else:
+                outcome = "failed" if run.id in failed else "no result of it counts now"
+            why = f" for hold {run.hold}" * bool(run.hold)
+            yield Line(run.started, f"{run.level.upper()}, run {run.id}{why}: {outcome}")
+
+    def _of_tickets(self, server: Standing) -> Iterator[Line]:
+        for ticket in self.tickets_of(server.host):
+            what = f"{ticket.part.partition(' (')[0]}: {', '.join(families_of(ticket))}"
+            yield Line(ticket.opened, f"opened for {what}", ticket.id)
+            if closing := ticket.closing:
+                yield Line(closing.decision.time, closed_words(closing), ticket.id)
+
+    def _of_the_rest(self, server: Standing) -> Iterator[Line]:
+        host = server.host
+        for note in self._notes.get(host, ()):
+            what = _NOTES.get(note.kind, note.kind) + f" by {note.by}" * bool(note.by)
+            yield Line(note.time, what + f": {note.text}" * bool(note.text))
+        for flag in self._flags.get(host, ()):
+            yield Line(flag.time, f"Flag, {flag.kind}: {flag.message}")
+        for hold in self._campaign.holds.values():
+            if labels_of(server).get(hold.attribute) == hold.value:
+                yield Line(hold.opened, f"Hold {hold.id} opened on {hold.attribute} {hold.value}")
+                if end := hold.released:
+                    yield Line(end.time, f"Hold {hold.id} released by {end.by}: {end.reason}")
+        for amendment in self._campaign.amendments:
+            if stages := amendment.changed.get(host):
+                time, by, reason = amendment.decision
+                yield Line(
+                    time, f"An amendment by {by} moved it from {' to '.join(stages)}: {reason}"
+                )
+        if retired := server.retired:
+            yield Line(retired.time, f"Retired by {retired.by}: {retired.reason}")

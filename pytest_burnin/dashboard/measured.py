@@ -1,0 +1,173 @@
+"""One server's latest measurements, beside the gates and the fleet's."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from array import array
+from collections import defaultdict
+from typing import NamedTuple
+
+from pytest_burnin.diagnosis.limits import describe_limit
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.peers import latest_reports
+from pytest_burnin.ledger.rejudging import as_judged_now
+from pytest_burnin.ledger.report import Report, load
+from pytest_burnin.ledger.state import Standing
+from pytest_burnin.reports.handover.distributions import share_of
+from pytest_burnin.results.records import Measurement
+from pytest_burnin.spec.layer import LEVELS, Level
+from pytest_burnin.spec.profile import GateSpec
+
+MOST_SERVERS = 128  # of the fleet: more would slow the page, and hardly move a median
+
+_BINS, _LEFT, _WIDTH, _TALLEST, _SHORTEST = 40, 6, 200, 18, 2
+
+
+class Spread(NamedTuple):
+    lowest: float
+    median: float
+    highest: float
+    counts: list[int]
+
+
+class Strip(NamedTuple):
+    """Places along one axis, which spans the fleet, this server and the limits."""
+
+    bar_width: float
+    bars: list[tuple[float, float]]  # left edge and height
+    limits: list[float]
+    marks: list[tuple[float, bool]]  # and whether it missed
+
+
+class Row(NamedTuple):
+    gate: str
+    unit: str
+    limit: str
+    lowest: float
+    highest: float
+    missed: list[Measurement]
+    fleet: Spread | None
+    strip: Strip | None  # none where every part of the fleet reads the same
+
+
+class AtLevel(NamedTuple):
+    level: Level
+    run: int
+    result: str
+    report: Report
+    rows: list[Row]  # those that missed first
+    peers: int
+
+
+class Fleet:
+    """Keeps what it has read, since a stored report never changes."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self._values = functools.lru_cache(4 * MOST_SERVERS)(self._read_values)
+        self._spreads = functools.lru_cache(len(LEVELS))(self._work_out_spreads)
+        self._by_host = functools.lru_cache(2 * len(LEVELS))(self._read_by_host)
+        self._sample = functools.lru_cache(len(LEVELS))(self._pick_sample)
+
+    def levels_of(self, server: Standing) -> list[AtLevel]:
+        """A run of a few chosen checks stands for a level only if nothing else does."""
+        campaign, found = self.ledger.campaign, []
+        for level in LEVELS:
+            its = [
+                (result not in ("clean", "incomplete"), number)
+                for number, result in server.reports.items()
+                if campaign.reports[number].level == level
+            ]
+            if its:
+                found.append(self._at(level, server, max(its)[1]))
+        return found
+
+    def _at(self, level: Level, server: Standing, number: int) -> AtLevel:
+        campaign = self.ledger.campaign
+        gates = campaign.profile.gates
+        report, by_host = self._by_host(number, campaign.gates)
+        sample, peers = self._sample(level, campaign.event)
+        spreads, own = self._spreads(sample), defaultdict(list)
+        for each in (*by_host.get(server.host, ()), *by_host.get(None, ())):
+            if each.name in gates:
+                own[each.name, each.unit].append(each)
+        rows = [_row(gates[key[0]], its, spreads.get(key)) for key, its in own.items()]
+        rows.sort(key=lambda row: not row.missed)
+        run = campaign.reports[number].run
+        return AtLevel(level, run, server.reports[number], report, rows, peers)
+
+    def _read_by_host(
+        self, number: int, _gates: str
+    ) -> tuple[Report, dict[str | None, list[Measurement]]]:
+        """Under None are those of the rack or cluster as a whole."""
+        report, by_host = as_judged_now(self.ledger, number), defaultdict(list)
+        members = set(report.members)
+        for each in (each for result in report.results for each in result.measurements):
+            for host in [*members.intersection(each.part.split())] or [None]:
+                by_host[host].append(each)
+        return report, by_host
+
+    def _pick_sample(self, level: Level, _event: int) -> tuple[tuple[int, ...], int]:
+        """Reports from all over the inventory, and how many servers they speak for."""
+        latest = list(latest_reports(self.ledger.campaign, level).values())
+        numbers = list(dict.fromkeys(latest))
+        sample = set(numbers[:: -(-len(latest) // MOST_SERVERS) or 1])
+        return tuple(sorted(sample)), sum(number in sample for number in latest)
+
+    def _read_values(self, number: int) -> dict[tuple[str, str], array[float]]:
+        values: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        for result in load(self.ledger, number).results:
+            for each in result.measurements:
+                values[each.name, each.unit].append(each.value)
+        return values
+
+    def _work_out_spreads(self, sample: tuple[int, ...]) -> dict[tuple[str, str], Spread]:
+        pooled: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for number in sample:
+            for key, values in self._values(number).items():
+                pooled[key] += values
+        return {key: _spread(values) for key, values in pooled.items()}
+
+
+def _spread(values: list[float]) -> Spread:
+    low, high, counts = min(values), max(values), [0] * _BINS
+    for value in values:
+        counts[min(_BINS - 1, int(_BINS * share_of(value, low, high)))] += 1
+    return Spread(low, statistics.median(values), high, counts)
+
+
+def _row(gate: GateSpec, own: list[Measurement], fleet: Spread | None) -> Row:
+    values = [each.value for each in own]
+    low, high = min(values), max(values)
+    is_flat = not fleet or min(low, fleet.lowest) == max(high, fleet.highest)
+    return Row(
+        own[0].name,
+        own[0].unit,
+        "waived" if gate.waived else describe_limit(gate.limit) or "none set",
+        *(low, high),
+        [each for each in own if each.held is False],
+        fleet,
+        _strip(gate, own, fleet) if fleet and not is_flat else None,
+    )
+
+
+def _strip(gate: GateSpec, own: list[Measurement], fleet: Spread) -> Strip:
+    limits = [end for end in (gate.min, gate.max) if end is not None and not gate.waived]
+    ends = [fleet.lowest, fleet.highest, *limits, *(each.value for each in own)]
+    low, high = min(ends), max(ends)
+
+    def place(value: float) -> float:
+        return round(_LEFT + _WIDTH * share_of(value, low, high), 1)
+
+    start, width = place(fleet.lowest), _WIDTH / _BINS
+    step, heights = (place(fleet.highest) - start) / _BINS, [0] * _BINS
+    for at, count in enumerate(fleet.counts):  # onto the wider axis
+        heights[min(_BINS - 1, int((start + (at + 0.5) * step - _LEFT) / width))] += count
+    bars = [
+        (_LEFT + at * width, round(max(_SHORTEST, _TALLEST * count / max(heights)), 1))
+        for at, count in enumerate(heights)
+        if count
+    ]
+    marks = sorted({(place(each.value), each.held is False) for each in own}, key=lambda m: m[::-1])
+    return Strip(width, bars, list(map(place, limits)), marks)

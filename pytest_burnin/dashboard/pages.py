@@ -1,0 +1,123 @@
+"""The pages of one moment of a campaign."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from itertools import groupby
+
+from pytest_burnin.dashboard import floor, overview
+from pytest_burnin.dashboard.exhibits import Exhibits
+from pytest_burnin.dashboard.history import Histories
+from pytest_burnin.dashboard.links import Links
+from pytest_burnin.dashboard.measured import Fleet
+from pytest_burnin.dashboard.rendering import render
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.holds import labels_of, suspects_of
+from pytest_burnin.ledger.state import Ticket
+from pytest_burnin.pipeline.alarms import alarms, overdue_since
+from pytest_burnin.pipeline.readiness import deliverable, least_to_deliver, obstacles
+from pytest_burnin.pipeline.status import DRIVER, _waits
+from pytest_burnin.reports.bundle import bundle_name
+from pytest_burnin.reports.campaign_text import caveats, to_watch
+from pytest_burnin.reports.ticket_sheet import Sheets
+
+FIRST_SCREEN, REPAIR_QUEUE = "index.html", "repair.html"
+
+
+class Pages:
+    def __init__(self, ledger: Ledger, links: Links, now: float) -> None:
+        self._ledger, self._campaign, self._links, self._now = ledger, ledger.campaign, links, now
+        self._exhibits = Exhibits(ledger, links)
+        self._overdue = overdue_since(ledger.campaign, now).keys()
+
+    def first_screen(self) -> bytes:
+        campaign, ledger = self._campaign, self._ledger
+        return self._render(
+            "index.html",
+            root="",
+            obstacles=obstacles(campaign),
+            ready=len(deliverable(campaign)),
+            needed=least_to_deliver(campaign),
+            stages=overview.stage_counts(campaign),
+            holds=[(hold, len(suspects_of(campaign, hold))) for hold in campaign.open_holds],
+            to_watch=to_watch(campaign),
+            alarms=[a for a in alarms(campaign, self._now) if a.kind in ("overdue", "stuck")],
+            yields=overview.yields(campaign),
+            signatures=overview.signatures(campaign),
+            runs=[(run, ledger.lock_of(run.id).is_held) for run in campaign.open_runs],
+            waits=list(_waits(campaign)),
+            **self._map(floor.RACK),
+        )
+
+    def floor_map(self, attribute: str) -> bytes:
+        return self._render("floor.html", **self._map(attribute))
+
+    def repair_queue(self) -> bytes:
+        sheets = self._sheets.in_order(self._campaign.open_tickets)
+        return self._render(
+            "repair.html",
+            root="",
+            racks=[(way, list(its)) for way, its in groupby(sheets, lambda s: s.way_to_the_rack)],
+            closed=[ticket for ticket in self._campaign.tickets.values() if ticket.closing],
+        )
+
+    def ticket(self, ticket: Ticket) -> bytes:
+        sheet = self._sheets.of(ticket)
+        return self._render(
+            "ticket.html",
+            sheet=sheet,
+            exhibits=self._exhibits.of_ticket(ticket),
+            bug_report=self._exhibits.bug_report(ticket),
+            history=self._sheets.history(sheet),
+        )
+
+    def server(self, host: str, fleet: Fleet) -> bytes:
+        campaign, exhibits = self._campaign, self._exhibits
+        server = campaign.servers[host]
+        levels, labels = fleet.levels_of(server), labels_of(server)
+        still_open = (ticket for ticket in self._histories.tickets_of(host) if not ticket.closing)
+        return self._render(
+            "server.html",
+            server=server,
+            trouble=floor.trouble_of(campaign, server, self._overdue),
+            holds=[h for h in campaign.open_holds if labels.get(h.attribute) == h.value],
+            tickets=[(self._sheets.of(each), exhibits.of_ticket(each)) for each in still_open],
+            errors=[each for at in levels for each in exhibits.of_errors(at, host)],
+            levels=[
+                (at, exhibits.plots_of(at, host), exhibits.files_of(at, host)) for at in levels
+            ],
+            history=self._histories.of(server),
+        )
+
+    @cached_property
+    def groupings(self) -> list[str]:
+        return floor.groupings(self._campaign)
+
+    @cached_property
+    def _sheets(self) -> Sheets:
+        return Sheets(self._ledger)
+
+    @cached_property
+    def _histories(self) -> Histories:
+        return Histories(self._campaign)
+
+    @cached_property
+    def _frame(self) -> dict[str, object]:
+        """What every page has."""
+        return {
+            "campaign": self._campaign,
+            "name": self._ledger.path.name,
+            "caveats": caveats(self._campaign),
+            "has_a_driver": self._ledger.lock(DRIVER).is_held,
+            "open_tickets": len(self._campaign.open_tickets),
+            "links": self._links,
+            "bundle_of": lambda ticket: self._links.bundle(bundle_name(self._ledger, ticket)),
+            "now": self._now,
+        }
+
+    def _map(self, attribute: str) -> dict[str, object]:
+        groups = floor.groups_by(self._campaign, attribute, self._overdue)
+        return {"attribute": attribute, "groupings": self.groupings, "groups": groups}
+
+    def _render(self, template: str, root: str = "../", **values: object) -> bytes:
+        return render(template, root=root, **self._frame, **values)
