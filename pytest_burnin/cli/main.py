@@ -9,8 +9,10 @@ from pytest_burnin.cli.doctor import doctor
 from pytest_burnin.cli.handover import handover
 from pytest_burnin.cli.init import write_profile
 from pytest_burnin.cli.inspect import inspect_files
+from pytest_burnin.cli.page import page
 from pytest_burnin.cli.report import report
 from pytest_burnin.cli.run import run
+from pytest_burnin.cli.serve import serve
 from pytest_burnin.cli.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,6 +21,8 @@ app.command("init")(write_profile)
 app.command("run")(run)
 app.command("status")(status)
 app.command("handover")(handover)
+app.command("serve")(serve)
+app.command("page")(page)
 app.command("report")(report)
 app.command("inspect")(inspect_files)
 app.add_typer(repair.app, name="repair")
