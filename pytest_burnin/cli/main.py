@@ -5,6 +5,7 @@ from __future__ import annotations
 import typer
 
 from pytest_burnin.cli import gates, hold, repair
+from pytest_burnin.cli.demo import demo
 from pytest_burnin.cli.doctor import doctor
 from pytest_burnin.cli.handover import handover
 from pytest_burnin.cli.init import write_profile
@@ -23,6 +24,7 @@ app.command("status")(status)
 app.command("handover")(handover)
 app.command("serve")(serve)
 app.command("page")(page)
+app.command("demo")(demo)
 app.command("report")(report)
 app.command("inspect")(inspect_files)
 app.add_typer(repair.app, name="repair")
