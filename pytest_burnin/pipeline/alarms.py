@@ -116,7 +116,7 @@ def _overdue(campaign: Campaign, now: float) -> Iterator[Alarm]:
             how = f"over {_limit(limits[first.stage])} in {stage}"
         title = f"{counted(len(hosts), 'server')} {how}, {cause.what}"
         key = f"overdue/{cause.key}"
-        yield Alarm(key, "overdue", title, late[first.host], tuple(hosts), cause.where)
+        yield Alarm(key, "overdue", title, late[first.host], tuple(sorted(hosts)), cause.where)
 
 
 def _limit(seconds: float) -> str:

@@ -93,11 +93,12 @@ class Draft:
 
     def freeze(self, from_markers: Sequence[GateEntry] = ()) -> Profile:
         pins = {key: pin for s in self._sources for key, pin in s.layer.firmware.items()}
-        times = {k: most for s in self._sources for k, most in s.layer.max_time_in_stage.items()}
+        times: dict[Any, Any] = {}
         network: dict[str, Any] = {}
         rules: dict[str, Any] = {}
         for source in self._sources:
             network.update(source.layer.network.model_dump(exclude_unset=True))
+            times.update(*source.layer.model_dump(include={"max_time_in_stage"}).values())
             rules.update(source.layer.campaign.model_dump(exclude_unset=True))
         return Profile(
             name=self.name,
@@ -109,7 +110,7 @@ class Draft:
             gates=gates.resolve([from_markers, *self.gate_layers]),
             stop={k: rule for s in self._sources for k, rule in s.layer.stop.items()} or None,
             campaign=CampaignRules(**rules) if rules else None,
-            max_time_in_stage={k: most and f"{most:.12g}s" for k, most in times.items()} or None,
+            max_time_in_stage=times or None,
         )
 
     def complete_device(self, frozen: Device) -> None:

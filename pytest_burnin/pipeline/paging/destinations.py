@@ -32,7 +32,7 @@ _LOG.propagate = False
 class Destination:
     def __init__(self, service: apprise.NotifyBase, number: int) -> None:
         self.name = f"destination {number} ({service.service_name})"
-        self.id = _fingerprint(service.url())
+        self.id = _fingerprint(service.url())  # type: ignore[no-untyped-call]
         self._service = service
         self._sending: threading.Thread | None = None
 
