@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 import time
 
 import on_paper
@@ -12,7 +11,7 @@ import pytest
 import typer
 from apprise.plugins import pagerduty
 from campaigns import Driven
-from machine import wait_until
+from machine import BURNIN, wait_until
 from on_paper import WHO, take_l10
 from typer.testing import CliRunner
 from webhook import SECRET, Webhook
@@ -32,7 +31,7 @@ from pytest_burnin.spec.stage_times import stage_limits
 
 HOUR, DAY = 3600, 86400
 HOSTS = [f"n{number:03}" for number in range(200)]
-PAGE = [sys.executable, "-c", "import typer, pytest_burnin.cli.page as p; typer.run(p.page)"]
+PAGE = [*BURNIN, "page"]
 
 
 @pytest.fixture
