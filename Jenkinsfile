@@ -57,8 +57,9 @@ node(params.AGENT) {
                 do
                     burnin repair bundle "$ticket" --out reports/tickets
                 done
+                burnin serve --export reports/dashboard
             '''
-            archiveArtifacts artifacts: 'reports/status.json, reports/tickets/*, reports/handover/*'
+            archiveArtifacts artifacts: 'reports/status.json, reports/tickets/*, reports/handover/*, reports/dashboard/**'
             if (code == 1) {
                 unstable 'The cluster cannot be handed over yet.'
             } else if (code != 0) {

@@ -35,6 +35,7 @@ bench: $(PACKAGE)
 	$(RUN) benchmarks/spike_guard.py
 	$(RUN) benchmarks/holds.py
 	$(RUN) benchmarks/status.py
+	$(RUN) benchmarks/dashboard.py
 
 gpu-check: $(PACKAGE)
 	$(RUN) benchmarks/gpu_check.py

@@ -101,10 +101,11 @@ class Fleet:
         self, number: int, _gates: str
     ) -> tuple[Report, dict[str | None, list[Measurement]]]:
         """Under None are those of the rack or cluster as a whole."""
-        report, by_host = as_judged_now(self.ledger, number), defaultdict(list)
+        report = as_judged_now(self.ledger, number)
+        by_host: dict[str | None, list[Measurement]] = defaultdict(list)
         members = set(report.members)
         for each in (each for result in report.results for each in result.measurements):
-            for host in [*members.intersection(each.part.split())] or [None]:
+            for host in members.intersection(each.part.split()) or {None}:
                 by_host[host].append(each)
         return report, by_host
 

@@ -34,7 +34,6 @@ class Pages:
         campaign, ledger = self._campaign, self._ledger
         return self._render(
             "index.html",
-            root="",
             obstacles=obstacles(campaign),
             ready=len(deliverable(campaign)),
             needed=least_to_deliver(campaign),
@@ -56,7 +55,6 @@ class Pages:
         sheets = self._sheets.in_order(self._campaign.open_tickets)
         return self._render(
             "repair.html",
-            root="",
             racks=[(way, list(its)) for way, its in groupby(sheets, lambda s: s.way_to_the_rack)],
             closed=[ticket for ticket in self._campaign.tickets.values() if ticket.closing],
         )
@@ -119,5 +117,6 @@ class Pages:
         groups = floor.groups_by(self._campaign, attribute, self._overdue)
         return {"attribute": attribute, "groupings": self.groupings, "groups": groups}
 
-    def _render(self, template: str, root: str = "../", **values: object) -> bytes:
+    def _render(self, template: str, /, **values: object) -> bytes:
+        root = "" if template in (FIRST_SCREEN, REPAIR_QUEUE) else "../"
         return render(template, root=root, **self._frame, **values)

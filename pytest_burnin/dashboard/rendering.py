@@ -29,7 +29,6 @@ def environment() -> jinja2.Environment:
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
     )
@@ -54,7 +53,7 @@ def render(template: str, **values: object) -> bytes:
 
 def _age(seconds: float) -> str:
     days, rest = divmod(max(0, round(seconds)), _DAY)
-    return f"{days}d {rest // 3600}h" if days > 1 else duration(days * _DAY + rest)
+    return f"{days}d{rest // 3600:02}h" if days > 1 else duration(days * _DAY + rest)
 
 
 def _with_commands(sentence: str) -> Markup:

@@ -58,7 +58,7 @@ class PortableRepro:
     ) -> None:
         self._campaign, self._failure = campaign, failure
         self._profile, self._inventory = profile, inventory
-        _, self._selection, *self._options = shlex.split(failure.repro)
+        self._selection, *self._options = shlex.split(failure.repro)[1:] or [failure.test]
 
     @property
     def words(self) -> str:
@@ -95,7 +95,8 @@ class PortableRepro:
 
     def _bare_inventory(self) -> dict[str, Any]:
         lists = (each.removeprefix(_HOSTS) for each in self._options if each.startswith(_HOSTS))
-        hosts, simulated = expand(next(lists, self._failure.target)), self._campaign.simulated
+        named, simulated = next(lists, self._failure.target), self._campaign.simulated
+        hosts = [named] if named in self._campaign.servers else expand(named)
         bare: dict[str, Any] = {}
         if simulated:  # also if its inventory is gone, for it must never reach a real host
             bare["simulation"] = self._inventory.get("simulation", {})
