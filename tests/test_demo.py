@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import signal
 from collections import Counter
 
 import pytest
@@ -99,7 +98,7 @@ def test_bad_input_leaves_nothing_behind(machine, option, said):
 def test_an_interrupted_demo_says_its_seed_and_how_to_go_on(machine):
     process = Driven(machine).start("demo", f"--servers={LEAST_SERVERS}")
     wait_until(lambda: list(machine.path.glob("burnin-demo-*/ledger-runs/*/*")), 120)
-    process.send_signal(signal.SIGINT)
+    process.terminate()  # not SIGINT, which a background job ignores
     outcome = machine.finish(process)
     (folder,) = machine.path.iterdir()
     seed = read_inventory(folder / "cluster.yaml").simulation.seed

@@ -19,7 +19,7 @@ _UNITS_OF_A_SERVER = 4
 PALLET_FAULT = "bad_memory"
 # Each is planted once, with what it needs beyond the simulation's defaults.
 SINGLE_FAULTS: dict[str, dict[str, str]] = {
-    "hot": {"size": "35C"},  # it must slow down: heat alone misses only a provisional limit
+    "hot": {"size": "40C"},  # it must slow down: heat alone misses only a provisional limit
     "bit_flip": {},
     "narrow_pcie": {},
     "off_the_bus": {"at": "5.5h"},

@@ -46,9 +46,9 @@ def write_folder(delivery: Delivery, folder: Path) -> None:
 
 def _inventory(delivery: Delivery) -> str:
     faults = []
-    for fault, details in (SINGLE_FAULTS | {PALLET_FAULT: {}}).items():
+    for fault in (*SINGLE_FAULTS, PALLET_FAULT):
         hosts = [host for host, its in delivery.faults.items() if its == fault]
-        faults.append({"fault": fault, "hosts": fold(hosts), **details})
+        faults.append({"fault": fault, "hosts": fold(hosts), **SINGLE_FAULTS.get(fault, {})})
     data = {
         "profile": PROFILE,
         "simulation": {"system": "hgx-h100", "seed": delivery.seed, "faults": faults},
