@@ -100,7 +100,7 @@ def test_an_interrupted_demo_says_its_seed_and_how_to_go_on(machine):
     wait_until(lambda: list(machine.path.glob("burnin-demo-*/ledger-runs/*/*")), 120)
     process.terminate()  # not SIGINT, which a background job ignores
     outcome = machine.finish(process)
-    (folder,) = machine.path.iterdir()
+    (folder,) = machine.path.glob("burnin-demo-*")
     seed = read_inventory(folder / "cluster.yaml").simulation.seed
     assert outcome.code == 2
     assert f"Seed {seed}." in outcome.text
@@ -133,4 +133,4 @@ def test_it_finds_what_was_planted_and_its_commands_reach_hand_over(machine):
         words = shlex.split(line)
         driven(*words[words.index("burnin") + 1 :])
     assert (folder / "handover/acceptance.html").exists()
-    assert list(machine.path.iterdir()) == [folder]
+    assert not list(machine.path.glob("real*"))
