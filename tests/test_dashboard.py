@@ -337,10 +337,17 @@ def test_a_void_restores_the_yield_and_a_repair_does_not(tmp_path):
     ledger.add("repaired", tickets=[1], action="reseat", opened=["gpu00"], **on_paper.WHO)
     ledger.add("voided", tickets=[2], **on_paper.WHO)
     on_paper.take_l10(ledger, ["gpu00", "gpu01"])
-    assert overview.yields(ledger.campaign) == [("l10", 8, 7), ("l11", 0, 0), ("l12", 0, 0)]
+    assert overview.yields(ledger.campaign)[:2] == [("l10", 8, 7, 0), ("l11", 0, 0, 0)]
     assert overview.Yield("l10", 10_000, 9_999).percent == 99.9
     history = words_of(pages_of(ledger).server("gpu00", Fleet(ledger)))
     assert re.search("run 1: failed.*Ticket 1 opened.*'reseat' by Ada.*run 2: passed", history)
+
+
+def test_a_failure_before_any_pass_is_no_yield_of_zero(tmp_path):
+    ledger = on_paper.begin(tmp_path / "ledger.db", PROFILE, {"gpu1": {}, "gpu2": {}, "gpu3": {}})
+    on_paper.take_l10(ledger, ["gpu1"], ["gpu1"])
+    on_paper.start(ledger, "l10", ["gpu2", "gpu3"])
+    assert "L10 1 failed so far 2 still under test" in words_of(pages_of(ledger).first_screen())
 
 
 def test_what_is_overdue_is_named_and_marked_on_the_map(tmp_path):

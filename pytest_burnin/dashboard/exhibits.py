@@ -93,14 +93,13 @@ class Exhibits:
         return folders
 
     def plots_of(self, at: AtLevel, host: str) -> list[File]:
-        return [
-            File(
-                f"{Path(path).parent.name.partition('.')[0]}: {load}",
-                self._links.plot(at.run, path),
-            )
-            for path in self._within_reach(at, host)
-            if (load := load_of(path))
-        ]
+        plots = []
+        for path in self._within_reach(at, host):
+            if load := load_of(path):
+                module = Path(path).parent.name.partition(".")[0].removeprefix("test_")
+                name = f"{module}: {load}".replace("_", " ")
+                plots.append(File(name, self._links.plot(at.run, path)))
+        return plots
 
     def _within_reach(self, at: AtLevel, host: str) -> list[str]:
         is_there = self._links.is_live and self._ledger.folder_of(at.run).is_dir()

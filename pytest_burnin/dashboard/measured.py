@@ -105,8 +105,11 @@ class Fleet:
         by_host: dict[str | None, list[Measurement]] = defaultdict(list)
         members = set(report.members)
         for each in (each for result in report.results for each in result.measurements):
-            for host in members.intersection(each.part.split()) or {None}:
+            hosts = members.intersection(each.part.split())
+            for host in hosts:
                 by_host[host].append(each)
+            if not hosts:
+                by_host[None].append(each)
         return report, by_host
 
     def _pick_sample(self, level: Level, _event: int) -> tuple[tuple[int, ...], int]:

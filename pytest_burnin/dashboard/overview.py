@@ -15,6 +15,7 @@ class Yield(NamedTuple):
     level: Level
     judged: int
     good: int
+    under_test: int = 0  # a failure is known hours before a pass, so the yield is too low
 
     @property
     def percent(self) -> float:
@@ -44,7 +45,9 @@ def yields(campaign: Campaign) -> list[Yield]:
     for level in LEVELS:
         bad = failed[level]
         good = sum(level in s.judged_at and h not in bad for h, s in campaign.servers.items())
-        found.append(Yield(level, good + len(bad), good))
+        held = (host for run in campaign.open_runs if run.level == level for host in run.held)
+        new = sum(h not in bad and level not in campaign.servers[h].judged_at for h in held)
+        found.append(Yield(level, good + len(bad), good, new))
     return found
 
 
