@@ -2,7 +2,8 @@
 
 Each campaign has been through L10 and L11, and 2% of it has failed. Each has a real `burnin serve`,
 and a process that goes on recording results. Requests alternate between the two, and each waits
-for a new event, so that every page is made from a campaign that has changed.
+for a new event, so that every page is made from a campaign that has changed. Beyond 1,200
+servers the first screen draws only the worst racks, so the whole floor map is timed too.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from pytest_burnin.ledger.book import Ledger
 TARGET_RATIO = 12.0
 
 SIZES = (1_000, 10_000)
+PAGES = {"first screen": "", "floor map": "floor/rack.html"}
 BETWEEN_WRITES = 0.2
 
 
@@ -60,7 +62,7 @@ def at_work(path: Path, servers: int) -> Iterator[tuple[Ledger, str]]:
         yield stack.enter_context(contextlib.closing(Ledger(path))), address
 
 
-def first_screen(client: httpx.Client, ledger: Ledger, address: str) -> tuple[float, int]:
+def timed(client: httpx.Client, ledger: Ledger, address: str) -> tuple[float, int]:
     """Seconds on the wall clock, and bytes sent."""
     seen, give_up = ledger.refresh().event, time.monotonic() + 60
     while ledger.refresh().event == seen:
@@ -70,9 +72,27 @@ def first_screen(client: httpx.Client, ledger: Ledger, address: str) -> tuple[fl
     start = time.perf_counter()
     response = client.get(address).raise_for_status()
     seconds = time.perf_counter() - start
-    if response.text.count('<a class="cell ') != len(ledger.campaign.servers):
-        raise SystemExit("the floor map lacks servers")
     return seconds, response.num_bytes_downloaded
+
+
+def compare(
+    client: httpx.Client, campaigns: list[tuple[Ledger, str]], name: str, requests: int
+) -> float:
+    began, medians = [ledger.refresh().event for ledger, _ in campaigns], []
+    rounds = [
+        [timed(client, ledger, address + PAGES[name]) for ledger, address in campaigns]
+        for _ in range(requests)
+    ]
+    for at, (ledger, _) in enumerate(campaigns):
+        seconds = [each[at][0] for each in rounds]
+        medians.append(statistics.median(seconds))
+        print(
+            f"{name}, {SIZES[at]:>6,} servers: median {medians[-1] * 1000:.0f} ms, "
+            f"slowest {max(seconds) * 1000:.0f} ms, {rounds[-1][at][1] / 1000:.0f} kB sent, "
+            f"{ledger.campaign.event - began[at]:,} events written meanwhile"
+        )
+    print(f"{name}: ratio {medians[1] / medians[0]:.1f}")
+    return medians[1] / medians[0]
 
 
 def main() -> int:
@@ -83,22 +103,10 @@ def main() -> int:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         campaigns = [stack.enter_context(at_work(folder / f"{n}.db", n)) for n in SIZES]
         client = stack.enter_context(httpx.Client(timeout=60, trust_env=False))
-        cold = [first_screen(client, *each)[0] for each in campaigns]
-        began = [ledger.campaign.event for ledger, _ in campaigns]
-        rounds = [[first_screen(client, *each) for each in campaigns] for _ in range(args.requests)]
-        medians = []
-        for at, (ledger, _) in enumerate(campaigns):
-            seconds = [each[at][0] for each in rounds]
-            medians.append(statistics.median(seconds))
-            print(
-                f"{SIZES[at]:>6,} servers: median {medians[-1] * 1000:.0f} ms, "
-                f"slowest {max(seconds) * 1000:.0f} ms, first {cold[at] * 1000:.0f} ms, "
-                f"{rounds[-1][at][1] / 1000:.0f} kB sent, "
-                f"{ledger.campaign.event - began[at]:,} events written meanwhile"
-            )
-    ratio = medians[1] / medians[0]
+        ratios = {name: compare(client, campaigns, name, args.requests) for name in PAGES}
+    ratio = ratios["first screen"]
     met = ratio <= TARGET_RATIO
-    print(f"ratio {ratio:.1f}; target {TARGET_RATIO:g} times: {'met' if met else 'MISSED'}")
+    print(f"target {TARGET_RATIO:g} times for the first screen: {'met' if met else 'MISSED'}")
     return 0 if met else 1
 
 

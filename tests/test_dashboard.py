@@ -332,6 +332,13 @@ def test_a_bad_pallet_comes_first_and_is_marked_in_words(tmp_path):
     assert " ".join(queue) == "rack r0 U9 U10 rack r1 U9 U10 rack r2 U9 rack r3 U9"
 
 
+def test_a_map_that_lacks_room_keeps_the_worst_racks(tmp_path):
+    ledger = on_pallets(tmp_path / "ledger.db", failing=["gpu01", "gpu03", "gpu07"])
+    racks = floor.groups_by(ledger.campaign, "rack", ())
+    for room, kept in ((32, "r0 r1 r2 r3"), (31, "r1 r3"), (8, "r3")):
+        assert [rack.value for rack in floor.most_pressing(racks, room)] == kept.split()
+
+
 def test_a_void_restores_the_yield_and_a_repair_does_not(tmp_path):
     ledger = on_pallets(tmp_path / "ledger.db", 8, ["gpu00", "gpu01"])
     ledger.add("repaired", tickets=[1], action="reseat", opened=["gpu00"], **on_paper.WHO)

@@ -71,3 +71,19 @@ def groups_by(campaign: Campaign, attribute: str, overdue: Container[str]) -> li
     else:
         groups.sort(key=lambda group: (not group.is_held, -group.in_repair / len(group.cells)))
     return groups
+
+
+def most_pressing(groups: list[Group], room: int) -> list[Group]:
+    """All, if there is room for their servers. Otherwise those that most need a look, in order."""
+    if sum(len(group.cells) for group in groups) <= room:
+        return groups
+
+    def need(group: Group) -> tuple[bool, int, int]:
+        return group.is_held, group.in_repair, sum(bool(cell.trouble) for cell in group.cells)
+
+    chosen = set()
+    for group in sorted(groups, key=need, reverse=True):
+        if any(need(group)) and len(group.cells) <= room:
+            chosen.add(group.value)
+            room -= len(group.cells)
+    return [group for group in groups if group.value in chosen]

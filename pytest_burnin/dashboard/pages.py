@@ -23,6 +23,8 @@ from pytest_burnin.reports.ticket_sheet import Sheets
 
 FIRST_SCREEN, REPAIR_QUEUE = "index.html", "repair.html"
 
+_MOST_ON_THE_FIRST_SCREEN = 1200  # servers on its map: more would not fit a wall
+
 
 class Pages:
     def __init__(self, ledger: Ledger, links: Links, now: float) -> None:
@@ -32,6 +34,7 @@ class Pages:
 
     def first_screen(self) -> bytes:
         campaign, ledger = self._campaign, self._ledger
+        racks = floor.groups_by(campaign, floor.RACK, self._overdue)
         return self._render(
             "index.html",
             obstacles=obstacles(campaign),
@@ -45,11 +48,13 @@ class Pages:
             signatures=overview.signatures(campaign),
             runs=[(run, ledger.lock_of(run.id).is_held) for run in campaign.open_runs],
             waits=list(_waits(campaign)),
-            **self._map(floor.RACK),
+            racks=len(racks),
+            **self._map(floor.RACK, floor.most_pressing(racks, _MOST_ON_THE_FIRST_SCREEN)),
         )
 
     def floor_map(self, attribute: str) -> bytes:
-        return self._render("floor.html", **self._map(attribute))
+        groups = floor.groups_by(self._campaign, attribute, self._overdue)
+        return self._render("floor.html", **self._map(attribute, groups))
 
     def repair_queue(self) -> bytes:
         sheets = self._sheets.in_order(self._campaign.open_tickets)
@@ -113,8 +118,7 @@ class Pages:
             "now": self._now,
         }
 
-    def _map(self, attribute: str) -> dict[str, object]:
-        groups = floor.groups_by(self._campaign, attribute, self._overdue)
+    def _map(self, attribute: str, groups: list[floor.Group]) -> dict[str, object]:
         return {"attribute": attribute, "groupings": self.groupings, "groups": groups}
 
     def _render(self, template: str, /, **values: object) -> bytes:
