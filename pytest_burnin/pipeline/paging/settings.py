@@ -28,7 +28,7 @@ def take_settings() -> Settings:
     urls, config = (os.environ.pop(name, "").strip() for name in WITHHELD)
     dashboard = os.environ.get(DASHBOARD, "").strip()
     if dashboard and not _is_a_plain_address(dashboard):
-        raise SpecError(DASHBOARD, "write it like http://head:8765/, with no name or password")
+        raise SpecError(DASHBOARD, "write it like http://head:8080/, with no name or password")
     return Settings(urls, config, dashboard)
 
 
