@@ -54,7 +54,7 @@ def test_a_failed_server_is_unstable_and_the_rest_go_on(burnin, build):
         assert stages[level]["junit"] and stages[level]["allure"]
     assert "<failure" in Path(stages["L10"]["junit"][0]).read_text()
     assert any(name.endswith(".sh") for name in stages["L10"]["archived"])
-    [bundle] = [name for name in stages["Hand-over"]["archived"] if name.endswith(".zip")]
+    [bundle] = [name for name in stages["Hand-over"]["archived"] if "/reports/tickets/" in name]
     assert any(name.endswith("repro.sh") for name in zipfile.ZipFile(bundle).namelist())
     assert any(name.endswith("dashboard/index.html") for name in stages["Hand-over"]["archived"])
 
