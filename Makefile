@@ -36,6 +36,7 @@ bench: $(PACKAGE)
 	$(RUN) benchmarks/holds.py
 	$(RUN) benchmarks/status.py
 	$(RUN) benchmarks/dashboard.py
+	$(RUN) benchmarks/demo.py
 
 gpu-check: $(PACKAGE)
 	$(RUN) benchmarks/gpu_check.py

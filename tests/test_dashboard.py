@@ -357,6 +357,13 @@ def test_a_failure_before_any_pass_is_no_yield_of_zero(tmp_path):
     assert "L10 1 failed so far 2 still under test" in words_of(pages_of(ledger).first_screen())
 
 
+def test_servers_that_are_late_behind_a_pause_are_counted(tmp_path):
+    ledger = on_paper.begin(tmp_path / "ledger.db", PROFILE, {"gpu1": {}, "gpu2": {}})
+    ledger.add("stopped", level="l10", reason="too many failed")
+    later = pages_of(ledger, later=90 * 86_400).first_screen()
+    assert "Overdue or stuck 2 servers late behind a pause" in words_of(later)
+
+
 def test_what_is_overdue_is_named_and_marked_on_the_map(tmp_path):
     ledger = on_pallets(tmp_path / "ledger.db", 8, ["gpu00"])
     assert "Overdue or stuck Nothing is." in words_of(pages_of(ledger).first_screen())

@@ -153,6 +153,19 @@ def test_each_cause_of_delay_is_an_alarm(ledger):
     }
 
 
+def test_the_waves_of_one_backlog_are_one_alarm(ledger):
+    hasty = ledger.campaign.profile.model_copy(update={"max_time_in_stage": {"l10": 1e-6}})
+    amending.amend(ledger, hasty, False, **WHO)
+    take_l10(ledger, HOSTS[:20])
+    on_paper.start(ledger, "l10", HOSTS[20:40])
+    assert {k: len(a.hosts) for k, a in after(ledger, 0).items()} == {"overdue/waiting/l10": 180}
+
+
+def test_webhooks_that_differ_in_the_order_of_their_paths_are_two(hooks):
+    urls = " ".join(f"json://{hooks[0].address}/{path}" for path in ("a/b", "b/a"))
+    assert len(destinations.destinations_of(Settings(urls))) == 2
+
+
 def test_a_pause_answers_for_those_that_wait_and_a_second_one_is_news(ledger):
     take_l10(ledger, HOSTS[::20])
     ledger.add("stopped", level="l10", reason="too many failed")
@@ -304,10 +317,10 @@ def test_the_driver_pages_and_no_receiver_holds_it_up(machine, hooks):
     assert URLS not in child.environ()
     burnin.wait_until(lambda campaign: len(campaign.in_stage("l11")) == 2)
 
-    (machine.path / "c.yaml").write_text("servers: [")
-    wait_until(lambda: hung.asked)
     os.utime(machine.path / ".ledger.db-heartbeat", (0, 0))
     wait_until(lambda: last_beat(burnin.path))
+    (machine.path / "c.yaml").write_text("servers: [")
+    wait_until(lambda: hung.asked)
     good.up()
     wait_until(lambda: good.got)
     hung.answering.set()

@@ -68,7 +68,8 @@ def page(
             done = pager.rehearse(destinations) if dry_run else pager.send(destinations)
         lines = [*_as_lines(done, simulated), *["No destination is set."] * (not destinations)]
         answer(as_json, _as_data(done) | {"simulated": simulated}, lines)
-    raise typer.Exit(NOT_DELIVERED * any(each.outcome == "failed" for each in done.attempts))
+    has_failed = any(each.outcome == "failed" for each in done.attempts)
+    raise typer.Exit(NOT_DELIVERED * bool(has_failed or done.problem))
 
 
 def _as_data(done: Round) -> dict[str, Any]:

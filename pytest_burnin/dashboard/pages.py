@@ -16,7 +16,7 @@ from pytest_burnin.ledger.holds import labels_of, suspects_of
 from pytest_burnin.ledger.state import Ticket
 from pytest_burnin.pipeline.alarms import alarms, overdue_since
 from pytest_burnin.pipeline.readiness import deliverable, least_to_deliver, obstacles
-from pytest_burnin.pipeline.status import DRIVER, _waits
+from pytest_burnin.pipeline.status import DRIVER, waits
 from pytest_burnin.reports.bundle import bundle_name
 from pytest_burnin.reports.campaign_text import caveats, to_watch
 from pytest_burnin.reports.ticket_sheet import Sheets
@@ -35,6 +35,7 @@ class Pages:
     def first_screen(self) -> bytes:
         campaign, ledger = self._campaign, self._ledger
         racks = floor.groups_by(campaign, floor.RACK, self._overdue)
+        shown = [a for a in alarms(campaign, self._now) if a.kind in ("overdue", "stuck")]
         return self._render(
             "index.html",
             obstacles=obstacles(campaign),
@@ -43,11 +44,12 @@ class Pages:
             stages=overview.stage_counts(campaign),
             holds=[(hold, len(suspects_of(campaign, hold))) for hold in campaign.open_holds],
             to_watch=to_watch(campaign),
-            alarms=[a for a in alarms(campaign, self._now) if a.kind in ("overdue", "stuck")],
+            alarms=shown,
+            late_otherwise=len(self._overdue - {host for a in shown for host in a.hosts}),
             yields=overview.yields(campaign),
             signatures=overview.signatures(campaign),
             runs=[(run, ledger.lock_of(run.id).is_held) for run in campaign.open_runs],
-            waits=list(_waits(campaign)),
+            waits=list(waits(campaign)),
             racks=len(racks),
             **self._map(floor.RACK, floor.most_pressing(racks, _MOST_ON_THE_FIRST_SCREEN)),
         )

@@ -14,6 +14,7 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.holds import cohort_of
 from pytest_burnin.ledger.state import Standing
 from pytest_burnin.ledger.turns import turn_at
+from pytest_burnin.reports.bundle.secrets import Scrubber, secrets_of
 from pytest_burnin.spec.layer import LEVELS, Level
 from pytest_burnin.spec.stage_times import stage_limits
 
@@ -89,7 +90,8 @@ def _stuck(campaign: Campaign) -> Iterator[Alarm]:
             by_error[server.error.partition(":")[0]].append(server)
     for signature, servers in by_error.items():
         first = min(servers, key=lambda server: server.erred_at)
-        why = first.error.partition("\n")[0][:_LONGEST_ERROR].rstrip(".")
+        why = Scrubber(secrets_of({})).data(first.error)  # a page leaves the site
+        why = why.partition("\n")[0][:_LONGEST_ERROR].rstrip(".")
         yield Alarm(
             f"stuck/{signature}",
             "stuck",
@@ -105,7 +107,7 @@ def _overdue(campaign: Campaign, now: float) -> Iterator[Alarm]:
     limits = stage_limits(campaign.profile, campaign.length)
     by_cause = defaultdict(list)
     for host in late:
-        if cause := causes.of(campaign.servers[host]):
+        if cause := causes.of(campaign.servers[host], late[host]):
             by_cause[cause].append(host)
     for cause, hosts in by_cause.items():
         first = campaign.servers[min(hosts, key=late.__getitem__)]
@@ -133,7 +135,7 @@ class _Causes:
     def _whose_turn(self, level: Level) -> set[str]:
         return set(turn_at(self._campaign, level, self._campaign.servers).hosts)
 
-    def of(self, server: Standing) -> _Cause | None:
+    def of(self, server: Standing, late_since: float) -> _Cause | None:
         """What keeps it where it is. None if that has an alarm of its own."""
         campaign, stage = self._campaign, server.stage
         if stage == "repair":
@@ -148,8 +150,11 @@ class _Causes:
         if stage not in LEVELS:
             is_held = bool(campaign.open_holds)
             return None if is_held else _Cause(stage, "waiting for hand-over", "burnin status")
+        backlog = _Cause(f"waiting/{stage}", "from waiting for a run to start", "burnin status")
         if server.run is not None:
             run = campaign.runs[server.run]
+            if late_since < run.started:  # or each wave of one backlog would be a page
+                return backlog
             return _Cause(f"run/{run.id}", f"in run {run.id}", f"burnin status, and {run.folder}")
         if stage in campaign.pauses:
             return None
@@ -157,7 +162,7 @@ class _Causes:
         if stage != "l10" and self._waits_for_a_pause(server, is_due):
             return None
         if is_due:
-            return _Cause(f"waiting/{stage}", "waiting for a run to start", "burnin status")
+            return backlog
         whose = "their rack" if stage == "l11" else "the cluster"
         return _Cause(f"quorum/{stage}", f"waiting for a quorum of {whose}", "burnin status")
 

@@ -79,10 +79,11 @@ class Driver:
         only_a_census: Level | None = None,
         beat: Callable[[], None] = lambda: None,
     ) -> None:
-        """`beat` is called each time round, even while no run can start."""
+        """`beat` is called each time round, unless a broken inventory keeps runs from starting."""
         planned_for, next_plan = -1, 0.0
         while True:
-            beat()
+            if not self._delivery.problem:
+                beat()
             has_reaped = self._take_stock()
             event = self._ledger.campaign.event
             if self.interrupted and not self._children:

@@ -112,7 +112,7 @@ def as_lines(ledger: Ledger) -> Iterator[str]:
         yield f"  {stage:<8}{len(hosts):>6,}  {listed(hosts)}".rstrip()
     for section in (
         _first([_about_a_run(ledger, run) for run in campaign.open_runs]),
-        _first(list(_waits(campaign))),
+        _first(list(waits(campaign))),
         list(_findings(campaign)),
     ):
         yield from ["", *section] if section else ()
@@ -135,7 +135,7 @@ def _about_a_run(ledger: Ledger, run: RunRecord) -> str:
     return f"{what}: running for {duration(time.time() - run.started)}, in {run.folder}"
 
 
-def _waits(campaign: Campaign) -> Iterator[str]:
+def waits(campaign: Campaign) -> Iterator[str]:
     """Why each server that is neither in a run nor in repair is not further on."""
     erred, told = defaultdict(list), set()
     for server in campaign.servers.values():

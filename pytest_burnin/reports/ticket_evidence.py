@@ -47,7 +47,8 @@ def file_within(folder: Path, path: str) -> Path | None:
 def files_of(ledger: Ledger, failure: Failure, paths: list[str]) -> Files:
     folder, files, absent = ledger.folder_of(failure.run), Files(), []
     for path in paths:
-        if file := file_within(folder, path):
+        inner = path.removeprefix("evidence/")
+        if file := file_within(folder if inner == path else folder / "evidence", inner):
             files.found[path] = file
         elif os.path.lexists(folder / path):
             files.missing.append(

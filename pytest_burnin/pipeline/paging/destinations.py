@@ -32,7 +32,10 @@ _LOG.propagate = False
 class Destination:
     def __init__(self, service: apprise.NotifyBase, number: int) -> None:
         self.name = f"destination {number} ({service.service_name})"
-        self.id = _fingerprint(service.url())  # type: ignore[no-untyped-call]
+        url = service.url()  # type: ignore[no-untyped-call]
+        self.id = _fingerprint(url, getattr(service, "fullpath", None) or "")
+        # Apprise waits 4 s, and a slower receiver would be paged again and again.
+        service.socket_read_timeout = max(service.socket_read_timeout, SEND_SECONDS)
         self._service = service
         self._sending: threading.Thread | None = None
 
@@ -57,9 +60,9 @@ class Destination:
                 taken.set()
 
 
-def _fingerprint(url: str) -> str:
+def _fingerprint(url: str, path: str) -> str:
     """Slow, so that a password is hard to guess from it. Some services list targets unordered."""
-    pieces = " ".join(sorted(re.split(r"[/?&]", url))).encode(errors="replace")
+    pieces = " ".join([*sorted(re.split(r"[/?&]", url)), path]).encode(errors="replace")
     return hashlib.pbkdf2_hmac("sha256", pieces, b"burnin page", 50_000, 12).hex()
 
 
