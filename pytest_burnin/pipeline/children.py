@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import shlex
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.pipeline.jobs import Job
 from pytest_burnin.pipeline.paging.settings import WITHHELD
+from pytest_burnin.plugin.outputs import names_for_a_run
 from pytest_burnin.spec.errors import SpecError
 
 _LOG_TAIL_BYTES = 4000
@@ -52,8 +51,7 @@ class Child:
 
     def _new_folder(self) -> Path:
         """Its name is claimed through the log, since pytest makes the folder."""
-        name = f"{self.job.level}-{time.strftime('%Y%m%d-%H%M%S')}"
-        names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
+        names = names_for_a_run(self.job.level)
         (parent := self._ledger.beside("runs")).mkdir(exist_ok=True)
         while True:
             folder = parent / next(names)

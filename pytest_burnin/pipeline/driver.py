@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
+from pytest_burnin.launch.signals import handling
 from pytest_burnin.ledger import settling
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.pipeline.children import Child, as_typed
@@ -44,8 +45,7 @@ class Driver:
         self._looked_at = 0  # the event up to which the second look has seen
         self._problem_told = ""
 
-    @contextlib.contextmanager
-    def passing_signals_on(self) -> Iterator[None]:
+    def passing_signals_on(self) -> contextlib.AbstractContextManager[None]:
         """A hang-up is not passed on: the runs outlive a lost terminal."""
 
         def on_signal(number: int, _frame: object) -> None:
@@ -53,15 +53,7 @@ class Driver:
             for child in self._children:
                 child.signal(number)
 
-        heard = [
-            n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN
-        ]
-        before = {number: signal.signal(number, on_signal) for number in heard}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return handling(on_signal, signal.SIGINT, signal.SIGTERM)
 
     def open_the_campaign(self, terms: Sequence[str]) -> None:
         """Its first run does that, since only the servers can complete the profile."""

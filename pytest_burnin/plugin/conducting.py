@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -38,7 +37,7 @@ from pytest_burnin.plugin.sending import Sending
 from pytest_burnin.reports.files import remove_reports, replacing
 from pytest_burnin.reports.repro import PARCELS_PROFILE, Repro
 from pytest_burnin.reports.text import NOUNS
-from pytest_burnin.results.evidence import link_or_copy
+from pytest_burnin.results.evidence import link_tree
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal import Journal
 from pytest_burnin.results.records import PlannedTest, Result
@@ -204,7 +203,7 @@ class Conductor:
             )
         elif (journal := options.resumed) and self.folder != options.resumed_folder:
             if (evidence := options.resumed_folder / "evidence").is_dir():
-                shutil.copytree(evidence, self.folder / "evidence", copy_function=_link)
+                link_tree(evidence, self.folder / "evidence")
             journal.move_to(self.folder)
         remove_reports(self.folder)
         with replacing(self.folder / PROFILE_FILE) as file:
@@ -295,7 +294,3 @@ class Conductor:
                 if self.books:
                     self.books.finish(self.stop_count, by_a_signal or bool(self.stop_count.tripped))
                     self._outputs.troubles += self.books.troubles
-
-
-def _link(source: str, destination: str) -> None:
-    link_or_copy(Path(source), Path(destination))

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.launch.signals import handling
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.admission import NobodysTurn
 from pytest_burnin.plugin.arguments import shared_arguments
@@ -197,9 +198,8 @@ class Head:
             if self._outputs.troubles and not went_wrong:
                 session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
 
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        """Stop the loads and still write the reports. A signal that is ignored stays ignored."""
+    def _catching_signals(self) -> contextlib.AbstractContextManager[None]:
+        """Stop the loads and still write the reports."""
 
         def on_signal(number: int, _frame: object) -> None:
             self._signals += 1
@@ -207,14 +207,7 @@ class Head:
             if self._signals == self._interrupts_at:
                 raise KeyboardInterrupt
 
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        heard = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-        before = {number: signal.signal(number, on_signal) for number in heard}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return handling(on_signal, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:

@@ -28,6 +28,12 @@ def writing_before_the_run() -> Iterator[None]:
         raise pytest.UsageError(f"cannot write reports{where}: {error.strerror or error}") from None
 
 
+def names_for_a_run(level: str) -> Iterator[str]:
+    """For its folder. Runs may start in the same second, so there is no end to them."""
+    name = f"{level}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
+
+
 class Outputs:
     """Takes --junitxml and --alluredir for itself, so that they get the same reports."""
 
@@ -72,8 +78,7 @@ class Outputs:
         return folder
 
     def _new_folder(self, level: str) -> Path:
-        name = f"{level}-{time.strftime('%Y%m%d-%H%M%S')}"
-        names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
+        names = names_for_a_run(level)
         while True:
             folder = self._here / DEFAULT_PARENT / next(names)
             folder.parent.mkdir(exist_ok=True)

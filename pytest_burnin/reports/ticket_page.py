@@ -23,7 +23,7 @@ from pytest_burnin.reports.text import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
 from pytest_burnin.reports.ticket_sheet import Sheet, Sheets, families_of
 from pytest_burnin.results.clock import timestamp
-from pytest_burnin.results.evidence import link_or_copy
+from pytest_burnin.results.evidence import link_or_copy, link_tree
 from pytest_burnin.spec.errors import SpecError
 
 _FOLDER, _RESULTS, _PAGE = "tickets", "allure-results", "allure-report"
@@ -89,7 +89,7 @@ def _build(ledger_path: Path, results: Path, folder: Path) -> str | None:
             state = _digest(*sorted(os.listdir(results)))
             if page.exists() and stamp.exists() and stamp.read_text(errors="replace") == state:
                 return None
-            shutil.copytree(results, draft / _RESULTS, copy_function=_link)
+            link_tree(results, draft / _RESULTS)
         if problem := generate(draft / _RESULTS, draft / _PAGE, _BUILD_SECONDS):
             return problem
         page.parent.mkdir(exist_ok=True)
@@ -98,10 +98,6 @@ def _build(ledger_path: Path, results: Path, folder: Path) -> str | None:
         return None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _link(source: str, destination: str) -> None:
-    link_or_copy(Path(source), Path(destination))
 
 
 def _digest(*things: object) -> str:

@@ -35,6 +35,10 @@ def unique_file_name(name: str, taken: set[str]) -> str:
     return safe
 
 
+def link_tree(source: Path, destination: Path) -> None:
+    shutil.copytree(source, destination, copy_function=lambda a, b: link_or_copy(Path(a), Path(b)))
+
+
 def link_or_copy(source: Path, destination: Path) -> bool:
     """False if there is no such file."""
     try:
