@@ -9,21 +9,35 @@ PACKAGE := $(if $(VENV),$(VENV)/.package)
 DEV := $(if $(VENV),$(VENV)/.dev)
 ALLURE := .tools/node_modules/.bin/allure
 
-.PHONY: smoke test lint bench gpu-check
+# Tests wait for processes a good deal, so there is one more of them at a time than there are cores.
+JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
+PYTEST = PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n $(JOBS) --dist worksteal -rs
+
+.PHONY: smoke dev test test-fast lint scorecard bench gpu-check
 
 smoke: $(PACKAGE)
 	$(RUN) -m pytest suites/l10
 	$(RUN) -m pytest suites/l11
 	$(RUN) -m pytest suites/l12
 
+dev: $(DEV)
+
 test: $(DEV) $(ALLURE)
-	PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n auto --maxprocesses 8 -rs
+	$(PYTEST)
+
+test-fast: $(DEV)
+	$(PYTEST) -m "not slow and not real_gpu"
 
 lint: $(DEV)
 	$(BIN)ruff check .
 	$(BIN)ruff format --check .
 	$(BIN)mypy
 	$(BIN)lint-imports
+
+# Both halves are printed, even if the first misses a target.
+scorecard: $(DEV)
+	$(RUN) benchmarks/scorecard/wrong_answers.py; first=$$?; \
+		$(RUN) benchmarks/scorecard/faults.py && exit $$first
 
 bench: $(PACKAGE)
 	$(RUN) benchmarks/verified_compute.py

@@ -13,7 +13,11 @@ from servers import Servers
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"machine", "need"} & set(item.fixturenames):
+            item.add_marker("slow")
     # A test that opens the GPU in this process would make it busy for the burn-ins after it.
     items.sort(key=lambda item: "device" in item.fixturenames)
 
