@@ -53,9 +53,11 @@ def test_a_real_campaign_runs_in_the_lab(lab, machine, need):
     assert "SIMULATED" not in (machine.path / "report/acceptance.html").read_text()
 
     lab.boot("n3", "for no reason")
+    lab.hardware["n3"].previous_boot(None)
     assert "Not ready: n3" in burnin("handover", code=1)
-    assert burnin.campaign.open_tickets[0].signatures == ["server.rebooted_between_runs"]
-    burnin("repair", "void", "n3", *SIGNED)
+    assert "server.rebooted_between_runs" in burnin.campaign.servers["n3"].error
+    burnin("repair", "rebooted", "n3", *SIGNED)
+    assert not burnin.campaign.servers["n3"].errors
     assert burnin.stages == {"ready": "n[1-3]"}
     lab.assert_nothing_is_left()
 
@@ -109,10 +111,11 @@ def test_a_server_answers_for_the_time_between_runs(machine, nvml):
     hardware, burnin = machine.hardware, Driven(machine)
     hardware.put("proc/sys/kernel/random/boot_id", "first")
 
-    def census(code):
+    def census(code, said=""):
         words = ("suites/l10/test_census.py", "suites/l10/test_counters.py", "--burnin-again")
         run = machine.run(*words, "--burnin-ledger=ledger.db", "--burnin-length=smoke")
         assert run.code == code
+        assert said in (run.folder / "journal.jsonl").read_text()
         return {name for ticket in burnin.campaign.open_tickets for name in ticket.signatures}
 
     def reboot(boot_id, *log):
@@ -137,7 +140,15 @@ def test_a_server_answers_for_the_time_between_runs(machine, nvml):
 
     burnin("repair", "done", HOST)
     census(0)
-    reboot("unexplained")
+    hardware.records(*["overwritten before anyone read it"] * 7)
+    hardware.kmsg.write_text(hardware.records("a firewall's chatter"))
+    census(0, "could have been missed, because the kernel has overwritten 7 records")
+
+    hardware.previous_boot(None)
+    reboot("with no journal")
+    for _retry in range(2):
+        assert not census(1, "Nothing shows which")
+    hardware.previous_boot("the last line before a crash")
     assert census(1) == {"server.rebooted_between_runs"}
 
 

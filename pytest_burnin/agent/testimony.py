@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host, kernel_log
 
 _MOST_LINES = 5000
+_UNREADABLE = "the kernel log cannot be read"
 
 
 def birth(pid: int) -> str | None:
@@ -39,29 +41,55 @@ def testify(earlier: Message | None, boot: str | None, privileged: Sequence[str]
     """`earlier` is the hello of the keeper that was lost. `since` is the log from then on."""
     if earlier is None:
         return {}
-    if earlier["boot"] and boot and earlier["boot"] != boot:
-        log, problem = kernel_log.previous_boot(privileged)
-        since = [line for line in log.splitlines() if _time_of(line) >= earlier["time"]]
-        return {"rebooted": True, "log": log or f"({problem})", "since": "\n".join(since)}
-    if (logged_to := earlier["logged_to"]) is None:
-        return {"rebooted": False, "log": "(the kernel log cannot be read)", "since": ""}
-    lines = [
-        record.line for record in kernel_log.read_all(privileged) if record.sequence > logged_to
-    ]
-    log = "\n".join(lines[:_MOST_LINES])
-    return {"rebooted": False, "log": log or "The kernel logged nothing.", "since": log}
+    if _has_rebooted(earlier, boot):
+        return _previous_boot(earlier, privileged)
+    return _same_boot(earlier, privileged, _MOST_LINES)
 
 
 def look_back(mark: Message, boot: str | None, privileged: Sequence[str]) -> Message:
     """The time may be weeks, so no line is left out. `this_boot` is the log since a reboot."""
-    testimony = testify(mark, boot, privileged)
-    if not testimony["rebooted"] and mark["logged_to"] is None:
-        return testimony
+    if not _has_rebooted(mark, boot):
+        return _same_boot(mark, privileged, None)
+    testimony, records = _previous_boot(mark, privileged), kernel_log.read_all(privileged)
+    gaps = filter(None, (testimony["gap"], _gap_in(records, after=-1)))
+    this_boot = "\n".join(record.line for record in records)
+    return testimony | {"this_boot": this_boot, "gap": "; ".join(gaps)}
+
+
+def _has_rebooted(earlier: Message, boot: str | None) -> bool:
+    return bool(earlier["boot"] and boot and earlier["boot"] != boot)
+
+
+def _previous_boot(earlier: Message, privileged: Sequence[str]) -> Message:
+    """`gap` says why `since` is not all that the kernel logged."""
+    log, problem = kernel_log.previous_boot(privileged)
+    lines = log.splitlines()
+    since = [line for line in lines if _time_of(line) >= earlier["time"]]
+    is_cut = len(lines) >= kernel_log.MOST_LINES_OF_A_BOOT and _time_of(lines[0]) > earlier["time"]
+    return {
+        "rebooted": True,
+        "ending_unseen": problem,
+        "log": log or f"({problem})",
+        "since": "\n".join(since),
+        "gap": problem or "only the end of the previous boot's log was read" * is_cut,
+    }
+
+
+def _same_boot(earlier: Message, privileged: Sequence[str], most_lines: int | None) -> Message:
+    if (logged_to := earlier["logged_to"]) is None:
+        return {"rebooted": False, "log": f"({_UNREADABLE})", "since": "", "gap": _UNREADABLE}
     records = kernel_log.read_all(privileged)
-    if testimony["rebooted"]:
-        return testimony | {"this_boot": "\n".join(record.line for record in records)}
-    since = "\n".join(record.line for record in records if record.sequence > mark["logged_to"])
-    return testimony | {"since": since, "log": since or testimony["log"]}
+    lines = [record.line for record in records if record.sequence > logged_to]
+    since, gap = "\n".join(lines[:most_lines]), _gap_in(records, logged_to)
+    log = since or (f"({gap})" if gap else "The kernel logged nothing.")
+    return {"rebooted": False, "log": log, "since": since, "gap": gap}
+
+
+def _gap_in(records: Sequence[kernel_log.Record], after: int) -> str:
+    if not records:
+        return _UNREADABLE
+    lost = records[0].sequence - after - 1
+    return f"the kernel has overwritten {counted(lost, 'record')}" if lost > 0 else ""
 
 
 def _time_of(line: str) -> float:

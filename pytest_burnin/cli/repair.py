@@ -47,7 +47,11 @@ def done(
     by: Annotated[str | None, typer.Option(metavar="NAME", help="Default: your login.")] = None,
     note: Annotated[str, typer.Option("--note", "--reason", metavar="TEXT")] = "",
     server_opened: Annotated[
-        bool, typer.Option("--server-opened", help="For a cable: its server starts again at L10.")
+        bool,
+        typer.Option(
+            "--server-opened",
+            help="For a cable, or with no ticket: the server starts again at L10.",
+        ),
     ] = False,
     path: LedgerPath = DEFAULT_LEDGER,
     as_json: AsJson = False,
@@ -102,7 +106,7 @@ def rebooted(
     path: LedgerPath = DEFAULT_LEDGER,
     as_json: AsJson = False,
 ) -> None:
-    """Explain a reboot between runs, before the next run would take it for a failure."""
+    """Explain a reboot between runs, which a run would otherwise hold against the server."""
     with opened(path) as ledger:
         excused = desk.expect_reboots(ledger, hosts, **signed(by, reason))
         said = f"The next run will not hold a reboot against {listed(excused)}."

@@ -20,6 +20,10 @@ _NO_SHUTDOWN = (
     "it rebooted, and its kernel log shows no orderly shutdown; "
     "if that was meant, void this ticket, and next time say so first with `burnin repair rebooted`"
 )
+_UNSEEN = (
+    "it rebooted; if that was meant, say so with `burnin repair rebooted`, and if not, look it "
+    "over and use `burnin repair done --server-opened`. Nothing shows which, since {why}"
+)
 
 
 @dataclass
@@ -53,7 +57,10 @@ def charges_since(
             charges.append(Charge("ecc.uncorrected", "fail", "ecc.uncorrected", said, uuid, ""))
     is_explained = mark.may_have_rebooted or was_shut_down_in_order(testimony.get("since", ""))
     if testimony.get("rebooted") and not is_explained and not charges:
-        charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None, ""))
+        if why := testimony.get("ending_unseen"):
+            charges.append(Charge("", "error", REBOOTED, _UNSEEN.format(why=why), None, ""))
+        else:
+            charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None, ""))
     standing = (each for each in charges if each.signature not in mark.voided)
     return (replace(each, message=f"between runs: {each.message}") for each in standing)
 

@@ -389,5 +389,7 @@ class Campaign:
 
     def _rebooted(self, hosts: list[str], by: str, reason: str) -> None:
         for host in hosts:
-            self.servers[host].may_reboot_from = self.event
+            (server := self.servers[host]).may_reboot_from = self.event
+            if server.error.startswith(REBOOTED):
+                self._forget_errors(server)
         self.notes.append(Note(self.time, "rebooted", hosts, reason, by))

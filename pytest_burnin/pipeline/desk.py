@@ -22,7 +22,11 @@ def mark_done(
     if action not in ACTIONS:
         raise SpecError("--action", f"say what was done; {likely_meant(action, ACTIONS)}")
     with ledger.writing() as campaign:
-        back = {word: hosts for word in words if (hosts := _all_retired(campaign, word))}
+        back = {
+            word: hosts
+            for word in words
+            if (hosts := _without_a_ticket(campaign, word, server_opened))
+        }
         tickets = open_tickets_named(campaign, [word for word in words if word not in back])
         opened = [t.host for t in tickets if t.host and (t.kind == "server" or server_opened)]
         if server_opened and (shared := [t for t in tickets if not t.host]):
@@ -33,9 +37,12 @@ def mark_done(
         return tickets, opened
 
 
-def _all_retired(campaign: Campaign, word: str) -> list[str]:
+def _without_a_ticket(campaign: Campaign, word: str, server_opened: bool) -> list[str]:
+    """Retired servers that are back, or sound ones that somebody has worked on."""
     hosts = [] if is_a_number(word) else hosts_named(campaign, [word])
-    return hosts if all(campaign.servers[host].retired for host in hosts) else []
+    ticketed = {ticket.host for ticket in campaign.open_tickets}
+    were_opened = server_opened and ticketed.isdisjoint(hosts)
+    return hosts if were_opened or all(campaign.servers[host].retired for host in hosts) else []
 
 
 def void(

@@ -15,9 +15,9 @@ from pytest_burnin.probes import host
 from pytest_burnin.probes.privileged import PREVIOUS_BOOT, Reading, kernel_ring
 
 WHOLE_RING = 2_000_000  # reads
+MOST_LINES_OF_A_BOOT = 5000
 
 _POLL_SECONDS = 5.0
-_MOST_LINES_OF_A_BOOT = 5000
 # The ring has no end of file, so a whole copy ends with this error.
 _CAUGHT_UP = re.compile(r"dd: .*(temporarily unavailable|would block)")
 
@@ -155,7 +155,7 @@ def previous_boot(privileged: Sequence[str]) -> tuple[str, str | None]:
         lines = answer.output.decode(errors="replace").splitlines(keepends=True)
         entries = [line for line in lines if not line.startswith("-- ")]
         if answer.status == 0 and entries:
-            return "".join(entries[-_MOST_LINES_OF_A_BOOT:]), None
+            return "".join(entries[-MOST_LINES_OF_A_BOOT:]), None
     if answer.status == 0:
         return "", "the journal shows this account no kernel log of the previous boot"
     return "", f"journalctl cannot show the previous boot ({answer.why})"

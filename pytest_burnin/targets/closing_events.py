@@ -35,6 +35,8 @@ class ClosingEvents:
             for charge in self._watch.charges()
             if charge.foreign
         ]
+        if gap := self._watch.history.gap_before:
+            notes.append(f"an Xid since its last run could have been missed, because {gap}")
         if problem := self._events.log_problem:
             notes.append(f"judged by NVML's events and the counters, because {problem}")
         return notes

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from pytest_burnin.diagnosis.between_runs import LIFETIME_ECC, Mark, charges_since
 from pytest_burnin.diagnosis.makeup import CHANGED, changes
-from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.targets.gpus import Gpus
 from pytest_burnin.targets.look import Look
 from pytest_burnin.targets.watch import History
 
 
 def look_back(gpus: Gpus) -> list[Finding]:
-    """Failures since the mark, which are journalled at once; then an error if parts changed."""
+    """Failures since the mark, which are journalled at once; then an error if parts changed.
+
+    Raises `CannotJudge` for a reboot that nothing explains or condemns. The mark then stays where
+    it was, so that a retry does not pass over that reboot.
+    """
     access, watch = gpus.access, gpus.access.watch
     history, host = watch.history, access.connection.host
     if not (mark := history.before):
@@ -26,9 +30,11 @@ def look_back(gpus: Gpus) -> list[Finding]:
     if findings := [watch.finding_for(charge) for charge in charges]:
         logs = filter(None, map(testimony.get, ("log", "this_boot")))
         access.observer.evidence.text("kernel-log-between-runs.log", "\n".join(logs))
+    if any(finding.severity == "error" for finding in findings):
+        raise Fault.of(findings)
     for finding in findings:
         access.observer.fault(finding)
-    history.before = None
+    history.before, history.gap_before = None, testimony.get("gap", "")
     watch.save()
     if changed := changes(mark.makeup, history.makeup):
         said = f"{host}: it has changed, so it starts again at L10: {'; '.join(changed)}"

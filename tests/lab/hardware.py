@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import textwrap
+import time
 
 AER = {"correctable": "COR", "fatal": "FATAL", "nonfatal": "NONFATAL"}
 DCGMI = """
@@ -66,6 +67,14 @@ class Hardware:
     def log(self, *lines):
         with self.kmsg.open("a") as file:
             file.write(self.records(*lines))
+
+    def previous_boot(self, *lines):
+        """What journalctl shows of it. With None, it keeps no journal."""
+        now = time.strftime("%Y-%m-%dT%H:%M:%S.999999%z")
+        log = "".join(f"{now} host kernel: {line}\n" for line in lines)
+        answer = "echo no journal >&2; exit 1" if lines == (None,) else f"cat <<'END'\n{log}END"
+        self.put(self.tools / "journalctl", f"#!/bin/sh\n{answer}\n")
+        (self.tools / "journalctl").chmod(0o755)
 
     def set(self, settings=(), **more):
         for path, value in self.files({**dict(settings), **more}).items():
