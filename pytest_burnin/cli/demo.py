@@ -19,7 +19,8 @@ from pytest_burnin.demo.delivery import (
     SERVERS_FOR_A_HOLD_BY_ODDS,
     plan,
 )
-from pytest_burnin.pipeline.paging.settings import DASHBOARD, WITHHELD
+from pytest_burnin.launch.launcher import PAGING_SECRETS
+from pytest_burnin.pipeline.paging.settings import DASHBOARD
 from pytest_burnin.spec.errors import SpecError
 
 _SEEDS = 10**6  # few enough to type again
@@ -55,8 +56,10 @@ def demo(
         write_folder(delivery, folder)
     say(introduction(delivery, folder))
 
-    directions = Directions(folder, paging=[name for name in WITHHELD if os.environ.get(name)])
-    for name in (*WITHHELD, DASHBOARD, "BURNIN_LEDGER"):  # these are some real campaign's
+    directions = Directions(
+        folder, paging=[name for name in PAGING_SECRETS if os.environ.get(name)]
+    )
+    for name in (*PAGING_SECRETS, DASHBOARD, "BURNIN_LEDGER"):  # these are some real campaign's
         os.environ.pop(name, None)
     try:
         run(folder / INVENTORY, folder / LEDGER, seed=delivery.seed, report=folder / REPORT)

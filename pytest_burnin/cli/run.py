@@ -112,7 +112,7 @@ def run(
             tell(f"{paused[0].upper()} goes on")
         if retry:
             tell(f"Trying again: {listed(desk.retry(ledger)) or 'no server was waiting for that'}")
-        if not (lock := ledger.lock(status.DRIVER)).take(wait=False):
+        if not (lock := ledger.lock(status.DRIVER)).take(patience=0):
             if paused or retry:
                 return tell("The driver that is running takes it from here")
             raise SpecError(str(ledger.path), "it has a driver already; see `burnin status`")

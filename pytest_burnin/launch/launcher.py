@@ -21,6 +21,8 @@ _NO_ANSWER = re.compile(
     r"^ssh: connect to host .*: (Connection timed out|No route to host|Host is down)", re.MULTILINE
 )
 
+PAGING_SECRETS = ("BURNIN_PAGE_URLS", "BURNIN_PAGE_CONFIG")
+
 
 class Launcher:
     """Runs commands on this machine. The others extend it."""
@@ -36,7 +38,8 @@ class Launcher:
     @property
     def environment(self) -> dict[str, str]:
         """Of its commands. srun would carry a password to every node."""
-        return {name: value for name, value in os.environ.items() if name not in self.withheld}
+        withheld = {*self.withheld, *PAGING_SECRETS}
+        return {name: value for name, value in os.environ.items() if name not in withheld}
 
     def command(self, host: str, argv: Sequence[str]) -> list[str]:
         """A command whose standard input and output are those of `argv` on `host`."""

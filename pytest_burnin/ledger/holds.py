@@ -10,6 +10,7 @@ from pytest_burnin.diagnosis.cohorts import Label, Pattern, family_of, patterns
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Failure, Hold, Standing, Ticket
+from pytest_burnin.results.shipped import CLOSING, FLEET
 from pytest_burnin.spec.layer import LEVELS, Level
 
 _NOW = " as it is now"
@@ -120,7 +121,7 @@ def _checks_that_caught(campaign: Campaign, pattern: Pattern) -> list[str]:
             modules.setdefault(host, failure.test.partition("::")[0])
     module = Counter(modules.values()).most_common(1)[0][0]
     # Counters rise only under the loads before them, and a comparison needs what it compares.
-    return [] if module.endswith(("/test_counters.py", "/test_fleet.py")) else [module]
+    return [] if module in (*CLOSING, *FLEET) else [module]
 
 
 def cohort_of(campaign: Campaign, label: Label) -> list[Standing]:

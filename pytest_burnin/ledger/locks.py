@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import math
 import os
 import time
 from pathlib import Path
@@ -17,7 +18,7 @@ class Lock:
         self._path = ledger.with_name(f".{ledger.name}-locks") / name
         self._descriptor: int | None = None
 
-    def take(self, wait: bool = True) -> bool:
+    def take(self, patience: float = math.inf) -> bool:
         try:
             self._path.parent.mkdir(exist_ok=True)
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -25,9 +26,9 @@ class Lock:
             raise SpecError(
                 str(self._path.parent), f"cannot write there: {error.strerror}"
             ) from None
-        give_up = time.monotonic() + _LOOK_SECONDS
+        give_up = time.monotonic() + max(patience, _LOOK_SECONDS)
         while not _try(descriptor, fcntl.LOCK_EX, self._path):
-            if not wait and time.monotonic() > give_up:
+            if time.monotonic() > give_up:
                 os.close(descriptor)
                 return False
             time.sleep(0.02)

@@ -21,6 +21,7 @@ from pytest_burnin.ledger.state import RunRecord
 from pytest_burnin.ledger.verdicts import verdicts_of
 from pytest_burnin.results.journal import NO_END, read_journal
 from pytest_burnin.results.run import Run
+from pytest_burnin.results.shipped import CLOSING
 from pytest_burnin.targets.looking_back import mark_after
 from pytest_burnin.targets.watch import History
 
@@ -100,7 +101,7 @@ def _as_judged_now(ledger: Ledger, run: RunRecord, report: Report) -> Report:
 
 
 def _mark(run: Run, report: Report, host: str) -> Mark | None:
-    closing = [r for r in report.results if r.test.module.endswith("/test_counters.py")]
+    closing = [r for r in report.results if r.test.module in CLOSING]
     was_closed = any(r.outcome in ("pass", "fail") and host in r.servers for r in closing)
     times = [result.stop if was_closed else result.start for result in report.results]
     history = History.unpack(run.histories.get(host, ""))
@@ -130,7 +131,7 @@ def recover(ledger: Ledger) -> list[RunRecord]:
     recovered = []
     for number in [run.id for run in ledger.refresh().open_runs]:
         lock = ledger.lock_of(number)
-        if lock.is_held or not lock.take(wait=False):
+        if lock.is_held or not lock.take(patience=0):
             continue
         try:
             if (record := ledger.refresh().runs[number]).ended is None:

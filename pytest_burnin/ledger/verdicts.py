@@ -9,6 +9,7 @@ from pytest_burnin.ledger.blame import blames_a_cable
 from pytest_burnin.ledger.report import Report, as_run
 from pytest_burnin.ledger.state import Result
 from pytest_burnin.results.run import CUT_SHORT
+from pytest_burnin.results.shipped import CLOSING
 from pytest_burnin.spec.layer import Level
 
 ACROSS_THE_CLUSTER = "cluster.all_reduce.errors"
@@ -61,9 +62,9 @@ def verdicts_of(report: Report, level: Level, was_stopped: bool = False) -> Verd
 
 def _clean(report: Report) -> set[str]:
     """The servers that came through all the checks that were chosen."""
-    skipped = (result.test.module for result in report.results if result.outcome == "skipped")
+    skipped = (result for result in report.results if result.outcome == "skipped")
     # The closing counters skip after they have been judged, to say that no load came before.
-    if any(not module.endswith("/test_counters.py") for module in skipped):
+    if not all(each.test.module in CLOSING and each.skipped_itself for each in skipped):
         return set()
     judged = [result for result in report.results if result.outcome in ("pass", "fail", "error")]
     if not any(gap.reason == "not selected" for gap in report.gaps) or not report.results:

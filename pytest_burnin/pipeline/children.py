@@ -10,11 +10,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_burnin.diagnosis.wording import duration
+from pytest_burnin.launch.child import Stopwatch
+from pytest_burnin.launch.launcher import PAGING_SECRETS
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.pipeline.jobs import Job
-from pytest_burnin.pipeline.paging.settings import WITHHELD
 from pytest_burnin.plugin.outputs import names_for_a_run
 from pytest_burnin.spec.errors import SpecError
+
+MOST_PLANNING_SECONDS = 1800.0
 
 _LOG_TAIL_BYTES = 4000
 _LONGEST_ARGUMENT = 100_000  # Linux allows 128 KiB
@@ -29,6 +33,7 @@ class Child:
     def __init__(self, ledger: Ledger, job: Job, terms: Sequence[str]) -> None:
         """`terms` are the options that every new run of the campaign takes."""
         self.job, self._ledger = job, ledger
+        self._age, self._never_began = Stopwatch(), False
         resumed = ledger.campaign.runs[job.number] if job.kind == "resume" else None
         self._ended_before = resumed and resumed.ended
         try:
@@ -68,7 +73,7 @@ class Child:
 
     def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
         # A -k or -x that was meant for other tests would leave every server incomplete.
-        left_out = ("PYTEST_ADDOPTS", *WITHHELD)
+        left_out = ("PYTEST_ADDOPTS", *PAGING_SECRETS)
         env = {name: value for name, value in os.environ.items() if name not in left_out}
         with self.log.open("ab", buffering=0) as log:
             log.write(os.fsencode(f"$ {self.command}\n"))
@@ -98,8 +103,18 @@ class Child:
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 
+    def end_if_it_never_begins(self) -> None:
+        """No other run is started while one is being planned. It has put no load on anything."""
+        is_late = self._age.seconds() > MOST_PLANNING_SECONDS
+        if is_late and self.exit_code is None and not self.has_claimed:
+            self._never_began = True
+            self._process.kill()
+
     def complaint(self) -> str:
         """Why it ended without a run."""
+        if self._never_began:
+            waited = duration(MOST_PLANNING_SECONDS)
+            return f"pytest had not begun after {waited}; see {as_typed(self.log)}"
         with contextlib.suppress(OSError), self.log.open("rb") as log:
             log.seek(max(self._log_from, self.log.stat().st_size - _LOG_TAIL_BYTES))
             said = log.read().decode(errors="replace").strip()

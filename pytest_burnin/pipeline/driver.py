@@ -62,6 +62,7 @@ class Driver:
         child = self._start(job, terms)
         while child.exit_code is None and not self._ledger.refresh().gates:
             time.sleep(_TICK_SECONDS)
+            child.end_if_it_never_begins()
         if not self._ledger.refresh().gates and not self.interrupted:
             raise SpecError("the campaign could not be opened", child.complaint())
 
@@ -95,8 +96,9 @@ class Driver:
         campaign = self._ledger.campaign
         for line in self.news.since_the_last_look(campaign):
             self._tell(line)
-        for child in self._children if self.to_count else ():
-            if child.has_claimed:  # every run looks back
+        for child in self._children:
+            child.end_if_it_never_begins()
+            if self.to_count and child.has_claimed:  # every run looks back
                 self.to_count.difference_update(child.job.hosts)
         self._children = [child for child in self._children if child not in ended]
         for child in (child for child in ended if not child.has_claimed):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_burnin.diagnosis.wording import duration
 from pytest_burnin.ledger import opening, settling
 from pytest_burnin.ledger.book import Ledger, beside, locate
 from pytest_burnin.ledger.campaign import Campaign
@@ -29,6 +30,7 @@ from pytest_burnin.spec.profile import Profile
 from pytest_burnin.spec.simulated import Repair
 
 _WHERE = "--burnin-ledger"
+_PLANNING_PATIENCE = 900.0
 
 
 class NobodysTurn(pytest.UsageError):  # type: ignore[misc]
@@ -73,7 +75,9 @@ class Admission:
         # Runs that start together plan one after the other, so each sees what the last has taken.
         self._planning = Lock(self.path, "planning")
         if not option.collectonly:
-            self._planning.take()
+            if not self._planning.take(_PLANNING_PATIENCE):
+                problem = f"another run has been planning for {duration(_PLANNING_PATIENCE)}"
+                raise SpecError(str(self.path), f"{problem}; was it stopped with Ctrl-Z?")
             config.add_cleanup(self._planning.release)
         self.ledger = Ledger(self.path, create=True) if self.path.exists() else None
         if self.ledger and not option.collectonly:

@@ -17,6 +17,7 @@ from pytest_burnin.plugin.collection import check_of, parameter
 from pytest_burnin.plugin.planning import Planner
 from pytest_burnin.plugin.sending import Sending
 from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.results.shipped import CLOSING
 
 # Its multiples fall evenly round a cycle, for any run of neighbours such as a rack.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -91,7 +92,7 @@ class Assigner:
         for test in whole.tests:
             item = self._items[test.id]
             gpu = parameter(item, "gpu")
-            if test.module in stages.CLOSING:
+            if test.module in CLOSING:
                 closing.append(test)
             elif gpu is None or "gpus" in getattr(item, "fixturenames", ()):
                 serial.append(test)

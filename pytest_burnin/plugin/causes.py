@@ -10,7 +10,7 @@ import _pytest
 import pytest
 
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
-from pytest_burnin.results.records import Outcome
+from pytest_burnin.results.records import OWN_SKIP, Outcome
 
 _PYTEST = Path(_pytest.__file__).parent
 
@@ -37,7 +37,7 @@ class Causes:
         elif isinstance(error, TooFewServers):
             self.excuse = ("skipped", str(error))
         elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
-            self.excuse = ("skipped", f"skipped: {error.msg or 'no reason given'}")
+            self.excuse = ("skipped", OWN_SKIP + (error.msg or "no reason given"))
         elif inner := getattr(error, "exceptions", None):  # several teardowns failed
             for each in inner:
                 self.add(each, item, host, shown_as)

@@ -22,6 +22,7 @@ from pytest_burnin.plugin.selection import MOST_GPUS, Selection, parse_gpu_list,
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.evidence import unique_file_name
 from pytest_burnin.results.records import Gap, Plan, PlannedTest
+from pytest_burnin.results.shipped import CLOSING
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory import with_cabling_read
 from pytest_burnin.spec.layer import CheckFile, Level
@@ -171,10 +172,7 @@ class Planner:
             and item not in selected
             and (
                 stages.compares_servers(item)
-                or (
-                    stages.module_of(item.nodeid) in stages.CLOSING
-                    and self.target_of(item) in targets
-                )
+                or (stages.module_of(item.nodeid) in CLOSING and self.target_of(item) in targets)
             )
         ]
 

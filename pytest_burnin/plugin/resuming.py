@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
-from pytest_burnin.plugin import stages
 from pytest_burnin.results.run import Run
+from pytest_burnin.results.shipped import CLOSING, FLEET
 
 
 def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
@@ -33,7 +33,7 @@ def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
         if test.id not in failed
         and (
             test.module in modules[test.target]
-            or (test.module in stages.CLOSING and modules[test.target] - {*stages.FLEET})
+            or (test.module in CLOSING and modules[test.target] - {*FLEET})
             or (test.id in of_the_fleet and any(modules.values()))
         )
     }

@@ -6,11 +6,7 @@ import pytest
 
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import Brief
-from pytest_burnin.spec.layer import LEVELS
-
-CENSUS = "suites/l10/test_census.py"
-CLOSING = tuple(f"suites/{level}/test_counters.py" for level in LEVELS)
-FLEET = tuple(f"suites/{level}/test_fleet.py" for level in LEVELS)
+from pytest_burnin.results.shipped import CENSUS, CLOSING
 
 _SITE_CHECKS = "any other"
 _ORDER = [

@@ -10,6 +10,7 @@ from pytest_burnin.results.faults import Finding
 
 Outcome = Literal["pass", "fail", "error", "waived", "not_applicable", "skipped"]
 
+OWN_SKIP = "skipped: "  # begins the reason that a check gave
 EXTREME_PAIRS = ("lowest_pair", "highest_pair")  # recorded beside a gate of pairs
 
 
@@ -125,6 +126,11 @@ class Result:
     @property
     def went_wrong(self) -> bool:
         return self.outcome in ("fail", "error")
+
+    @property
+    def skipped_itself(self) -> bool:
+        """It ran, and called `pytest.skip`."""
+        return self.outcome == "skipped" and self.reason.startswith(OWN_SKIP)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from pytest_burnin.launch.launcher import PAGING_SECRETS
 from pytest_burnin.spec.errors import SpecError
 
-URLS, CONFIG, DASHBOARD = "BURNIN_PAGE_URLS", "BURNIN_PAGE_CONFIG", "BURNIN_DASHBOARD_URL"
-WITHHELD = (URLS, CONFIG)  # from every program that is started
+URLS, CONFIG = PAGING_SECRETS
+DASHBOARD = "BURNIN_DASHBOARD_URL"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Settings:
 
 def take_settings() -> Settings:
     """The secrets leave the environment, so that no child inherits them."""
-    urls, config = (os.environ.pop(name, "").strip() for name in WITHHELD)
+    urls, config = (os.environ.pop(name, "").strip() for name in PAGING_SECRETS)
     dashboard = os.environ.get(DASHBOARD, "").strip()
     if dashboard and not _is_a_plain_address(dashboard):
         raise SpecError(DASHBOARD, "write it like http://head:8080/, with no name or password")
