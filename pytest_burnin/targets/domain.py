@@ -25,7 +25,7 @@ def outside_the_domain(rack: Group) -> dict[Any, Any]:
         raise NotApplicable("no NVLink domain joins several servers")
     values: dict[Any, Any] = {}
     fabrics: dict[Gpu, Message] = {}
-    for server, look in rack.each(lambda server: Look(server.gpus)).items():
+    for server, look in rack.try_each(lambda server: Look(server.gpus)).items():
         for gpu in server.gpus:
             state = look if isinstance(look, Fault) else look.states[gpu]
             if isinstance(state, Fault):

@@ -37,7 +37,7 @@ class RackFirmware:
         self._rack, self._plant = rack, plant_of(rack)
         self._pins = cast(dict[str, list[str]], rack.profile.firmware)
         plant, gates = self._plant, rack.profile.gates
-        self._nics = rack.each(lambda server: server.access.connection.call("nic_firmware", {}))
+        self._nics = rack.try_each(lambda server: server.access.connection.call("nic_firmware", {}))
         reads_bmcs = plant.has_bmcs and not gates["firmware.bmc"].waived
         hosts = [server.name for server in rack if reads_bmcs]
         self._bmcs = plant.ask_bmcs(hosts, lambda bmc: bmc.firmware(), "reading the BMCs")

@@ -140,11 +140,23 @@ class Group:
     def each(
         self, work: Callable[[Member], Value], on: Iterable[Member | str] | None = None
     ) -> PerServer[Value]:
-        """`work` for every server at once. One that is lost meanwhile is set aside."""
+        """`work` for every server at once. A fault is reported, even if the check ignores it."""
+        outcomes = self.try_each(work, on)
+        self._report(outcomes.values())
+        return outcomes
+
+    def try_each(
+        self, work: Callable[[Member], Value], on: Iterable[Member | str] | None = None
+    ) -> PerServer[Value]:
+        """As `each`, but the faults are the caller's to weigh. A lost server is still set aside."""
         servers = list(filter(self.__contains__, self._among(on)))
         outcomes = side_by_side(servers, work, self._on_fault, self._meanwhile)
         self.site.catch_up()
         return outcomes
+
+    def _report(self, outcomes: Iterable[object]) -> None:
+        faults = (each for each in outcomes if isinstance(each, Fault))
+        self._roll.report([finding for fault in faults for finding in fault.findings])
 
     def _on_fault(self, server: Member, fault: Fault) -> Fault:
         if not self._is_held or fault.findings[0].signature != LOST:
@@ -170,8 +182,6 @@ class Group:
     ) -> PerServer[CommandResult]:
         """As `server.run`, on every server at once."""
         results = self.each(lambda server: server.run(*argv, timeout=timeout, check=check), on)
-        faults = (each for each in results.values() if isinstance(each, Fault))
-        self._roll.report([finding for fault in faults for finding in fault.findings])
         printed = (
             f"== {server}\n{each if isinstance(each, Fault) else each.stdout + each.stderr}\n"
             for server, each in results.items()
@@ -194,8 +204,9 @@ class Group:
         **arguments: Any,
     ) -> PerGpu[Any]:
         """As `gpus.run`, with one barrier for the GPUs of all the servers."""
-        servers = self._among(on)
-        return load_together(self, servers, workload, arguments, timeout, hang_after)[0]
+        results, _ = load_together(self, self._among(on), workload, arguments, timeout, hang_after)
+        self._report(results.values())
+        return results
 
     def job(
         self,
@@ -264,7 +275,8 @@ class Group:
 
     def grab(self) -> None:
         standings = {s: self.notes.pop(f"{_STANDING}{s}", None) for s in self}
-        self.each(lambda s: self._roll.recall(s, standings[s]), [s for s in self if standings[s]])
+        known = [server for server in self if standings[server]]
+        self.try_each(lambda server: self._roll.recall(server, standings[server]), known)
         launcher, turns = self.charter.launcher, {s: turn for turn, s in enumerate(self)}
 
         def grab_one(server: Member) -> None:
@@ -282,7 +294,7 @@ class Group:
                 time.sleep(_RETRY_SECONDS)  # sshd drops a few logins
                 server.grab()
 
-        for server, outcome in self.each(grab_one).items():
+        for server, outcome in self.try_each(grab_one).items():
             if isinstance(outcome, Fault):
                 self._roll.set_aside(server.name, outcome.findings)
         backlogs = [server.backlog for server in self._members.values()]
@@ -316,7 +328,7 @@ class Group:
         worst_first = sorted(findings, key=lambda finding: finding.severity != "fail")
         blamed = [host for f in worst_first for host in f.servers_among(self._members)]
         hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
-        self.each(self._ask_nvidia_smi, [self._members[host] for host in hosts])
+        self.try_each(self._ask_nvidia_smi, [self._members[host] for host in hosts])
         if not all(finding.servers_among(self._members) for finding in findings):
             parked = [host for host, why in list(self._roll.aside.items()) if not why]
             hosts += [*parked, *(server.name for server in self)][:_WITNESSES]

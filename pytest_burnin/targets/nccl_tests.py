@@ -38,7 +38,7 @@ def run_nccl_tests(
         timeout = 10 * seconds + group.durations.hang_after
         return first.run("sh", "-c", _SIEVE, "sh", *command, timeout=timeout, check=False)
 
-    outcomes = group.each(lead, led_by)
+    outcomes = group.try_each(lead, led_by)
     trials = [_trial_of(subset, outcomes.get(first)) for first, subset in led_by.items()]
     for trial, subset in zip(trials, subsets, strict=True):
         for server in subset:

@@ -37,7 +37,7 @@ class RackLoad:
         self._alone: PerGpu[dict[str, Any]] = PerGpu()
         for server in list(rack) if first_alone and len(rack) > 1 else ():
             self._alone |= self._run([server], durations.rack_alone)[0]
-        offsets = rack.each(lambda server: _clock_offset(rack.site, server))
+        offsets = rack.try_each(lambda server: _clock_offset(rack.site, server))
         self._offsets = {server.name: offset for server, offset in offsets.items()}
         self._results, self._watched = self._run(
             list(rack), durations.rack_hold, durations.rack_steps

@@ -59,7 +59,7 @@ def load_together(
         how = (workload, arguments, timeout, hang_after, Coupling.APART, crew)
         return _take_part(server, crew, lambda: server.gpus.load(*how))
 
-    outcomes = group.each(load, servers)
+    outcomes = group.try_each(load, servers)
     return _by_gpu(outcomes, 0), _by_gpu(outcomes, 1)
 
 
@@ -91,7 +91,7 @@ def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
     job_of = {server: job for job in jobs for server in job.servers}
     faults_before = {server: len(server.backlog.faults) for server in job_of}
     interface = group.inventory.network.interface
-    places = group.each(lambda server: _prepare(server, job_of[server], interface), job_of)
+    places = group.try_each(lambda server: _prepare(server, job_of[server], interface), job_of)
     crews: dict[Member, Crew] = {}
     for job in jobs:
         ready = {s: place for s in job.servers if isinstance(place := places.get(s), tuple)}
@@ -106,7 +106,7 @@ def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
         return _take_part(server, crew, lambda: place[0].load(*how, crew))
 
     outcomes = {s: place for s, place in places.items() if isinstance(place, Fault)}
-    outcomes_of_loads = group.each(load, crews)
+    outcomes_of_loads = group.try_each(load, crews)
     for job in jobs:
         own = {s: o for s in job.servers if (o := outcomes_of_loads.get(s) or outcomes.get(s))}
         seen = [f for s in job.servers for f in s.backlog.faults[faults_before[s] :]]
