@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import random
 
-_MOST_DEVIATIONS = 2.5
-
 
 class Chance(random.Random):
     @classmethod
@@ -13,10 +11,7 @@ class Chance(random.Random):
         return cls("/".join(map(str, names)))
 
     def spread(self, deviation: float) -> float:
-        """Normal, without the tails: a part out there would be a fault that nobody planted."""
-        while abs(drawn := self.gauss(0, 1)) > _MOST_DEVIATIONS:
-            pass
-        return drawn * deviation
+        return self.gauss(0, deviation)
 
     def jitter(self, most: float) -> float:
         return most * (2 * self.random() - 1)

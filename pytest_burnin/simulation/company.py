@@ -36,7 +36,7 @@ def company_of(server: ModelledServer) -> Company:
     return Company(
         servers=1,
         leaf=server.leaf,
-        port_pace=server.left_by("slow_cable"),
+        port_pace=server.worst_left_by("slow_cable"),
         uplink_pace=server.left_by("slow_switch"),
         nvlink_pace=min(gpu.nvlink_pace for gpu in server.slots),
         sum_pace=server.left_by("slow_all_reduce"),

@@ -1,24 +1,21 @@
-"""What the NVML probes would read from a modelled GPU.
-
-Counters follow from the time alone, so they agree between the agents of one run.
-"""
+"""What the NVML probes would read from a modelled GPU."""
 
 from __future__ import annotations
 
 from pytest_burnin.diagnosis.readability import NOT_SUPPORTED
+from pytest_burnin.diagnosis.tally import MINUTE, SECOND
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.simulation.gpu import IDLE, ModelledGpu
+from pytest_burnin.simulation.gpu import DRAW_AT_THE_CAP, IDLE, ModelledGpu
 
 _IDLE, _POWER_CAP, _SOFTWARE_THERMAL, _BRAKE = 0x1, 0x4, 0x20, 0x88
-_DRAW_AT_THE_CAP = 0.95
 _MEMORY_DEGREES_ABOVE_THE_CORE = 6
 _ODD_VBIOS_BUILD = "61"
-_HEALTHY_FABRIC: Message = {"state": 3, "status": 0, "health": 0b10101010}
+_CAPPED_SHARE = 0.8
+_HEALTHY, _DEGRADED = 0b10101010, 0b10101001
+_FAULTY_NVLINK = 3
 _CLEAR_FLAGS = (
     "mig_on",
     "mig_on_after_reset",
-    "remapped_row_failure",
-    "sram_threshold_exceeded",
     "channel_repair_pending",
     "tpc_repair_pending",
     "reset_required",
@@ -60,7 +57,7 @@ def identity(gpu: ModelledGpu, index: int, numa_nodes: dict[int, list[int]]) -> 
 
 
 def fault(gpu: ModelledGpu) -> Message | None:
-    if gpu.planted and gpu.has("off_the_bus"):
+    if gpu.has("off_the_bus"):
         return {"severity": "fail", "signature": "gpu.lost", "message": _HAS_FALLEN_OFF}
     return None
 
@@ -69,7 +66,7 @@ def readings(gpu: ModelledGpu) -> Message:
     system, jitter = gpu.system, gpu.chance.jitter
     temperature = gpu.temperature + jitter(0.5)
     clock, reasons = system.top_clock * gpu.throttle, 0
-    if gpu.draw >= _DRAW_AT_THE_CAP:
+    if gpu.draw >= DRAW_AT_THE_CAP:
         clock, reasons = system.loaded_clock * gpu.compute_pace + jitter(15), _POWER_CAP
     if gpu.draw <= IDLE:
         reasons = _IDLE
@@ -77,14 +74,15 @@ def readings(gpu: ModelledGpu) -> Message:
         reasons = _BRAKE
     elif gpu.excess_heat:
         reasons = _SOFTWARE_THERMAL
+    above_the_core = _MEMORY_DEGREES_ABOVE_THE_CORE + gpu.size_of("hot_memory")
     return {
         "temperature": round(temperature),
-        "memory_temperature": round(temperature + _MEMORY_DEGREES_ABOVE_THE_CORE * gpu.draw),
+        "memory_temperature": round(temperature + above_the_core * gpu.draw),
         "power": round(gpu.watts * (1 + jitter(0.01))),
         "clock": round(clock),
         "clock_reasons": reasons,
         "pcie_width": gpu.pcie_width,
-        "pcie_generation": system.pcie_generation,
+        "pcie_generation": gpu.pcie_generation,
     }
 
 
@@ -92,7 +90,8 @@ def sample(gpu: ModelledGpu) -> Message:
     """As the sampler sends it."""
     found = readings(gpu)
     found["to_shutdown"] = gpu.system.shutdown - found["temperature"]
-    found["ecc_uncorrected"], found["ecc_corrected"] = _uncorrected_errors(gpu), 0
+    found["ecc_uncorrected"] = gpu.count_of("uncorrected_ecc")
+    found["ecc_corrected"] = gpu.count_of("corrected_ecc")
     if lost := fault(gpu):
         found = dict.fromkeys(found)
     return {"event": "sample", "at": gpu.clock.monotonic(), "sample": found, "fault": lost}
@@ -107,23 +106,28 @@ def snapshot(gpu: ModelledGpu) -> Message:
     return {"counters": counters, "state": state, "unread": unread, "fault": lost}
 
 
-def _uncorrected_errors(gpu: ModelledGpu) -> int:
-    return sum(p.fault == "uncorrected_ecc" and p.at <= gpu.clock.elapsed for p in gpu.planted)
+def _fabric(gpu: ModelledGpu) -> Message | None:
+    if not gpu.system.registers_with_the_fabric:
+        return None
+    domain = {"cluster": gpu.rack.encode().hex(), "clique": 1} if gpu.system.rack_speed else {}
+    health = _DEGRADED if gpu.has("degraded_fabric") else _HEALTHY
+    return {"state": 3, "status": 0, "health": health, **domain}
 
 
 def _state(gpu: ModelledGpu) -> Message:
-    system, errors = gpu.system, _uncorrected_errors(gpu)
-    domain = {"cluster": gpu.rack.encode().hex(), "clique": 1} if system.rack_speed else {}
+    system, errors = gpu.system, gpu.count_of("uncorrected_ecc")
     return {
-        "fabric": _HEALTHY_FABRIC | domain if system.registers_with_the_fabric else None,
-        "ecc_on": True,
-        "ecc_on_after_reset": True,
-        "power_limit": system.power_limit,
+        "fabric": _fabric(gpu),
+        "ecc_on": not gpu.has("ecc_off"),
+        "ecc_on_after_reset": not gpu.has("ecc_off"),
+        "power_limit": round(system.power_limit * _CAPPED_SHARE ** gpu.has("power_capped")),
         "default_power_limit": system.power_limit,
         "memory_bytes": system.memory_mib * 2**20,
         "processes": [],
-        "remapped_rows": errors,
+        "remapped_rows": errors + gpu.count_of("remapped_rows"),
         "remapped_row_pending": bool(errors),
+        "remapped_row_failure": gpu.has("failed_remap"),
+        "sram_threshold_exceeded": gpu.has("sram_errors"),
         **dict.fromkeys(_CLEAR_FLAGS, False),
         "nvlinks_up": list(gpu.nvlinks_up),
         "nvlink_speed": system.nvlink_speed,
@@ -133,14 +137,17 @@ def _state(gpu: ModelledGpu) -> Message:
 
 
 def _counters(gpu: ModelledGpu) -> Message:
-    errors, now = _uncorrected_errors(gpu), gpu.clock.elapsed
-    replays = (p.size * max(0, now - p.at) / 60 for p in gpu.planted if p.fault == "pcie_replays")
+    corrected, uncorrected = gpu.count_of("corrected_ecc"), gpu.count_of("uncorrected_ecc")
     kinds = ["corrected", "flaps", *["uncorrected"] * gpu.system.is_blackwell]
+    links = {f"nvlink_{kind}.{link}": 0 for link in gpu.nvlinks_up for kind in kinds}
+    if _FAULTY_NVLINK in gpu.nvlinks_up:
+        links[f"nvlink_corrected.{_FAULTY_NVLINK}"] = gpu.accrued("nvlink_errors", SECOND)
+        links[f"nvlink_flaps.{_FAULTY_NVLINK}"] = gpu.count_of("nvlink_flap")
     return {
-        "ecc_corrected": 0,
-        "ecc_corrected_ever": 0,
-        "ecc_uncorrected": errors,
-        "ecc_uncorrected_ever": errors,
-        "pcie_replays": int(sum(replays)),
-        **{f"nvlink_{kind}.{link}": 0 for link in gpu.nvlinks_up for kind in kinds},
+        "ecc_corrected": corrected,
+        "ecc_corrected_ever": corrected,
+        "ecc_uncorrected": uncorrected,
+        "ecc_uncorrected_ever": uncorrected + gpu.count_of("past_ecc"),
+        "pcie_replays": gpu.accrued("pcie_replays", MINUTE),
+        **links,
     }

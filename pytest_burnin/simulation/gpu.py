@@ -8,22 +8,18 @@ from uuid import UUID
 
 from pytest_burnin.simulation.chance import Chance
 from pytest_burnin.simulation.clock import Clock
+from pytest_burnin.simulation.planted import ModelledPart, Planted
 from pytest_burnin.simulation.systems import System
 
 IDLE = 0.11  # of the power limit
-FULL_WIDTH = 16
+DRAW_AT_THE_CAP = 0.95
 
+_FULL_WIDTH = 16
 _SECONDS_TO_WARM = 6.0
 _SPEED_LOST_FOR_EACH_DEGREE = 0.02
 _MOST_SPEED_LOST = 0.6
 _HEAT_LEFT_BY_SLOWING = 0.25
 _LEFT_BY_THE_BRAKE = 0.5
-
-
-class Planted(NamedTuple):
-    fault: str
-    size: float
-    at: float  # seconds of the run
 
 
 class Surroundings(NamedTuple):
@@ -36,14 +32,13 @@ class Surroundings(NamedTuple):
     rack: str
 
 
-class ModelledGpu:
+class ModelledGpu(ModelledPart):
     def __init__(
         self, around: Surroundings, slot: int, chance: Chance, planted: list[Planted]
     ) -> None:
+        super().__init__(planted, around.clock)
         self.system = system = around.system
-        self.clock = around.clock
         self.chance = chance
-        self.planted = planted
         self.slot = slot
         self.pci, self.module = system.addresses[slot], system.modules[slot]
         self.uuid = f"GPU-{UUID(int=chance.getrandbits(128))}"
@@ -64,18 +59,10 @@ class ModelledGpu:
         )
         self._unchecked_temperature = self._inlet + IDLE * self._degrees_under_load
 
-    def has(self, fault: str) -> Planted | None:
-        """The latest of that name to have begun."""
-        begun = [p for p in self.planted if p.fault == fault and p.at <= self.clock.elapsed]
-        return max(begun, key=lambda planted: planted.at) if begun else None
-
-    def size_of(self, fault: str) -> float:
-        planted = self.has(fault) if self.planted else None
-        return planted.size if planted else 0
-
     def pass_time(self, seconds: float) -> None:
         hotter = self.size_of("hot") + self.is_crowded * self.size_of("poor_airflow")
-        settled = self._inlet + self.draw * (self._degrees_under_load + hotter)
+        inlet = self._inlet + self.is_crowded * self.size_of("hot_aisle")
+        settled = inlet + self.draw * (self._degrees_under_load + hotter)
         gap = settled - self._unchecked_temperature
         self._unchecked_temperature += gap * -math.expm1(-seconds / _SECONDS_TO_WARM)
 
@@ -94,7 +81,9 @@ class ModelledGpu:
 
     @property
     def is_braked(self) -> bool:
-        return self.is_crowded and self.draw > IDLE and bool(self.has("weak_feed"))
+        if self.draw >= DRAW_AT_THE_CAP and self.has("power_brake"):
+            return True
+        return self.is_crowded and self.draw > IDLE and self.has("weak_feed")
 
     @property
     def throttle(self) -> float:
@@ -116,11 +105,16 @@ class ModelledGpu:
 
     @property
     def pcie_width(self) -> int:
-        return int(self.size_of("narrow_pcie")) or FULL_WIDTH
+        return int(self.size_of("narrow_pcie")) or _FULL_WIDTH
+
+    @property
+    def pcie_generation(self) -> int:
+        return self.system.pcie_generation - self.has("slow_pcie")
 
     @property
     def host_speed(self) -> float:
-        return self.system.host_speed * self._host_pace * self.pcie_width / FULL_WIDTH
+        share = self.pcie_width / _FULL_WIDTH / (2 if self.has("slow_pcie") else 1)
+        return self.system.host_speed * self._host_pace * share
 
     @property
     def nvlinks_up(self) -> range:
@@ -130,6 +124,3 @@ class ModelledGpu:
     def nvlink_pace(self) -> float:
         share_up = max(1, len(self.nvlinks_up)) / self.system.nvlinks
         return self._nvlink_pace * share_up * self.left_by("slow_nvlink")
-
-    def left_by(self, fault: str) -> float:
-        return 1 - self.size_of(fault) / 100

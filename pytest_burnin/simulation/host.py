@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from pytest_burnin import __version__
+from pytest_burnin.diagnosis.tally import HOUR
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation import driver
 from pytest_burnin.simulation.server import DRIVER, KERNEL, TORCH, ModelledServer
 
 _SOCKETS = 2
-_DRIVES = ["nvme0n1", "nvme1n1"]
+_DIMMS = 32
+_FAULTY_DIMM = "DIMM CPU1_C1"
 _FREE_DISK_BYTES = 800 * 10**9
 
 
 def _nics(server: ModelledServer) -> list[str]:
-    return [f"0000:{0xE0 + slot:02x}:00.0" for slot in range(len(server.system.modules))]
+    count = len(server.slots) - server.has("missing_nic")
+    return [f"0000:{0xE0 + slot:02x}:00.0" for slot in range(count)]
+
+
+def _drives(server: ModelledServer) -> list[str]:
+    return ["nvme0n1"] if server.has("missing_drive") else ["nvme0n1", "nvme1n1"]
 
 
 def discover(server: ModelledServer, processors: int, with_driver: bool) -> Message:
     system, each = server.system, server.system.cores // _SOCKETS
     nodes = {node: list(range(node * each, (node + 1) * each)) for node in range(_SOCKETS)}
     gpus = [driver.identity(gpu, index, nodes) for index, gpu in enumerate(server.gpus.values())]
+    dimms = _DIMMS - server.has("missing_dimm")
     return {
         "gpus": gpus if with_driver else [],
         "driver": DRIVER,
@@ -28,10 +36,10 @@ def discover(server: ModelledServer, processors: int, with_driver: bool) -> Mess
         "host": {
             "processor": system.processor,
             "cpu_cores": system.cores,
-            "memory_bytes": system.host_memory_gib * 2**30,
+            "memory_bytes": system.host_memory_gib * 2**30 * dimms // _DIMMS,
             "nics": _nics(server),
-            "drives": _DRIVES,
-            "bios": "1.6.7",
+            "drives": _drives(server),
+            "bios": "1.4.2" if server.has("odd_bios") else "1.6.7",
         },
         "numa_nodes": nodes,
         "device_files": [f"/dev/nvidia{gpu['index']}" for gpu in gpus],
@@ -66,10 +74,15 @@ def abilities() -> Message:
 
 
 def counters(server: ModelledServer) -> Message:
-    names = ["machine_checks"]
+    found = {
+        "machine_checks": server.count_of("machine_check"),
+        f"edac_corrected.{_FAULTY_DIMM}": server.accrued("dimm_errors", HOUR),
+    }
     for kind in ("corrected", "uncorrected"):
-        names += [f"edac_{kind}.memory controller mc{socket}" for socket in range(_SOCKETS)]
-        names += [f"aer_{kind}.{gpu.pci}" for gpu in server.gpus.values()]
-    names += [f"present.NIC {address}" for address in _nics(server)]
-    names += [f"present.drive {name}" for name in _DRIVES]
-    return {"counters": dict.fromkeys(names, 0), "state": {}}
+        found |= {f"edac_{kind}.memory controller mc{socket}": 0 for socket in range(_SOCKETS)}
+    for gpu in server.gpus.values():
+        found[f"aer_corrected.{gpu.pci}"] = gpu.accrued("pcie_errors", HOUR)
+        found[f"aer_uncorrected.{gpu.pci}"] = gpu.count_of("pcie_fault")
+    found |= {f"present.NIC {address}": 0 for address in _nics(server)}
+    found |= {f"present.drive {name}": 0 for name in _drives(server)}
+    return {"counters": found, "state": {}}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from pytest_burnin.diagnosis.tally import HOUR
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.gpu import ModelledGpu
 from pytest_burnin.simulation.server import ModelledServer
@@ -16,8 +17,12 @@ _MOST_SYMBOL_ERRORS, _MOST_RETRAINS = 2**16 - 1, 2**8 - 1  # where the counters 
 
 
 def nic_firmware(server: ModelledServer) -> Message:
-    nic = {"version": "28.39.3560", "board": "MT_0000000838", "rdma": True}
-    return {"nics": [{"name": rail(slot.slot), **nic} for slot in server.slots]}
+    versions = {
+        name: "28.36.1010" if slot.has("odd_nic_firmware") else "28.39.3560"
+        for name, slot in _by_rail(server).items()
+    }
+    nic = {"board": "MT_0000000838", "rdma": True}
+    return {"nics": [{"name": name, "version": each, **nic} for name, each in versions.items()]}
 
 
 def read_ports(server: ModelledServer) -> Message:
@@ -26,9 +31,9 @@ def read_ports(server: ModelledServer) -> Message:
             "kind": "infiniband",
             "device": name,
             "port": 1,
-            "up": True,
-            "state": "ACTIVE, LinkUp",
-            "rate_gbit": server.system.port_gbit,
+            "up": not slot.has("port_down"),
+            "state": "DOWN, Polling" if slot.has("port_down") else "ACTIVE, LinkUp",
+            "rate_gbit": server.system.port_gbit // (2 if slot.has("half_rate_port") else 1),
             "port_guid": f"0x{guid_of(f'{server.host} {name}')}",
             "counters": _counters(slot),
         }
@@ -42,11 +47,13 @@ def _by_rail(server: ModelledServer) -> dict[str, ModelledGpu]:
 
 
 def _counters(slot: ModelledGpu) -> dict[str, int]:
-    now, noise = slot.clock.elapsed, (p for p in slot.planted if p.fault == "noisy_cable")
-    errors = int(sum(p.size * max(0, now - p.at) / 3600 for p in noise))
-    return clean_counters(slot.system, now) | {
+    errors = slot.accrued("noisy_cable", HOUR)
+    is_severe = slot.size_of("noisy_cable") >= _ERRORS_FOR_EACH_RETRAIN
+    retrains = math.ceil(errors / _ERRORS_FOR_EACH_RETRAIN) if is_severe else 0
+    return clean_counters(slot.system, slot.clock.elapsed) | {
         "symbol_error": min(errors, _MOST_SYMBOL_ERRORS),
-        "link_error_recovery": min(math.ceil(errors / _ERRORS_FOR_EACH_RETRAIN), _MOST_RETRAINS),
+        "link_error_recovery": min(retrains, _MOST_RETRAINS),
+        "link_downed": slot.count_of("flapping_port"),
     }
 
 

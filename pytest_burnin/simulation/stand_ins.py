@@ -23,7 +23,6 @@ class _NeverSilent:
 
 def stand_in_for_this_machine(server: ModelledServer) -> None:
     files = {host.ROOT / "proc/sys/kernel/random/boot_id": server.boot_id}
-    host_snapshot = counters(server)
     os.environ.clear()  # it starts no process, yet would copy all of this for each rank
     for module, name, stand_in in (
         (time, "monotonic", server.clock.monotonic),
@@ -31,7 +30,7 @@ def stand_in_for_this_machine(server: ModelledServer) -> None:
         (child, "TICK_SECONDS", math.inf),  # or a stopwatch would take a long tick for a Ctrl-Z
         (watch, "Stopwatch", _NeverSilent),
         (host, "read", files.get),
-        (host_counters, "snapshot", lambda: host_snapshot),
+        (host_counters, "snapshot", lambda: counters(server)),
         (kernel_log, "KernelLogReader", lambda: ModelledKernelLog(server)),
         (kernel_log, "read_all", lambda _: list(ModelledKernelLog(server).records(0))),
         (kernel_log, "problem", lambda: None),

@@ -10,6 +10,7 @@ from pytest_burnin.spec.cabling import short_name
 from pytest_burnin.spec.layer import LEVELS, Level
 
 Attributes = Mapping[str, str]
+Part = Literal["gpu", "port", "server", "rack", "switch"]
 
 
 class Size(NamedTuple):
@@ -22,7 +23,7 @@ class Size(NamedTuple):
 class Kind(NamedTuple):
     size: Size | None = None
     at: float | None = 0  # when it begins, by default; None if it cannot begin during a run
-    part: Literal["gpu", "port", "server", "rack", "switch"] = "gpu"
+    part: Part = "gpu"
     level: Level = "l10"  # the first at which it shows, by default
     levels: tuple[Level, ...] = LEVELS  # those that it can be given
 
@@ -31,39 +32,86 @@ _SLOWER = Size("%", 12, 95)
 _MUCH_SLOWER = Size("%", 40, 95)
 _UNDER_THE_FIRST_LOAD = 10.0  # seconds, so that even a smoke run lasts until then
 _WITHIN_ANY_SOAK = 15.0
+_EVENT = Kind(at=_UNDER_THE_FIRST_LOAD)
+_LASTING = Kind(at=None)
+
+
+def _of(part: Part, level: Level, size: Size | None = None, at: float | None = 0) -> Kind:
+    """One that cannot be put off to a later level."""
+    return Kind(size, at, part, level, (level,))
+
 
 KINDS = {
     "slow": Kind(_SLOWER),
     "slow_memory": Kind(_SLOWER),
     "slow_nvlink": Kind(Size("%", 25, 95)),
     "hot": Kind(Size("C", 20, 80)),
+    "hot_memory": Kind(Size("C", 20, 80)),
     "bit_flip": Kind(),
     "stuck_bit": Kind(),
     "wrong_rounding": Kind(),
     "bad_memory": Kind(Size("words", 1, 10**6, whole=True)),
-    "uncorrected_ecc": Kind(at=_UNDER_THE_FIRST_LOAD),
+    "corrected_ecc": Kind(Size("errors", 1, 10**6, whole=True), _UNDER_THE_FIRST_LOAD),
+    "uncorrected_ecc": _EVENT,
+    "past_ecc": Kind(Size("errors", 1, 10**6, whole=True), None),
+    "remapped_rows": Kind(Size("rows", 12, 512, whole=True), None),
+    "failed_remap": Kind(),
+    "sram_errors": Kind(),
     "narrow_pcie": Kind(Size("lanes", 8, 15, whole=True)),
+    "slow_pcie": Kind(),
     "pcie_replays": Kind(Size("/min", 200, 10**6)),
+    "pcie_errors": Kind(Size("/h", 20_000, 10**6)),
+    "pcie_fault": _EVENT,
+    "corrupt_copies": Kind(),
     "nvlink_down": Kind(Size("links", 1, 12, whole=True)),
-    "missing": Kind(at=None),
-    "odd_firmware": Kind(at=None),
-    "hang": Kind(at=_UNDER_THE_FIRST_LOAD),
-    "off_the_bus": Kind(at=_UNDER_THE_FIRST_LOAD),
-    "weak_supply": Kind(None, 0, "server", "l11", ("l11",)),
-    "poor_airflow": Kind(Size("C", 38, 80), 0, "server", "l11", ("l11",)),
-    "weak_feed": Kind(None, 0, "rack", "l11", ("l11",)),
+    "nvlink_errors": Kind(Size("/s", 500, 10**6)),
+    "nvlink_flap": _EVENT,
+    "missing": _LASTING,
+    "odd_firmware": _LASTING,
+    "power_capped": _LASTING,
+    "ecc_off": _LASTING,
+    "gsp_timeout": _EVENT,
+    "hang": _EVENT,
+    "off_the_bus": _EVENT,
+    "power_brake": Kind(part="server"),
+    "nvswitch_fault": _EVENT._replace(part="server"),
+    "bad_host_memory": _of("server", "l10"),
+    "dimm_errors": Kind(Size("/h", 2000, 10**6), part="server"),
+    "machine_check": _EVENT._replace(part="server"),
+    "failing_drive": _EVENT._replace(part="server"),
+    "hot_nic": _EVENT._replace(part="server"),
+    "missing_dimm": _of("server", "l10", at=None),
+    "missing_nic": _of("server", "l10", at=None),
+    "missing_drive": _of("server", "l10", at=None),
+    "odd_bios": _of("server", "l11", at=None),
+    "odd_bmc_firmware": _of("server", "l11", at=None),
+    "odd_nic_firmware": _of("port", "l11", at=None),
+    "degraded_fabric": _of("gpu", "l11", at=None),
+    "dead_supply": _of("server", "l11", at=None),
+    "weak_supply": _of("server", "l11"),
+    "dead_fan": _of("server", "l11", at=None),
+    "weak_fan": _of("server", "l11"),
+    "poor_airflow": _of("server", "l11", Size("C", 38, 80)),
+    "hot_aisle": _of("rack", "l11", Size("C", 15, 40)),
+    "weak_feed": _of("rack", "l11"),
+    "port_down": _of("port", "l12", at=None),
+    "half_rate_port": _of("port", "l12", at=None),
+    "flapping_port": _of("port", "l12", at=_UNDER_THE_FIRST_LOAD),
+    "swapped_cables": _of("port", "l12", at=None),
     "slow_cable": Kind(_MUCH_SLOWER, 0, "port", "l12", ("l11", "l12")),
-    "noisy_cable": Kind(Size("/h", 2000, 10**6), 0, "port", "l12", ("l12",)),
-    "slow_switch": Kind(_MUCH_SLOWER, 0, "switch", "l12", ("l12",)),
+    "noisy_cable": _of("port", "l12", Size("/h", 2000, 10**6)),
+    "slow_switch": _of("switch", "l12", _MUCH_SLOWER),
+    "narrow_uplink": _of("switch", "l12", at=None),
+    "missing_uplink": _of("switch", "l12", at=None),
     "slow_all_reduce": Kind(_MUCH_SLOWER, 0, "server", "l12", ("l11", "l12")),
     "wrong_sum": Kind(None, 0, "server", "l12", ("l11", "l12")),
-    "dies_in_soak": Kind(None, _WITHIN_ANY_SOAK, "gpu", "l12", ("l12",)),
+    "dies_in_soak": _of("gpu", "l12", at=_WITHIN_ANY_SOAK),
 }
 
 
 def amount(written: str, size: Size) -> float:
     digits = "[0-9]+" if size.whole else r"[0-9]+(?:\.[0-9]+)?"
-    match = re.fullmatch(rf"({digits}) ?({size.unit}|{size.unit.removesuffix('s')})", written)
+    match = re.fullmatch(rf"({digits}) ?{size.unit}{'?' * size.whole}", written)  # or "1 lane"
     if not match or not 0 < float(match[1]) <= size.most:
         unit = " " * size.whole + size.unit
         raise ValueError(

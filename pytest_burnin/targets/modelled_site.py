@@ -14,11 +14,11 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.clock import Clock
 from pytest_burnin.simulation.company import Company
 from pytest_burnin.simulation.plant import ModelledBmc
+from pytest_burnin.simulation.planted import planted_in
 from pytest_burnin.simulation.switches import ModelledSwitches
 from pytest_burnin.simulation.systems import SYSTEMS
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Level
-from pytest_burnin.spec.simulated_faults import leaf_of
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.site import Site
 
@@ -32,9 +32,12 @@ class ModelledSite(Site):
         assert inventory.simulation
         system = SYSTEMS[inventory.simulation.system]
         self.level, self.clock = level, Clock()
-        leaves = {host: leaf_of(its) for host, its in inventory.attributes.items()}
-        self.switches = ModelledSwitches(system, leaves, self.clock)
-        self.bmcs = {host: ModelledBmc(system, self.clock) for host in inventory.attributes}
+        models = [inventory.simulation.model_of(*each) for each in inventory.attributes.items()]
+        self.switches = ModelledSwitches(system, models, level, self.clock)
+        self.bmcs = {
+            model["host"]: ModelledBmc(system, planted_in(model, level), self.clock)
+            for model in models
+        }
         self.companies: dict[str, Company] = {}  # by job
         self._polls: list[tuple[Callable[[], None], float, threading.Event]] = []
         self._lock = threading.Lock()

@@ -78,7 +78,7 @@ class Job:
             if planted.fault in KILLED_BY and began < planted.at <= self.now:
                 raise CudaError(KILLED_BY[planted.fault])
         # Partners wait for a GPU that hangs, and so hang with it.
-        while any(gpu.planted and gpu.has("hang") for gpu in self.visible):
+        while any(gpu.has("hang") for gpu in self.visible):
             yield math.inf
 
     def tell(self, event: str, **details: object) -> None:

@@ -34,8 +34,8 @@ def check_memory(
     job.phase("patterns")
     for due in job.work(seconds, _DRAW, speed, "GB/s"):
         yield due
-        if not (job.on_the_host or bad_sweeps) and (words := job.gpu.size_of("bad_memory")):
-            bad_sweeps.append(_bad_sweep(job, int(words), covered))
+        if not bad_sweeps and (words := _bad_words(job)):
+            bad_sweeps.append(_bad_sweep(job, words, covered))
             job.fault(signature, describe_bad_sweep(bad_sweeps[0]))
     yield from job.work(2 * retention, IDLE)
 
@@ -53,8 +53,14 @@ def check_memory(
     }
 
 
+def _bad_words(job: Job) -> int:
+    if job.on_the_host:  # the first process is on NUMA node 0
+        return 0 if job.rank else job.server.count_of("bad_host_memory")
+    return job.gpu.count_of("bad_memory")
+
+
 def _bad_sweep(job: Job, words: int, covered: int) -> BadSweep:
-    chance = Chance.of(job.gpu.uuid, "bad memory")
+    chance = Chance.of(job.server.host if job.on_the_host else job.gpu.uuid, "bad memory")
     mask = f"{1 << chance.randrange(64):#018x}"
     first = BadWord(
         offset=hex(8 * chance.randrange(covered // 8)),

@@ -28,8 +28,10 @@ def host_copies(job: Job, seconds: float) -> Steps[dict[str, Any]]:
     job.phase("host copies")
     yield from job.work(seconds, _DRAW_OF_COPIES, speed, "GB/s")
     job.phase(None)
-    ways = ("host_to_gpu", "gpu_to_host")
-    return {way: _route(speed(), seconds / 2, _HOST_COPY_BYTES) for way in ways}
+    there, back = (_route(speed(), seconds / 2, _HOST_COPY_BYTES) for _ in range(2))
+    if job.gpu.has("corrupt_copies"):
+        there |= {"wrong": 1, "damage": "1 word differed, in bit 0x400"}
+    return {"host_to_gpu": there, "gpu_to_host": back}
 
 
 def pair_copies(job: Job, seconds: float) -> Steps[list[dict[str, Any]] | None]:
