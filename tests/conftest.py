@@ -12,6 +12,8 @@ from servers import Servers
 # Several tests share the cores, so idle torch threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
+pytest_plugins = ["warm_start"]
+
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):

@@ -3,7 +3,7 @@
 import mmap
 import time
 
-import planted
+import planted_memory
 import pytest
 import torch
 
@@ -36,7 +36,7 @@ def test_clean_memory_raises_no_alarm(seed):
 @pytest.mark.parametrize("value", [0, 1])
 @pytest.mark.parametrize("bit", [0, 31, 63])
 def test_a_stuck_bit_is_found_with_its_offset_and_mask(device, monkeypatch, bit, value):
-    cell = planted.StuckCell(monkeypatch.setattr, word=70_001, bit=bit, value=value)
+    cell = planted_memory.StuckCell(monkeypatch.setattr, word=70_001, bit=bit, value=value)
     if device != "cpu":  # Triton's writes do not pass through torch
         from pytest_burnin.workloads.pattern_kernels import sweep_kernel
 
@@ -52,7 +52,7 @@ def test_a_stuck_bit_is_found_with_its_offset_and_mask(device, monkeypatch, bit,
 
 
 def test_two_addresses_that_are_one_page_are_found(monkeypatch):
-    planted.aliased_page(monkeypatch.setattr, page=1, alias_of=100)
+    planted_memory.aliased_page(monkeypatch.setattr, page=1, alias_of=100)
     first = run()["bad_sweeps"][0]
     assert (first["pattern"], first["words"]) == ("address", mmap.PAGESIZE / 8)
     assert int(first["samples"][0]["offset"], 16) == mmap.PAGESIZE
@@ -60,14 +60,14 @@ def test_two_addresses_that_are_one_page_are_found(monkeypatch):
 
 
 def test_two_chunks_that_are_one_are_found(device, monkeypatch):
-    planted.aliased_chunk(monkeypatch.setattr)
+    planted_memory.aliased_chunk(monkeypatch.setattr)
     result = run(device)
     assert caught_by(result) >= {"address", "moving inversions", "random"}
     assert result["bad_sweeps"][0]["words"] == SIZE / 16
 
 
 def test_a_bit_that_fades_is_found_only_after_the_pause(device, monkeypatch):
-    cell = planted.StuckCell(monkeypatch.setattr, word=9, bit=4, value=0)
+    cell = planted_memory.StuckCell(monkeypatch.setattr, word=9, bit=4, value=0)
     sleep = time.sleep
     monkeypatch.setattr(time, "sleep", lambda seconds: (sleep(seconds), cell.hold()))
     assert caught_by(run(device, retention=0.05)) == {"retention"}
@@ -93,7 +93,7 @@ def test_memory_that_cannot_be_allocated_is_an_error(device, monkeypatch):
             raise torch.OutOfMemoryError("out of memory")
         return chunk
 
-    planted.on_tested_memory(monkeypatch.setattr, refuse)
+    planted_memory.on_tested_memory(monkeypatch.setattr, refuse)
     with pytest.raises(CannotJudge, match=r"the 4 MiB of memory .* ran out after 2 MiB"):
         run(device)
 

@@ -8,6 +8,7 @@ import re
 from types import SimpleNamespace
 
 import planted
+import planted_training
 import pytest
 import torch
 from machine import HOST, wait_until
@@ -200,7 +201,7 @@ def test_clean_runs_are_bit_identical(tmp_path, device):
     ],
 )
 def test_a_lone_device_is_compared_with_itself(tmp_path, monkeypatch, noise, kind, step):
-    planted.training_noise(monkeypatch.setattr, **{"size": 1e-3, **noise})
+    planted_training.training_noise(monkeypatch.setattr, **{"size": 1e-3, **noise})
     result = alone(tmp_path)
     ruling = replays.rule({"it": result["runs"]})["it"]
     assert (ruling.kind, ruling.step) == (kind, step)
@@ -210,7 +211,7 @@ def test_a_lone_device_is_compared_with_itself(tmp_path, monkeypatch, noise, kin
 
 
 def test_an_operation_that_torch_refuses_is_an_error(tmp_path, monkeypatch):
-    planted.training_stops(monkeypatch.setattr, "refused")
+    planted_training.training_stops(monkeypatch.setattr, "refused")
     with pytest.raises(CannotJudge, match=r"cannot train deterministically.*put_"):
         alone(tmp_path)
 

@@ -45,7 +45,9 @@ class Fabric:
         port = self._ports[host][rail]
         details |= {"device": port["device"], "port": port["port"]}
         server = self._group[host]
-        answers = self._group.try_each(lambda s: s.access.connection.call(operation, details), [server])
+        answers = self._group.try_each(
+            lambda s: s.access.connection.call(operation, details), [server]
+        )
         return answers[server]
 
     def _explore(self, rail: str) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import inspect
@@ -32,7 +33,11 @@ def _find_workload(address: dict[str, Any]) -> Callable[..., Any]:
 
 
 def _run(parent: Parent, request: Message) -> Message:
+    gc.disable()  # a seventh of torch's import would go on looking for garbage
     from pytest_burnin.workloads.device import name_of, prepare  # here, since torch may not import
+
+    gc.freeze()
+    gc.enable()
 
     def barrier() -> float:
         parent.send({"event": "ready"})

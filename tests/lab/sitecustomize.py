@@ -3,7 +3,6 @@
 The tests put this folder on PYTHONPATH; the product knows nothing of it.
 """
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -21,9 +20,10 @@ if module in ("pytest", "pytest_burnin.plugin.worker") and "LAB_PROBE_SECONDS" i
     server.PROBE_SECONDS = float(os.environ["LAB_PROBE_SECONDS"])  # a minute is too long to wait
 
 if module == "pytest_burnin.workloads":
-    device = os.environ["BURNIN_DEVICE"]
-    for plant in json.loads(os.environ.get("LAB_FAULTS", "[]")):
-        if plant.pop("on") in (None, device):
-            import planted
+    import warm_start
 
-            getattr(planted, plant.pop("fault"))(setattr, **plant)
+    warm_start.hand_over()
+    if "LAB_FAULTS" in os.environ:
+        import planted
+
+        planted.plant_what_is_ordered()

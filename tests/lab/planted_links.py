@@ -1,0 +1,103 @@
+"""Faults in the real copies and all-reduces."""
+
+import itertools
+import os
+import signal
+import time
+
+import torch
+from planted import ELEMENT, as_integers
+
+
+def on_copies(patch, happen):
+    """Call `happen(source, target, tensor)` after each copy between the ends of a link.
+
+    An end is "host", or the number of a stand-in GPU.
+    """
+    from pytest_burnin.workloads import copies
+
+    ends, pinned = {}, copies.host_buffer
+    visible = [
+        int(uuid.rpartition("-")[2]) for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    ]
+    empty, copy = torch.empty, torch.Tensor.copy_
+
+    def allocate(*size, device=None, **kwargs):
+        tensor = empty(*size, device=device, **kwargs)
+        if getattr(device, "index", None) is not None:
+            ends[tensor.data_ptr()] = visible[device.index]
+        return tensor
+
+    def allocate_pinned(*arguments):
+        tensor = pinned(*arguments)
+        ends[tensor.data_ptr()] = "host"
+        return tensor
+
+    def copy_(target, source, **kwargs):
+        copy(target, source, **kwargs)
+        if kwargs.get("non_blocking"):
+            happen(ends.get(source.data_ptr()), ends.get(target.data_ptr()), target)
+        return target
+
+    patch(torch, "empty", allocate)
+    patch(copies, "host_buffer", allocate_pinned)
+    patch(torch.Tensor, "copy_", copy_)
+
+
+def bad_copies(patch, source=None, target=None, delay=None):
+    def happen(real_source, real_target, tensor):
+        if source in (None, real_source) and target in (None, real_target):
+            if delay:
+                time.sleep(delay)
+            else:
+                tensor[9] ^= 1 << 4
+
+    on_copies(patch, happen)
+
+
+def bad_all_reduce(patch, when):
+    """Damage this rank's values "before" or "after" the fourth sum, or "crash" or "hang" in it."""
+    count, real = itertools.count(), torch.distributed.all_reduce
+
+    def faulty(tensor, *args):
+        hit = when if tensor.dim() and next(count) == 3 else None
+        if hit in ("crash", "hang"):
+            time.sleep(600) if hit == "hang" else os.kill(os.getpid(), signal.SIGSEGV)
+        if hit == "before":
+            tensor[ELEMENT] += 1
+        real(tensor, *args)
+        if hit == "after":
+            as_integers(tensor)[ELEMENT] ^= 1
+
+    patch(torch.distributed, "all_reduce", faulty)
+
+
+def spoil_every_sum(patch):
+    real = torch.distributed.all_reduce
+
+    def faulty(tensor, *args, **kwargs):
+        if tensor.dim():
+            tensor[ELEMENT] += 1
+        return real(tensor, *args, **kwargs)
+
+    patch(torch.distributed, "all_reduce", faulty)
+
+
+def once_in_a_sum(patch, what):
+    """The fourth sum is "spoilt", "misread", "stuck", or meets a signal."""
+    count, real = itertools.count(), torch.distributed.all_reduce
+
+    def faulty(tensor, *args, **kwargs):
+        hit = what if tensor.dim() and next(count) == 3 else ""
+        if hit.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, hit))
+        if hit == "stuck":
+            time.sleep(600)
+        if hit == "spoilt":
+            tensor[ELEMENT] += 1
+        work = real(tensor, *args, **kwargs)
+        if hit == "misread":
+            as_integers(tensor)[ELEMENT] ^= 1
+        return work
+
+    patch(torch.distributed, "all_reduce", faulty)
