@@ -157,17 +157,18 @@ class PatternTest:
         self._both_ways("retention", self._random_pattern("retention"), pause)
 
     def copy_bandwidth(self) -> float:
-        """GB/s of a plain copy, read plus written: the median of several, which are checked."""
+        """GB/s of a plain copy, read plus written: the median of several, each checked."""
         (_, source), (target_first, target) = self._chunks[:2]
         pattern = self._random_pattern("copy")
         self._sweeper.sweep(source, target_first, pattern, Action.WRITE, False)
-        stamps = [Stamp(source.device)]
+        spans = []
         for _ in range(_COPIES_TIMED):
+            started = Stamp(source.device)
             target.copy_(source)
-            stamps.append(Stamp(source.device))
-        seconds = statistics.median(b.seconds_since(a) for a, b in itertools.pairwise(stamps))
-        self._sweeper.sweep(target, target_first, pattern, Action.CHECK, False)
-        self._tally("copy", len(target))
+            spans.append((started, Stamp(source.device)))
+            self._sweeper.sweep(target, target_first, pattern, Action.CHECK, False)
+        seconds = statistics.median(ended.seconds_since(started) for started, ended in spans)
+        self._tally("copy", _COPIES_TIMED * len(target))
         return 2 * 8 * len(source) / seconds / 1e9
 
     def _random_pattern(self, purpose: object) -> Pattern:
