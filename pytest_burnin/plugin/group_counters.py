@@ -43,7 +43,7 @@ THE_REST = tuple(name for name in _VALUES if name not in NVLINKS)
 class GroupCounters:
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._closings = group.each(lambda server: Closing(server.gpus))
+        self._closings = group.try_each(lambda server: Closing(server.gpus))
         group.wait_for_the_lost()
 
     def check(self, gate: Gate, names: Collection[str]) -> None:

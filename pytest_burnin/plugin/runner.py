@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 
@@ -37,6 +38,7 @@ _SMI_SECONDS = 30.0
 
 
 def set_up_for_checks(config: pytest.Config) -> None:
+    gc.freeze()  # pytest ends with several full collections, a tenth of a short run's time
     declare_marker(config)
     config.pluginmanager.import_plugin("pytest_burnin.plugin.fixtures")
     for warning in ("PytestUnhandledThreadExceptionWarning", "PytestReturnNotNoneWarning"):

@@ -161,7 +161,8 @@ class Drive:
             finally:
                 wave.leave(host)
 
-        replies = {s.name: r for s, r in self._group.each(take_part, wave.servers.values()).items()}
+        by_server = self._group.try_each(take_part, wave.servers.values())
+        replies = {server.name: reply for server, reply in by_server.items()}
         done = {route: self._read(route, replies) for route in routes}
         for transfer in done.values():
             self.results.add(transfer)
