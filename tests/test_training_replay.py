@@ -59,8 +59,9 @@ def one_of_three(machine, steps, **noise):
 def test_tiny_noise_leaves_the_loss_alone_and_moves_the_weights(machine):
     run = one_of_three(machine, 100, size=1e-3, seed=1)
     assert (
-        "differed from CPU 0's at step 1 of 100, in the forward output of layers.0.feed_forward: "
-        "40 of 4,096 elements (0.98%); that step's gradients were off by 0.0"
+        "differed from CPU 0's at step 1 of 100, in the forward output of "
+        "layers.0.feed_forward.down: 40 of 4,096 elements (0.98%); "
+        "that step's gradients were off by 0.0"
     ) in messages(run)
     gaps, drift = curves(run)
     assert max(gaps) < 0.001
@@ -69,14 +70,14 @@ def test_tiny_noise_leaves_the_loss_alone_and_moves_the_weights(machine):
 
 def test_a_fault_that_begins_at_step_450(machine):
     run = one_of_three(machine, 480, size=0.05, seed=1, first=450, product=4, backward=True)
-    assert "step 450 of 480, in the backward output of layers.1.attention: 40 of" in messages(run)
+    assert "step 450 of 480, in the backward output of layers.1.attention.qkv: 40" in messages(run)
     assert all(bool(moved) == (step >= 450) for step, moved in curves(run)[1].items())
 
 
 def test_one_large_fault_that_never_comes_back_spikes_the_loss(machine):
     run = one_of_three(machine, 100, size=-100, share=0.03, seed=1, first=70, last=70)
     assert re.search(
-        r"at step 70 of 100, in the forward output of layers.0.feed_forward: 122 of 4,096 "
+        r"at step 70 of 100, in the forward output of layers.0.feed_forward.down: 122 of 4,096 "
         r"elements \(3%\); that step's gradients were off by \d+% of their norm",
         messages(run),
     )
@@ -93,7 +94,7 @@ def test_a_fault_that_was_seen_outlives_a_run_cut_short(machine):
     process.terminate()  # not SIGINT, which a background job ignores
     run = machine.finish(process)
     assert ("fail", "training.vote", "CPU 1") in run.causes()
-    assert "at step 3, in the forward output of layers.0.feed_forward" in messages(run)
+    assert "at step 3, in the forward output of layers.0.feed_forward.down" in messages(run)
 
 
 def test_nans_that_agree_do_not_condemn_the_device_that_differs(machine):
@@ -150,7 +151,7 @@ def test_a_set_up_that_is_not_deterministic_blames_no_device(machine):
     machine.plant("training_noise", size=1e-3)
     run = machine.run(*TRAINING)
     assert run.causes() == {("error", "training.not_deterministic", f"CPU {n}") for n in range(3)}
-    assert "from step 1 of 12, in the forward output of layers.0.feed_forward" in run.text
+    assert "from step 1 of 12, in the forward output of layers.0.feed_forward.down" in run.text
 
 
 def test_a_model_that_learnt_nothing_is_an_error(machine):
@@ -206,7 +207,7 @@ def test_a_lone_device_is_compared_with_itself(tmp_path, monkeypatch, noise, kin
     ruling = replays.rule({"it": result["runs"]})["it"]
     assert (ruling.kind, ruling.step) == (kind, step)
     assert {(parting["step"], parting["tensor"]) for parting in result["partings"]} == (
-        {(step, "the forward output of layers.0.feed_forward")} if step else set()
+        {(step, "the forward output of layers.0.feed_forward.down")} if step else set()
     )
 
 
@@ -300,5 +301,5 @@ def test_the_decoder_is_causal_and_lessons_differ_by_rank_and_number():
 def test_it_learns_in_bf16():
     trainer = Trainer(size_for(CPU)._replace(bf16=True), CPU, 1)
     losses = [trainer.step().loss for _ in range(12)]
-    assert trainer.tensors["the forward output of layers.0.attention"].dtype == torch.bfloat16
+    assert trainer.tensors["the forward output of layers.0.attention.out"].dtype == torch.bfloat16
     assert losses[-1] < 0.8 * losses[0]

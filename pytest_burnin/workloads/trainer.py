@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from pytest_burnin.workloads.decoder import Attention, Decoder, FeedForward, Size, loss_of
+from pytest_burnin.workloads.decoder import Decoder, Size, loss_of
 from pytest_burnin.workloads.digests import Digester
 from pytest_burnin.workloads.lessons import Lessons
 
@@ -34,7 +34,7 @@ class Trainer:
         self.tensors: dict[str, torch.Tensor] = {}
         self.gradients: list[str] = []  # the names of those that are
         for name, module in model.named_modules():
-            if isinstance(module, Attention | FeedForward) or module is model.head:
+            if isinstance(module, nn.Linear):  # a later sum could round a low bit away
                 # The hook must not hold the trainer, or a finished run would keep its memory.
                 module.register_forward_hook(functools.partial(_keep_outputs, self.tensors, name))
 

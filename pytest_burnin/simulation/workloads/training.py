@@ -62,7 +62,7 @@ def train(job: Job, steps: int, repeat: bool) -> Steps[Training]:
         )
         if spoilers:
             parting = Parting(
-                step=first, tensor="the forward output of layers.0.attention", measured=None
+                step=first, tensor="the forward output of layers.0.attention.qkv", measured=None
             )
             if job.ranks > 1:
                 parting["measured"] = {
