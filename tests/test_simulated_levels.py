@@ -58,7 +58,7 @@ def test_l11_finds_its_own_faults_and_none_of_l12s(machine):
         ("fail", "rack.supplies", "a2"),
         ("fail", "rack.event_log", "a2"),
         ("fail", "slowdown.thermal", "a3"),
-        *(("fail", "rack.load.slower", f"a3 GPU {rear}") for rear in range(4, 8)),
+        ("fail", "rack.load.slower", "a3"),
         ("fail", "slowdown.brake", "b"),
         ("fail", "rack.load.slower", "b"),
     }

@@ -14,13 +14,18 @@ from pytest_burnin.diagnosis.watched import Watched
 from pytest_burnin.diagnosis.wording import counted, number
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
-from pytest_burnin.results.records import Reading
+from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.spec.profile import Durations
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
 from pytest_burnin.targets.heat import degrees_above_peers
 from pytest_burnin.targets.load import SET_UP_SECONDS
+from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, as_one_if_shared
 
 _WORKLOADS = "pytest_burnin.workloads.compute"
+_HOLDS_DOWN = (
+    ("power.brake", Watched.power_brake, SUPPLIES),
+    ("thermal.slowdown", Watched.thermal_slowdown, COOLING),
+)
 
 
 def _attach_mismatches(evidence: Evidence, found: Sequence[tuple[Gpu, Mismatch]]) -> None:
@@ -169,7 +174,7 @@ class Burn:
     ) -> None:
         self._types: dict[str, TypeBurn] = {}
         self._watched: PerGpu[Watched] = PerGpu()
-        self._device = gpus.access.device
+        self._device, self._gates = gpus.access.device, gpus.access.profile.gates
         if not types:
             return
         seconds = durations.compute_per_type
@@ -186,6 +191,15 @@ class Burn:
 
     def watched(self, read: Callable[[Watched], Any]) -> PerGpu[Any]:
         return self._watched.map(read)
+
+    def unless_held_down(self, speeds: PerGpu[float]) -> PerGpu[float] | Unmeasured:
+        """Speeds say nothing of the GPUs of a server that fails for its supplies or its cooling."""
+        for name, read, suspects in _HOLDS_DOWN:
+            gate, shared = self._gates.get(name), as_one_if_shared(self.watched(read), suspects)
+            limit = gate.max if gate and not gate.waived else None
+            if isinstance(shared, Reading) and limit is not None and shared.value > limit:
+                return Unmeasured(f"the whole server was slowed; see {name}")
+        return speeds
 
     @property
     def degrees_above_peers(self) -> PerGpu[Any]:

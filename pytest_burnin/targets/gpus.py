@@ -164,7 +164,9 @@ class Gpus:
                 signature="census.unlisted_gpu",
                 parts=[host],
             )
+        modules = sorted(gpu["module"] for gpu in found["gpus"] if gpu.get("module"))
+        which = f" (modules {', '.join(map(str, modules))})" * (len(modules) > 1)
         return Reading(
             max(0, expected - listed),
-            f"the profile expects {expected} GPUs, and {listed} are there",
+            f"the profile expects {expected} GPUs, and {listed} are there{which}",
         )

@@ -67,6 +67,8 @@ def blame(
     for gpu in (gpu for gpu in readings if gpu not in shared):
         by_host[gpu.host][gpu] = missed.get(gpu, readings[gpu])
     for host, own in by_host.items():
-        whole = as_one_if_shared(own, in_a_server) if own.keys() <= missed.keys() else own
-        blamed |= {rack[host]: whole} if isinstance(whole, Reading) else whole
+        misses = own.map(lambda each: Reading(0) if isinstance(each, Reading) else each)
+        misses |= {gpu: missed[gpu] for gpu in own if gpu in missed}
+        whole = as_one_if_shared(misses, in_a_server)
+        blamed |= {rack[host]: whole} if isinstance(whole, Reading) else own
     return blamed

@@ -42,13 +42,14 @@ def test_devices_agree(burn: Burn, gate: Gate) -> None:
 @pytest.mark.gate("compute.tflops.*")
 def test_sustained_speed(burn: Burn, gate: Gate) -> None:
     """Speed once the device has warmed up, against the floor and against the other devices."""
-    gate.check(burn[gate.key].tflops)
+    gate.check(burn.unless_held_down(burn[gate.key].tflops))
 
 
 @pytest.mark.gate("compute.worst_tflops.*")
 def test_worst_window(burn: Burn, gate: Gate) -> None:
     """Speed in the slowest window of the load. Catches throttling that an average hides."""
-    gate.check(burn[gate.key].worst_tflops, what=f"{gate.key} in its worst window")
+    speeds = burn.unless_held_down(burn[gate.key].worst_tflops)
+    gate.check(speeds, what=f"{gate.key} in its worst window")
 
 
 @pytest.mark.gate("thermal.core")
