@@ -127,6 +127,27 @@ def test_redfish_reads_the_whole_server_and_then_polls_cheaply(serve, connect, s
 
 
 @both_schemas
+def test_redfish_tells_a_failed_fan_from_a_doubted_one_and_an_empty_bay(serve, connect, schema):
+    lab = serve(schema)
+    lab.fans |= {"FAN2": "failed", "FAN4": "no_input", "FAN5": "unknown"}
+    assert connect(lab).fans() == [
+        ("FAN1", True, "Enabled, OK"),
+        ("FAN2", False, "Enabled, Critical"),
+        ("FAN3", None, "absent"),
+        ("FAN4", None, "UnavailableOffline, Warning"),
+        ("FAN5", None, "no status"),
+    ]
+
+
+def test_ipmi_sees_a_fan_stop(simulate, connect):
+    lab = simulate()
+    bmc = connect(lab)
+    assert bmc.fans() == [("FAN1", True, "6000 RPM, ok")]
+    lab.rpm = 100
+    wait_until(lambda: bmc.fans() == [("FAN1", False, "100 RPM, lcr")], 10)
+
+
+@both_schemas
 @pytest.mark.parametrize("value", [None, 0, "n/a", True, float("nan")])
 def test_a_missing_reading_is_not_a_zero_nor_a_parts(serve, connect, schema, value):
     lab = serve(schema)

@@ -112,9 +112,10 @@ def test_with_no_inventory_it_passes_and_says_what_had_nothing_to_test(machine):
     assert run.code == 0
     judged = {gate for gate, outcome in run.by_gate(*run.verdicts).items() if outcome == "pass"}
     assert judged == {"firmware.versions", "rack.load.errors", "rack.counters"}
-    assert "rack.{power,inlet,inlet_rise,supplies,event_log} (no BMC is declared)" in run.text
+    assert "rack.{power,inlet,inlet_rise,supplies,fans,event_log} (no BMC is declared)" in run.text
 
 
+@pytest.mark.cold
 def test_firmware_is_held_against_like_parts_in_all_racks(machine, serve, stack):
     servers = Servers(machine, [f"n{number}" for number in range(1, 8)])
     stack.callback(servers.clean_up)
@@ -158,11 +159,13 @@ def test_firmware_is_held_against_like_parts_in_all_racks(machine, serve, stack)
     assert again.findings() == {("fail", "firmware.mismatch.bios", "n7 BIOS")}
 
 
+@pytest.mark.cold
 def test_each_fault_under_load_is_blamed_on_its_part(servers, serve):
     machine = servers.machine
     bmcs = {"n1": serve(), "n2": serve("old"), "n3": serve()}
     feeds = [serve(mode="pdu"), serve(mode="shelf")]
     bmcs["n3"].add_event("An old fault")
+    bmcs["n2"].fans["FAN2"], bmcs["n3"].fans["FAN1"] = "failed", "absent"
     declare(servers, bmcs, feeds=[{"rack": "r1", "address": feed.address} for feed in feeds])
     gates = {"rack.power": {"max": 10}, "rack.inlet": {"max": 30}}
     machine.profile(gates=gates, lengths={"rack_hold": "2s", "rack_steps": "3s"})
@@ -181,6 +184,8 @@ def test_each_fault_under_load_is_blamed_on_its_part(servers, serve):
         ("fail", "rack.power", "r1"),
         ("fail", "rack.supplies", "n1"),
         ("fail", "rack.event_log", "n2"),
+        ("fail", "rack.fans", "n2"),
+        ("error", "rack.fans.in_doubt", "n3"),
         ("fail", "rack.inlet", "r1 air in front of n3"),
         ("error", "rack.event_log.inlet", "n3"),
     }
@@ -193,6 +198,7 @@ def test_each_fault_under_load_is_blamed_on_its_part(servers, serve):
         assert len(times) == 3 and max(times) - min(times) < 0.75, moment
 
 
+@pytest.mark.cold
 def test_over_ipmi_a_lost_feed_is_the_racks_and_a_dead_bmc_is_no_pass(
     servers, need, stack, tmp_path
 ):
@@ -296,6 +302,8 @@ class Rack(dict):
         ("slower", "11 11 00", [], {"None"}),
         ("thermal", "11 00 00", ["n0"], {"None"}),
         ("thermal", "11 00 00", ["n1"], {"n0"}),
+        ("thermal", "000111 0 0", [], {"n0"}),
+        ("thermal", "000011 0 0", [], {"n0 4", "n0 5"}),
     ],
 )
 def test_a_slowdown_is_of_the_gpu_the_server_or_the_rack(gate, values, hot, expected):

@@ -89,6 +89,7 @@ _RULES: list[tuple[str, Action, str]] = [
         "reseat",
         "Check the supply's cord and its outlet, and reseat the supply.",
     ),
+    (r"rack\.fans", "replace", "Look for a cable in the fan's blades. Otherwise replace the fan."),
     (
         rf".*\bbrake\b|power\.hardware_slowdown|{_any_xid(54)}",
         "reseat",

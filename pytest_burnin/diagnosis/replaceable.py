@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple
 from pytest_burnin.spec.layer import Device
 
 Component = Literal[
-    "gpu", "nvswitch", "firmware", "dimm", "drive", "nic", "supply", "board", "server",
+    "gpu", "nvswitch", "firmware", "dimm", "drive", "nic", "supply", "fan", "board", "server",
     "cable", "switch", "power", "rack", "cluster",
 ]  # fmt: skip
 
 _PLACE = re.compile(r"GPU \d+ \(module (\d+)")
 _SUPPLY = re.compile(r"power supply (\S+)")
+_FAN = re.compile(r"fan (.+?) has failed")
 _SOCKETED = re.compile(r"SXM|HBM3|H200(?! NVL)|\bB[23]00")
 # The first that fits a failure's signature, a space and its part.
 _COMPONENTS: list[tuple[Component, re.Pattern[str]]] = [
@@ -22,6 +23,7 @@ _COMPONENTS: list[tuple[Component, re.Pattern[str]]] = [
     ("nvswitch", re.compile(r"sxid\.|.* NVSwitch\b")),
     ("gpu", re.compile(r"\S+ (\S+ )?(all GPUs|GPU \S)")),
     ("supply", re.compile(r"rack\.supplies")),
+    ("fan", re.compile(r"rack\.fans")),
     ("dimm", re.compile(r"host\.memory|census\.host_memory")),
     ("drive", re.compile(r"drive\.|census\.drives|\S+ \S+ drive ")),
     ("nic", re.compile(r"nic\.|port\.|census\.nics|\S+ \S+ (NIC|port) ")),
@@ -73,6 +75,8 @@ def unit_in_a_server(
         return Unit(component, "none", f"only its firmware differs: {within or 'see the failure'}")
     if component == "supply":
         return Unit(component, "power supply", ", ".join(_SUPPLY.findall(message)))
+    if component == "fan":
+        return Unit(component, "fan", ", ".join(_FAN.findall(message)))
     if component == "server":
         return Unit(component, "server", within or "the fault is not isolated to one part of it")
     names = {"dimm": "DIMM", "drive": "drive", "nic": "network card", "board": "processor"}

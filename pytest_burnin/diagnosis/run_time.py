@@ -80,9 +80,14 @@ def seconds_together(
     segments = math.ceil(durations.soak / durations.soak_segment)
     loads = {
         ("rack.all_", "cluster.all_", "cluster.transport"): 2 * durations.collective,
-        ("rack.load.", "rack.power", "rack.inlet", "rack.supplies", "rack.event_log"): (
-            power + durations.rack_steps + 5 * durations.power_step
-        ),
+        (
+            "rack.load.",
+            "rack.power",
+            "rack.inlet",
+            "rack.supplies",
+            "rack.fans",
+            "rack.event_log",
+        ): (power + durations.rack_steps + 5 * durations.power_step),
         ("links.",): _LINK_ROUNDS * 2 * (_SET_UP_SECONDS + durations.link_traffic),
         ("cluster.training.",): durations.cluster_training + _SET_UP_SECONDS,
         ("soak.",): durations.soak + segments * 2 * _SET_UP_SECONDS,

@@ -23,6 +23,14 @@ class Supply:
     detail: str
 
 
+class Fan(NamedTuple):
+    """An empty bay is `ABSENT`, and neither works nor has failed."""
+
+    name: str
+    working: bool | None  # None: the BMC doubts it, or does not say
+    detail: str
+
+
 @dataclass(frozen=True)
 class Readings:
     watts: float | None

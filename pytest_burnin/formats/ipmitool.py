@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_burnin.formats import bmc
-from pytest_burnin.formats.bmc import ABSENT, Event, Firmware, Supply, Temperature
+from pytest_burnin.formats.bmc import ABSENT, Event, Fan, Firmware, Supply, Temperature
 
 _READING = re.compile(r"(-?\d{1,9}(?:\.\d+)?) ([A-Za-z][^,]*)")
 _SUPPLY_NAME = re.compile(r"(status )?(psu?|pws|power supply)( status| stat| state)?")
@@ -87,6 +87,20 @@ def temperatures(found: Sequence[Sensor]) -> list[Temperature]:
         for s in found
         if s.unit == "degrees C" or s.status in ("ns", "na")
     ]
+
+
+def fans(found: Sequence[Sensor]) -> list[Fan]:
+    """Only a speed under a critical threshold is a failure. An empty header has no reading."""
+    listed = []
+    for sensor in found:
+        if sensor.unit == "RPM":
+            working = {"ok": True, "lcr": False, "lnr": False}.get(sensor.status)
+            if sensor.status in ("cr", "nr") and not sensor.value:  # no side is given
+                working = False
+            listed.append(Fan(sensor.name, working, f"{sensor.value:g} RPM, {sensor.status}"))
+        elif sensor.status in ("ns", "na") and bmc.words(sensor.name) == "fan":
+            listed.append(Fan(sensor.name, None, ABSENT))
+    return listed
 
 
 def supply_name(sensor: Sensor) -> str:

@@ -6,12 +6,20 @@ Any property can be missing, null or of the wrong type. None of those is ever re
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
 from pytest_burnin.formats import bmc
-from pytest_burnin.formats.bmc import ABSENT, Event, Firmware, FirmwareKind, Supply, Temperature
+from pytest_burnin.formats.bmc import (
+    ABSENT,
+    Event,
+    Fan,
+    Firmware,
+    FirmwareKind,
+    Supply,
+    Temperature,
+)
 
 Resource = dict[str, Any]
 
@@ -113,16 +121,29 @@ def temperatures(resource: Resource) -> list[Temperature]:
     return found
 
 
-def supplies(listed: Sequence[Resource]) -> list[Supply]:
-    def name(place: int, supply: Resource) -> str:
-        written = text(supply, "Name")
+def _named(listed: Sequence[Resource], noun: str) -> Iterator[tuple[str, Resource]]:
+    def name(place: int, part: Resource) -> str:
+        written = text(part, "Name") or text(part, "FanName")
         if re.search(r"\d", written):
             return written
         # Some vendors give all of them one name.
-        return f"{written or 'PSU'} {text(supply, 'Id') or text(supply, 'MemberId') or place}"
+        return f"{written or noun} {text(part, 'Id') or text(part, 'MemberId') or place}"
 
-    names = bmc.told_apart(name(*each) for each in enumerate(listed))
-    return [Supply(name, *_condition(each)) for name, each in zip(names, listed, strict=True)]
+    return zip(bmc.told_apart(name(*each) for each in enumerate(listed)), listed, strict=True)
+
+
+def fans(listed: Sequence[Resource]) -> list[Fan]:
+    found = []
+    for name, fan in _named(listed, "Fan"):
+        state, health = text(fan, "Status", "State"), text(fan, "Status", "Health")
+        working = {"OK": _is_live(fan) or None, "Critical": False}.get(health)
+        detail = ", ".join(filter(None, (state, health))) or "no status"
+        found.append(Fan(name, None, ABSENT) if state == "Absent" else Fan(name, working, detail))
+    return found
+
+
+def supplies(listed: Sequence[Resource]) -> list[Supply]:
+    return [Supply(name, *_condition(each)) for name, each in _named(listed, "PSU")]
 
 
 def _condition(supply: Resource) -> tuple[bool | None, str]:

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pytest_burnin.formats.bmc import Event, Firmware, Readings, Supply
+from pytest_burnin.formats.bmc import Event, Fan, Firmware, Readings, Supply
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.clock import Clock
 from pytest_burnin.simulation.planted import ModelledPart, Planted
@@ -18,7 +18,8 @@ SWITCH_VERSION = "31.2014.2036"
 _SUPPLIES = [Supply(f"PSU{number}", True, "Enabled, OK") for number in range(1, 7)]
 _FAILED = Supply("PSU3", False, "UnavailableOffline, Critical")
 _SUPPLY_FAILED = f"Power supply {_FAILED.name}: failure detected"
-_FAN_FAILED = "Fan FAN4 is below its lower critical threshold"
+_STOPPED = Fan("FAN4", False, "Enabled, Critical")
+_FAN_FAILED = f"Fan {_STOPPED.name} is below its lower critical threshold"
 _WATTS_FOR_A_DEGREE = 4000  # some exhaust comes round to the front
 
 
@@ -70,6 +71,11 @@ class ModelledBmc(ModelledPart):
         return Readings(
             round(watts), inlet, [_FAILED if s.name == lost else s for s in _SUPPLIES], {}
         )
+
+    def fans(self) -> list[Fan]:
+        fans = [Fan(f"FAN{number}", True, "Enabled, OK") for number in range(1, 9)]
+        lost = _STOPPED.name if self._has_lost("fan") else None
+        return [_STOPPED if fan.name == lost else fan for fan in fans]
 
     def events(self) -> list[Event]:
         log = [Event("boot", "ok", "System boot initiated by power up")]

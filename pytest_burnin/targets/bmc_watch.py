@@ -1,15 +1,15 @@
-"""Each server's BMC before, during and after a rack's load: its supplies and its event log."""
+"""Each server's BMC before, during and after a rack's load: its supplies, fans and event log."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from pytest_burnin.diagnosis import bmc_changes
 from pytest_burnin.diagnosis.bmc_changes import Change
 from pytest_burnin.diagnosis.polled import Series, Timetable
-from pytest_burnin.probes.bmc.client import ABSENT, Event, Readings, Supply
+from pytest_burnin.probes.bmc.client import ABSENT, Event, Fan, Readings, Supply
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.results.widespread import is_most
@@ -141,6 +141,32 @@ class BmcWatch:
             return _no_reading(host, "It no longer gives the state of every supply.")
         return self.uncovered(host, "supplies", [at for at, each in samples if tells(each)], gate)
 
+    def failed_fans(self, gate: str) -> dict[object, Any]:
+        """A fan that failed before the load adds nothing to the log, and the rest cover for it."""
+        self._plant.require_bmcs(gate)
+        hosts = [server.name for server in self._rack]
+        answers = self._plant.ask_bmcs(hosts, lambda bmc: bmc.fans(), "reading the fans")
+        fans = {host: its for host, its in answers.items() if not isinstance(its, CannotJudge)}
+        failed = {
+            host: [
+                Change(fan.name, f"fan {fan.name} has failed ({fan.detail})")
+                for fan in its
+                if fan.working is False
+            ]
+            for host, its in fans.items()
+        }
+        others = {
+            host: about(f"{host} BMC", answer)
+            if isinstance(answer, CannotJudge)
+            else _doubt_about_fans(host, gate, fans)
+            for host, answer in answers.items()
+        }
+
+        def own(change: Change) -> Finding:
+            return Finding("fail", gate, change.words)
+
+        return self._blame(gate, failed, others, own, "whether that fan is fitted at all")
+
     def new_critical_entries(self, gate: str) -> dict[object, Any]:
         self._plant.require_bmcs(gate)
         new: dict[str, list[Change]] = {}
@@ -190,6 +216,17 @@ class BmcWatch:
             found = Reading(len(mine), findings=tuple(findings[:_MOST_ENTRIES_NAMED]))
             readings[self._rack[host]] = found if mine else doubt or found
         return readings
+
+
+def _doubt_about_fans(host: str, gate: str, fans: Mapping[str, list[Fan]]) -> Fault | None:
+    if not any(fan.working is not None for fan in fans[host]):
+        return _no_reading(host, f"It gives the state of no fan. If it has none, waive {gate}.")
+    for fan in (each for each in fans[host] if each.working is None):
+        fitted = sum(f.name == fan.name and bool(f.working) for its in fans.values() for f in its)
+        if fan.detail != ABSENT or is_most(fitted, len(fans)):
+            message = f"{host}: fan {fan.name} is not known to work ({fan.detail}); look at it"
+            return CannotJudge(message, signature=f"{gate}.in_doubt", parts=[host])
+    return None
 
 
 def _no_reading(host: str, problem: str) -> Fault:

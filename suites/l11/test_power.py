@@ -75,6 +75,12 @@ def test_no_supply_is_lost(power: RackPower, gate: Gate) -> None:
     gate.check(power.bmcs.lost_supplies(gate.name))
 
 
+@pytest.mark.gate("rack.fans")
+def test_every_fan_works(power: RackPower, gate: Gate) -> None:
+    """As each BMC sees them once the load is over."""
+    gate.check(power.bmcs.failed_fans(gate.name))
+
+
 @pytest.mark.gate("rack.event_log")
 def test_nothing_critical_is_logged(power: RackPower, gate: Gate) -> None:
     """Each BMC's entries after the load, against those before it."""

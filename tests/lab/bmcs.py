@@ -65,6 +65,7 @@ class RedfishServer(_Account):
         self.schema, self.mode = schema, mode
         self.watts, self.inlet = 5200.0, 24.0  # None: it reads null
         self.supplies = {"PSU1": "ok", "PSU2": "ok"}  # keys of SUPPLY_STATUS
+        self.fans = {"FAN1": "ok", "FAN2": "ok", "FAN3": "absent"}  # the same keys
         self.firmware = {"BMC": "1.10", "BIOS": "2.3", "NIC_0": "28.39", "NVSwitch_0": "96.10"}
         if mode == "switch":
             self.firmware = {"BMC": "1.10", "Switch": "3.11"}
@@ -127,20 +128,26 @@ class RedfishServer(_Account):
     def _chassis(self):
         """With a GPU baseboard and an inner chassis, which draw a part of the whole."""
         supplies = {n: {"Name": n, "Status": SUPPLY_STATUS[s]} for n, s in self.supplies.items()}
+        fans = {n: {"Name": n, "Status": SUPPLY_STATUS[s]} for n, s in self.fans.items()}
         heat = {"CPU1 Temp": 71, "PSU1 Inlet Temp": 39, "Inlet Temp": self.inlet}
         if self.schema == "old":
             sensors = [{"Name": name, "ReadingCelsius": value} for name, value in heat.items()]
             control = [{"PowerConsumedWatts": self.watts}]
             own = {
                 "Power": {"PowerControl": control, "PowerSupplies": list(supplies.values())},
-                "Thermal": {"Temperatures": sensors},
+                "Thermal": {"Temperatures": sensors, "Fans": list(fans.values())},
             }
         else:
             sensors = [{"DeviceName": name, "Reading": value} for name, value in heat.items()]
             bays, metrics = "PowerSubsystem/PowerSupplies", "ThermalSubsystem/ThermalMetrics"
             own = {
                 "EnvironmentMetrics": {"PowerWatts": {"Reading": self.watts}},
-                "ThermalSubsystem": {"ThermalMetrics": ref(f"Chassis/1/{metrics}")},
+                "ThermalSubsystem": {
+                    "ThermalMetrics": ref(f"Chassis/1/{metrics}"),
+                    "Fans": ref("Chassis/1/ThermalSubsystem/Fans"),
+                },
+                "ThermalSubsystem/Fans": collection(*(f"Chassis/1/Fans/{name}" for name in fans)),
+                **{f"Fans/{name}": fan for name, fan in fans.items()},
                 metrics: {"TemperatureReadingsCelsius": sensors},
                 "PowerSubsystem": {"PowerSupplies": ref(f"Chassis/1/{bays}")},
                 bays: collection(*(f"Chassis/1/{bays}/{name}" for name in supplies)),
@@ -231,7 +238,7 @@ def _sensor_record(number, name, entity, kind, *, unit=0, step=1, critical=0):
 
 
 class IpmiSim(_Account):
-    """An inlet of 45 °C or more logs a critical entry. `watts` goes in steps of 50.
+    """An inlet of 45 °C or more logs a critical entry. `watts` and `rpm` go in steps of 50.
 
     The simulator polls its sensors, so a change shows after about a tenth of a second.
     """
@@ -243,8 +250,8 @@ class IpmiSim(_Account):
         self.log_size = log_size
 
     def __setattr__(self, name, value):
-        if name in ("inlet", "watts"):
-            self._write(name, round(value / 50 if name == "watts" else value))
+        if name in ("inlet", "watts", "rpm"):
+            self._write(name, round(value if name == "inlet" else value / 50))
         super().__setattr__(name, value)
 
     def set_supply(self, number, state):
@@ -272,7 +279,7 @@ class IpmiSim(_Account):
         self.login = {**self._login(port), "protocol": "ipmi", "cipher_suite": 3}
         home = self._home = self.folder / f"ipmi-{port}"
         (home / "state").mkdir(parents=True, exist_ok=True)
-        self.inlet, self.watts = 24, 5200
+        self.inlet, self.watts, self.rpm = 24, 5200, 6000
         lan = ['name "lab"', "set_working_mc 0x20", "startlan 1", f"addr 127.0.0.1 {port}"]
         lan += ["priv_limit admin", "allowed_auths_user md5", f"guid {'5a' * 16}", "endlan"]
         lan += [f'user 2 true "{self.user}" "{self.password}" user 10 md5', ""]
@@ -303,6 +310,10 @@ class IpmiSim(_Account):
         yield f'sensor_add 0x20 0 2 3 1 poll 50 file "{self._home}/watts"'
         yield _sensor_record(2, "Total Power", 7, 3, unit=6, step=50)
         yield "sensor_set_event_support 0x20 0 2 enable scanning none" + " 000000000000000" * 4
+        yield f'sensor_add 0x20 0 5 4 1 poll 50 file "{self._home}/rpm"'
+        yield _sensor_record(5, "FAN1", 29, 4, unit=18, step=50)
+        yield "sensor_set_threshold 0x20 0 5 settable 000010 0 0 0 0 10 0"
+        yield "sensor_set_event_support 0x20 0 5 enable scanning none" + " 000000000000000" * 4
         for number in (3, 4):
             yield f"sensor_add 0x20 0 {number} 8 0x6f"
             yield _sensor_record(number, f"PS{number - 2} Status", 10, 8)

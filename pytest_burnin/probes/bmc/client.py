@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from pytest_burnin.formats.bmc import ABSENT, Event, Firmware, Readings, Supply
+from pytest_burnin.formats.bmc import ABSENT, Event, Fan, Firmware, Readings, Supply
 from pytest_burnin.probes.bmc.access import login_of
 from pytest_burnin.probes.bmc.ipmi import Ipmi
 from pytest_burnin.probes.bmc.redfish import Redfish
@@ -17,6 +17,7 @@ __all__ = [
     "ABSENT",
     "Bmc",
     "Event",
+    "Fan",
     "Firmware",
     "Readings",
     "Redfish",
@@ -36,6 +37,9 @@ class Bmc(Protocol):
 
     def readings(self) -> Readings:
         """Raises if the BMC cannot be asked. What it does not tell is None, with the reason."""
+
+    def fans(self) -> list[Fan]:
+        """Empty if it lists none."""
 
     def events(self) -> list[Event]:
         """All of its event logs. Raises if there is none, or one could not gain an entry."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_burnin.formats import bmc, ipmitool
-from pytest_burnin.formats.bmc import Event, Firmware, Readings, Supply
+from pytest_burnin.formats.bmc import Event, Fan, Firmware, Readings, Supply
 from pytest_burnin.probes.bmc import access
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.spec.plant import BmcSpec
@@ -84,6 +84,10 @@ class Ipmi:
         if len(events := ipmitool.events(text)) < count:
             raise access.bad_answer("It lists fewer entries of its event log than it counts")
         return events
+
+    def fans(self) -> list[Fan]:
+        text = self._run(["sdr elist"], time.monotonic() + SECONDS_FOR_A_LIST, self._records).text
+        return ipmitool.fans(ipmitool.sensors(text))
 
     def readings(self) -> Readings:
         deadline = time.monotonic() + (SECONDS if self._polled else SECONDS_FOR_A_LIST)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from pytest_burnin.formats import bmc, redfish
-from pytest_burnin.formats.bmc import Event, Firmware, Readings
+from pytest_burnin.formats.bmc import Event, Fan, Firmware, Readings
 from pytest_burnin.formats.redfish import Resource, link, text
 from pytest_burnin.probes.bmc.access import Turns, bad_answer, log_full
 from pytest_burnin.probes.bmc.https import Https
@@ -73,6 +73,14 @@ class Redfish:
             if len(meters) == 1 or len(read[best].unread) < 3:
                 self._meters = best
             return read[best]
+
+    def fans(self) -> list[Fan]:
+        walk, listed = self._walk(SECONDS_FOR_A_LIST), []
+        for chassis in self._chassis(walk):
+            thermal = walk.glance(link(chassis, "ThermalSubsystem"))
+            current = walk.members(link(thermal, "Fans"))
+            listed += current or redfish.objects(walk.get(link(chassis, "Thermal")), "Fans")
+        return redfish.fans(listed)
 
     def events(self) -> list[Event]:
         walk = self._walk(SECONDS_FOR_A_LIST)

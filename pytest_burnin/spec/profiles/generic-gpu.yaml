@@ -242,6 +242,7 @@ gates:
   rack.inlet: {level: l11, unit: C, max: 35, provisional: true, source: An estimate; use the figure of the server's vendor}
   rack.inlet_rise: {level: l11, unit: C, max: 10, provisional: true, source: An estimate; no limit is published}
   rack.supplies: {level: l11, unit: supplies lost, max: 0, source: *exact}
+  rack.fans: {level: l11, unit: fans failed, max: 0, source: *exact}
   rack.event_log: {level: l11, unit: critical entries, max: 0, source: *exact}
 
   rack.counters: {level: l11, unit: gates missed, max: 0, source: &again The limits of L10}
