@@ -1,24 +1,26 @@
+import contextlib
 import os
 import shutil
 import subprocess
-import tempfile
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from machine import LAB, Machine, wait_until
-from servers import Servers
+from servers import Servers, lab_hosts
+from warm_server import WarmStart
 
 # Several tests share the cores, so idle torch threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
-pytest_plugins = ["warm_start"]
+
+def pytest_configure(config):
+    config.pluginmanager.register(WarmStart())
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"machine", "need"} & set(item.fixturenames):
+        if {"machine", "shared_machine", "need"} & set(item.fixturenames):
             item.add_marker("slow")
     # A test that opens the GPU in this process would make it busy for the burn-ins after it.
     items.sort(key=lambda item: "device" in item.fixturenames)
@@ -27,6 +29,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def machine(tmp_path, request):
     machine = Machine(tmp_path, real=bool(request.node.get_closest_marker("real_gpu")))
+    yield machine
+    machine.clean_up()
+
+
+@pytest.fixture(scope="module")
+def shared_machine(tmp_path_factory):
+    """For a run that a module's tests all look at."""
+    machine = Machine(tmp_path_factory.mktemp("shared"))
     yield machine
     machine.clean_up()
 
@@ -67,17 +77,12 @@ def hosts(need):
     """The name of the head's network namespace, and its ssh configuration."""
     for program in ("ip", "ssh", "/usr/sbin/sshd"):
         need(program)
-    folder = Path(tempfile.mkdtemp(prefix="burnin-lab-", dir="/tmp"))  # short, for Slurm's sockets
-    lab = [f"burnin{os.getpid()}", folder]
-    try:
-        up = subprocess.run([LAB / "hosts.sh", "up", *lab], capture_output=True, text=True)
-        if up.returncode:
-            why = f"the lab of hosts needs root: {up.stderr.strip()}"
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
-        yield f"{lab[0]}-head", lab[1] / "ssh_config"
-    finally:
-        subprocess.run([LAB / "hosts.sh", "down", *lab], capture_output=True)
-        shutil.rmtree(folder)
+    with contextlib.ExitStack() as stack:
+        try:
+            lab = stack.enter_context(lab_hosts())
+        except PermissionError as why:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(why))
+        yield lab
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ import on_paper
 import psutil
 import pytest
 from campaigns import Driven
-from machine import BURNIN, Machine
+from machine import BURNIN
 from playwright.sync_api import expect, sync_playwright
 
 from pytest_burnin.dashboard import floor, overview
@@ -38,7 +38,8 @@ JENKINS_POLICY = "sandbox allow-same-origin; default-src 'none'; img-src 'self';
 
 @contextlib.contextmanager
 def serving(machine, ledger, *options):
-    process = machine.spawn([*BURNIN, "serve", f"--ledger={ledger}", "--port=0", *options])
+    command = [*BURNIN, "serve", f"--ledger={ledger}", "--port=0", *options]
+    process = machine.spawn(command, env={**machine.env, "LAB_WARM_START": ""})  # for its sockets
     try:
         [address] = re.findall(r"http://\S+", process.stdout.readline())
         with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
@@ -50,9 +51,9 @@ def serving(machine, ledger, *options):
 
 
 @pytest.fixture(scope="module")
-def simulated(tmp_path_factory):
+def simulated(shared_machine):
     """Three servers have been through L10, and gpu2 has a slow GPU."""
-    machine = Machine(tmp_path_factory.mktemp("simulated"))
+    machine = shared_machine
     burnin = Driven(machine)
     servers = {f"gpu{n}": {"rack": "r1", "position": f"U{n}", "pallet": "P-1"} for n in (1, 2, 3)}
     burnin.simulate(servers, [{"fault": "slow", "hosts": "gpu2", "gpu": 5, "size": "10%"}])
@@ -62,8 +63,7 @@ def simulated(tmp_path_factory):
     burnin.failure = campaign.tickets[1].failures[0]
     [log] = [path for path in burnin.failure.attachments if path.endswith("burn-kernel.log")]
     (burnin.folder / log).write_text(f"{HOSTILE}\npassword=hunter2hunter2\n")
-    yield burnin
-    machine.clean_up()
+    return burnin
 
 
 @pytest.fixture(scope="module")

@@ -62,6 +62,7 @@ def test_a_real_campaign_runs_in_the_lab(lab, machine, need):
     lab.assert_nothing_is_left()
 
 
+@pytest.mark.cold
 def test_the_driver_and_its_runs_can_be_killed_and_started_again(pair):
     burnin = held_at_l10(pair)
     command = ("run", "c.yaml", "--length=smoke", "--up-to=l10")

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from machine import Machine
 from playwright.sync_api import sync_playwright
 
 from pytest_burnin.ledger.book import Ledger
@@ -52,8 +51,8 @@ def with_gates(profile, **changes):
 
 
 @pytest.fixture(scope="module")
-def campaign(tmp_path_factory):
-    machine = Machine(tmp_path_factory.mktemp("campaign"))
+def campaign(shared_machine):
+    machine = shared_machine
 
     def run(*arguments, code=0):
         terms = ["--burnin-inventory=cluster.yaml", "--burnin-ledger=ledger.db"]

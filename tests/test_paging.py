@@ -237,6 +237,7 @@ def test_a_receiver_that_hangs_is_given_up_on(ledger, hooks, burnin_page, monkey
     assert "NOT sent" in burnin_page(to=hooks[:1], code=1)
 
 
+@pytest.mark.cold
 def test_several_pagers_at_once_send_one_page(ledger, hooks, machine):
     hook = hooks[0].up()
     hold(ledger)

@@ -11,6 +11,8 @@ from machine import HOST, wait_until
 
 from pytest_burnin.results.journal import read_journal
 
+pytestmark = pytest.mark.cold
+
 ENDLESS = """
     def endless(report):
         import subprocess

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from machine import Machine
 
 from pytest_burnin.launch.launcher import launcher_for
 from pytest_burnin.simulation.server import ModelledServer
@@ -65,14 +64,13 @@ def causes(target, kind="failures"):
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    machine = Machine(tmp_path_factory.mktemp("fleet"))
+def fleet(shared_machine):
+    machine = shared_machine
     site = {"extends": "hgx-h100", "firmware": {"vbios": SYSTEMS["hgx-h100"].vbios}}
     site["stop"] = {"l10": {"at_least": 1000}}
     machine.write("site.yaml", yaml.safe_dump(site))
     faults = {host: {**fault, "gpu": 5} for host, (fault, _) in CAUGHT.items()} | OTHERS
-    yield burn_in(machine, faults, ["healthy"], "suites/l10").summary["targets"]
-    machine.clean_up()
+    return burn_in(machine, faults, ["healthy"], "suites/l10").summary["targets"]
 
 
 @pytest.mark.parametrize("host", CAUGHT)

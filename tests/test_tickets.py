@@ -12,7 +12,6 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from machine import Machine
 from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
@@ -44,8 +43,8 @@ INVENTORY = """
 
 
 @pytest.fixture(scope="module")
-def after_l10(tmp_path_factory):
-    machine = Machine(tmp_path_factory.mktemp("tickets"))
+def after_l10(shared_machine):
+    machine = shared_machine
     machine.write("c.yaml", INVENTORY)
     options = ("--burnin-inventory=c.yaml", "--burnin-ledger=ledger.db", "--burnin-length=smoke")
     assert machine.run("suites/l10", *options).code == 1
@@ -171,6 +170,7 @@ def test_reading_tickets_loads_nothing_heavy():
         ("g1 drive 0000:01:00.0", "drive.lost", "drive", "reseat"),
         ("g1 NIC 0000:10:00.0", "nic.unhealthy", "network card", "reseat"),
         ("g1", "rack.event_log rack.supplies", "power supply", "reseat"),
+        ("g1", "rack.event_log rack.fans", "fan", "replace"),
         ("g1", "assertion.test_scratch", "server", "reseat"),
     ],
 )

@@ -18,7 +18,7 @@ from pytest_burnin.launch.launcher import local_host
 
 HOST = local_host()
 LAB = Path(__file__).parent
-BURNIN = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
+BURNIN = [sys.executable, "-m", "pytest_burnin.cli"]
 BRIEF = {
     "compute_per_type": "0.3s",
     "speed_window": "0.05s",

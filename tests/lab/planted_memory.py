@@ -82,3 +82,7 @@ class StuckCell(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self.hold()
         return result
+
+
+def stuck_cell(patch, word, bit, value):
+    StuckCell(patch, word, bit, value).__enter__()

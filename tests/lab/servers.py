@@ -5,13 +5,18 @@ Their Python is a script, so they can be reached through ssh, Slurm or a plain c
 
 import contextlib
 import json
+import os
 import shlex
+import shutil
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 import yaml
 from hardware import Hardware
-from machine import wait_until
+from machine import LAB, wait_until
 
 PYTHON = """#!/bin/sh
 own={base}/${{LAB_HOST:-$(hostname)}}
@@ -42,9 +47,24 @@ THREE_CHECKS = """
 """
 
 
+@contextlib.contextmanager
+def lab_hosts():
+    """The name of the head's network namespace, and its ssh configuration."""
+    folder = Path(tempfile.mkdtemp(prefix="burnin-lab-", dir="/tmp"))  # short, for Slurm's sockets
+    lab = [f"burnin{os.getpid()}", folder]
+    try:
+        up = subprocess.run([LAB / "hosts.sh", "up", *lab], capture_output=True, text=True)
+        if up.returncode:
+            raise PermissionError(f"the lab of hosts needs root: {up.stderr.strip()}")
+        yield f"{lab[0]}-head", folder / "ssh_config"
+    finally:
+        subprocess.run([LAB / "hosts.sh", "down", *lab], capture_output=True)
+        shutil.rmtree(folder)
+
+
 class Servers:
     def __init__(self, machine, names, lab=None):
-        """In the `lab`, which is the `hosts` fixture, no server can see the head's folder."""
+        """In the `lab`, which is `lab_hosts()`, no server can see the head's folder."""
         self.machine, self.names, self.lab = machine, names, lab
         self.base = machine.path.parent / "servers"
         self.hardware = {}

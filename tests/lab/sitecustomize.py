@@ -5,25 +5,31 @@ The tests put this folder on PYTHONPATH; the product knows nothing of it.
 
 import os
 import sys
-from pathlib import Path
 
-module = sys.orig_argv[2] if sys.orig_argv[1:2] == ["-m"] else ""
 
-if module.startswith(("pytest_burnin.agent", "pytest_burnin.probes")) and "LAB_ROOT" in os.environ:
-    from pytest_burnin.probes import host
+def plant(module):
+    if module.startswith(("pytest_burnin.agent", "pytest_burnin.probes")) and os.getenv("LAB_ROOT"):
+        from pathlib import Path
 
-    host.ROOT = Path(os.environ["LAB_ROOT"])
+        from pytest_burnin.probes import host
 
-if module in ("pytest", "pytest_burnin.plugin.worker") and "LAB_PROBE_SECONDS" in os.environ:
-    from pytest_burnin.targets import server
+        host.ROOT = Path(os.environ["LAB_ROOT"])
 
-    server.PROBE_SECONDS = float(os.environ["LAB_PROBE_SECONDS"])  # a minute is too long to wait
+    if module in ("pytest", "pytest_burnin.plugin.worker") and os.getenv("LAB_PROBE_SECONDS"):
+        from pytest_burnin.targets import server
 
-if module == "pytest_burnin.workloads":
-    import warm_start
+        server.PROBE_SECONDS = float(os.environ["LAB_PROBE_SECONDS"])  # a minute is too long
 
-    warm_start.hand_over()
-    if "LAB_FAULTS" in os.environ:
+    if module == "pytest_burnin.workloads" and os.getenv("LAB_FAULTS"):
         import planted
 
         planted.plant_what_is_ordered()
+
+
+if sys.orig_argv[1:2] == ["-m"]:
+    if os.getenv("LAB_WARM_START"):
+        import warm_start
+
+        if sys.orig_argv[2] in warm_start.KINDS:
+            warm_start.hand_over(sys.orig_argv[2])
+    plant(sys.orig_argv[2])
