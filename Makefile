@@ -9,8 +9,8 @@ PACKAGE := $(if $(VENV),$(VENV)/.package)
 DEV := $(if $(VENV),$(VENV)/.dev)
 ALLURE := .tools/node_modules/.bin/allure
 
-# Tests wait for processes a good deal, so there is one more of them at a time than there are cores.
-JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
+# Tests wait for processes a good deal, so more of them run at a time than there are cores.
+JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? cores + 2 : 8)))
 PYTEST = PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n $(JOBS) --dist worksteal -rs
 
 .PHONY: smoke dev test test-fast lint scorecard bench gpu-check
@@ -34,10 +34,10 @@ lint: $(DEV)
 	$(BIN)mypy
 	$(BIN)lint-imports
 
-# Both halves are printed, even if the first misses a target.
+# Every part is printed, even if an earlier one misses a target.
 scorecard: $(DEV)
-	$(RUN) benchmarks/scorecard/wrong_answers.py; first=$$?; \
-		$(RUN) benchmarks/scorecard/faults.py && exit $$first
+	@status=0; for part in wrong_answers lab_faults simulated_faults healthy_servers; do \
+		$(RUN) benchmarks/scorecard/$$part.py || status=1; done; exit $$status
 
 bench: $(PACKAGE)
 	$(RUN) benchmarks/verified_compute.py

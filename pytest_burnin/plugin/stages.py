@@ -9,7 +9,7 @@ from pytest_burnin.results.run import Brief
 from pytest_burnin.results.shipped import CENSUS, CLOSING
 
 _SITE_CHECKS = "any other"
-_ORDER = [
+ORDER = [
     CENSUS,
     "suites/l10/test_pcie.py",
     "suites/l10/test_nvlink.py",
@@ -37,9 +37,9 @@ def module_of(test_id: str) -> str:
 
 def place(item: pytest.Item) -> int:
     if compares_servers(item):
-        return len(_ORDER)
+        return len(ORDER)
     module = module_of(item.nodeid)
-    return _ORDER.index(module if module in _ORDER else _SITE_CHECKS)
+    return ORDER.index(module if module in ORDER else _SITE_CHECKS)
 
 
 def compares_servers(item: pytest.Item) -> bool:
