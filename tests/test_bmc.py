@@ -429,7 +429,7 @@ def test_ipmi_sees_a_rising_inlet_and_its_critical_entry(simulate, connect):
     bmc.log_in()
     read = bmc.readings()
     assert (read.watts, read.inlet, read.unread) == (5200, 24, {})
-    assert len(bmc._polled) == len(bmc._records) > 0  # each of the lab's sensors is needed
+    assert 0 < len(bmc._polled) < len(bmc._records)  # the fan is not polled
     assert ipmitool.only_sensors(bmc._records, {2}).endswith(b"Total Power")
     assert bmc.firmware()[0] == Firmware("BMC", "bmc", "2.34")
     before = bmc.events()

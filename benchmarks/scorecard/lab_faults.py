@@ -31,8 +31,6 @@ _PROFILE = {
     "gates": {
         "links.throughput": {"min": 0.1},
         "*.efficiency": {"min": 0.2},
-        "fleet.*.bandwidth": {"waived": "the hosts take turns on one processor"},
-        "fleet.compute.tflops.*": {"waived": "the hosts take turns on one processor"},
     },
 }
 
