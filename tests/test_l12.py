@@ -152,6 +152,7 @@ def test_heat_in_most_servers_fails_the_cluster_and_sends_none_to_repair(servers
 @pytest.mark.parametrize(
     ("fault", "gate", "words"),
     [  # twelve steps are taken alone first
+        (("bad_update", {"step": 2}), "cluster.training.replicas", "1 of 3 ranks came to other"),
         (
             ("bad_update", {"step": 20}),
             "cluster.training.replicas",

@@ -31,7 +31,7 @@ from pytest_burnin.results.run import Run, outcome_of
 from pytest_burnin.results.shipped import FLEET
 from pytest_burnin.simulation.agent import ModelledAgent
 from pytest_burnin.spec.draft import Draft
-from pytest_burnin.spec.inventory import read_inventory
+from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.grab import grab_gpus
 from pytest_burnin.targets.server import Access

@@ -26,11 +26,11 @@ _FAULTY, _DEVICE = "n2", "n2 CPU 0"
 _FLEET = "l10/test_fleet.py"
 # Sized for links between namespaces, on processors that the three hosts share.
 _PROFILE = {
-    "network": {"ports": 1, "rate": "100Gb/s"},
+    "network": {"ports": 1, "rate": "10Gb/s"},
     "lengths": {"hang_after": "15s", "soak": "1s", "training_steps": 30},
     "gates": {
-        "links.throughput": {"min": 0.1},
-        "*.efficiency": {"min": 0.2},
+        "links.throughput": {"min": 1},
+        "*.efficiency": {"min": 2},
     },
 }
 
@@ -48,7 +48,7 @@ def _in_a_job(what: str) -> dict[str, Any]:
 
 
 _COMPUTE, _MEMORY = f"l10/test_compute.py {_FLEET}", "l10/test_memory.py"
-_TRAINING = f"l10/test_training.py {_FLEET}"
+_TRAINING, _JOB = f"l10/test_training.py {_FLEET}", "l12/test_training.py"
 _STUCK = {"bit": 0, "value": 1}
 CASES = [
     Case("One flip in one product", _COMPUTE, _DEVICE, {"fault": "flip", "nth": 3}),
@@ -71,7 +71,8 @@ CASES = [
     Case("A slow all-reduce", "l12/test_all_reduce.py", _FAULTY, throttled_to="120mbit"),
     Case("A rank that freezes", "l12/test_soak.py", _DEVICE, _in_a_job("SIGSTOP")),
     Case("A rank that crashes", "l12/test_soak.py", _DEVICE, _in_a_job("SIGSEGV")),
-    Case("A wrong weight", "l12/test_training.py", _DEVICE, {"fault": "bad_update", "step": 2}),
+    Case("A wrong weight, alone", _JOB, _DEVICE, {"fault": "bad_update", "step": 2}),
+    Case("A wrong weight, in the job", _JOB, _DEVICE, {"fault": "bad_update", "step": 20}),
     *(Case(f"Nothing, at {level.upper()}", level) for level in ("l10", "l11", "l12")),
 ]
 

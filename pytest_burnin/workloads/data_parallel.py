@@ -25,7 +25,7 @@ from pytest_burnin.workloads.lessons import Lessons
 from pytest_burnin.workloads.reporter import Reporter
 
 _LEAST_STEPS = 30  # SpikeGuard takes twenty to learn the usual loss
-_STEPS_ALONE = 12
+_STEPS_ALONE = 6  # in each of two runs
 _WARM_UP = 2
 _SPIKES = "cluster.training.spikes"
 
@@ -77,6 +77,9 @@ class _Replica:
         self.optimizer.zero_grad()
         return is_taken
 
+    def digest(self, digester: Digester) -> torch.Tensor:
+        return torch.stack([digester.digest(weight) for weight in self.model.parameters()]).sum()
+
     @property
     def tokens_per_second(self) -> float | None:
         timed = list(self._seconds)[_WARM_UP:]
@@ -89,12 +92,14 @@ def train(
     """Until `seconds` have passed, the replicas differ, or a spike is not the data's."""
     on = torch.device(device)
     make_deterministic()
-    alone = _speed_alone(on, seed, rank)
-    replica, digester = _Replica(on, seed, rank), Digester(on, seed)
-    damage, disputed, checked, end = None, None, 0, time.monotonic() + seconds
+    digester = Digester(on, seed)
+    (_, first), (alone, second) = (_train_alone(on, seed, rank, digester) for _ in range(2))
+    replica = _Replica(on, seed, rank)
+    disputed, checked, end = None, 0, time.monotonic() + seconds
     tempfile.tempdir = scratch  # for SpikeGuard's evidence
     report.phase("training")
     with report.in_collective():
+        damage = _blame_the_unsteady(first != second, on, ranks, report)
         replica.model = DistributedDataParallel(replica.model, broadcast_buffers=False)
         own_up = functools.partial(_own_up, rank=rank, ranks=ranks, report=report)
         guard = SpikeGuard(
@@ -137,18 +142,35 @@ def train(
     }
 
 
-def _speed_alone(device: torch.device, seed: int, rank: int) -> float | None:
+def _train_alone(
+    device: torch.device, seed: int, rank: int, digester: Digester
+) -> tuple[float | None, int]:
+    """Its speed with no traffic, and a digest of the weights that it came to."""
     replica = _Replica(device, seed, rank)
     for step in range(_STEPS_ALONE):
         replica.step(replica[step], None)
-    return replica.tokens_per_second
+    return replica.tokens_per_second, int(replica.digest(digester))
+
+
+def _blame_the_unsteady(
+    differed: bool, device: torch.device, ranks: int, report: Reporter
+) -> str | None:
+    """If most ranks do not repeat themselves, the software is not deterministic."""
+    count = torch.tensor(int(differed), device=device)
+    dist.all_reduce(count)
+    if not 0 < 2 * int(count) <= ranks:
+        return None
+    said = f"{int(count):,} of {ranks:,} ranks came to other weights in two runs of the same steps"
+    if differed:
+        report.fault("cluster.training.replicas", f"{said}, this one included")
+    return said
 
 
 def _compare(
     replica: _Replica, digester: Digester, is_late: bool, ranks: int
 ) -> tuple[list[int], bool]:
     """Every rank's digest of its weights, and whether any has run out of time."""
-    digest = torch.stack([digester.digest(weight) for weight in replica.model.parameters()]).sum()
+    digest = replica.digest(digester)
     own = torch.stack((digest, digest.new_tensor(int(is_late))))
     everyones = own.new_empty(2 * ranks)
     dist.all_gather_into_tensor(everyones, own)
