@@ -23,17 +23,9 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.probes.host import processor_name
 
 TARGET_SECONDS = 180  # at the default size, on two idle cores
-BURNIN = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
-# A ticket for some other reason is not a find.
-SIGNATURES = {
-    "hot": "slowdown.thermal",
-    "bit_flip": "compute.repeat.bf16",
-    "narrow_pcie": "pcie.width",
-    "off_the_bus": "xid.79",
-    "odd_firmware": "firmware.mismatch.vbios",
-    "slow_cable": "links.throughput",
-    "bad_memory": "memory.errors",
-}
+sys.path.append(str(Path(__file__).parent.parent / "tests/lab"))
+from campaigns import DEMO_SIGNATURES
+from machine import BURNIN
 
 
 class Score(NamedTuple):
@@ -52,7 +44,11 @@ def score(folder: Path) -> Score:
     holds = [(hold.attribute, hold.value) for hold in campaign.open_holds]
     return Score(
         len(faults),
-        [f"{h} {fault}" for h, fault in faults.items() if (h, SIGNATURES[fault]) not in blamed],
+        [
+            f"{h} {fault}"
+            for h, fault in faults.items()
+            if (h, DEMO_SIGNATURES[fault]) not in blamed
+        ],
         len(campaign.servers) - len(faults),
         sorted({t.host or t.part for t in campaign.tickets.values() if t.host not in faults}),
         holds == [("pallet", planted["pallet"])],

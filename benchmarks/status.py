@@ -33,7 +33,7 @@ IN_A_RACK, ON_A_PALLET, GPUS, IN_A_RUN, AT_ONCE = 8, 32, 8, 1024, 64
 FAILING = {"l10": 0.014, "l11": 0.004, "l12": 0.002}
 GATES = {"l10": 9, "l11": 2, "l12": 2}  # each measures every GPU
 PROFILE = Draft("hgx-h100", Path()).freeze()
-BURNIN = [sys.executable, "-c", "from pytest_burnin.cli.main import app; app()"]
+BURNIN = [sys.executable, "-m", "pytest_burnin.cli"]
 
 
 def opened(path: Path) -> Ledger:

@@ -98,7 +98,7 @@ def test_the_corpus_gives_its_expected_values():
             sensors = ipmitool.sensors(output)
             found = {
                 "rows": len(sensors),
-                "rows_out_of_threshold": sum(sensor.out_of_threshold for sensor in sensors),
+                "rows_out_of_threshold": sum(s.status[-2:] in ("nc", "cr", "nr") for s in sensors),
                 "cpu_temp_c": dict(t[:2] for t in ipmitool.temperatures(sensors)).get("CPU Temp"),
                 **{
                     f"{which.lower()}_watts": ipmitool.dcmi_watts(output, which)

@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 
 import pytest
-from campaigns import Driven
+from campaigns import DEMO_SIGNATURES, Driven
 from machine import wait_until
 
 from pytest_burnin.demo.delivery import (
@@ -20,18 +20,9 @@ from pytest_burnin.demo.folder import write_folder
 from pytest_burnin.diagnosis.cohorts import patterns
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.inventory import read_inventory
+from pytest_burnin.spec.inventory_reader import read_inventory
 
 SIZES = [*range(LEAST_SERVERS, 50), 100, MOST_SERVERS]
-SIGNATURES = {
-    "hot": "slowdown.thermal",
-    "bit_flip": "compute.repeat.bf16",
-    "narrow_pcie": "pcie.width",
-    "off_the_bus": "xid.79",
-    "odd_firmware": "firmware.mismatch.vbios",
-    "slow_cable": "links.throughput",
-    "bad_memory": "memory.errors",
-}
 
 
 @pytest.mark.parametrize("servers", SIZES)
@@ -118,7 +109,7 @@ def test_it_finds_what_was_planted_and_its_commands_reach_hand_over(machine):
     assert sorted(ticket.host for ticket in campaign.open_tickets) == sorted(planted["servers"])
     for ticket in campaign.open_tickets:
         fault, server = planted["servers"][ticket.host], campaign.servers[ticket.host]
-        assert SIGNATURES[fault] in ticket.signatures
+        assert DEMO_SIGNATURES[fault] in ticket.signatures
         assert server.parked_by if fault == "slow_cable" else server.stage == "repair"
     assert [(h.attribute, h.value) for h in campaign.open_holds] == [("pallet", planted["pallet"])]
     assert campaign.length == "full"

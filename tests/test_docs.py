@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from pytest_burnin.spec.draft import Draft
-from pytest_burnin.spec.inventory import read_inventory
+from pytest_burnin.spec.inventory_reader import read_inventory
 
 CHECKOUT = Path(__file__).parent.parent
 

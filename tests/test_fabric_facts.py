@@ -346,7 +346,7 @@ def test_a_sheet_against_the_fabric(fabric):
     }
     found = compare(sheet(*planned), discover(fabric))
     assert [c.finding and said([c.finding])[0] for c in found.cables] == list(planned.values())
-    assert found.cables[2].swapped_with == found.cables[3].cable
+    assert f"swapped with {found.cables[3].cable.where}" in found.cables[2].finding.message
     assert "n2 port mlx5_0 leads to leaf2 port 3" in found.cables[4].finding.message
     assert found.unlisted == [(("spine2", "2"), ("leaf2", "2"))]
 

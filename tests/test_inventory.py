@@ -5,7 +5,8 @@ import pytest
 
 from pytest_burnin.launch.launcher import launcher_for
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.inventory import Delivered, read_inventory
+from pytest_burnin.spec.inventory import Delivered
+from pytest_burnin.spec.inventory_reader import read_inventory
 
 ROWS = [
     ["Serial Number", "Host Name (FQDN)", "RACK", "Pallet ID"],

@@ -22,7 +22,7 @@ from pytest_burnin.formats.bmc import Event
 from pytest_burnin.probes import switch_command
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.results.records import Part, Reading
-from pytest_burnin.spec.inventory import read_inventory
+from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.spec.plant import SwitchSpec
 from pytest_burnin.targets.gpus import PerGpu
 from pytest_burnin.targets.rack_faults import blame

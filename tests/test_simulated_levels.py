@@ -8,7 +8,7 @@ import yaml
 
 from pytest_burnin.simulation.server import ModelledServer
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.inventory import read_inventory
+from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.spec.simulated import Simulation
 from pytest_burnin.spec.simulated_faults import KINDS
 

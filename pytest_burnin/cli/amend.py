@@ -70,7 +70,7 @@ def amend(
 
 
 def _named_by_the_inventory(ledger: Ledger) -> str:
-    from pytest_burnin.spec.inventory import read_inventory
+    from pytest_burnin.spec.inventory_reader import read_inventory
 
     known = ledger.campaign.inventory
     if not (name := known and read_inventory(ledger.path.parent / known).profile):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import getpass
 import json
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -59,16 +58,6 @@ def one_of(words: Sequence[Word], written: str, option: str) -> Word:
     if written.lower() not in words:
         raise SpecError(option, f"{written!r} is not known; {likely_meant(written, words)}")
     return words[words.index(written.lower())]
-
-
-def require_empty(folder: Path, option: str) -> None:
-    """Before the work, so that the work is not in vain."""
-    whole = folder.absolute()
-    nearest = next(each for each in (whole, *whole.parents) if os.path.exists(each))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.R_OK):
-        raise SpecError(option, f"{nearest} is not a folder that this account may write to")
-    if nearest == whole and any(folder.iterdir()):
-        raise SpecError(option, f"{folder} is not empty, and is never overwritten; name a new one")
 
 
 def keep_the_ticket_page_current(ledger: Ledger) -> None:

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from pytest_burnin.cli.campaign import opened, require_empty, say
-from pytest_burnin.cli.refusal import BAD_INPUT, refusing_bad_input
+from pytest_burnin.cli.campaign import opened, say
+from pytest_burnin.cli.refusal import BAD_INPUT, refusing_bad_input, require_empty
 from pytest_burnin.cli.run import STOPPED, run
 from pytest_burnin.demo.delivery import (
     LEAST_SERVERS,

@@ -15,8 +15,8 @@ from pytest_burnin.launch.launcher import launcher_for, local_host
 from pytest_burnin.reports.text import fold_names, printable
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.host_lists import fold
-from pytest_burnin.spec.inventory import (
-    Inventory,
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.inventory_reader import (
     inventory_of_hosts,
     inventory_of_this_machine,
     read_inventory,

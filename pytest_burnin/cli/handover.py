@@ -15,9 +15,9 @@ from pytest_burnin.cli.campaign import (
     answer,
     keep_the_ticket_page_current,
     opened,
-    require_empty,
     timed,
 )
+from pytest_burnin.cli.refusal import require_empty
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.ledger import settling
 from pytest_burnin.pipeline.readiness import deliverable, obstacles

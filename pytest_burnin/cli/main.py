@@ -16,7 +16,12 @@ from pytest_burnin.cli.run import run
 from pytest_burnin.cli.serve import serve
 from pytest_burnin.cli.status import status
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 app.command("doctor")(doctor)
 app.command("init")(write_profile)
 app.command("run")(run)

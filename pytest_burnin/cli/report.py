@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_burnin.cli.refusal import read_run, refusing_bad_input
+from pytest_burnin.cli.refusal import read_run, refusing_bad_input, require_empty
 from pytest_burnin.reports.allure_page import generate
 from pytest_burnin.reports.files import merged_verdicts, write_merged_reports, write_reports
 from pytest_burnin.reports.terminal import closing_lines
@@ -45,7 +45,8 @@ def report(
         destination = (out or _DEFAULT_OUT) if merging else runs[0].folder
         try:
             if merging:
-                _make_empty(destination)
+                require_empty(destination, "--out")
+                destination.mkdir(parents=True, exist_ok=True)
                 write_merged_reports(runs, destination)
             else:
                 write_reports(runs[0].run, destination)
@@ -74,12 +75,6 @@ def report(
     typer.echo(page, err=as_json)
     seen = {verdict for by_target in verdicts.values() for verdict in by_target.values()}
     raise typer.Exit(1 if seen & {"fail", "error"} else 0)
-
-
-def _make_empty(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
-        raise SpecError(str(folder), "it is not empty, and is never overwritten; give a new --out")
 
 
 def _build_page(folder: Path) -> str:

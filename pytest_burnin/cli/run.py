@@ -16,13 +16,12 @@ from pytest_burnin.cli.campaign import (
     LedgerPath,
     Reason,
     one_of,
-    require_empty,
     say,
     say_json,
     signed,
     timed,
 )
-from pytest_burnin.cli.refusal import BAD_INPUT, read_run, refusing_bad_input
+from pytest_burnin.cli.refusal import BAD_INPUT, read_run, refusing_bad_input, require_empty
 from pytest_burnin.ledger.book import Ledger, locate
 from pytest_burnin.pipeline import desk, status
 from pytest_burnin.pipeline.heartbeat import Heartbeat

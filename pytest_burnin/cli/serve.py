@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from pytest_burnin.cli.campaign import DEFAULT_LEDGER, LedgerPath, opened, require_empty, say
-from pytest_burnin.cli.refusal import refusing_bad_input
+from pytest_burnin.cli.campaign import DEFAULT_LEDGER, LedgerPath, opened, say
+from pytest_burnin.cli.refusal import refusing_bad_input, require_empty
 from pytest_burnin.reports.text import SIMULATED
 from pytest_burnin.spec.errors import SpecError
 

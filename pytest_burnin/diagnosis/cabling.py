@@ -23,7 +23,6 @@ class Checked:
     status: Status
     finding: Finding | None = None  # None only if it is as planned
     found: tuple[tuple[Plug, Plug], ...] = ()  # where its ends lead instead
-    swapped_with: Cable | None = None
 
 
 @dataclass(frozen=True)
@@ -121,11 +120,11 @@ def _check(cable: Cable, seen: _Seen, planned: Mapping[Plug, Cable]) -> Checked:
     found = tuple((near, far) for near, _ in ends for far in seen.peers.get(near.key, {}).values())
     leads = " and ".join(f"{near} leads to {far}" for near, far in found)
 
-    def checked(status: Status, signature: str, what: str, other: Cable | None = None) -> Checked:
+    def checked(status: Status, signature: str, what: str) -> Checked:
         severity: Severity = "error" if status == "not_seen" else "fail"
         said = f"the cable from {cable.a} to {cable.b} ({cable.where}) {what}"
         finding = Finding(severity, f"cable.{signature}", said, [str(cable.a), str(cable.b)])
-        return Checked(cable, status, finding, found, other)
+        return Checked(cable, status, finding, found)
 
     if any(len(seen.peers.get(near.key, ())) > 1 for near, _ in ends):
         return checked("not_seen", "not_seen", f"is not proven, as a name is used twice: {leads}")
@@ -141,5 +140,5 @@ def _check(cable: Cable, seen: _Seen, planned: Mapping[Plug, Cable]) -> Checked:
         return checked("not_seen", "not_seen", why)
     other = planned.get(found[0][1].key)
     if other and {far.key for _, far in found} == {other.a.key, other.b.key}:
-        return checked("elsewhere", "swapped", f"is swapped with {other.where}: {leads}", other)
+        return checked("elsewhere", "swapped", f"is swapped with {other.where}: {leads}")
     return checked("elsewhere", "elsewhere", f"goes elsewhere: {leads}")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pytest_burnin.diagnosis.run_events import RunEvents
 from pytest_burnin.diagnosis.wording import counted, duration
@@ -15,6 +15,9 @@ from pytest_burnin.results.faults import Finding, Severity
 # silent: the host itself gave no answer. unknown: the launcher cannot tell what became of it.
 Found = Literal["same_boot", "rebooted", "silent", "unknown"]
 
+CALL_SECONDS = 120.0
+
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 20.0
 _ORDERLY = re.compile(r"systemd-shutdown\[1\]|reboot: (Restarting system|Power down)")
 
 
@@ -28,6 +31,15 @@ class Loss:
     kernel_log: str = ""  # of the boot in which it was lost, since the worker started if known
     others_lost: int = 0  # in the same moment
     others_answer: bool = True
+
+    @property
+    def pause(self) -> float:
+        """Before it is called again."""
+        return min(max(self.waited / 4, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+
+    def take_answer(self, answer: Mapping[str, Any]) -> None:
+        self.found = "rebooted" if answer["rebooted"] else "same_boot"
+        self.kernel_log = answer["since"]
 
 
 def was_shut_down_in_order(kernel_log: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 _SMALL_NUMBERS = ["no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
@@ -30,6 +31,11 @@ def spelled(count: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def at_most(most: int, lines: Sequence[str], hint: str = "") -> list[str]:
+    more = len(lines) - most
+    return [*lines[:most], *[f"and {more:,} more{hint}"] * (more > 0)]
 
 
 def duration(seconds: float) -> str:

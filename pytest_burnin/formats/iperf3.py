@@ -17,8 +17,6 @@ class Transfer:
 
     gbit: float | None = None  # as received: the sender also counts what is still in its buffers
     error: str | None = None
-    seconds: float | None = None
-    retransmits: int | None = None
 
 
 def parse(text: str) -> Transfer:
@@ -36,8 +34,7 @@ def parse(text: str) -> Transfer:
     seconds = _number(document, "end", "sum_received", "seconds")
     if rate is None or not seconds:
         return Transfer(error="iperf3 did not say what was received")
-    resent = _number(document, "end", "sum_sent", "retransmits")
-    return Transfer(rate / 1e9, None, seconds, None if resent is None else int(resent))
+    return Transfer(rate / 1e9)
 
 
 def _number(value: Any, *keys: str) -> float | None:

@@ -30,10 +30,6 @@ class Sensor:
     entity: str = ""
 
     @property
-    def out_of_threshold(self) -> bool:
-        return bool(re.fullmatch("[lu]?(nc|cr|nr)", self.status))
-
-    @property
     def is_supply(self) -> bool:
         said = bmc.words(self.name)
         of_a_supply = self.entity.startswith(_SUPPLY_ENTITY)

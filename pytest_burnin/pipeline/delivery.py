@@ -15,7 +15,8 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.plugin.levels import groups_of
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.inventory import Inventory, read_inventory, with_cabling_read
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.inventory_reader import read_inventory, with_cabling_read
 from pytest_burnin.spec.layer import Level
 
 _LEAST_SECONDS = 3.0  # between two readings

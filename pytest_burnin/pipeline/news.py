@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 
-from pytest_burnin.diagnosis.wording import duration
+from pytest_burnin.diagnosis.wording import at_most, duration
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import RunRecord, Ticket
 from pytest_burnin.reports.campaign_text import listed
 
 _MOST_AT_ONCE = 10
+_first = partial(at_most, _MOST_AT_ONCE, hint=" like that")
 
 
 class News:
@@ -58,11 +60,6 @@ def _part(campaign: Campaign, ticket: Ticket) -> str:
 
 def _counts(campaign: Campaign) -> tuple[int, int, int, int]:
     return len(campaign.tickets), len(campaign.holds), len(campaign.flags), len(campaign.notes)
-
-
-def _first(lines: Sequence[str]) -> list[str]:
-    more = len(lines) - _MOST_AT_ONCE
-    return [*lines[:_MOST_AT_ONCE], *[f"and {more:,} more like that"] * (more > 0)]
 
 
 def _about_the_end_of(campaign: Campaign, run: RunRecord) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from pytest_burnin.diagnosis.wording import counted, duration
+from pytest_burnin.diagnosis.wording import at_most, counted, duration
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.holds import failed_in, suspects_of
@@ -21,6 +22,7 @@ FORMAT = 1
 DRIVER = "driver"  # its lock
 
 _MOST_LINES = 8
+_first = partial(at_most, _MOST_LINES, hint="; --json has them all")
 
 
 def hold_as_data(campaign: Campaign, hold: Hold) -> dict[str, Any]:
@@ -121,11 +123,6 @@ def as_lines(ledger: Ledger) -> Iterator[str]:
         yield from ["In the way of hand-over:", *(f"- {each}" for each in _first(in_the_way))]
     else:
         yield "Nothing is in the way of hand-over: burnin handover"
-
-
-def _first(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_LINES
-    return lines[:_MOST_LINES] + [f"and {more:,} more; --json has them all"] * (more > 0)
 
 
 def _about_a_run(ledger: Ledger, run: RunRecord) -> str:

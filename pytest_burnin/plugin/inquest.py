@@ -5,14 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection
 
-from pytest_burnin.diagnosis.lost_server import Loss, judge_loss
+from pytest_burnin.diagnosis.lost_server import CALL_SECONDS, Loss, judge_loss
 from pytest_burnin.launch.child import Child, Stopwatch
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin.hall import Hall
 from pytest_burnin.results.faults import Finding
 
-_CALL_SECONDS = 120.0
-_BETWEEN_CALLS_SECONDS = (1.0, 20.0)
 _LATELY_SECONDS = 30.0
 
 
@@ -63,7 +61,7 @@ class Inquest:
                 self._make_call(self.loss.host, self._hello)
             return
         answer = next((m for m in self.call.messages if m.get("event") == "testimony"), None)
-        in_time = self._in_the_call.seconds() < _CALL_SECONDS
+        in_time = self._in_the_call.seconds() < CALL_SECONDS
         if not answer and self.call.returncode is None and in_time:
             return
         self.call.kill()
@@ -71,8 +69,8 @@ class Inquest:
         if self._called != self.loss.host:
             self.loss.others_answer, self._is_over = bool(answer), True
         elif answer:
-            self.loss.found = "rebooted" if answer["rebooted"] else "same_boot"
-            self.log, self.loss.kernel_log, self._is_over = answer["log"], answer["since"], True
+            self.loss.take_answer(answer)
+            self.log, self._is_over = answer["log"], True
         else:
             self._on_no_answer(said, waited)
 
@@ -80,8 +78,7 @@ class Inquest:
         hall, loss = self._hall, self.loss
         loss.found, loss.waited = hall.launcher.fate(loss.host, said) or "unknown", waited
         if loss.found != "rebooted" and waited < hall.dead_after:
-            shortest, longest = _BETWEEN_CALLS_SECONDS
-            self._next_call = waited + min(max(waited / 4, shortest), longest)
+            self._next_call = waited + loss.pause
             return
         witness = hall.witness_for(loss.host)
         lately = max(time.monotonic() - _LATELY_SECONDS, hall.lost[loss.host] + waited / 2)

@@ -18,8 +18,8 @@ from pytest_burnin.results.journal import Journal, read_journal, reading
 from pytest_burnin.results.run import Run
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.inventory import (
-    Inventory,
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.inventory_reader import (
     inventory_of_hosts,
     inventory_of_this_machine,
     read_inventory,

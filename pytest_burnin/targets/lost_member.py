@@ -6,14 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from pytest_burnin.diagnosis.lost_server import Loss
+from pytest_burnin.diagnosis.lost_server import CALL_SECONDS, Loss
 from pytest_burnin.launch.build import build
 from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
 from pytest_burnin.launch.launcher import Launcher, module_command
 from pytest_burnin.launch.messages import Message
-
-_CALL_SECONDS = 120.0
-_LONGEST_PAUSE_SECONDS = 20.0
 
 
 class Search(threading.Thread):
@@ -41,13 +38,13 @@ class Search(threading.Thread):
             answer, said = self._call()
             loss.waited = time.monotonic() - began
             if answer:
-                loss.found = "rebooted" if answer["rebooted"] else "same_boot"
-                self.log, loss.kernel_log = answer["log"], answer["since"]
+                loss.take_answer(answer)
+                self.log = answer["log"]
             else:
                 loss.found = self._launcher.fate(loss.host, said) or "unknown"
             if answer or loss.found == "rebooted" or loss.waited >= self._dead_after:
                 break
-            time.sleep(min(max(loss.waited / 4, 1), _LONGEST_PAUSE_SECONDS))
+            time.sleep(loss.pause)
         self._on_end()
 
     def _call(self) -> tuple[Message | None, str]:
@@ -60,7 +57,7 @@ class Search(threading.Thread):
         privileged = launcher.terms(host).get("privileged") or []
         keeper.send({"build": build(), "privileged": privileged, "earlier": self._hello})
         patience = Stopwatch()
-        while keeper.returncode is None and patience.seconds() < _CALL_SECONDS:
+        while keeper.returncode is None and patience.seconds() < CALL_SECONDS:
             attend([keeper])
         stop([keeper])
         return next((m for m in keeper.messages if m.get("event") == "testimony"), None), keeper.log

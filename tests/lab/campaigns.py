@@ -12,6 +12,16 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.spec.host_lists import fold
 
 SIGNED = ("--by", "Ada", "--reason", "she looked")
+# What each of the demo's faults must be ticketed for. Any other reason is not a find.
+DEMO_SIGNATURES = {
+    "hot": "slowdown.thermal",
+    "bit_flip": "compute.repeat.bf16",
+    "narrow_pcie": "pcie.width",
+    "off_the_bus": "xid.79",
+    "odd_firmware": "firmware.mismatch.vbios",
+    "slow_cable": "links.throughput",
+    "bad_memory": "memory.errors",
+}
 
 
 class Driven:

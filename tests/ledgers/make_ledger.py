@@ -80,7 +80,7 @@ class Site:
         self.call("-m", "pytest", *chosen, *terms, "--burnin-ledger=ledger.db")
 
     def burnin(self, line: str) -> None:
-        self.call("-c", "from pytest_burnin.cli.main import app; app()", *shlex.split(line))
+        self.call("-m", "pytest_burnin.cli", *shlex.split(line))
 
     def ledger(self) -> contextlib.closing[Ledger]:
         return contextlib.closing(Ledger(self.folder / "ledger.db"))

@@ -1,0 +1,186 @@
+"""Reads an inventory from a file, a sheet or a host list, and refuses a bad one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_burnin.spec import host_lists
+from pytest_burnin.spec.cabling import read_cabling
+from pytest_burnin.spec.draft import shipped_profiles
+from pytest_burnin.spec.errors import SpecError, likely_meant
+from pytest_burnin.spec.inventory import (
+    Delivered,
+    Inventory,
+    InventoryFile,
+    LauncherSpec,
+    expand_at,
+)
+from pytest_burnin.spec.layer import validate
+from pytest_burnin.spec.plant import (
+    SECRET_NAME,
+    absolute,
+)
+from pytest_burnin.spec.sheet import HOST_COLUMNS, Row, column_name, read_sheet
+from pytest_burnin.spec.yaml_file import YamlFile
+
+_KINDS_THAT_TAKE = {
+    "options": ("ssh", "slurm"),
+    "command": ("command",),
+    **dict.fromkeys(("partition", "account", "reservation"), ("slurm",)),
+}
+
+
+def inventory_of_hosts(host_list: str, where: str) -> Inventory:
+    return Inventory(_servers([Row(where, host_list, {})], where), LauncherSpec())
+
+
+def inventory_of_this_machine(host: str) -> Inventory:
+    return Inventory([Delivered(host, {})], LauncherSpec(kind="local"))
+
+
+def with_cabling_read(inventory: Inventory) -> Inventory:
+    """Refuses a bad cabling sheet, and adds what its reader remarks on."""
+    if not (sheet := inventory.network.cabling):
+        return inventory
+    remarks = list(inventory.remarks)
+    read_cabling(Path(sheet), remarks)
+    return replace(inventory, remarks=remarks)
+
+
+def read_inventory(path: Path) -> Inventory:
+    remarks: list[str] = []
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        rows = _without_secrets(read_sheet(path, remarks), remarks)
+        return Inventory(_servers(rows, str(path)), LauncherSpec(), None, remarks)
+    file = YamlFile(path, as_text=True)
+    written = validate(InventoryFile, file.data, file.where)
+    if isinstance(written.servers, str):
+        rows = read_sheet(path.parent / os.path.expanduser(written.servers), remarks)
+    else:
+        rows = _listed(file, written.servers)
+    servers = _servers(_without_secrets(rows, remarks), file.where(("servers",)))
+    launcher = written.launcher
+    if written.simulation and "launcher" in written.model_fields_set:
+        raise SpecError(file.where(("launcher",)), "simulated servers take no launcher; remove it")
+    _require_a_way_to_each(launcher, len(servers), file.where(("launcher",)))
+    if written.max_loaded.per_feed and (unfed := [s.host for s in servers if not s.feed]):
+        problem = f"per_feed needs a 'feed' or a 'rack' for {host_lists.fold(unfed)}"
+        raise SpecError(file.where(("max_loaded",)), problem)
+    sent = [absolute(name, path.parent) for name in launcher.send]
+    profile = written.profile
+    if profile and profile not in shipped_profiles():
+        profile = absolute(profile, path.parent)
+    cabling = written.network.cabling and absolute(written.network.cabling, path.parent)
+    inventory = Inventory(
+        servers,
+        launcher.model_copy(update={"send": sent}),
+        profile,
+        remarks,
+        written.max_loaded,
+        written.ramp,
+        written.simulation,
+        written.bmc and written.bmc.found_from(path.parent),
+        [feed.found_from(path.parent) for feed in written.feeds],
+        [switch.found_from(path.parent) for switch in written.switches],
+        written.network.model_copy(update={"cabling": cabling}),
+    )
+    _require_a_sound_plant(inventory, file)
+    if written.simulation:
+        written.simulation.require_known(inventory.attributes, file.where(("simulation",)))
+    return inventory
+
+
+def _require_a_sound_plant(inventory: Inventory, file: YamlFile) -> None:
+    """One device must not answer for many, and none may be left out by a misspelt rack."""
+    racks = {rack for each in inventory.servers if (rack := each.attributes.get("rack"))}
+    for key in ("feeds", "switches"):
+        for index, each in enumerate(getattr(inventory, key)):
+            if each.rack and each.rack not in racks:
+                fix = likely_meant(each.rack, racks, "give the servers their 'rack'")
+                problem = f"no server is in rack {each.rack!r}; {fix}"
+                raise SpecError(file.where((key, index)), problem)
+    for index, switch in enumerate(inventory.switches):
+        where = file.where(("switches", index))
+        way = " ".join([switch.address or "", *switch.command])
+        if len(expand_at(switch.names, where)) > 1 and "{switch}" not in way:
+            raise SpecError(where, "put {switch} in its address or command")
+    first_with: dict[str, str] = {}
+    for host in inventory.attributes if inventory.bmc else ():
+        address = inventory.bmc_address(host)
+        if address and first_with.setdefault(address, host) != host:
+            problem = f"{first_with[address]} and {host} have the same BMC, {address}"
+            raise SpecError(file.where(("bmc",)), f"{problem}; put {{host}} in its address")
+    rails = inventory.network.rails
+    if twice := [rail for rail in rails if rails.count(rail) > 1]:
+        raise SpecError(file.where(("network", "rails")), f"{twice[0]} is listed twice")
+
+
+def _listed(file: YamlFile, entries: object) -> Iterator[Row]:
+    example = '- {hosts: "gpu[001-004]", rack: r01}'
+    if not isinstance(entries, list):
+        raise SpecError(file.where(("servers",)), f"'servers' must name a sheet, or list {example}")
+    for index, entry in enumerate(entries):
+        where = file.where(("servers", index))
+        if isinstance(entry, str):
+            entry = {"hosts": entry}
+        if not isinstance(entry, dict):
+            raise SpecError(where, f"write a server like {example}")
+        values = {column_name(str(key)): value for key, value in entry.items() if value is not None}
+        if not (key := next((name for name in HOST_COLUMNS if name in values), None)):
+            fix = likely_meant(
+                next(iter(values), ""), ["host", "hosts"], f"write it like {example}"
+            )
+            raise SpecError(where, f"this server has no host; {fix}")
+        if {"host", "hosts"} <= values.keys():
+            raise SpecError(where, "it has both 'host' and 'hosts'; keep one")
+        hosts = values.pop(key)
+        if isinstance(hosts, list) and all(isinstance(host, str) for host in hosts):
+            hosts = ",".join(hosts)
+        if nested := [k for k, v in {key: hosts, **values}.items() if not isinstance(v, str)]:
+            raise SpecError(where, f"{nested[0]} must be one value; put a host list in quotes")
+        yield Row(where, hosts, values)
+
+
+def _without_secrets(rows: Iterable[Row], remarks: list[str]) -> Iterator[Row]:
+    """Attributes go into reports, and delivery sheets often carry the BMCs' passwords."""
+    secret: set[str] = set()
+    for row in rows:
+        secret.update(filter(SECRET_NAME.search, row.attributes))
+        kept = {name: value for name, value in row.attributes.items() if name not in secret}
+        yield Row(row.where, row.hosts, kept)
+    if secret:
+        remarks.append(f"not read, since reports would show it: {', '.join(sorted(secret))}")
+
+
+def _servers(rows: Iterable[Row], where: str) -> list[Delivered]:
+    servers: list[Delivered] = []
+    first_given: dict[str, str] = {}
+    for row in rows:
+        for host in expand_at(row.hosts, row.where):
+            if earlier := first_given.get(host.lower()):
+                raise SpecError(row.where, f"{host} is listed twice; it is first at {earlier}")
+            first_given[host.lower()] = row.where
+            servers.append(Delivered(host, row.attributes))
+        if len(servers) > host_lists.MOST_SERVERS:
+            raise SpecError(row.where, f"the limit is {host_lists.MOST_SERVERS:,} servers")
+    if not servers:
+        raise SpecError(where, "it lists no server")
+    return servers
+
+
+def _require_a_way_to_each(launcher: LauncherSpec, count: int, where: str) -> None:
+    """One machine must not answer for many."""
+    for key, kinds in _KINDS_THAT_TAKE.items():
+        if getattr(launcher, key) and launcher.kind not in kinds:
+            right = " or ".join(kinds)
+            raise SpecError(
+                where, f"'{key}' is for a launcher of kind {right}, not {launcher.kind}"
+            )
+    if launcher.kind == "local" and count > 1:
+        raise SpecError(where, f"the local launcher reaches one server, not {count}; use ssh")
+    names_the_host = any("{host}" in word for word in launcher.command)
+    if launcher.kind == "command" and not names_the_host and (count > 1 or not launcher.command):
+        raise SpecError(where, "give a 'command' with {host} in it, as: docker exec -i {host}")
