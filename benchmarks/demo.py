@@ -22,10 +22,11 @@ from pytest_burnin.demo.delivery import SERVERS_FOR_A_HOLD_BY_ODDS
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.probes.host import processor_name
 
-TARGET_SECONDS = 180  # at the default size, on two idle cores
 sys.path.append(str(Path(__file__).parent.parent / "tests/lab"))
 from campaigns import DEMO_SIGNATURES
 from machine import BURNIN
+
+TARGET_SECONDS = 180  # at the default size, on two idle cores
 
 
 class Score(NamedTuple):

@@ -37,13 +37,13 @@ HOSTS = [f"gpu{number:03}" for number in range(SERVERS)]
 SIGNATURES = ("ecc.uncorrected", "xid.79", "pcie.width", "thermal.core")
 PROFILE = Draft("hgx-h100", Path()).freeze()
 
-Plant = Callable[[random.Random, list[str]], list[tuple[str, int]]]  # bad GPUs of a pallet
+Facility = Callable[[random.Random, list[str]], list[tuple[str, int]]]  # bad GPUs of a pallet
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    plant: Plant | None = None
+    plant: Facility | None = None
     rate: float = 0  # of servers that fail at random, at each attempt
     signatures: int = 1
     levels: Sequence[Level] = ("l10",)
@@ -51,11 +51,11 @@ class Case:
     is_racked_by_pallet: bool = True
 
 
-def bad_gpus(count: int) -> Plant:
+def bad_gpus(count: int) -> Facility:
     return lambda rng, hosts: rng.sample([(h, gpu) for h in hosts for gpu in range(GPUS)], count)
 
 
-def bad_servers(count: int) -> Plant:
+def bad_servers(count: int) -> Facility:
     return lambda rng, hosts: [(host, rng.randrange(GPUS)) for host in rng.sample(hosts, count)]
 
 

@@ -51,10 +51,10 @@ class Trial(NamedTuple):
         return named == (self.fault.servers, self.fault.leaves)
 
 
-Plant = Callable[[random.Random], Fault]
+Facility = Callable[[random.Random], Fault]
 
 
-def bad_servers(count: int, least_group: int = 2) -> Plant:
+def bad_servers(count: int, least_group: int = 2) -> Facility:
     def plant(rng: random.Random) -> Fault:
         bad = frozenset(rng.sample(SERVERS, count))
         return Fault(lambda group: len(group) >= least_group and not bad.isdisjoint(group), bad)
@@ -67,7 +67,7 @@ def dead_leaf(rng: random.Random) -> Fault:
     return Fault(lambda group: leaf in map(LEAF_OF.get, group), leaves=frozenset([leaf]))
 
 
-def bad_uplinks(share: float) -> Plant:
+def bad_uplinks(share: float) -> Facility:
     """Routes are fixed: the same pairs always take a bad uplink."""
 
     def plant(rng: random.Random) -> Fault:
@@ -85,7 +85,7 @@ def bad_uplinks(share: float) -> Plant:
     return plant
 
 
-def trial(plant: Plant, seed: str, noise: float, screening: bool) -> Trial:
+def trial(plant: Facility, seed: str, noise: float, screening: bool) -> Trial:
     rng = random.Random(seed)
     fault, rounds = plant(rng), 0
 
@@ -126,7 +126,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    def run(name: str, plant: Plant, count: int, screening: bool = False) -> list[Trial]:
+    def run(name: str, plant: Facility, count: int, screening: bool = False) -> list[Trial]:
         seeds = [f"{args.seed} {name} {number}" for number in range(max(count, 1))]
         trials = [trial(plant, seed, args.noise, screening) for seed in seeds]
         describe(name, trials)

@@ -20,7 +20,7 @@ from pytest_burnin.probes.bmc import access, https, ipmi
 from pytest_burnin.probes.bmc import redfish as redfish_client
 from pytest_burnin.probes.bmc.client import Firmware, Readings, Supply, login_of, open_bmc
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.spec.plant import BmcSpec, FeedSpec, Login
+from pytest_burnin.spec.facility import BmcSpec, FeedSpec, Login
 
 ENTRIES = "Systems/1/LogServices/SEL/Entries"
 WRONG = "wr0ng-pw"

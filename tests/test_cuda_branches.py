@@ -15,12 +15,12 @@ from pytest_burnin.workloads.device import share_of_memory
 from pytest_burnin.workloads.digests import Digester
 from pytest_burnin.workloads.exchanges import Sums
 from pytest_burnin.workloads.known_answer import KnownAnswer
-from pytest_burnin.workloads.lessons import Lessons
 from pytest_burnin.workloads.memory import PatternTest, choose_sweeper
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply
 from pytest_burnin.workloads.patterns import TorchSweeper
 from pytest_burnin.workloads.reporter import Reporter
 from pytest_burnin.workloads.shapes import shape_for
+from pytest_burnin.workloads.training_data import TrainingData
 from pytest_burnin.workloads.verified_load import VerifiedLoad
 
 aten = torch.ops.aten
@@ -149,7 +149,7 @@ def test_the_decoder_and_its_digests_at_full_size(fake_h100, monkeypatch):
     assert size.bf16
     with torch.no_grad():
         model, digester = Decoder(size._replace(bf16=False), CUDA, 1), Digester(CUDA, 1)
-        tokens, targets = Lessons(size, CUDA, 1)[0]
+        tokens, targets = TrainingData(size, CUDA, 1)[0]
         logits = model(tokens)
         made = [loss_of(logits, targets), digester.sketch(model.parameters())]
         made += map(digester.digest, (logits.bfloat16(), *model.parameters()))

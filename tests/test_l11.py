@@ -22,8 +22,8 @@ from pytest_burnin.formats.bmc import Event
 from pytest_burnin.probes import switch_command
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.results.records import Part, Reading
+from pytest_burnin.spec.facility import SwitchSpec
 from pytest_burnin.spec.inventory_reader import read_inventory
-from pytest_burnin.spec.plant import SwitchSpec
 from pytest_burnin.targets.gpus import PerGpu
 from pytest_burnin.targets.rack_faults import blame
 
@@ -268,7 +268,7 @@ def test_a_worker_that_replaces_another_does_not_log_in_again(servers, serve):
     declare(servers, {"n1": bmc})
     servers.checks(
         """
-    from pytest_burnin.targets.plant import plant_of
+    from pytest_burnin.targets.facility import plant_of
 
     @pytest.mark.parametrize("dies", [True, False])
     def test_log_in(rack, dies):

@@ -21,7 +21,7 @@ from pytest_burnin.launch.launcher import CommandLauncher
 from pytest_burnin.probes import host, kernel_log, privileged, sram_flag
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.fitting import fit_to_server
+from pytest_burnin.targets.profile_detection import fit_to_server
 from pytest_burnin.targets.server import discover
 
 SUDO = ["sudo", "-n"]

@@ -19,10 +19,10 @@ from pytest_burnin.diagnosis.training_ballot import ballot_of, where_they_part
 from pytest_burnin.workloads import data_parallel
 from pytest_burnin.workloads.decoder import Decoder, make_deterministic, size_for
 from pytest_burnin.workloads.digests import Digester
-from pytest_burnin.workloads.lessons import Lessons
 from pytest_burnin.workloads.reporter import Reporter
 from pytest_burnin.workloads.trainer import Trainer
 from pytest_burnin.workloads.training import train
+from pytest_burnin.workloads.training_data import TrainingData
 
 TRAINING = ("suites/l10/test_training.py", "--burnin-seed=3")
 CPU = torch.device("cpu")
@@ -289,11 +289,11 @@ def test_sketches_lie_about_as_far_apart_as_the_weights():
 
 def test_the_decoder_is_causal_and_lessons_differ_by_rank_and_number():
     size = size_for(CPU)
-    lessons, model = Lessons(size, CPU, 1), Decoder(size, CPU, 1)
+    lessons, model = TrainingData(size, CPU, 1), Decoder(size, CPU, 1)
     tokens, later = lessons[5][0], lessons[6][0]
-    assert torch.equal(tokens, Lessons(size, CPU, 1)[5][0])
+    assert torch.equal(tokens, TrainingData(size, CPU, 1)[5][0])
     assert not torch.equal(tokens, later)
-    assert not torch.equal(tokens, Lessons(size, CPU, 1, rank=1)[5][0])
+    assert not torch.equal(tokens, TrainingData(size, CPU, 1, rank=1)[5][0])
     spliced = torch.cat((tokens[:, :9], later[:, 9:]), 1)
     assert torch.equal(model(tokens)[:, :9], model(spliced)[:, :9])
 

@@ -17,7 +17,7 @@ import threading
 import time
 from pathlib import Path
 
-from pytest_burnin.agent.testimony import birth, introduce, testify
+from pytest_burnin.agent.after_loss import birth, introduce, testify
 from pytest_burnin.launch.build import build, other_build
 from pytest_burnin.launch.messages import Message, Parent, encode
 from pytest_burnin.launch.parcel import unpack

@@ -62,7 +62,7 @@ def one_of(words: Sequence[Word], written: str, option: str) -> Word:
 
 def keep_the_ticket_page_current(ledger: Ledger) -> None:
     """A driver that is running does that by itself."""
-    from pytest_burnin.pipeline.chores import TicketPage
+    from pytest_burnin.pipeline.upkeep import TicketPage
 
     if not ledger.lock(DRIVER).is_held:
         TicketPage(ledger).finish()

@@ -23,7 +23,7 @@ from pytest_burnin.spec.inventory_reader import (
     with_cabling_read,
 )
 from pytest_burnin.spec.profile import Profile
-from pytest_burnin.targets.checkup import check_up
+from pytest_burnin.targets.doctor import check_up
 from pytest_burnin.targets.logins import login_problems
 
 _PREFIX = "privileged: sudo -n"

@@ -81,9 +81,9 @@ def run(
     interrupted, and 4 for bad input.
     """
     # Imported late, so that the other commands do not wait for pytest.
-    from pytest_burnin.pipeline.chores import Drains, TicketPage
     from pytest_burnin.pipeline.driver import Driver
     from pytest_burnin.pipeline.terms import require_the_same
+    from pytest_burnin.pipeline.upkeep import Drains, TicketPage
 
     tell = timed(to_stderr=as_json)
     with refusing_bad_input(), contextlib.ExitStack() as stack:
@@ -99,10 +99,10 @@ def run(
         ledger, delivery = _open(path, inventory, highest, may_be_new=not (paused or retry))
         stack.callback(ledger.close)
         page = TicketPage(ledger)
-        chores: list[Callable[[], None]] = [page]
+        upkeep: list[Callable[[], None]] = [page]
         if drain:
             _require_slurm()
-            chores.append(Drains(ledger, delivery.inventory.launcher.kind == "slurm", tell))
+            upkeep.append(Drains(ledger, delivery.inventory.launcher.kind == "slurm", tell))
         remarks = delivery.remarks
         if ledger.campaign.gates:
             remarks += require_the_same(ledger, delivery.inventory, profile, length, seed)
@@ -119,7 +119,7 @@ def run(
 
         for remark in remarks:
             tell(remark)
-        driver = Driver(ledger, delivery, tell, highest, chores)
+        driver = Driver(ledger, delivery, tell, highest, upkeep)
         with driver.passing_signals_on():
             if not ledger.refresh().gates:
                 driver.open_the_campaign(_as_options(profile=profile, length=length, seed=seed))

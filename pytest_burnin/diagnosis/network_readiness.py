@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_burnin.diagnosis.readiness import Facts, Problem
 from pytest_burnin.diagnosis.wording import size
-from pytest_burnin.spec.plant import Wiring
+from pytest_burnin.spec.facility import Wiring
 from pytest_burnin.spec.profile import Profile
 
 _OF_THE_FABRIC = ("links.switch_links", "links.switch_errors", "links.switch_traffic")

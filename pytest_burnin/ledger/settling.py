@@ -22,7 +22,7 @@ from pytest_burnin.ledger.verdicts import verdicts_of
 from pytest_burnin.results.journal import NO_END, read_journal
 from pytest_burnin.results.run import Run
 from pytest_burnin.results.shipped import CLOSING
-from pytest_burnin.targets.looking_back import mark_after
+from pytest_burnin.targets.between_runs import mark_after
 from pytest_burnin.targets.watch import History
 
 HEAD_DIED = "its pytest was killed"

@@ -72,9 +72,10 @@ class Child:
         return f"@{as_typed(file)}"
 
     def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
-        # A -k or -x that was meant for other tests would leave every server incomplete.
-        left_out = ("PYTEST_ADDOPTS", *PAGING_SECRETS)
-        env = {name: value for name, value in os.environ.items() if name not in left_out}
+        env = {name: value for name, value in os.environ.items() if name not in PAGING_SECRETS}
+        cache = shlex.quote(f"-ocache_dir={self._ledger.beside('runs').absolute()}/.pytest_cache")
+        # In place of the user's, where a -k or -x for other tests would leave servers incomplete.
+        env |= {"PYTHONUNBUFFERED": "1", "PYTEST_ADDOPTS": cache}
         with self.log.open("ab", buffering=0) as log:
             log.write(os.fsencode(f"$ {self.command}\n"))
             self._log_from = log.tell()
@@ -83,7 +84,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=env | {"PYTHONUNBUFFERED": "1"},
+                env=env,
                 start_new_session=True,
             )
 

@@ -32,14 +32,14 @@ class Driver:
         delivery: Delivery,
         tell: Callable[[str], None],
         up_to: Level = "l12",
-        chores: Sequence[Callable[[], None]] = (),
+        upkeep: Sequence[Callable[[], None]] = (),
     ) -> None:
-        """`chores` are called often, and always before a run is started."""
+        """Each of `upkeep` is called often, and always before a run is started."""
         self.news, self.setbacks = News(ledger.campaign), Setbacks()
         self.interrupted = False
         self.to_count: set[str] = set()  # ready servers that are owed a census
         self._ledger, self._delivery, self._tell = ledger, delivery, tell
-        self._up_to, self._chores = up_to, chores
+        self._up_to, self._upkeep = up_to, upkeep
         self._children: list[Child] = []
         self._resumed: set[tuple[int, float | None]] = set()
         self._looked_at = 0  # the event up to which the second look has seen
@@ -131,7 +131,7 @@ class Driver:
         may_end = is_idle and self._looked_at != self._ledger.campaign.event
         if not self._has_an_inventory(at_once=may_end):
             return not is_idle
-        for chore in self._chores:
+        for chore in self._upkeep:
             chore()
         schedule = self._schedule()
         if not (job := schedule.next_job()):

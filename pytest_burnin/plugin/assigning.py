@@ -12,7 +12,7 @@ import pytest
 
 from pytest_burnin.plugin import markers, stages
 from pytest_burnin.plugin.arguments import worker_arguments
-from pytest_burnin.plugin.assignment import Assignment, Muster
+from pytest_burnin.plugin.assignment import Assignment, GroupOrders
 from pytest_burnin.plugin.collection import check_of, parameter
 from pytest_burnin.plugin.planning import Planner
 from pytest_burnin.plugin.sending import Sending
@@ -31,10 +31,10 @@ class Assigner:
         items: Mapping[str, pytest.Item],
         shared: Sequence[str],
         sending: Sending | None,
-        muster_of: Callable[[str], Muster] | None,
+        orders_of: Callable[[str], GroupOrders] | None,
     ) -> None:
         """`sending` is for a worker on another machine, and `muster_of` for racks or a cluster."""
-        self._muster_of = muster_of
+        self._orders_of = orders_of
         self._planner = planner
         self._items = items
         self._sending = sending
@@ -70,8 +70,8 @@ class Assigner:
         own = {
             "target": target,
             "tests": tests,
-            "terms": {} if self._muster_of else self._planner.launcher.terms(target),
-            "muster": self._muster_of and self._muster_of(target),
+            "terms": {} if self._orders_of else self._planner.launcher.terms(target),
+            "group": self._orders_of and self._orders_of(target),
             "stagger": self._places[target] * _GOLDEN_RATIO % 1 if len(self._places) > 1 else None,
             "files": [file for file, is_installed in files if not is_installed],
             "shipped_files": [file for file, is_installed in files if is_installed],

@@ -12,7 +12,7 @@ from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.server import SentFiles
 
 
-class Muster(BaseModel):
+class GroupOrders(BaseModel):
     """What the worker of a rack or cluster must know of it."""
 
     hosts: list[str]
@@ -37,7 +37,7 @@ class Assignment(BaseModel):
     force_loads: bool = False
     terms: Message = Field(default_factory=dict)  # for its agent
     stagger: float | None = None  # None: it is the only server
-    muster: Muster | None = None
+    group: GroupOrders | None = None
     takes_bug_reports: bool = False
 
     # From the run's earlier workers.

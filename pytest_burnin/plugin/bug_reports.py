@@ -40,7 +40,7 @@ class BugReporter:
     def __init__(self, assignment: Assignment, send: Callable[[Message], None]) -> None:
         self._assignment = assignment
         self._send = send
-        self._members = set(assignment.muster.hosts if assignment.muster else ())
+        self._members = set(assignment.group.hosts if assignment.group else ())
         self._owed = dict.fromkeys(assignment.bug_reports_owed)
         self._taken = set(assignment.bug_reports_taken)
 

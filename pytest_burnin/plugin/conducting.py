@@ -19,18 +19,18 @@ from pytest_burnin.launch.switchboard import make_room_for
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assigning import Assigner
 from pytest_burnin.plugin.bookkeeping import Bookkeeper
+from pytest_burnin.plugin.carry_over import CarryOver
 from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.comparing import compare_servers, run_here
 from pytest_burnin.plugin.dispatch import Dispatcher, Pace, Phases
 from pytest_burnin.plugin.groups import Groups
-from pytest_burnin.plugin.hall import Hall
+from pytest_burnin.plugin.head_state import HeadState
 from pytest_burnin.plugin.options import INVENTORY_FILE, LAST_FLEET, PROFILE_FILE
 from pytest_burnin.plugin.outputs import Outputs, writing_before_the_run
 from pytest_burnin.plugin.peers import Peers
 from pytest_burnin.plugin.planning import Planner
 from pytest_burnin.plugin.progress import Progress
 from pytest_burnin.plugin.recorder import Recorder
-from pytest_burnin.plugin.relay import Relay
 from pytest_burnin.plugin.replay import Replay
 from pytest_burnin.plugin.selection import write_gpu_list
 from pytest_burnin.plugin.sending import Sending
@@ -74,8 +74,8 @@ class Conductor:
         if options.members:
             self._groups = Groups(planner, self._sending, self._dead_after, self._seconds_each())
             self._sending, self._side_by_side = None, 0  # their workers run here
-        muster_of = self._groups.muster if self._groups else None
-        self._assigner = Assigner(config, planner, self._items, shared, self._sending, muster_of)
+        orders_of = self._groups.orders_for if self._groups else None
+        self._assigner = Assigner(config, planner, self._items, shared, self._sending, orders_of)
         self._units = self._groups.units if self._groups else options.inventory.servers
         self._pace = self._groups.pace() if self._groups else self._choose_pace()
         self._reserve_time()
@@ -225,19 +225,19 @@ class Conductor:
 
     def run_in_process(self) -> None:
         for target, tests in self._owed.items():
-            relay = Relay(target, self._recorder)
+            carry_over = CarryOver(target, self._recorder)
 
-            def on_message(message: Message, relay: Relay = relay) -> None:
+            def on_message(message: Message, carry_over: CarryOver = carry_over) -> None:
                 if message["event"] == "history":
-                    relay.take_history(message, side_by_side=False)
+                    carry_over.take_history(message, side_by_side=False)
                 self._recorder.on_message(message)
 
-            whole = relay.brief(self._assigner.whole(target, tests))
+            whole = carry_over.brief(self._assigner.whole(target, tests))
             run_here(self._session, whole, self._items, on_message)
 
     def run_workers(self, should_abort: Callable[[], object]) -> None:
         planner = self._planner
-        hall = Hall(
+        head = HeadState(
             Launcher() if self._groups else planner.launcher,
             LauncherSpec(kind="local") if self._groups else planner.options.inventory.launcher,
             self._dead_after,
@@ -246,7 +246,7 @@ class Conductor:
             {} if self._groups else planner.fit.out_of_reach,
         )
         servers = [unit for unit in self._units if unit.host in self._owed]
-        dispatcher = Dispatcher(servers, self._phases_of, self._pace, hall, self._progress)
+        dispatcher = Dispatcher(servers, self._phases_of, self._pace, head, self._progress)
 
         def conclude(targets: list[str]) -> None:
             self.compare_servers(should_abort, set(targets))

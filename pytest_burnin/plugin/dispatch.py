@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from pytest_burnin.launch.child import TICK_SECONDS, stop
 from pytest_burnin.plugin.assignment import Assignment
-from pytest_burnin.plugin.hall import Hall
+from pytest_burnin.plugin.carry_over import CarryOver
+from pytest_burnin.plugin.head_state import HeadState
 from pytest_burnin.plugin.lane import GRACE_SECONDS, Lane
 from pytest_burnin.plugin.progress import Progress, Standing
-from pytest_burnin.plugin.relay import Relay
 from pytest_burnin.spec.inventory import Delivered
 
 Phases = Sequence[Sequence[Assignment]]  # one after another; within one, side by side
@@ -27,13 +27,13 @@ class Pace:
 
 
 class _Server:
-    def __init__(self, host: str, phases: Phases, lanes: int, hall: Hall) -> None:
+    def __init__(self, host: str, phases: Phases, lanes: int, head: HeadState) -> None:
         self.host = host
         self.lanes: list[Lane] = []
         self._phases = deque(deque(phase) for phase in phases)
         self._most_lanes = lanes
-        self._hall = hall
-        self._relay = Relay(host, hall.recorder)
+        self._head = head
+        self._carry_over = CarryOver(host, head.recorder)
 
     @property
     def done(self) -> bool:
@@ -51,7 +51,7 @@ class _Server:
         while self._phases and len(self.lanes) < self._most_lanes:
             if self._phases[0]:
                 self.lanes.append(
-                    Lane(self._phases[0].popleft(), self._hall, self._relay, self.advance)
+                    Lane(self._phases[0].popleft(), self._head, self._carry_over, self.advance)
                 )
                 self.lanes[-1].advance()
             elif self.lanes:
@@ -66,7 +66,7 @@ class Dispatcher:
         servers: Iterable[Delivered],
         work: Callable[[str], Phases],
         pace: Pace,
-        hall: Hall,
+        head: HeadState,
         progress: Progress,
     ) -> None:
         self._waiting: dict[str | None, deque[str]] = {}  # by feed, if feeds are capped
@@ -75,7 +75,7 @@ class Dispatcher:
             self._waiting.setdefault(feed, deque()).append(server.host)
         self._work = work
         self._pace = pace
-        self._hall = hall
+        self._head = head
         self._progress = progress
         self._running: dict[_Server, str | None] = {}
         self._loaded: Counter[str | None] = Counter()
@@ -108,7 +108,7 @@ class Dispatcher:
                 if self._waiting and not should_halt() and not should_abort():
                     self._start_next()
                 if self._running or self._waiting:
-                    self._hall.board.listen(self._patience())
+                    self._head.board.listen(self._patience())
             for lane in self._lanes():
                 lane.keep_testimony()
         finally:
@@ -124,7 +124,7 @@ class Dispatcher:
             if server.done:
                 self._loaded[self._running.pop(server)] -= 1
                 self._through.add(server.host)
-        self._hall.recorder.sync()
+        self._head.recorder.sync()
         self._progress.show(self._standing)
 
     def _can_start(self) -> bool:
@@ -141,7 +141,7 @@ class Dispatcher:
         host = queue.popleft()
         if queue:
             self._waiting[feed] = queue  # behind the other feeds, so that the ramp is spread
-        server = _Server(host, self._work(host), self._pace.lanes_each, self._hall)
+        server = _Server(host, self._work(host), self._pace.lanes_each, self._head)
         self._running[server] = feed
         self._loaded[feed] += 1
         server.advance()
@@ -153,16 +153,16 @@ class Dispatcher:
     def _standing(self) -> Standing:
         lanes = self._lanes()
         return Standing(
-            [lane.activity for lane in lanes if lane.activity and not lane.inquest],
+            [lane.activity for lane in lanes if lane.activity and not lane.lost_server],
             waiting=sum(map(len, self._waiting.values())),
             running=len(self._running),
-            lost=[lane.inquest.loss.host for lane in lanes if lane.inquest],
+            lost=[lane.lost_server.loss.host for lane in lanes if lane.lost_server],
         )
 
     def _stop_all(self) -> None:
         lanes = self._lanes()
         stop([lane.child for lane in lanes if lane.child], GRACE_SECONDS)
-        self._hall.board.close()
+        self._head.board.close()
         for lane in lanes:
             lane.take_messages()
         self._progress.clear()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_burnin.plugin.witness import FAILURE_FILE
+from pytest_burnin.plugin.live_events import FAILURE_FILE
 from pytest_burnin.reports import drift_plot, plot
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.reports.text import REPRO_SCRIPT, failure_text

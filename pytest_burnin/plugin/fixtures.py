@@ -7,13 +7,13 @@ import pytest
 from pytest_burnin.plugin.context import Burnin
 from pytest_burnin.plugin.fleet import Fleet
 from pytest_burnin.plugin.gate import Gate
-from pytest_burnin.plugin.mustering import muster
+from pytest_burnin.plugin.group_fixtures import grab_group
 from pytest_burnin.plugin.runner import RUNNER
 from pytest_burnin.results.evidence import Evidence
+from pytest_burnin.targets.between_runs import look_back
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.grab import grab_gpus, grab_server
 from pytest_burnin.targets.group import Cluster, Rack
-from pytest_burnin.targets.looking_back import look_back
 from pytest_burnin.targets.server import Server
 
 
@@ -35,7 +35,7 @@ def burnin(request: pytest.FixtureRequest) -> Burnin:
 @pytest.fixture(scope="session")
 def evidence(request: pytest.FixtureRequest) -> Evidence:
     """A place to attach text, tables, files and series."""
-    return request.config.stash[RUNNER].witness.evidence
+    return request.config.stash[RUNNER].events.evidence
 
 
 @pytest.fixture(scope="session")
@@ -67,13 +67,13 @@ def gpu(request: pytest.FixtureRequest) -> Gpu:
 @pytest.fixture(scope="session")
 def rack(request: pytest.FixtureRequest) -> Rack:
     """The rack's servers, exclusively."""
-    return muster(Rack, request)
+    return grab_group(Rack, request)
 
 
 @pytest.fixture(scope="session")
 def cluster(request: pytest.FixtureRequest) -> Cluster:
     """The cluster's servers, exclusively."""
-    return muster(Cluster, request)
+    return grab_group(Cluster, request)
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def gate(request: pytest.FixtureRequest) -> Gate:
     runner = request.config.stash[RUNNER]
     subject = request.getfixturevalue("gpu") if "gpu" in request.fixturenames else None
     spec = runner.assignment.profile.gates[request.param]
-    target, orders = runner.assignment.target, runner.assignment.muster
+    target, orders = runner.assignment.target, runner.assignment.group
     members = orders.hosts if orders else ()
-    runner.gate = Gate(request.param, spec, target, runner.witness.fault, subject, members)
+    runner.gate = Gate(request.param, spec, target, runner.events.fault, subject, members)
     return runner.gate

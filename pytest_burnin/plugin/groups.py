@@ -10,7 +10,7 @@ from dataclasses import replace
 import psutil
 
 from pytest_burnin.launch.switchboard import make_room_for
-from pytest_burnin.plugin.assignment import Muster
+from pytest_burnin.plugin.assignment import GroupOrders
 from pytest_burnin.plugin.dispatch import Pace
 from pytest_burnin.plugin.planning import Planner
 from pytest_burnin.plugin.sending import Sending
@@ -81,7 +81,7 @@ class Groups:
             total, ramp = min(total, len(os.sched_getaffinity(0)) + 1), 0
         return Pace(max(1, int(total)), per_feed, ramp, 1)
 
-    def muster(self, name: str) -> Muster:
+    def orders_for(self, name: str) -> GroupOrders:
         """Switches that stand in no rack go with the first."""
         options, whole = self._options, self._options.inventory
         servers = [self._servers[h] for h in options.whole_groups[name] if h in self._servers]
@@ -94,7 +94,7 @@ class Groups:
             switches=[switch for switch in whole.switches if switch.rack in racks],
             other_secrets=sorted(whole.secret_variables),
         )
-        return Muster(
+        return GroupOrders(
             hosts=options.members[name],
             inventory=own,
             dead_after=self._dead_after,

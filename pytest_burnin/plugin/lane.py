@@ -12,11 +12,11 @@ from pytest_burnin.launch.child import Child, Stopwatch
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin import stages
 from pytest_burnin.plugin.assignment import Assignment
-from pytest_burnin.plugin.hall import Hall
-from pytest_burnin.plugin.inquest import Inquest
+from pytest_burnin.plugin.carry_over import CarryOver
+from pytest_burnin.plugin.head_state import HeadState
 from pytest_burnin.plugin.last_moments import LastMoments
+from pytest_burnin.plugin.lost_server import LostServer
 from pytest_burnin.plugin.progress import Activity
-from pytest_burnin.plugin.relay import Relay
 from pytest_burnin.results.faults import Finding
 
 GRACE_SECONDS = 8.0  # for a teardown, and for the keeper to say how it went
@@ -47,14 +47,18 @@ class Lane:
     """A worker that is lost costs the test it was in; a new one does the rest."""
 
     def __init__(
-        self, assignment: Assignment, hall: Hall, relay: Relay, on_news: Callable[[], None]
+        self,
+        assignment: Assignment,
+        head: HeadState,
+        carry_over: CarryOver,
+        on_news: Callable[[], None],
     ) -> None:
         self.activity: Activity | None = None
-        self.inquest: Inquest | None = None
+        self.lost_server: LostServer | None = None
         self._assignment = assignment
         self._host = assignment.target
-        self._hall = hall
-        self._relay = relay
+        self._head = head
+        self._carry_over = carry_over
         self._on_news = on_news
         self._owed = {test.id: test for test in assignment.tests}
         self._timeout = assignment.profile.lengths[assignment.length].check_timeout
@@ -68,13 +72,13 @@ class Lane:
 
     @property
     def done(self) -> bool:
-        return not self._line and not self.inquest and (self._halted or not self._owed)
+        return not self._line and not self.lost_server and (self._halted or not self._owed)
 
     @property
     def child(self) -> Child | None:
         if self._line:
             return self._line.child
-        return self.inquest.call if self.inquest else None
+        return self.lost_server.call if self.lost_server else None
 
     def halt(self) -> None:
         """The worker finishes its module, whose load is already spent, and starts no other."""
@@ -86,27 +90,27 @@ class Lane:
         if self._line:
             self.take_messages()
             self._supervise(self._line)
-        if self.inquest and (finding := self.inquest.finding()):
-            self._close_inquest(self.inquest, finding)
-        if not (self._line or self.inquest or self.done) and time.monotonic() >= self._start_at:
+        if self.lost_server and (finding := self.lost_server.finding()):
+            self._close_inquest(self.lost_server, finding)
+        if not (self._line or self.lost_server or self.done) and time.monotonic() >= self._start_at:
             self._start_worker()
 
     def keep_testimony(self) -> None:
         """The run is being aborted, but what a server has already said of itself stands."""
-        if self.inquest and (finding := self.inquest.finding_so_far()):
-            self._close_inquest(self.inquest, finding)
+        if self.lost_server and (finding := self.lost_server.finding_so_far()):
+            self._close_inquest(self.lost_server, finding)
 
     def _start_worker(self) -> None:
-        if obstacle := self._hall.obstacle(self._host):
-            self._relay.gone = self._relay.gone or self._error(*obstacle)
-        if self._relay.gone:
-            self._give_up(self._relay.gone)
+        if obstacle := self._head.obstacle(self._host):
+            self._carry_over.gone = self._carry_over.gone or self._error(*obstacle)
+        if self._carry_over.gone:
+            self._give_up(self._carry_over.gone)
             return
         owed = {"tests": list(self._owed.values())}
-        rest = self._relay.brief(self._assignment).model_copy(update=owed)
+        rest = self._carry_over.brief(self._assignment).model_copy(update=owed)
         orders = {"assignment": rest.model_dump_json()}
         try:
-            child = self._hall.start_worker(self._host, orders, self._earlier, self._on_news)
+            child = self._head.start_worker(self._host, orders, self._earlier, self._on_news)
         except OSError as error:
             self._give_up(self._error("launcher.broken", f"the launcher cannot be run: {error}"))
         else:
@@ -115,16 +119,16 @@ class Lane:
     def take_messages(self) -> None:
         if (line := self._line) and line.child.messages:
             line.silence = Stopwatch()
-            if not line.complaint or self._host not in self._hall.heard:
-                self._hall.heard[self._host] = time.monotonic()
+            if not line.complaint or self._host not in self._head.heard:
+                self._head.heard[self._host] = time.monotonic()
             while line.child.messages:
                 self._on_message(line, line.child.messages.popleft())
 
     def _on_message(self, line: _Line, message: Message) -> None:
-        event, recorder = message.get("event"), self._hall.recorder
+        event, recorder = message.get("event"), self._head.recorder
         if event == "heartbeat":
             line.has_spoken = True
-            self._hall.connected[self] = self._host
+            self._head.connected[self] = self._host
         elif event == "hello":
             line.hello = self._earlier = message
             recorder.repro.hostnames[self._host] = message["hostname"]
@@ -139,7 +143,7 @@ class Lane:
             self.activity.text, self.activity.hottest = message["text"], message["hottest"]
             self._last_moments.add(message)
         elif event == "history":
-            self._relay.take_history(message, self._assignment.side_by_side)
+            self._carry_over.take_history(message, self._assignment.side_by_side)
         elif event != "result":
             recorder.on_message(message)
         elif self._owed.pop(message["test"]["id"], None):
@@ -147,7 +151,7 @@ class Lane:
             recorder.on_message(message)
 
     def _supervise(self, line: _Line) -> None:
-        child, lost_after = line.child, self._hall.spec.lost_after
+        child, lost_after = line.child, self._head.spec.lost_after
         if child.returncode is not None:
             self._on_end(line)
         elif line.complaint:
@@ -171,13 +175,13 @@ class Lane:
 
     def _on_end(self, line: _Line) -> None:
         self._line = None
-        self._hall.connected.pop(self, None)
+        self._head.connected.pop(self, None)
         farewell, log = line.farewell or {}, line.child.log
         if not self._owed or (self._halted and not self.activity):
             return
         if farewell.get("event") == "refused":
             self._give_up(self._error(farewell["signature"], farewell["message"]))
-        elif self._hall.sending and not line.hello:
+        elif self._head.sending and not line.hello:
             self._on_unreached(line)
         elif line.hello and not farewell:
             self._open_inquest(line, line.hello)
@@ -193,7 +197,7 @@ class Lane:
 
     def _on_unreached(self, line: _Line) -> None:
         said = "it gave no answer" if line.complaint else line.child.last_words()
-        finding = self._error(*why_unreached(self._hall.launcher.python, said))
+        finding = self._error(*why_unreached(self._head.launcher.python, said))
         if finding.signature == UNREACHABLE and not self._has_retried:  # sshd drops a few logins
             self._has_retried, self._start_at = True, time.monotonic() + _RETRY_SECONDS
         else:
@@ -201,7 +205,7 @@ class Lane:
 
     def _open_inquest(self, line: _Line, hello: Message) -> None:
         test = self._owed[self._test_in_hand()]
-        evidence = self._hall.recorder.evidence_for(test)
+        evidence = self._head.recorder.evidence_for(test)
         self._last_moments.attach(evidence)
         how = "the connection ended"
         if line.complaint:
@@ -210,16 +214,16 @@ class Lane:
             evidence.text("worker-and-launcher.log", line.child.log)
         loss = Loss(self._host, how, bool(self.activity) and stages.may_load(test.module))
         waived = [name for name, gate in self._assignment.profile.gates.items() if gate.waived]
-        self.inquest = Inquest(self._hall, loss, hello, waived, self._on_news)
+        self.lost_server = LostServer(self._head, loss, hello, waived, self._on_news)
 
-    def _close_inquest(self, inquest: Inquest, finding: Finding) -> None:
-        self.inquest = None
+    def _close_inquest(self, lost_server: LostServer, finding: Finding) -> None:
+        self.lost_server = None
         self._losses += 1
-        came_back = inquest.loss.found == "same_boot"
-        if inquest.log:
-            evidence = self._hall.recorder.evidence_for(self._owed[self._test_in_hand()])
+        came_back = lost_server.loss.found == "same_boot"
+        if lost_server.log:
+            evidence = self._head.recorder.evidence_for(self._owed[self._test_in_hand()])
             evidence.text(
-                "last-kernel.log" if came_back else "previous-boot-kernel.log", inquest.log
+                "last-kernel.log" if came_back else "previous-boot-kernel.log", lost_server.log
             )
         self._lose_one(finding)
         if not came_back or self._losses >= _MOST_LOSSES:
@@ -233,14 +237,14 @@ class Lane:
     def _lose_one(self, finding: Finding, log: str = "") -> None:
         since = self.activity.since if self.activity else time.time()
         test, self.activity = self._owed.pop(self._test_in_hand()), None
-        self._hall.recorder.record_loss(test, finding, since, log)
+        self._head.recorder.record_loss(test, finding, since, log)
 
     def _lose_the_rest(self, finding: Finding, log: str) -> None:
-        self._hall.recorder.record_not_run(list(self._owed.values()), finding, log)
+        self._head.recorder.record_not_run(list(self._owed.values()), finding, log)
         self._owed.clear()
 
     def _give_up(self, finding: Finding, log: str = "") -> None:
-        self._relay.gone = finding
+        self._carry_over.gone = finding
         self._lose_the_rest(finding, log)
 
     def _error(self, signature: str, problem: str) -> Finding:

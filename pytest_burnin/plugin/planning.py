@@ -26,7 +26,7 @@ from pytest_burnin.results.shipped import CLOSING
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory_reader import with_cabling_read
 from pytest_burnin.spec.layer import CheckFile, Level
-from pytest_burnin.targets.fitting import Fit, fit_to_fleet, fit_to_server, fit_unseen
+from pytest_burnin.targets.profile_detection import Fit, fit_to_fleet, fit_to_server, fit_unseen
 
 
 class Planner:

@@ -18,9 +18,9 @@ from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.bug_reports import BugReporter
 from pytest_burnin.plugin.causes import Causes
 from pytest_burnin.plugin.gate import Gate
+from pytest_burnin.plugin.live_events import LiveEvents
 from pytest_burnin.plugin.markers import declare_marker
 from pytest_burnin.plugin.peers import Peers
-from pytest_burnin.plugin.witness import Witness
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.results.records import Outcome, PlannedTest, Result
@@ -58,14 +58,14 @@ class Runner:
         self.peers = peers
         self._halted = halted
         self.assignment = assignment
-        self.witness = Witness(send, assignment.tests[0])
+        self.events = LiveEvents(send, assignment.tests[0])
         here = Launcher()
         here.terms = lambda _: assignment.terms
-        connection = Connection(assignment.target, here, self.witness.waited)
+        connection = Connection(assignment.target, here, self.events.waited)
         self.access = Access(
             connection,
-            self.witness,
-            RunWatch(connection, History.unpack(assignment.history), self.witness.history),
+            self.events,
+            RunWatch(connection, History.unpack(assignment.history), self.events.history),
             assignment.profile,
             assignment.profile.lengths[assignment.length],
             assignment.seed,
@@ -93,8 +93,8 @@ class Runner:
         with contextlib.ExitStack() as stack:
             config.pluginmanager.register(self, "burnin-runner")
             stack.callback(config.pluginmanager.unregister, self)
-            allure_commons.plugin_manager.register(self.witness)
-            stack.callback(allure_commons.plugin_manager.unregister, self.witness)
+            allure_commons.plugin_manager.register(self.events)
+            stack.callback(allure_commons.plugin_manager.unregister, self.events)
             config.add_cleanup(self.access.connection.close)  # after the last teardown
             for position, item in enumerate(items):
                 begins_a_file = not position or item.path != items[position - 1].path
@@ -111,7 +111,7 @@ class Runner:
 
     def _take_bug_reports(self, is_last: bool) -> None:
         if self.peers is None:  # the head has let the servers go when it compares them
-            self._bug_reporter.note(self.witness.faults)
+            self._bug_reporter.note(self.events.faults)
             self._bug_reporter.take(self.access.connection, self.group, is_last)
 
     def _excuse(self, item: pytest.Item) -> tuple[Outcome, str] | None:
@@ -129,10 +129,10 @@ class Runner:
         if excuse := self._excuse(item):
             result = Result(test, excuse[0], start, start, servers=[test.target], reason=excuse[1])
         else:
-            self.witness.begin(test)
+            self.events.begin(test)
             properties = list(item.user_properties)
             self._causes, self.gate = Causes(), None
-            faults_before = self.witness.fault_count
+            faults_before = self.events.fault_count
             # The last teardown was for a test that the census may since have ruled out.
             item.session._setupstate.teardown_exact(item)
             reports = runtestprotocol(item, log=False, nextitem=nextitem)
@@ -141,9 +141,9 @@ class Runner:
             item.user_properties, item._report_sections = properties, []
             if self.group is not None:
                 self._attach_what_servers_left(self.group, result)
-            elif result.went_wrong or self.witness.fault_count > faults_before:
+            elif result.went_wrong or self.events.fault_count > faults_before:
                 self._attach_nvidia_smi(result)
-        if self.assignment.muster and result.outcome not in ("pass", "fail", "error"):
+        if self.assignment.group and result.outcome not in ("pass", "fail", "error"):
             result.servers = []
         self._census_failed |= stages.makes_loads_pointless(result)
         self._failures += result.went_wrong
@@ -153,7 +153,7 @@ class Runner:
 
     def _attach_what_servers_left(self, group: Group, result: Result) -> None:
         for host in group.give_evidence_for(result.findings):
-            result.attachments += self.witness.attachments_of(host)
+            result.attachments += self.events.attachments_of(host)
         result.attachments = list(dict.fromkeys(result.attachments))
         result.unfinished = group.has_work_left
         group.save()
@@ -163,20 +163,20 @@ class Runner:
         watch = self.access.watch
         if watch.gpus and watch.readings != self._smi_after_reading:
             self._smi_after_reading = watch.readings
-            with self.witness.setting_up(_SMI):
+            with self.events.setting_up(_SMI):
                 try:
                     Server(self.access).run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
                 except Fault as fault:
-                    self.witness.evidence.text("nvidia-smi-was-not-run", str(fault))
+                    self.events.evidence.text("nvidia-smi-was-not-run", str(fault))
         result.attachments = list(
-            dict.fromkeys(result.attachments + self.witness.attachments([_SMI]))
+            dict.fromkeys(result.attachments + self.events.attachments([_SMI]))
         )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object]
     ) -> Generator[None, object, object]:
-        with self.witness.setting_up(fixturedef.argname):
+        with self.events.setting_up(fixturedef.argname):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -190,7 +190,7 @@ class Runner:
         elif report.failed:
             self._causes.add_failed_report(host, report.longreprtext)
         for finding in self._causes.findings:  # the teardown that follows may never end
-            self.witness.fault(finding)
+            self.events.fault(finding)
         return report
 
     def _result(
@@ -207,8 +207,8 @@ class Runner:
             start,
             time.time(),
             servers=[test.target],
-            attachments=self.witness.attachments(fixtures),
-            steps=self.witness.steps,
+            attachments=self.events.attachments(fixtures),
+            steps=self.events.steps,
             properties=[(str(name), str(value)) for name, value in item.user_properties],
             traceback="\n".join(causes.tracebacks),
             output=list(reports[-1].sections),
@@ -217,7 +217,7 @@ class Runner:
         if test.gate:
             # A check that does not ask for the fixture has not checked its gate either.
             spec = self.assignment.profile.gates[test.gate]
-            gate = self.gate or Gate(test.gate, spec, test.target, self.witness.fault)
+            gate = self.gate or Gate(test.gate, spec, test.target, self.events.fault)
             result.measurements, result.notes = gate.measurements, gate.notes
             result.ballots = gate.ballots
             findings = [*gate.conclude(), *findings]
@@ -225,8 +225,8 @@ class Runner:
                 findings = gate.omissions(self._gpus_owed_a_value(fixtures))
                 nothing_judged, result.reason = gate.not_judged()
                 result.outcome = "not_applicable" if nothing_judged else "pass"
-        if self.assignment.muster:
-            result.servers = self._proven(self.assignment.muster.hosts, gate, findings)
+        if self.assignment.group:
+            result.servers = self._proven(self.assignment.group.hosts, gate, findings)
         if self.group is not None:
             tests = self.assignment.tests
             later = [

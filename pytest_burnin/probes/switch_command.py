@@ -10,7 +10,7 @@ from pytest_burnin.formats.bmc import version
 from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
 from pytest_burnin.probes.bmc.access import credentials
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.spec.plant import SwitchSpec
+from pytest_burnin.spec.facility import SwitchSpec
 
 SECONDS = 60.0
 _LONGEST_VERSION = 200

@@ -12,14 +12,14 @@ from pydantic import BeforeValidator, Field
 
 from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.layer import Several, Strict, Text
-from pytest_burnin.spec.plant import (
+from pytest_burnin.spec.facility import (
     BmcSpec,
     FeedSpec,
     SwitchSpec,
     Wiring,
     Words,
 )
+from pytest_burnin.spec.layer import Several, Strict, Text
 from pytest_burnin.spec.simulated import Simulation
 from pytest_burnin.spec.units import Seconds
 

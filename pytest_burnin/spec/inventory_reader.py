@@ -11,6 +11,10 @@ from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.cabling import read_cabling
 from pytest_burnin.spec.draft import shipped_profiles
 from pytest_burnin.spec.errors import SpecError, likely_meant
+from pytest_burnin.spec.facility import (
+    SECRET_NAME,
+    absolute,
+)
 from pytest_burnin.spec.inventory import (
     Delivered,
     Inventory,
@@ -19,10 +23,6 @@ from pytest_burnin.spec.inventory import (
     expand_at,
 )
 from pytest_burnin.spec.layer import validate
-from pytest_burnin.spec.plant import (
-    SECRET_NAME,
-    absolute,
-)
 from pytest_burnin.spec.sheet import HOST_COLUMNS, Row, column_name, read_sheet
 from pytest_burnin.spec.yaml_file import YamlFile
 
@@ -87,13 +87,13 @@ def read_inventory(path: Path) -> Inventory:
         [switch.found_from(path.parent) for switch in written.switches],
         written.network.model_copy(update={"cabling": cabling}),
     )
-    _require_a_sound_plant(inventory, file)
+    _require_a_sound_facility(inventory, file)
     if written.simulation:
         written.simulation.require_known(inventory.attributes, file.where(("simulation",)))
     return inventory
 
 
-def _require_a_sound_plant(inventory: Inventory, file: YamlFile) -> None:
+def _require_a_sound_facility(inventory: Inventory, file: YamlFile) -> None:
     """One device must not answer for many, and none may be left out by a misspelt rack."""
     racks = {rack for each in inventory.servers if (rack := each.attributes.get("rack"))}
     for key in ("feeds", "switches"):

@@ -13,8 +13,8 @@ from pytest_burnin.probes.bmc.client import ABSENT, Event, Fan, Readings, Supply
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.results.widespread import is_most
+from pytest_burnin.targets.facility import RackFacility, about
 from pytest_burnin.targets.group import Group
-from pytest_burnin.targets.plant import RackPlant, about
 from pytest_burnin.targets.polling import Poll
 
 NO_LOAD = "no GPU finished the load"
@@ -24,12 +24,12 @@ _MOST_ENTRIES_NAMED = 5
 
 
 class BmcWatch:
-    def __init__(self, rack: Group, plant: RackPlant, selected: Collection[str]) -> None:
-        self._rack, self._plant = rack, plant
-        hosts = [server.name for server in rack if plant.has_bmcs]
-        adds_up = "rack.power" in selected and not plant.feeds
+    def __init__(self, rack: Group, facility: RackFacility, selected: Collection[str]) -> None:
+        self._rack, self._facility = rack, facility
+        hosts = [server.name for server in rack if facility.has_bmcs]
+        adds_up = "rack.power" in selected and not facility.feeds
         self.polls: dict[str, Poll[Readings]] = {
-            host: Poll(partial(plant.ask_bmc, host, lambda bmc: bmc.readings()), rack.site)
+            host: Poll(partial(facility.ask_bmc, host, lambda bmc: bmc.readings()), rack.site)
             for host in hosts
             if adds_up or set(_POLLED) & set(selected)
         }
@@ -47,8 +47,8 @@ class BmcWatch:
             ("readings", host): self.polls[host].once for host in polled
         }
         for host in logged:
-            calls["log", host] = partial(self._plant.ask_bmc, host, lambda bmc: bmc.events())
-        for (what, host), answer in self._plant.at_once(calls, "reading the BMCs").items():
+            calls["log", host] = partial(self._facility.ask_bmc, host, lambda bmc: bmc.events())
+        for (what, host), answer in self._facility.at_once(calls, "reading the BMCs").items():
             (self._logs if what == "log" else self._last)[host] = answer
 
     def before(self) -> None:
@@ -60,7 +60,7 @@ class BmcWatch:
             if not isinstance(found, Fault) and found.supplies:
                 listed = [[each.name, each.working, each.detail] for each in found.supplies]
                 self._old_supplies.setdefault(host, listed)
-        self._plant.save()
+        self._facility.save()
 
     def after(self, timetable: Timetable | None) -> None:
         """Of servers that were lost too, since their BMCs may say why."""
@@ -92,7 +92,7 @@ class BmcWatch:
         return _no_reading(host, f"{gate} could not be judged: {why}.{because}{waive}")
 
     def lost_supplies(self, gate: str) -> dict[object, Any]:
-        self._plant.require_bmcs(gate)
+        self._facility.require_bmcs(gate)
         lost: dict[str, list[Change]] = {}
         for host in self._old_supplies.keys() & self.polls.keys():
             working = {supply.name for supply in self._supplies_before(host) if supply.working}
@@ -143,9 +143,9 @@ class BmcWatch:
 
     def failed_fans(self, gate: str) -> dict[object, Any]:
         """A fan that failed before the load adds nothing to the log, and the rest cover for it."""
-        self._plant.require_bmcs(gate)
+        self._facility.require_bmcs(gate)
         hosts = [server.name for server in self._rack]
-        answers = self._plant.ask_bmcs(hosts, lambda bmc: bmc.fans(), "reading the fans")
+        answers = self._facility.ask_bmcs(hosts, lambda bmc: bmc.fans(), "reading the fans")
         fans = {host: its for host, its in answers.items() if not isinstance(its, CannotJudge)}
         failed = {
             host: [
@@ -168,7 +168,7 @@ class BmcWatch:
         return self._blame(gate, failed, others, own, "whether that fan is fitted at all")
 
     def new_critical_entries(self, gate: str) -> dict[object, Any]:
-        self._plant.require_bmcs(gate)
+        self._facility.require_bmcs(gate)
         new: dict[str, list[Change]] = {}
         others: dict[str, Any] = dict.fromkeys(self._logged)
         for host in self._logged:

@@ -8,9 +8,9 @@ from typing import Any
 from pytest_burnin.diagnosis.wording import number
 from pytest_burnin.results.faults import CannotJudge, HardwareFault, NotApplicable
 from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.expected_speed import ExpectedSpeed
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.member import Member
-from pytest_burnin.targets.standard import Standard
 from pytest_burnin.targets.trials import Trial, run_trials
 from pytest_burnin.targets.whole_job import WholeJob
 
@@ -23,12 +23,12 @@ class ClusterTraining(WholeJob):
         if not group.is_a_lone_server:
             group.require_partners()
         # The ring adds in one order, so a replay can repeat its bits.
-        standard = Standard(group, None, over_nvlink=False)
-        super().__init__(group, "training", "cluster.training.replicas", standard)
+        expected = ExpectedSpeed(group, None, over_nvlink=False)
+        super().__init__(group, "training", "cluster.training.replicas", expected)
         self._run(group.durations.cluster_training)
 
     def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
-        workload, environment = "data_parallel:train", self._standard.environment
+        workload, environment = "data_parallel:train", self._expected.environment
         return run_trials(self._group, subsets, workload, {"seconds": seconds}, environment)
 
     @property
@@ -73,7 +73,7 @@ class ClusterTraining(WholeJob):
     def throughput(self) -> Reading | Unmeasured:
         """Per cent of what the GPUs would train if none had to wait for another."""
         self._require_replicas()
-        if self._standard.detours(self._trial):
+        if self._expected.detours(self._trial):
             return Unmeasured("the data did not go the way that is under test; see the transport")
         if not (together := self._trial.speed):
             return Unmeasured("too few steps were taken")

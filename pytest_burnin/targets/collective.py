@@ -9,10 +9,10 @@ from typing import Any
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.expected_speed import ExpectedSpeed
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.member import Member
 from pytest_burnin.targets.nccl_tests import run_nccl_tests
-from pytest_burnin.targets.standard import Standard
 from pytest_burnin.targets.trials import Trial, run_trials
 from pytest_burnin.targets.whole_job import WholeJob
 
@@ -27,17 +27,17 @@ class Collective(WholeJob):
         elif group.profile.device.kind == "gpu" and len(group[0].gpus) < 2:
             raise NotApplicable("it takes two GPUs")
         speed_gate = f"{gates}.efficiency"
-        standard = Standard(group, speed_gate if speed_gate in selected else None, over_nvlink)
+        expected = ExpectedSpeed(group, speed_gate if speed_gate in selected else None, over_nvlink)
         kind = gates.rpartition(".")[2].replace("_", "-")
-        super().__init__(group, kind, f"{gates}.errors", standard)
+        super().__init__(group, kind, f"{gates}.errors", expected)
         self._run(group.durations.collective)
 
     def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
-        group, standard = self._group, self._standard
+        group, expected = self._group, self._expected
         if group.profile.network.nccl_tests and self._kind == "all-reduce":
-            return run_nccl_tests(group, subsets, seconds, standard)
+            return run_nccl_tests(group, subsets, seconds, expected)
         arguments = {"kind": self._kind, "seconds": seconds}
-        return run_trials(group, subsets, "collectives:collective", arguments, standard.environment)
+        return run_trials(group, subsets, "collectives:collective", arguments, expected.environment)
 
     @property
     def bus_bandwidth(self) -> float | Unmeasured:
@@ -46,23 +46,23 @@ class Collective(WholeJob):
 
     @property
     def arithmetic(self) -> list[str]:
-        bound = self._standard.bound(self._trial.hosts)
+        bound = self._expected.bound(self._trial.hosts)
         if isinstance(bound, Unmeasured) or self._group.is_a_lone_server:
             return []
         return [f"the bound is {bound.arithmetic}"]
 
     @property
     def efficiency(self) -> Reading | Unmeasured:
-        trial, standard = self._trial, self._standard
+        trial, expected = self._trial, self._expected
         self._group.require_partners()
-        if standard.detours(trial):
+        if expected.detours(trial):
             return Unmeasured("the data did not go the way that is under test; see the transport")
-        if isinstance(bound := standard.bound(trial.hosts), Unmeasured):
+        if isinstance(bound := expected.bound(trial.hosts), Unmeasured):
             return bound
-        if (share := standard.share(trial)) is None:
+        if (share := expected.share(trial)) is None:
             return Unmeasured("it gave no speed")
-        figures = f"{standard.describe(trial)} ({bound.arithmetic})"
-        if why := standard.implausible(trial):
+        figures = f"{expected.describe(trial)} ({bound.arithmetic})"
+        if why := expected.implausible(trial):
             return Unmeasured(why)
         return Reading(
             share,
@@ -78,5 +78,5 @@ class Collective(WholeJob):
 
     @property
     def detours(self) -> dict[Member, Any]:
-        found = self._standard.detours(self._trial)
+        found = self._expected.detours(self._trial)
         return {s: Fault.of([found[s.name]]) if s.name in found else 0 for s in self._group}

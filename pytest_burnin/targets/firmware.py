@@ -11,9 +11,9 @@ from pytest_burnin.formats.bmc import version
 from pytest_burnin.probes.bmc.client import Firmware
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.records import Part, Reading
+from pytest_burnin.targets.facility import about, facility_of
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.member import Member
-from pytest_burnin.targets.plant import about, plant_of
 
 _OF_A_GPU = {"vbios": "VBIOS", "inforom": "InfoROM"}
 _NO_NVSWITCH = (
@@ -34,17 +34,17 @@ def reading_of(ruling: Ruling) -> Reading:
 class RackFirmware:
     def __init__(self, rack: Group) -> None:
         """A device is not logged in to if its gate is waived."""
-        self._rack, self._plant = rack, plant_of(rack)
+        self._rack, self._facility = rack, facility_of(rack)
         self._pins = cast(dict[str, list[str]], rack.profile.firmware)
-        plant, gates = self._plant, rack.profile.gates
+        facility, gates = self._facility, rack.profile.gates
         self._nics = rack.try_each(lambda server: server.access.connection.call("nic_firmware", {}))
-        reads_bmcs = plant.has_bmcs and not gates["firmware.bmc"].waived
+        reads_bmcs = facility.has_bmcs and not gates["firmware.bmc"].waived
         hosts = [server.name for server in rack if reads_bmcs]
-        self._bmcs = plant.ask_bmcs(hosts, lambda bmc: bmc.firmware(), "reading the BMCs")
-        names = () if gates["firmware.switches"].waived else plant.switches
-        calls = {name: partial(plant.switch_version, name) for name in names}
-        self._switches = plant.at_once(calls, "reading the switches")
-        self._has_trays = any(spec.kind == "nvlink" for spec in plant.switches.values())
+        self._bmcs = facility.ask_bmcs(hosts, lambda bmc: bmc.firmware(), "reading the BMCs")
+        names = () if gates["firmware.switches"].waived else facility.switches
+        calls = {name: partial(facility.switch_version, name) for name in names}
+        self._switches = facility.at_once(calls, "reading the switches")
+        self._has_trays = any(spec.kind == "nvlink" for spec in facility.switches.values())
         self._images = list(self._of_switches())
         for server, reply in self._nics.items():
             if not isinstance(reply, Fault):
@@ -56,7 +56,7 @@ class RackFirmware:
     def _of_switches(self) -> Iterator[Image]:
         for name, found in self._switches.items():
             if isinstance(found, str):
-                spec = self._plant.switches[name]
+                spec = self._facility.switches[name]
                 kind = "nvswitch" if spec.kind == "nvlink" else "switch"
                 sort, part = Sort("switch", kind, "switch", spec.model or ""), f"switch {name}"
                 yield Image(part, part, sort, found, pinned=kind in self._pins)
@@ -87,7 +87,7 @@ class RackFirmware:
         self, server: Member, nics: list[dict[str, Any]], gpus: str, design: str
     ) -> Iterator[tuple[str, Sort, str | None, bool]]:
         """Each part, its sort and its version, and whether it may have none."""
-        found, maybe_virtual = server.access.found, self._plant.may_lack_bmcs
+        found, maybe_virtual = server.access.found, self._facility.may_lack_bmcs
         yield "kernel", Sort("host", "kernel", "kernel", gpus), found["software"]["kernel"], False
         yield "BIOS", Sort("host", "bios", "BIOS", design), found["host"]["bios"], maybe_virtual
         if server.access.device.kind == "gpu":
@@ -133,7 +133,7 @@ class RackFirmware:
         return readings
 
     def unread_bmcs(self, gate: str) -> dict[Part, int | Fault]:
-        self._plant.require_bmcs(gate)
+        self._facility.require_bmcs(gate)
         return {
             Part(host, "BMC"): about(f"{host} BMC", found) if isinstance(found, Fault) else 0
             for host, found in self._bmcs.items()
@@ -141,14 +141,14 @@ class RackFirmware:
 
     @property
     def unread_switches(self) -> dict[object, Any]:
-        rack, plant = self._rack, self._plant
+        rack, facility = self._rack, self._facility
         readings: dict[object, Any] = {
             f"switch {name}": about(f"{rack} switch {name}", found)
             if isinstance(found, Fault)
             else 0
             for name, found in self._switches.items()
         }
-        if not any(spec.kind == "network" for spec in plant.switches.values()):
+        if not any(spec.kind == "network" for spec in facility.switches.values()):
             readings["network switches"] = NotApplicable("none is declared for this rack")
         has_own = {image.owner for image in self._images if image.sort.kind == "nvswitch"}
         for server in rack:
@@ -158,7 +158,7 @@ class RackFirmware:
                 part = f"{server} NVSwitch"
                 readings[server] = (
                     NotApplicable("no BMC is declared")
-                    if plant.may_lack_bmcs and not plant.has_bmcs
+                    if facility.may_lack_bmcs and not facility.has_bmcs
                     else about(
                         part, CannotJudge(_NO_NVSWITCH, signature="firmware.unread.nvswitch")
                     )

@@ -29,9 +29,9 @@ from pytest_burnin.targets.connection import LOST, close_all
 from pytest_burnin.targets.gpus import PerGpu
 from pytest_burnin.targets.load import Workload
 from pytest_burnin.targets.member import Backlog, Member, PerServer
+from pytest_burnin.targets.membership import Membership
 from pytest_burnin.targets.modelled_site import ModelledSite
 from pytest_burnin.targets.notes import Notes
-from pytest_burnin.targets.roll import Roll
 from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
 from pytest_burnin.targets.side_by_side import side_by_side
 from pytest_burnin.targets.site import Site
@@ -47,14 +47,14 @@ _RETRY_SECONDS = 2.0
 _STANDING = "standing of "  # in the notes
 
 
-class Chronicler(Observer, Protocol):
+class GroupObserver(Observer, Protocol):
     def waited(self, seconds: float) -> None: ...
 
     def remember(self, of: str | None, packed: str) -> None: ...
 
 
 @dataclass(frozen=True)
-class Charter:
+class GroupSettings:
     """What was settled for a group before the run."""
 
     name: str
@@ -75,33 +75,35 @@ class Group:
     """Iterating gives the servers that still take part."""
 
     def __init__(
-        self, charter: Charter, observer: Chronicler, histories: Mapping[str, str]
+        self, settings: GroupSettings, observer: GroupObserver, histories: Mapping[str, str]
     ) -> None:
-        self.name, self.inventory = charter.name, charter.inventory
-        self.profile, self.durations = charter.profile, charter.durations
+        self.name, self.inventory = settings.name, settings.inventory
+        self.profile, self.durations = settings.profile, settings.durations
         self.evidence = observer.evidence
-        self.charter = charter
+        self.settings = settings
         self.observer = observer
         is_real = not self.inventory.simulation
-        self.site = Site() if is_real else ModelledSite(self.inventory, charter.level)
+        self.site = Site() if is_real else ModelledSite(self.inventory, settings.level)
         self.notes = Notes(self.name, histories, observer.remember)
         waived = [name for name, gate in self.profile.gates.items() if gate.waived]
-        self._roll = Roll(charter.launcher, charter.dead_after, waived, observer.fault, self._keep)
+        self._membership = Membership(
+            settings.launcher, settings.dead_after, waived, observer.fault, self._keep
+        )
         self.was_cut_short = False  # by a check, which a resumed run should take again
         self._unsaved: dict[str, History] = {}
         self._doing = ""
         self._is_held = True
         self._smi_after_reading: dict[str, int] = {}
-        self._members = {h: self._enlist(h, histories.get(h, "")) for h in charter.hosts}
+        self._members = {h: self._enlist(h, histories.get(h, "")) for h in settings.hosts}
 
     def _enlist(self, host: str, packed: str) -> Member:
         def on_wait(seconds: float) -> None:
             if threading.current_thread() is threading.main_thread():  # else `each` tells of it
                 self.observer.waited(seconds)
 
-        charter, backlog = self.charter, Backlog(self.observer.fault)
+        settings, backlog = self.settings, Backlog(self.observer.fault)
         lost_after = self.inventory.launcher.lost_after
-        connection = self.site.connect(host, charter.launcher, on_wait, lost_after)
+        connection = self.site.connect(host, settings.launcher, on_wait, lost_after)
         watch = RunWatch(
             connection, History.unpack(packed), lambda h: self._unsaved.update({host: h})
         )
@@ -111,10 +113,10 @@ class Group:
             watch,
             self.profile,
             self.durations,
-            charter.seed,
+            settings.seed,
             None,
-            charter.stagger,
-            charter.sent,
+            settings.stagger,
+            settings.sent,
         )
         return Member(access, backlog, self.inventory.attributes[host])
 
@@ -122,17 +124,17 @@ class Group:
         return self.name
 
     def __iter__(self) -> Iterator[Member]:
-        return iter([m for host, m in self._members.items() if host not in self._roll.aside])
+        return iter([m for host, m in self._members.items() if host not in self._membership.aside])
 
     def __len__(self) -> int:
-        return len(self._members) - len(self._roll.aside)
+        return len(self._members) - len(self._membership.aside)
 
     def __getitem__(self, which: str | int) -> Member:
         """By name, or by place among those that still take part."""
         return self._members[which] if isinstance(which, str) else list(self)[which]
 
     def __contains__(self, server: Member | str) -> bool:
-        return str(server) in self._members and str(server) not in self._roll.aside
+        return str(server) in self._members and str(server) not in self._membership.aside
 
     def _among(self, on: Iterable[Member | str] | None) -> list[Member]:
         return list(self) if on is None else [self._members[str(server)] for server in on]
@@ -156,13 +158,13 @@ class Group:
 
     def _report(self, outcomes: Iterable[object]) -> None:
         faults = (each for each in outcomes if isinstance(each, Fault))
-        self._roll.report([finding for fault in faults for finding in fault.findings])
+        self._membership.report([finding for fault in faults for finding in fault.findings])
 
     def _on_fault(self, server: Member, fault: Fault) -> Fault:
         if not self._is_held or fault.findings[0].signature != LOST:
             return fault
-        self._roll.lose(server, str(fault), lambda: bool(len(self)))
-        return Fault.of(self._roll.aside[server.name][:1])
+        self._membership.lose(server, str(fault), lambda: bool(len(self)))
+        return Fault.of(self._membership.aside[server.name][:1])
 
     def _meanwhile(self, busy: Sequence[Member], seconds: float) -> None:
         if any(server.access.connection.is_waiting for server in busy):
@@ -227,15 +229,15 @@ class Group:
 
     def set_aside(self, server: Member, findings: Sequence[Finding]) -> None:
         """It takes no further part. The findings are reported with the check that is running."""
-        self._roll.set_aside(server.name, findings)
+        self._membership.set_aside(server.name, findings)
         server.backlog.hand_over(server.name, self.evidence)
 
     def failures_of(self, host: str) -> list[Finding]:
-        return [each for each in self._roll.aside.get(host, ()) if each.severity == "fail"]
+        return [each for each in self._membership.aside.get(host, ()) if each.severity == "fail"]
 
     def park(self, servers: Sequence[Member], finding: Finding) -> None:
         """They sit behind a shared part that is at fault. They are neither blamed nor proven."""
-        self._roll.park([server.name for server in servers], finding)
+        self._membership.park([server.name for server in servers], finding)
 
     @contextmanager
     def doing(self, what: str) -> Iterator[None]:
@@ -266,7 +268,7 @@ class Group:
         self.notes.leave(_STANDING + host, standing)
 
     def wait_for_the_lost(self) -> None:
-        while self._roll.is_searching:
+        while self._membership.is_searching:
             time.sleep(1)
             self.observer.waited(1)
             self.observer.progress("calling the servers that were lost", {})
@@ -276,8 +278,8 @@ class Group:
     def grab(self) -> None:
         standings = {s: self.notes.pop(f"{_STANDING}{s}", None) for s in self}
         known = [server for server in self if standings[server]]
-        self.try_each(lambda server: self._roll.recall(server, standings[server]), known)
-        launcher, turns = self.charter.launcher, {s: turn for turn, s in enumerate(self)}
+        self.try_each(lambda server: self._membership.recall(server, standings[server]), known)
+        launcher, turns = self.settings.launcher, {s: turn for turn, s in enumerate(self)}
 
         def grab_one(server: Member) -> None:
             if obstacle := launcher.obstacle(server.name):
@@ -296,7 +298,7 @@ class Group:
 
         for server, outcome in self.try_each(grab_one).items():
             if isinstance(outcome, Fault):
-                self._roll.set_aside(server.name, outcome.findings)
+                self._membership.set_aside(server.name, outcome.findings)
         backlogs = [server.backlog for server in self._members.values()]
         gaps = dict.fromkeys(gap for backlog in backlogs for gap in backlog.gaps)
         self.observer.devices([seen for b in backlogs for seen in b.seen], list(gaps))
@@ -308,19 +310,19 @@ class Group:
 
     def call_on(self, hosts: Sequence[str], work: Callable[[Member], None]) -> None:
         """Also on those that were set aside, unless lost. It has no say in their standing."""
-        servers = [self._members[host] for host in hosts if not self._roll.was_lost(host)]
+        servers = [self._members[host] for host in hosts if not self._membership.was_lost(host)]
         side_by_side(servers, work, lambda _, fault: fault, self._meanwhile)
         if not self._is_held:
             close_all(server.access.connection for server in servers)
 
     def take_news(self, later_gates: Collection[str]) -> list[Finding]:
         """Why servers were set aside since the last check, but for what a later one will tell."""
-        return self._roll.take_news(later_gates)
+        return self._membership.take_news(later_gates)
 
     @property
     def has_work_left(self) -> bool:
         """That a resumed run could do."""
-        aside = list(self._roll.aside.items())
+        aside = list(self._membership.aside.items())
         return self.was_cut_short or any(why and not self.failures_of(host) for host, why in aside)
 
     def give_evidence_for(self, findings: Sequence[Finding]) -> list[str]:
@@ -330,7 +332,7 @@ class Group:
         hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
         self.try_each(self._ask_nvidia_smi, [self._members[host] for host in hosts])
         if not all(finding.servers_among(self._members) for finding in findings):
-            parked = [host for host, why in list(self._roll.aside.items()) if not why]
+            parked = [host for host, why in list(self._membership.aside.items()) if not why]
             hosts += [*parked, *(server.name for server in self)][:_WITNESSES]
         for host in hosts:
             self._members[host].backlog.hand_over(host, self.evidence)

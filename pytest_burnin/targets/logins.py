@@ -12,7 +12,7 @@ from pytest_burnin.diagnosis.readiness import Problem
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.inventory import Inventory
-from pytest_burnin.targets.plant import Plant, at_once
+from pytest_burnin.targets.facility import Facility, at_once
 
 _LOG_IN = methodcaller("log_in")
 
@@ -27,15 +27,15 @@ def login_problems(inventory: Inventory) -> dict[Problem, list[str]]:
             in_rack[rack].append(host)
     calls: dict[tuple[str, str], Callable[[], object]] = {}
     served = {}
-    with closing(Plant(inventory)) as plant:
+    with closing(Facility(inventory)) as facility:
         for host in inventory.attributes if inventory.bmc else ():
-            calls["BMC", host] = partial(plant.ask_bmc, host, _LOG_IN)
+            calls["BMC", host] = partial(facility.ask_bmc, host, _LOG_IN)
             served["BMC", host] = [host]
-        for address, feed in plant.feeds.items():
-            calls["feed", address] = partial(plant.ask_feed, address, _LOG_IN)
+        for address, feed in facility.feeds.items():
+            calls["feed", address] = partial(facility.ask_feed, address, _LOG_IN)
             served["feed", address] = in_rack[feed.rack]
-        for name, switch in plant.switches.items():
-            calls["switch", name] = partial(plant.switch_version, name)
+        for name, switch in facility.switches.items():
+            calls["switch", name] = partial(facility.switch_version, name)
             served["switch", name] = in_rack[switch.rack]
         answers = at_once({device: call for device, call in calls.items() if served[device]})
 

@@ -13,7 +13,7 @@ from pytest_burnin.launch.launcher import Launcher, module_command
 from pytest_burnin.launch.messages import Message
 
 
-class Search(threading.Thread):
+class LostMember(threading.Thread):
     """Fills in `loss`, and then calls `on_end`."""
 
     def __init__(

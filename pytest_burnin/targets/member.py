@@ -12,10 +12,10 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import Fault, Finding, Severity
 from pytest_burnin.results.records import Gap, SeenDevice
+from pytest_burnin.targets.between_runs import look_back
 from pytest_burnin.targets.gpus import Gpus, Mapped, Value
 from pytest_burnin.targets.grab import grab_gpus, grab_server
 from pytest_burnin.targets.look import Look
-from pytest_burnin.targets.looking_back import look_back
 from pytest_burnin.targets.server import Access, Server
 from pytest_burnin.targets.watch_evidence import CounterRows
 
@@ -93,7 +93,7 @@ class Member(Server):
         self.access = access
         self.backlog = backlog
         self.attributes = attributes  # the inventory's
-        self.hello: Message | None = None  # its agent's, for the inquest if it is lost
+        self.hello: Message | None = None  # its agent's, for asking what happened if it is lost
         self.under_load = False
 
     def __repr__(self) -> str:

@@ -13,7 +13,7 @@ from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.clock import Clock
 from pytest_burnin.simulation.company import Company
-from pytest_burnin.simulation.plant import ModelledBmc
+from pytest_burnin.simulation.facility import ModelledBmc
 from pytest_burnin.simulation.planted import planted_in
 from pytest_burnin.simulation.switches import ModelledSwitches
 from pytest_burnin.simulation.systems import SYSTEMS

@@ -12,10 +12,10 @@ from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.formats.nccl_log import transport_in
 from pytest_burnin.formats.nccl_tests import NcclTests
 from pytest_burnin.results.faults import Fault
+from pytest_burnin.targets.expected_speed import ExpectedSpeed
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.member import Member
 from pytest_burnin.targets.server import CommandResult
-from pytest_burnin.targets.standard import Standard
 from pytest_burnin.targets.trials import Trial
 
 _GIBIBYTES = 8
@@ -28,13 +28,13 @@ _SIEVE = (
 
 
 def run_nccl_tests(
-    group: Group, subsets: Sequence[Sequence[Member]], seconds: float, standard: Standard
+    group: Group, subsets: Sequence[Sequence[Member]], seconds: float, expected: ExpectedSpeed
 ) -> list[Trial]:
     """Each subset's first server runs its mpirun."""
     led_by = {subset[0]: subset for subset in subsets}
 
     def lead(first: Member) -> CommandResult:
-        command = _command(group, led_by[first], seconds, standard)
+        command = _command(group, led_by[first], seconds, expected)
         timeout = 10 * seconds + group.durations.hang_after
         return first.run("sh", "-c", _SIEVE, "sh", *command, timeout=timeout, check=False)
 
@@ -48,13 +48,13 @@ def run_nccl_tests(
 
 
 def _command(
-    group: Group, servers: Sequence[Member], seconds: float, standard: Standard
+    group: Group, servers: Sequence[Member], seconds: float, expected: ExpectedSpeed
 ) -> list[str]:
     network, hosts = group.profile.network, [server.name for server in servers]
-    environment = {**standard.environment, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+    environment = {**expected.environment, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
     if interface := group.inventory.network.interface:
         environment["NCCL_SOCKET_IFNAME"] = f"={interface}"
-    bound = standard.bound(hosts)
+    bound = expected.bound(hosts)
     # It runs them in place and out of place, and each moves twice its size.
     fitting = seconds * bound.speed / (4 * _GIBIBYTES) if isinstance(bound, Bound) else 0
     size, iterations = f"{_GIBIBYTES}G", max(_LEAST_ITERATIONS, math.ceil(fitting))

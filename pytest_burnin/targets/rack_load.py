@@ -56,7 +56,7 @@ class RackLoad:
             "hold": hold,
             "steps": steps,
             "step": durations.power_step,
-            "stagger": rack.charter.stagger,
+            "stagger": rack.settings.stagger,
         }
         timeout = 2 * hold + steps + 5 * durations.power_step + SET_UP_SECONDS
         return load_together(rack, servers, _WORKLOAD, arguments, timeout, durations.hang_after)

@@ -12,8 +12,8 @@ from pytest_burnin.results.faults import CannotJudge, NotApplicable
 from pytest_burnin.results.records import Part, Unmeasured
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.targets.bmc_watch import NO_LOAD, BmcWatch
+from pytest_burnin.targets.facility import about, facility_of
 from pytest_burnin.targets.group import Group
-from pytest_burnin.targets.plant import about, plant_of
 from pytest_burnin.targets.polling import Poll
 from pytest_burnin.targets.rack_load import RackLoad
 
@@ -25,14 +25,14 @@ class RackPower:
     """Runs the load. `selected` names the gates that will be judged."""
 
     def __init__(self, rack: Group, selected: Collection[str]) -> None:
-        self._rack, self._plant = rack, plant_of(rack)
-        plant, durations = self._plant, rack.durations
-        self.bmcs = BmcWatch(rack, plant, selected)
+        self._rack, self._facility = rack, facility_of(rack)
+        facility, durations = self._facility, rack.durations
+        self.bmcs = BmcWatch(rack, facility, selected)
         self._feeds = {
             address: Poll(
-                partial(plant.ask_feed, address, lambda feed: feed.rack_watts()), rack.site
+                partial(facility.ask_feed, address, lambda feed: feed.rack_watts()), rack.site
             )
-            for address in (plant.feeds if "rack.power" in selected else ())
+            for address in (facility.feeds if "rack.power" in selected else ())
         }
         polls: list[Poll[Any]] = [*self._feeds.values(), *self.bmcs.polls.values()]
         interval = min(_LONGEST_INTERVAL_SECONDS, durations.rack_hold / _LEAST_POLLS_IN_A_HOLD)
@@ -45,7 +45,7 @@ class RackPower:
         finally:
             for poll in polls:
                 poll.stop()
-            plant.save()
+            facility.save()
         self._timetable = self.load.timetable
         self.bmcs.after(self._timetable)
         self.caveats: list[str] = []
@@ -84,7 +84,7 @@ class RackPower:
     def kilowatts(self, gate: str) -> float | Unmeasured:
         """The highest. One over the budget stands, whatever gaps the readings have."""
         if not self._feeds:
-            self._plant.require_bmcs(gate, "`feeds` or `bmc`")
+            self._facility.require_bmcs(gate, "`feeds` or `bmc`")
         peak = max((watts for _, watts in self._watts), default=0) / 1000
         why = self._why_no_total(self._timetable) if self._timetable else NO_LOAD
         if why and not self._is_over(gate, peak):
@@ -123,7 +123,7 @@ class RackPower:
 
     def inlet(self, gate: str, *, rise: bool = False) -> dict[object, Any]:
         """Air that is too hot is the rack's: the server behind it is neither blamed nor passed."""
-        self._plant.require_bmcs(gate)
+        self._facility.require_bmcs(gate)
         readings: dict[object, Any] = {}
         for host in self.bmcs.polls:
             series, part = self.bmcs.series(host, "inlet"), Part(host, "BMC")

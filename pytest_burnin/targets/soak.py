@@ -9,11 +9,11 @@ from typing import Any
 from pytest_burnin.diagnosis.wording import counted, duration
 from pytest_burnin.results.faults import Fault, TooFewServers
 from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.culprit_search import CulpritSearch
+from pytest_burnin.targets.expected_speed import ExpectedSpeed
 from pytest_burnin.targets.group import Group
-from pytest_burnin.targets.hunt import Hunt
 from pytest_burnin.targets.member import Member
 from pytest_burnin.targets.power_steps import hungriest_type
-from pytest_burnin.targets.standard import Standard
 from pytest_burnin.targets.trials import Trial, run_trials
 
 _SPEED_GATE = "soak.efficiency"
@@ -29,8 +29,10 @@ class Soak:
         fresh = {"earned": {}, "segments": 0, "interruptions": [], "slow": ""}
         self._record: dict[str, Any] = group.notes.setdefault("soak", fresh)
         self._retire_interruptions()
-        self._standard = Standard(group, _SPEED_GATE if _SPEED_GATE in selected else None, False)
-        self._hunt = Hunt(group, "soak", "soak.errors", self._measure, self._standard)
+        self._expected = ExpectedSpeed(
+            group, _SPEED_GATE if _SPEED_GATE in selected else None, False
+        )
+        self._hunt = CulpritSearch(group, "soak", "soak.errors", self._measure, self._expected)
         try:
             self._run()
         finally:
@@ -43,12 +45,12 @@ class Soak:
     def _retire_interruptions(self) -> None:
         """Whoever resumes has seen them. The servers must still get through one more segment."""
         record, durations = self._record, self._group.durations
-        if record.get("attempt") != self._group.charter.attempt and record["interruptions"]:
+        if record.get("attempt") != self._group.settings.attempt and record["interruptions"]:
             record["retired"] = [*record.get("retired", ()), *record["interruptions"]]
             record["interruptions"] = []
             most = max(0, durations.soak - durations.soak_segment)
             record["earned"] = {host: min(each, most) for host, each in record["earned"].items()}
-        record["attempt"] = self._group.charter.attempt
+        record["attempt"] = self._group.settings.attempt
 
     @property
     def earlier_interruptions(self) -> list[str]:
@@ -68,7 +70,7 @@ class Soak:
                     record["interruptions"].append(
                         f"in segment {record['segments']}: {trial.broke}"
                     )
-            elif detours := self._standard.detours(trial):
+            elif detours := self._expected.detours(trial):
                 for host, finding in detours.items():
                     group.set_aside(group[host], [finding])
             else:
@@ -79,15 +81,15 @@ class Soak:
     def _credit(self, trial: Trial, is_explained: bool) -> None:
         for server in self._group:
             self._record["earned"][server.name] = self._earned(server) + trial.seconds
-        share = self._standard.share(trial)
-        if share is not None and (why := self._standard.implausible(trial)):
+        share = self._expected.share(trial)
+        if share is not None and (why := self._expected.implausible(trial)):
             self._record["implausible"] = why
         if share is not None and not is_explained and share < self._record.get("lowest", 1e9):
             self._record["lowest"] = share
-            when, figures = self._record["segments"], self._standard.describe(trial)
+            when, figures = self._record["segments"], self._expected.describe(trial)
             self._record["slow"] = f"after segment {when}, the all-reduce reached {figures}"
             # A shortfall that no search has explained would cost a search in every segment.
-            self._hunt.looks_for_the_slow = not self._standard.is_slow(trial)
+            self._hunt.looks_for_the_slow = not self._expected.is_slow(trial)
 
     def _earned(self, server: Member) -> float:
         return float(self._record["earned"].get(server.name, 0))
@@ -102,7 +104,7 @@ class Soak:
         done = f"{duration(min(map(self._earned, group)))} of {duration(group.durations.soak)}"
         with group.doing(f"soak at {done}"):
             return run_trials(
-                group, subsets, "collectives:soak", arguments, self._standard.environment
+                group, subsets, "collectives:soak", arguments, self._expected.environment
             )
 
     def _require_a_segment(self) -> None:

@@ -6,19 +6,19 @@ from abc import ABC, abstractmethod
 
 from pytest_burnin.diagnosis.job_endings import BROKEN
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, TooFewServers
+from pytest_burnin.targets.culprit_search import CulpritSearch
+from pytest_burnin.targets.expected_speed import ExpectedSpeed
 from pytest_burnin.targets.group import Group
-from pytest_burnin.targets.hunt import Hunt
 from pytest_burnin.targets.member import Member
-from pytest_burnin.targets.standard import Standard
 from pytest_burnin.targets.trials import Trial
 
 _MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one share a cause
 
 
 class WholeJob(ABC):
-    def __init__(self, group: Group, kind: str, wrong_as: str, standard: Standard) -> None:
-        self._group, self._kind, self._standard = group, kind, standard
-        self._hunt = Hunt(group, kind, wrong_as, self._measure, standard)
+    def __init__(self, group: Group, kind: str, wrong_as: str, expected: ExpectedSpeed) -> None:
+        self._group, self._kind, self._expected = group, kind, expected
+        self._hunt = CulpritSearch(group, kind, wrong_as, self._measure, expected)
         self._last: Trial | None = None
 
     @abstractmethod

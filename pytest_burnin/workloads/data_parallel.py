@@ -21,8 +21,8 @@ from pytest_burnin.workloads.decoder import Decoder, loss_of, make_deterministic
 from pytest_burnin.workloads.device import Stamp
 from pytest_burnin.workloads.digests import Digester
 from pytest_burnin.workloads.job import transport
-from pytest_burnin.workloads.lessons import Lessons
 from pytest_burnin.workloads.reporter import Reporter
+from pytest_burnin.workloads.training_data import TrainingData
 
 _LEAST_STEPS = 30  # SpikeGuard takes twenty to learn the usual loss
 _STEPS_ALONE = 6  # in each of two runs
@@ -54,15 +54,15 @@ class _Replica:
         self._seed, self._decoder = seed, Decoder(self.size, device, seed)
         self.model: torch.nn.Module = self._decoder
         self.optimizer = torch.optim.Adam(self.model.parameters(), self.size.learning_rate)
-        self._lessons = Lessons(self.size, device, seed, rank)
+        self._data = TrainingData(self.size, device, seed, rank)
         self._seconds: deque[float] = deque(maxlen=1000)
 
     def __getitem__(self, number: int) -> Batch:
-        return number, *self._lessons[number]
+        return number, *self._data[number]
 
     def opinion(self, rank: int, number: int) -> _Opinion:
         """Of that rank's batch, computed here, with nothing averaged."""
-        tokens, targets = Lessons(self.size, self.device, self._seed, rank)[number]
+        tokens, targets = TrainingData(self.size, self.device, self._seed, rank)[number]
         loss = loss_of(self._decoder(tokens), targets)
         gradients = torch.autograd.grad(loss, list(self._decoder.parameters()))
         return _Opinion(loss.item(), torch.nn.utils.get_total_norm(gradients).item())

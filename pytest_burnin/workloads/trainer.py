@@ -10,7 +10,7 @@ from torch import nn
 
 from pytest_burnin.workloads.decoder import Decoder, Size, loss_of
 from pytest_burnin.workloads.digests import Digester
-from pytest_burnin.workloads.lessons import Lessons
+from pytest_burnin.workloads.training_data import TrainingData
 
 _MOMENTUM, _MEMORY, _EPSILON = 0.9, 0.95, 1e-8
 
@@ -23,7 +23,7 @@ class Step(NamedTuple):
 class Trainer:
     def __init__(self, size: Size, device: torch.device, seed: int) -> None:
         self._model = model = Decoder(size, device, seed)
-        self._lessons = Lessons(size, device, seed)
+        self._data = TrainingData(size, device, seed)
         self._digester = Digester(device, seed)
         self._weights = dict(model.named_parameters())
         self._moments = [(torch.zeros_like(w), torch.zeros_like(w)) for w in model.parameters()]
@@ -41,7 +41,7 @@ class Trainer:
     def step(self) -> Step:
         self.tensors.clear()
         self._model.zero_grad()
-        tokens, targets = self._lessons[self._steps]
+        tokens, targets = self._data[self._steps]
         self._steps += 1
         loss = loss_of(self._model(tokens), targets)
         loss.backward()  # type: ignore[no-untyped-call]

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.targets.links import AllReduce, PairCopies
+from pytest_burnin.targets.gpu_traffic import AllReduce, PairCopies
 
 
 @pytest.fixture(scope="module")

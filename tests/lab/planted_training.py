@@ -83,12 +83,12 @@ def bad_update(patch, step):
 def wrong_on_one_batch(patch, seed, rank, number):
     """The logits of that rank's batch are far too large, the same way every time."""
     from pytest_burnin.workloads.decoder import Decoder
-    from pytest_burnin.workloads.lessons import Lessons
+    from pytest_burnin.workloads.training_data import TrainingData
 
     real = Decoder.forward
 
     def faulty(model, tokens):
-        hit = torch.equal(tokens, Lessons(model.size, tokens.device, seed, rank)[number][0])
+        hit = torch.equal(tokens, TrainingData(model.size, tokens.device, seed, rank)[number][0])
         return real(model, tokens) * (1000 if hit else 1)
 
     patch(Decoder, "forward", faulty)

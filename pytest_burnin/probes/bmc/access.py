@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.spec.plant import Login
+from pytest_burnin.spec.facility import Login
 
 _ADDRESS = re.compile(r"(?:\[([^\]]+)\]|([\w.-]{1,253}))(?::(\d{1,5}))?", re.ASCII)
 

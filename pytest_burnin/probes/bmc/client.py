@@ -11,7 +11,7 @@ from pytest_burnin.formats.bmc import ABSENT, Event, Fan, Firmware, Readings, Su
 from pytest_burnin.probes.bmc.access import login_of
 from pytest_burnin.probes.bmc.ipmi import Ipmi
 from pytest_burnin.probes.bmc.redfish import Redfish
-from pytest_burnin.spec.plant import BmcSpec
+from pytest_burnin.spec.facility import BmcSpec
 
 __all__ = [
     "ABSENT",

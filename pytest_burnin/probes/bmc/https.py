@@ -19,7 +19,7 @@ import httpx
 from pytest_burnin.formats.redfish import Resource
 from pytest_burnin.probes.bmc import access
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.spec.plant import Login
+from pytest_burnin.spec.facility import Login
 
 REQUEST_SECONDS = 20.0
 _SECONDS_TO_CONNECT = 10

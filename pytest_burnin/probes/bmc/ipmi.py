@@ -16,7 +16,7 @@ from pytest_burnin.formats import bmc, ipmitool
 from pytest_burnin.formats.bmc import Event, Fan, Firmware, Readings, Supply
 from pytest_burnin.probes.bmc import access
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.spec.plant import BmcSpec
+from pytest_burnin.spec.facility import BmcSpec
 
 SECONDS = 60.0
 SECONDS_FOR_A_LIST = 300.0  # each sensor and each entry takes a round trip or more

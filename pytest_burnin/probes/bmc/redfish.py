@@ -12,7 +12,7 @@ from pytest_burnin.probes.bmc.https import Https
 from pytest_burnin.probes.bmc.meters import Meters
 from pytest_burnin.probes.bmc.walk import Walk, is_bare
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.spec.plant import Login
+from pytest_burnin.spec.facility import Login
 
 SECONDS = 60.0
 SECONDS_FOR_A_LIST = 300.0  # a log or an inventory can take a request for each entry

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_burnin.reports.text import printable
-from pytest_burnin.spec.plant import SECRET_NAME
+from pytest_burnin.spec.facility import SECRET_NAME
 
 STRUCK = "[secret]"
 

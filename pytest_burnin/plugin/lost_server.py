@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection
 from pytest_burnin.diagnosis.lost_server import CALL_SECONDS, Loss, judge_loss
 from pytest_burnin.launch.child import Child, Stopwatch
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.plugin.hall import Hall
+from pytest_burnin.plugin.head_state import HeadState
 from pytest_burnin.results.faults import Finding
 
 _LATELY_SECONDS = 30.0
 
 
-class Inquest:
+class LostServer:
     def __init__(
         self,
-        hall: Hall,
+        head: HeadState,
         loss: Loss,
         hello: Message,
         waived: Collection[str],
@@ -26,7 +26,7 @@ class Inquest:
         self.loss = loss
         self.log = ""  # the server's kernel log, if it came back
         self.call: Child | None = None
-        self._hall = hall
+        self._head = head
         self._hello = hello
         self._waived = waived
         self._on_news = on_news
@@ -34,7 +34,7 @@ class Inquest:
         self._waiting, self._in_the_call = Stopwatch(), Stopwatch()
         self._next_call = 0.0
         self._is_over = False
-        hall.lost[loss.host] = hall.heard[loss.host]
+        head.lost[loss.host] = head.heard[loss.host]
 
     def finding(self) -> Finding | None:
         """None until it is known."""
@@ -43,7 +43,7 @@ class Inquest:
         if not self._is_over:
             return None
         condemns = judge_loss(self.loss, self._waived).severity == "fail"
-        if condemns and not self._hall.knows_who_went_with(self.loss.host):
+        if condemns and not self._head.knows_who_went_with(self.loss.host):
             return None
         return self.finding_so_far()
 
@@ -51,7 +51,7 @@ class Inquest:
         """Without waiting to hear of other losses."""
         if not self._is_over:
             return None
-        self.loss.others_lost = self._hall.lost_with(self.loss.host)
+        self.loss.others_lost = self._head.lost_with(self.loss.host)
         return judge_loss(self.loss, self._waived)
 
     def _advance(self) -> None:
@@ -75,14 +75,14 @@ class Inquest:
             self._on_no_answer(said, waited)
 
     def _on_no_answer(self, said: str, waited: float) -> None:
-        hall, loss = self._hall, self.loss
-        loss.found, loss.waited = hall.launcher.fate(loss.host, said) or "unknown", waited
-        if loss.found != "rebooted" and waited < hall.dead_after:
+        head, loss = self._head, self.loss
+        loss.found, loss.waited = head.launcher.fate(loss.host, said) or "unknown", waited
+        if loss.found != "rebooted" and waited < head.dead_after:
             self._next_call = waited + loss.pause
             return
-        witness = hall.witness_for(loss.host)
-        lately = max(time.monotonic() - _LATELY_SECONDS, hall.lost[loss.host] + waited / 2)
-        loss.others_answer = bool(witness and hall.heard[witness] > lately)
+        witness = head.witness_for(loss.host)
+        lately = max(time.monotonic() - _LATELY_SECONDS, head.lost[loss.host] + waited / 2)
+        loss.others_answer = bool(witness and head.heard[witness] > lately)
         if loss.found == "silent" and witness and not loss.others_answer:
             self._make_call(witness, None)
         else:
@@ -91,6 +91,6 @@ class Inquest:
     def _make_call(self, host: str, earlier: Message | None) -> None:
         self._called, self._in_the_call = host, Stopwatch()
         try:
-            self.call = self._hall.start_keeper(host, earlier, self._on_news, {})
+            self.call = self._head.start_keeper(host, earlier, self._on_news, {})
         except OSError:
             self.loss.others_answer, self._is_over = False, True

@@ -8,7 +8,7 @@ from pytest_burnin.workloads.decoder import Size
 from pytest_burnin.workloads.device import derive_seed
 
 
-class Lessons:
+class TrainingData:
     """`lessons[n]` is batch n, as tokens and targets. It depends only on the seed, rank and n.
 
     Some tokens are common, which is learnt in a few steps. Every other token follows from the one

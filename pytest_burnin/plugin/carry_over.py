@@ -12,7 +12,7 @@ from pytest_burnin.targets.notes import notes_prefix
 from pytest_burnin.targets.watch import History
 
 
-class Relay:
+class CarryOver:
     def __init__(self, target: str, recorder: Recorder) -> None:
         self.gone: Finding | None = None  # why no further worker is started
         self._target = target
@@ -30,12 +30,12 @@ class Relay:
         run = self._recorder.run
         if assignment.takes_bug_reports:
             assignment = assignment.model_copy(update=self._bug_reports())
-        if muster := assignment.muster:
+        if orders := assignment.group:
             notes = (key for key in run.histories if key.startswith(notes_prefix(self._target)))
-            keys = (*muster.hosts, *notes)
+            keys = (*orders.hosts, *notes)
             histories = {key: run.histories[key] for key in keys if key in run.histories}
-            briefed = muster.model_copy(update={"histories": histories, "attempt": run.attempt})
-            return assignment.model_copy(update={"muster": briefed})
+            briefed = orders.model_copy(update={"histories": histories, "attempt": run.attempt})
+            return assignment.model_copy(update={"group": briefed})
         learnt = {
             "history": run.histories.get(self._target, ""),
             "census_failed": any(map(stages.makes_loads_pointless, run.briefs(self._target))),

@@ -10,8 +10,8 @@ from pytest_burnin.diagnosis.network_readiness import network_problems
 from pytest_burnin.diagnosis.readiness import Problem, odd_versions, problems_of, sudoers_lines
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.spec.detection import completed_device, detect_profile
+from pytest_burnin.spec.facility import Wiring
 from pytest_burnin.spec.layer import Device
-from pytest_burnin.spec.plant import Wiring
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.visits import visit_all
 

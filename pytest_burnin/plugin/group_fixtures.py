@@ -11,14 +11,14 @@ from pytest_burnin.launch.launcher import launcher_for
 from pytest_burnin.launch.switchboard import make_room_for
 from pytest_burnin.plugin.runner import RUNNER
 from pytest_burnin.results.faults import CannotJudge, TooFewServers
-from pytest_burnin.targets.group import Charter, Group
+from pytest_burnin.targets.group import Group, GroupSettings
 
 Kind = TypeVar("Kind", bound=Group)
 
 
-def muster(kind: type[Kind], request: pytest.FixtureRequest) -> Kind:
+def grab_group(kind: type[Kind], request: pytest.FixtureRequest) -> Kind:
     runner = request.config.stash[RUNNER]
-    assignment, orders = runner.assignment, runner.assignment.muster
+    assignment, orders = runner.assignment, runner.assignment.group
     assert orders
     if (room := make_room_for(2 * len(orders.hosts))) < len(orders.hosts):
         problem = f"the head may open files for only {room:,} servers; raise `ulimit -Hn`"
@@ -26,7 +26,7 @@ def muster(kind: type[Kind], request: pytest.FixtureRequest) -> Kind:
     launcher = launcher_for(orders.inventory)
     with contextlib.suppress(CannotJudge):  # the head has already had its say on that
         launcher.reserve(orders.seconds, orders.seconds)
-    charter = Charter(
+    settings = GroupSettings(
         assignment.target,
         orders.hosts,
         orders.inventory,
@@ -40,7 +40,7 @@ def muster(kind: type[Kind], request: pytest.FixtureRequest) -> Kind:
         orders.attempt,
         assignment.level,
     )
-    runner.group = group = kind(charter, runner.witness, orders.histories)
+    runner.group = group = kind(settings, runner.events, orders.histories)
     request.addfinalizer(group.release)
     group.grab()
     if not len(group):

@@ -27,7 +27,7 @@ from pytest_burnin.targets.watch import History
 FAILURE_FILE = "failure.txt"
 
 
-class Witness:
+class LiveEvents:
     def __init__(self, send: Callable[[Message], None], first_test: PlannedTest) -> None:
         self.evidence = Evidence(self._store)
         self._send = send

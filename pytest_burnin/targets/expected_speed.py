@@ -21,7 +21,7 @@ _ADVICE: dict[Way, str] = {
 }
 
 
-class Standard:
+class ExpectedSpeed:
     def __init__(self, group: Group, gate: str | None, over_nvlink: bool) -> None:
         """`gate` judges the share of the bound that is reached. With none, no speed is slow."""
         self.gate = gate or ""

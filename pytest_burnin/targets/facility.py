@@ -12,10 +12,10 @@ from typing import Any, TypeVar, cast
 from pytest_burnin.probes.bmc.client import Bmc, Redfish, login_of, open_bmc
 from pytest_burnin.probes.switch_command import switch_version
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
-from pytest_burnin.simulation.plant import SWITCH_VERSION, ModelledFeed
+from pytest_burnin.simulation.facility import SWITCH_VERSION, ModelledFeed
 from pytest_burnin.spec import host_lists
+from pytest_burnin.spec.facility import Login
 from pytest_burnin.spec.inventory import Inventory
-from pytest_burnin.spec.plant import Login
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.modelled_site import ModelledSite
 
@@ -26,7 +26,7 @@ _MOST_AT_ONCE = 128
 _REFUSED = "bmc.login_refused"
 
 
-class Plant:
+class Facility:
     """It keeps one client for each device, so that a refused login is never tried again."""
 
     def __init__(self, inventory: Inventory, refused: Mapping[str, str] | None = None) -> None:
@@ -114,12 +114,12 @@ def about(part: str, problem: CannotJudge) -> CannotJudge:
     return CannotJudge(f"{part}: {problem}", signature=problem.findings[0].signature, parts=[part])
 
 
-class RackPlant(Plant):
+class RackFacility(Facility):
     """Refusals reach a worker that replaces this one. A resumed run may have a new password."""
 
     def __init__(self, rack: Group) -> None:
         self._rack = rack
-        self._attempt = str(rack.charter.attempt)
+        self._attempt = str(rack.settings.attempt)
         super().__init__(rack.inventory, rack.notes.get("refused", {}).get(self._attempt))
         self.has_bmcs = rack.inventory.bmc is not None
         # Only with no inventory is a rack named after its server.
@@ -159,7 +159,7 @@ class RackPlant(Plant):
         )
 
 
-class ModelledPlant(RackPlant):
+class ModelledFacility(RackFacility):
     """Every modelled server has a BMC. No address in the inventory is ever contacted."""
 
     def __init__(self, rack: Group, site: ModelledSite) -> None:
@@ -177,8 +177,8 @@ class ModelledPlant(RackPlant):
 
 
 @cache
-def plant_of(rack: Group) -> RackPlant:
+def facility_of(rack: Group) -> RackFacility:
     """The same one for all of a worker's checks."""
     if isinstance(rack.site, ModelledSite):
-        return ModelledPlant(rack, rack.site)
-    return RackPlant(rack)
+        return ModelledFacility(rack, rack.site)
+    return RackFacility(rack)

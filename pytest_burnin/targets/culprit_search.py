@@ -12,9 +12,9 @@ from pytest_burnin.diagnosis.job_endings import BROKEN
 from pytest_burnin.diagnosis.wording import counted, number
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.targets.expected_speed import ExpectedSpeed
 from pytest_burnin.targets.group import Group
 from pytest_burnin.targets.member import Member
-from pytest_burnin.targets.standard import Standard
 from pytest_burnin.targets.trials import Trial
 
 Measure = Callable[[list[list[Member]], float], list[Trial]]  # subsets, side by side; seconds
@@ -35,14 +35,14 @@ class _ShowedItself(Exception):
     pass
 
 
-class Hunt:
+class CulpritSearch:
     def __init__(
-        self, group: Group, what: str, wrong_as: str, measure: Measure, standard: Standard
+        self, group: Group, what: str, wrong_as: str, measure: Measure, expected: ExpectedSpeed
     ) -> None:
         """`what` is the collective's name, and `wrong_as` the signature of a wrong result."""
         self.looks_for_the_slow = True
         self._group, self._what, self._wrong_as = group, what, wrong_as
-        self._measure, self._standard = measure, standard
+        self._measure, self._expected = measure, expected
         self._rows: list[dict[str, object]] = []
         self._round = 0
         self._settled = 0  # so many wrong results are of earlier attempts, and stay unexplained
@@ -82,7 +82,7 @@ class Hunt:
     def _symptom(self, trial: Trial) -> Symptom | None:
         if trial.wrong or trial.broke:
             return "wrong" if trial.wrong else "broke"
-        return "slow" if self.looks_for_the_slow and self._standard.is_slow(trial) else None
+        return "slow" if self.looks_for_the_slow and self._expected.is_slow(trial) else None
 
     def _try(self, subsets: Sequence[Sequence[str]], seconds: float) -> list[Trial]:
         group, self._round = self._group, self._round + 1
@@ -93,7 +93,7 @@ class Hunt:
             for host in trial.culprits:
                 if any(_SPOILS_DATA.fullmatch(f.signature) for f in group.failures_of(host)):
                     self._explain_by({host})
-            share = self._standard.share(trial)
+            share = self._expected.share(trial)
             self._rows.append(
                 {
                     "round": self._round,
@@ -120,7 +120,7 @@ class Hunt:
             return {None: verdicts}
 
         try:
-            search = search_groups([server.name for server in self._group], self._standard.leaves)
+            search = search_groups([server.name for server in self._group], self._expected.leaves)
             found = run_searches({None: search}, measure)[None]
         except _ShowedItself:
             return
@@ -131,13 +131,13 @@ class Hunt:
         if (shown := self._symptom(trial)) == symptom:
             return False
         if symptom == "slow":
-            return None if shown or self._standard.share(trial) is None else True
+            return None if shown or self._expected.share(trial) is None else True
         return True if shown in (None, "slow") else None
 
     def _blame(
         self, found: Isolation, symptom: Symptom, history: list[tuple[Trial, bool | None]]
     ) -> None:
-        group, leaves = self._group, self._standard.leaves
+        group, leaves = self._group, self._expected.leaves
         good = [trial for trial, verdict in history if verdict]
         behind = {leaf: {h for h in leaves if leaves[h] == leaf} for leaf in found.leaves}
         for name, hosts in ({host: {host} for host in found.guilty} | behind).items():
@@ -164,20 +164,20 @@ class Hunt:
 
     def _stand_out(self, bad: list[Trial], good: list[Trial]) -> bool:
         def typical(trials: list[Trial]) -> float:
-            return statistics.median(self._standard.share(trial) or 0 for trial in trials)
+            return statistics.median(self._expected.share(trial) or 0 for trial in trials)
 
         return bool(good) and typical(bad) < _CLEARLY_SLOWER * typical(good)
 
     def _charge(self, symptom: Symptom, bad: list[Trial]) -> tuple[Severity, str, str]:
-        what, standard = self._what, self._standard
+        what, expected = self._what, self._expected
         if symptom == "wrong":
             return "fail", self._wrong_as, f"got a wrong result in the {what} ({bad[0].wrong})"
         if symptom == "slow":
-            best = max(bad, key=lambda trial: standard.share(trial) or 0)
+            best = max(bad, key=lambda trial: expected.share(trial) or 0)
             return (
-                standard.severity,
-                standard.gate,
-                f"were slow in the {what} (at best {standard.describe(best)})",
+                expected.severity,
+                expected.gate,
+                f"were slow in the {what} (at best {expected.describe(best)})",
             )
         is_hardware = all(each.got_going and _OF_THE_HARDWARE.search(each.broke) for each in bad)
         return (

@@ -13,13 +13,13 @@ from pytest_burnin.diagnosis.unreached import why_unreached
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.targets.lost_member import Search
+from pytest_burnin.targets.lost_member import LostMember
 from pytest_burnin.targets.member import Member
 
 _SAME_MOMENT_SECONDS = 6.0
 
 
-class Roll:
+class Membership:
     def __init__(
         self,
         launcher: Launcher,
@@ -37,7 +37,7 @@ class Roll:
         self._on_fault = on_fault
         self._news: list[Finding] = []
         self._lost: dict[str, float] = {}  # when each had last spoken
-        self._searches: dict[str, Search] = {}
+        self._searches: dict[str, LostMember] = {}
         self._lock = threading.RLock()
 
     def set_aside(self, host: str, findings: Sequence[Finding]) -> None:
@@ -61,7 +61,7 @@ class Roll:
         elif hello := standing.get("hello"):
             self._lost[host] = standing["heard"] - time.time() + time.monotonic()
             loss = Loss(host, standing["how"], standing["under_load"], others_answer=False)
-            search = Search(loss, hello, self._launcher, 0, lambda: None)
+            search = LostMember(loss, hello, self._launcher, 0, lambda: None)
             search.run()
             if loss.found in ("same_boot", "rebooted"):
                 finding = self._judge(server, search)
@@ -116,7 +116,7 @@ class Roll:
                 {"hello": server.hello, "how": how, "under_load": loss.under_load, "heard": since},
             )
             conclude = partial(self._conclude, server, others_answer)
-            self._searches[host] = Search(
+            self._searches[host] = LostMember(
                 loss, server.hello, self._launcher, self._dead_after, conclude
             )
             self._searches[host].start()
@@ -129,7 +129,7 @@ class Roll:
             self._keep(server.name, {})
         self.set_aside(server.name, [finding])
 
-    def _judge(self, server: Member, search: Search) -> Finding:
+    def _judge(self, server: Member, search: LostMember) -> Finding:
         loss, moment = search.loss, self._lost[server.name]
         if search.log:
             server.backlog.evidence.text("kernel-log-after-it-was-lost.log", search.log)

@@ -23,7 +23,7 @@ _KEEPERS_PATIENCE = 5  # times the head's, so that a stalled head does not cost 
 
 
 @dataclass
-class Hall:
+class HeadState:
     launcher: Launcher
     spec: LauncherSpec
     dead_after: float
