@@ -1,4 +1,4 @@
-// Takes a delivery through L10, L11 and L12 at full length. The manual is docs/campaign.md.
+// Takes a delivery through L10, L11 and L12 at full length. The manual is docs/jenkins-and-paging.md.
 // The agent needs pytest-burnin on its PATH, and Jenkins the JUnit and Allure plugins.
 // Build again after repairs: the ledger knows what is left to do.
 

@@ -2,12 +2,16 @@
 
 import signal
 
+import on_paper
 import psutil
 import pytest
 from campaigns import SIGNED, Driven
 from hardware import xid
 from machine import HOST, wait_until
 from servers import Servers
+
+from pytest_burnin.pipeline import children
+from pytest_burnin.pipeline.jobs import Job
 
 NETWORK = {"ports": 1, "rate": "0.1Gb/s"}
 
@@ -172,3 +176,17 @@ def test_unfit_servers_are_drained_in_slurm_and_resumed(lab, slurm, machine):
     }
     burnin.run("--drain", code=1)
     assert reasons() == {"n1": "none", "n2": "burnin: in repair, ticket 1", "n3": "a fan rattles"}
+
+
+def test_a_run_that_never_begins_is_ended(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stuck.py").write_text("import time; time.sleep(600)")
+    profile = on_paper.profile_with({"it": {"level": "l10", "min": 1}})
+    ledger = on_paper.begin(tmp_path / "ledger.db", profile, {"n1": {}})
+    child = children.Child(ledger, Job("turn", "l10", ("n1",)), ["-pstuck"])
+    child.end_if_it_never_begins()
+    assert child.exit_code is None
+    monkeypatch.setattr(children, "MOST_PLANNING_SECONDS", 0)
+    child.end_if_it_never_begins()
+    wait_until(lambda: child.exit_code is not None)
+    assert "had not begun" in child.complaint()

@@ -60,6 +60,21 @@ def test_a_shared_failure_names_its_server_and_spares_the_others(servers):
     servers.assert_nothing_is_left()
 
 
+def test_a_fault_in_each_counts_though_the_check_ignores_it(servers):
+    only_site_checks(
+        servers,
+        """
+    def test_careless(rack):
+        def look(server):
+            assert server.name != "n2", "it is odd"
+
+        rack.each(look)
+    """,
+    )
+    run = servers.run("suites/l11")
+    assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
+
+
 def test_a_fault_of_the_whole_blames_no_server_and_passes_none(servers):
     only_site_checks(
         servers,

@@ -412,6 +412,6 @@ def test_a_switchs_command_is_not_trusted(monkeypatch, code, complaint):
 
 
 def test_the_manuals_inventory_is_accepted(machine):
-    page = (Path(__file__).parent.parent / "docs/racks.md").read_text()
+    page = (Path(__file__).parent.parent / "docs/reference/racks.md").read_text()
     example = page.partition("```yaml\n")[2].partition("```")[0]
     assert read_inventory(machine.write("c.yaml", example)).bmc_address("gpu001") == "gpu001-bmc"

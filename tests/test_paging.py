@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from webhook import SECRET, Webhook
 
 from pytest_burnin.cli.page import page
+from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.ledger.opening import differences
 from pytest_burnin.pipeline import amending, desk, holding
 from pytest_burnin.pipeline.alarms import alarms
@@ -96,6 +97,12 @@ def frozen(folder, text):
 
 def assert_the_secret_is_nowhere_in(folder):
     assert not [f for f in folder.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]
+
+
+def test_no_launcher_carries_the_destinations_to_a_server(monkeypatch):
+    monkeypatch.setenv(URLS, SECRET)
+    assert "PATH" in Launcher().environment
+    assert URLS not in Launcher().environment
 
 
 def test_a_profile_sets_lifts_and_inherits_times(tmp_path):

@@ -1,7 +1,6 @@
 """Modelled racks and clusters, burnt in by the real command, and their repairs."""
 
 import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -10,7 +9,6 @@ from pytest_burnin.simulation.server import ModelledServer
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.spec.simulated import Simulation
-from pytest_burnin.spec.simulated_faults import KINDS
 
 AT_L11 = [
     {"fault": "odd_firmware", "hosts": "a1", "gpu": 5},
@@ -151,13 +149,6 @@ def test_only_a_replacement_changes_anything_and_only_the_faulty_gpu():
     assert changed(server(gpu, True), server(gpu, True, True)) == {5, "boot"}
     assert not changed(server(gpu, True, True), server(gpu, True, True, True))
     assert not changed(server(cable), server(cable, True))
-
-
-def test_every_fault_of_a_rack_or_cluster_is_tried_and_documented():
-    later = {name for name, kind in KINDS.items() if kind.level != "l10"}
-    page = (Path(__file__).parent.parent / "docs/simulation.md").read_text()
-    assert later <= {fault["fault"] for fault in (*AT_L11, *AT_L12, SWITCH)}
-    assert later == set(re.findall(r"^\| `(\w+)` \| L1[12] \|", page, re.M))
 
 
 @pytest.mark.parametrize(

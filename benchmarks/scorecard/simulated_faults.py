@@ -45,7 +45,7 @@ def burn_in(level: str, cases: Sequence[Case], seed: int) -> tuple[list[Trial], 
         case = planted.get(rack)
         if case:
             target = {"l10": its_hosts[0], "l11": rack, "l12": "cluster"}[level]
-            trials.append(_score(case, its_hosts[0], rack, summary["targets"][target]))
+            trials.append(trial_of(case, its_hosts[0], rack, summary["targets"][target]))
         if not case or KINDS[case.fault].part not in ("rack", "switch"):
             healthy.update(servers[host]["verdict"] for host in its_hosts[bool(case) :])
     return trials, healthy
@@ -78,7 +78,7 @@ def _cabling_sheet(hosts: dict[str, list[str]]) -> Iterator[str]:
             yield f"{host},{port},leaf-{rack},{socket}"
 
 
-def _score(case: Case, host: str, rack: str, target: dict[str, Any]) -> Trial:
+def trial_of(case: Case, host: str, rack: str, target: dict[str, Any]) -> Trial:
     causes = target["failures" if case.verdict == "fail" else "errors"]
     blamed = {part.split(" (")[0] for cause in causes for part in cause["parts"]}
     every_cause = (*target["failures"], *target["errors"])

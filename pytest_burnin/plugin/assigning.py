@@ -33,7 +33,7 @@ class Assigner:
         sending: Sending | None,
         orders_of: Callable[[str], GroupOrders] | None,
     ) -> None:
-        """`sending` is for a worker on another machine, and `muster_of` for racks or a cluster."""
+        """`sending` is for a worker on another machine, and `orders_of` for racks or a cluster."""
         self._orders_of = orders_of
         self._planner = planner
         self._items = items

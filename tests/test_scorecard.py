@@ -1,0 +1,97 @@
+"""The scorecard runs, and is able to report a miss."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.spec.simulated_faults import KINDS
+
+SCORECARD = Path(__file__).parent.parent / "benchmarks/scorecard"
+sys.path.append(str(SCORECARD))
+import other_tools  # noqa: E402
+import simulated_faults  # noqa: E402
+import wrong_answers  # noqa: E402
+from bit_faults import ONE_OFF, PERMANENT, BitFault, Striker  # noqa: E402
+from catalogue import CASES, Case  # noqa: E402
+from scoring import share  # noqa: E402
+
+
+def python(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=SCORECARD, stdout=subprocess.PIPE, text=True, check=True)
+
+
+@pytest.mark.slow
+def test_a_sample_of_the_wrong_answers_is_caught():
+    said = python("wrong_answers.py", "--every=131", "--clean-runs=1").stdout
+    assert all(f"| {site}" in said for site in ("Products", "Memory", "Copies", "All-", "Training"))
+    assert "every fault that changes a bit is caught: met" in said
+
+
+@pytest.mark.slow
+def test_no_server_with_a_fault_of_l10_passes():
+    names = {case.fault for case in CASES if case.level == "l10"}
+    planted = [{"fault": name, "hosts": f"s{n}"} for n, name in enumerate(sorted(names), 1)]
+    run = f"healthy_servers.burn_in(1, {len(planted) + 1}, {planted})"
+    said = python("-c", f"import json, healthy_servers; print(json.dumps({run}))").stdout
+    passed = [host for host, verdict in json.loads(said).items() if verdict == "pass"]
+    assert passed == [f"s{len(planted) + 1}"]
+
+
+@pytest.mark.slow
+def test_faults_of_ports_and_fans_are_named():
+    cases = [Case("l11", "dead_fan"), Case("l12", "swapped_cables")]
+    trials = [simulated_faults.burn_in(case.level, [case], 1)[0][0] for case in cases]
+    assert [trial.score for trial in trials] == ["exact", "exact"]
+
+
+def test_every_kind_of_fault_is_scored():
+    assert {case.fault for case in CASES if case.is_past_its_gate} == set(KINDS)
+
+
+@pytest.mark.parametrize(
+    ("severity", "parts", "score"),
+    [
+        ("fail", ["server CPU 1 (CPU)"], "exact"),
+        ("fail", ["server"], "near"),
+        ("fail", ["server CPU 1 (CPU)", "server CPU 2 (CPU)"], "wrong"),
+        ("error", ["server CPU 1 (CPU)"], "missed"),
+    ],
+)
+def test_only_a_failure_of_the_planted_device_alone_is_exact(severity, parts, score):
+    assert wrong_answers.score_of([Finding(severity, "it", "broke", parts)]) == score
+
+
+@pytest.mark.parametrize(
+    ("verdict", "parts", "score"),
+    [
+        ("fail", ["h GPU 5 (module 5)", "h"], "exact"),
+        ("fail", ["h"], "near"),
+        ("fail", ["h GPU 5", "h GPU 4"], "wrong"),
+        ("pass", [], "missed"),
+    ],
+)
+def test_a_simulated_fault_is_scored_by_the_parts_blamed(verdict, parts, score):
+    target = {"verdict": verdict, "failures": [{"signature": "it", "parts": parts}], "errors": []}
+    assert simulated_faults.trial_of(Case("l10", "slow"), "h", "r", target).score == score
+
+
+@pytest.mark.parametrize(
+    ("timing", "damage", "bit", "alarms"),
+    [
+        (ONE_OFF, "flip", 0, (True, True)),
+        (ONE_OFF, "NaN", None, (False, True)),
+        (PERMANENT, "flip", 30, (False, False)),
+    ],
+)
+def test_the_models_of_other_tools_follow_their_rules(timing, damage, bit, alarms):
+    striker = Striker(BitFault("", timing, damage, bit, 1), other_tools.PRODUCTS_IN_A_RUN)
+    assert other_tools.alarms("fp32", 1, striker)[:2] == alarms
+
+
+def test_one_miss_is_never_rounded_away():
+    assert (share(9999, 10_000), share(1, 10_000)) == ("99.9%", "0.1%")
