@@ -169,7 +169,7 @@ def test_heat_in_most_servers_fails_the_cluster_and_sends_none_to_repair(servers
             "on another with the same weights",
         ),
     ],
-    ids=["replica", "spike", "a spike that repeats"],
+    ids=["alone", "replica", "spike", "a spike that repeats"],
 )
 def test_training_names_a_rank_that_erred_once_and_goes_on_without_it(servers, fault, gate, words):
     only(servers, TRAINING)
