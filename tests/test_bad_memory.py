@@ -82,7 +82,7 @@ def test_everything_is_written_before_anything_is_read(monkeypatch):
 
     monkeypatch.setattr(TorchSweeper, "sweep", recording)
     run()
-    del calls[-1 - memory._COPIES_TIMED :]  # these fill the copy's source, and check its target
+    del calls[-1 - 2 * memory._COPIES_TIMED :]  # these are the timed copies'
     sweeps = list(zip(calls[::2], calls[1::2], strict=True))
     assert all(a[0] == b[0] and {a[1], b[1]} == {0, SIZE // 16} for a, b in sweeps)
     assert any(a == (Action.CHECK_AND_INVERT, SIZE // 16) for a, _ in sweeps), "none descends"

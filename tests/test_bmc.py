@@ -133,10 +133,16 @@ def test_redfish_tells_a_failed_fan_from_a_doubted_one_and_an_empty_bay(serve, c
     assert connect(lab).fans() == [
         ("FAN1", True, "Enabled, OK"),
         ("FAN2", False, "Enabled, Critical"),
-        ("FAN3", None, "absent"),
         ("FAN4", None, "UnavailableOffline, Warning"),
         ("FAN5", None, "no status"),
     ]
+
+
+def test_a_fan_that_stands_is_in_doubt_and_a_supplys_is_not_the_servers():
+    rows = "FAN1 | 01h | ok | 29.1 | 0 RPM\nPSU2 Fan | 02h | lcr | 10.2 | 0 RPM\n"
+    assert ipmitool.fans(ipmitool.sensors(rows)) == [("FAN1", None, "0 RPM, ok")]
+    still = {"Name": "Fan 1", "Reading": 0, "Status": {"Health": "OK"}}
+    assert redfish.fans([still]) == [("Fan 1", None, "OK, no speed")]
 
 
 def test_ipmi_sees_a_fan_stop(simulate, connect):

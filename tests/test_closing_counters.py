@@ -99,6 +99,7 @@ def test_a_sampler_that_died_leaves_slowdowns_unmeasured(machine, nvml):
     }
 
 
+@pytest.mark.cold
 def test_a_killed_run_keeps_what_the_watch_had_seen(machine, nvml):
     machine.fit_gpus(nvml, 1, reasons=0x80)
     machine.gpu_profile("h100-sxm", lengths={"power_steps": "10m"})

@@ -86,6 +86,7 @@ def test_bad_input_leaves_nothing_behind(machine, option, said):
     assert sorted(machine.path.rglob("*")) == [mine.parent, mine]
 
 
+@pytest.mark.cold
 def test_an_interrupted_demo_says_its_seed_and_how_to_go_on(machine):
     process = Driven(machine).start("demo", f"--servers={LEAST_SERVERS}")
     wait_until(lambda: list(machine.path.glob("burnin-demo-*/ledger-runs/*/*")), 120)

@@ -10,7 +10,7 @@ from hardware import xid
 from machine import HOST, wait_until
 from servers import Servers
 
-from pytest_burnin.pipeline import children
+from pytest_burnin.pipeline import children, desk
 from pytest_burnin.pipeline.jobs import Job
 
 NETWORK = {"ports": 1, "rate": "0.1Gb/s"}
@@ -183,10 +183,24 @@ def test_a_run_that_never_begins_is_ended(tmp_path, monkeypatch):
     (tmp_path / "stuck.py").write_text("import time; time.sleep(600)")
     profile = on_paper.profile_with({"it": {"level": "l10", "min": 1}})
     ledger = on_paper.begin(tmp_path / "ledger.db", profile, {"n1": {}})
-    child = children.Child(ledger, Job("turn", "l10", ("n1",)), ["-pstuck"])
+    child = children.DrivenRun(ledger, Job("turn", "l10", ("n1",)), ["-pstuck"])
     child.end_if_it_never_begins()
     assert child.exit_code is None
     monkeypatch.setattr(children, "MOST_PLANNING_SECONDS", 0)
     child.end_if_it_never_begins()
     wait_until(lambda: child.exit_code is not None)
     assert "had not begun" in child.complaint()
+
+
+def test_a_server_that_was_opened_with_no_ticket_starts_again_and_the_history_says_so(tmp_path):
+    profile = on_paper.profile_with({"it": {"level": "l10", "min": 1}})
+    ledger = on_paper.begin(tmp_path / "ledger.db", profile, {"n1": {}, "n2": {}})
+    on_paper.take_l10(ledger, ["n1", "n2"])
+    desk.retire(ledger, ["n2"], **on_paper.WHO)
+    desk.mark_done(ledger, ["n[1-2]"], "other", server_opened=True, **on_paper.WHO)
+    assert [server.stage for server in ledger.campaign.servers.values()] == ["l10", "retired"]
+    assert ledger.campaign.notes[-1][2:] == (
+        ["n1"],
+        "it was opened with no ticket: she looked",
+        "Ada",
+    )

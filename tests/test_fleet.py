@@ -98,6 +98,7 @@ def test_other_code_or_none_on_a_server_is_an_error_that_names_the_fix(servers, 
     ]
 
 
+@pytest.mark.cold
 def test_sigterm_stops_every_load_and_the_rest_can_be_resumed_elsewhere(servers, machine):
     servers.checks()
     servers.inventory(max_loaded={"total": 2})

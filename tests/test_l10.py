@@ -9,6 +9,7 @@ COMPUTE = "suites/l10/test_compute.py"
 FP32 = (COMPUTE, "-k", "fp32")
 
 
+@pytest.mark.cold
 def test_a_healthy_cpu_passes_and_every_report_says_what_was_tested(machine):
     machine.profile(types=["fp64", "fp32", "fp16", "bf16", "int8"])
     run = machine.run("suites/l10", "--burnin-seed=11")

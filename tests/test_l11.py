@@ -165,7 +165,8 @@ def test_each_fault_under_load_is_blamed_on_its_part(servers, serve):
     bmcs = {"n1": serve(), "n2": serve("old"), "n3": serve()}
     feeds = [serve(mode="pdu"), serve(mode="shelf")]
     bmcs["n3"].add_event("An old fault")
-    bmcs["n2"].fans["FAN2"], bmcs["n3"].fans["FAN1"] = "failed", "absent"
+    bmcs["n2"].fans["FAN2"] = "failed"
+    del bmcs["n3"].fans["FAN1"]
     declare(servers, bmcs, feeds=[{"rack": "r1", "address": feed.address} for feed in feeds])
     gates = {"rack.power": {"max": 10}, "rack.inlet": {"max": 30}}
     machine.profile(gates=gates, lengths={"rack_hold": "2s", "rack_steps": "3s"})

@@ -83,6 +83,16 @@ def test_the_soak_names_a_bad_rank_and_finishes_without_it(lab, fault, verdict, 
     lab.assert_nothing_is_left()
 
 
+def test_ranks_that_do_not_repeat_themselves_are_neither_passed_nor_condemned(machine):
+    pair = Servers(machine, ["n1", "n2"])
+    only(pair, TRAINING)
+    for name in pair.names:
+        pair.plant(name, {"fault": "training_noise", "size": 1e-3})
+    run = pair.run(TRAINING)
+    assert run.servers == {"n1": "error", "n2": "error"}
+    assert "2 of 2 ranks came to other weights" in run.text
+
+
 def test_a_wrong_sum_that_never_comes_back_passes_nobody(machine):
     pair = Servers(machine, ["n1", "n2"])
     only(pair, SOAK, lengths={"soak": "1s"})

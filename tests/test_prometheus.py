@@ -68,6 +68,7 @@ def test_a_driver_is_silent_only_until_it_ends_properly(ledger):
     assert of_the_driver(ledger, 1000) == (0, 0, 0)
 
 
+@pytest.mark.cold
 def test_a_driver_that_is_killed_leaves_its_silence(machine):
     burnin = Driven(machine)
     burnin.simulate({"n[1-2]": {"rack": "r1"}})

@@ -102,9 +102,7 @@ def score_of(case: Case, findings: set[tuple[str, str, str]]) -> Score:
     blamed = {part for verdict, _, part in findings if verdict == "fail"}
     if not blamed:
         return "missed"
-    if blamed - {case.part, _FAULTY, "r1", "cluster"}:
-        return "wrong"
-    return "exact" if case.part in blamed else "near"
+    return "exact" if blamed == {case.part} else "near" if blamed == {_FAULTY} else "wrong"
 
 
 def main() -> int:

@@ -12,26 +12,23 @@ import time
 import torch
 from bit_faults import FAULTY, Striker
 
-from pytest_burnin.workloads.number_types import NUMBER_TYPES, multiply, random_operand
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, multiply
 
 MODELS = ("Model of gpu-burn", "Model of DCGM", "Model of gpu-fryer")
 PRODUCTS_IN_A_RUN = 16
 
-_TOLERANCE = 0.001
+TOLERANCES = {"fp32": 0.001, "fp64": 1e-7}  # for the types that gpu-burn multiplies
+
 _LEAST_SHARE_OF_THE_FASTEST = 0.9
 _SIDE, _DEPTH = 32, 512
 _MEAN_RESULT = 8192 * 5**2  # of 8,192 terms, with factors from 0 to 10
-_MEAN_RESULT_IN_FP16 = 2048  # the other would overflow
 
 
 @functools.cache
 def _operands(type_name: str, seed: int) -> tuple[torch.Tensor, ...]:
     number_type, generator = NUMBER_TYPES[type_name], torch.Generator().manual_seed(seed)
-    if type_name == "int8":
-        return random_operand(number_type, 2 * _SIDE, _DEPTH, generator, generator.device).chunk(2)
-    mean = _MEAN_RESULT_IN_FP16 if type_name == "fp16" else _MEAN_RESULT
     values = torch.rand(2 * _SIDE, _DEPTH, generator=generator, dtype=torch.float64)
-    return (values * 2 * (mean / _DEPTH) ** 0.5).to(number_type.operand).chunk(2)
+    return (values * 2 * (_MEAN_RESULT / _DEPTH) ** 0.5).to(number_type.operand).chunk(2)
 
 
 def alarms(type_name: str, seed: int, striker: Striker | None) -> tuple[bool, bool, bool]:
@@ -47,6 +44,6 @@ def alarms(type_name: str, seed: int, striker: Striker | None) -> tuple[bool, bo
     for product in results[FAULTY] if striker else ():  # afterwards, as a fault takes no time
         striker.strike(product)
     values, best = results.double(), [min(taken) for taken in seconds]
-    differs = bool(((values - values[:, :1]).abs() > _TOLERANCE).any())  # False for NaN
+    differs = bool(((values - values[:, :1]).abs() > TOLERANCES[type_name]).any())  # False for NaN
     has_nan = bool(values.isnan().any())
     return differs, differs or has_nan, min(best) / max(best) < _LEAST_SHARE_OF_THE_FASTEST

@@ -85,8 +85,9 @@ def trial_of(case: Case, host: str, rack: str, target: dict[str, Any]) -> Trial:
     said = sorted(
         {f"{c['signature']} of {p.split(' (')[0]}" for c in every_cause for p in c["parts"]}
     )
-    # A part's fault may also be held against its server, as when a slow link slows the all-reduce.
-    right, holders = case.parts(host, rack), {host}
+    # A GPU's fault may also be held against its server, as when it slows the all-reduce.
+    right = case.parts(host, rack)
+    holders = {host} if KINDS[case.fault].part in ("gpu", "server") else set()
     score: Score = "exact" if blamed & right else "near"
     if target["verdict"] != case.verdict or not blamed:
         score = "missed"

@@ -11,13 +11,21 @@ from pathlib import Path
 
 import other_tools
 import torch
-from bit_faults import FAULTY, NOT_NUMBERS, ONE_OFF, PRODUCTS, SITES, BitFault, Striker, every_fault
+from bit_faults import (
+    FAULTY,
+    NOT_NUMBERS,
+    ON_RANDOM_DATA,
+    ONE_OFF,
+    SITES,
+    BitFault,
+    Striker,
+    every_fault,
+)
 from scoring import Score, conclude, print_scores, print_table, share
 from three_devices import HOST, ThreeDevices
 
 from pytest_burnin.probes.host import processor_name
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.workloads.number_types import NUMBER_TYPES
 
 _SEEDS_OF_DATA = 8  # few, so that healthy devices need not compute anew for each fault
 
@@ -60,23 +68,26 @@ def compare_with_other_tools(
     faults: list[BitFault], ours: dict[BitFault, Score], clean_runs: int, our_alarms: int
 ) -> None:
     caught: dict[str, list[list[bool]]] = defaultdict(lambda: [[], [], [], []])
-    for fault in (each for each in faults if each.site in PRODUCTS):
+    for fault in faults:
+        type_name = fault.site.removeprefix("Products, ")
+        if type_name not in other_tools.TOLERANCES or fault.timing == ON_RANDOM_DATA:
+            continue
         striker = Striker(fault, other_tools.PRODUCTS_IN_A_RUN)
-        theirs = other_tools.alarms(fault.site.rpartition(" ")[2], fault.seed, striker)
-        own, *others = caught[kind_of(fault).partition(",")[0]]
+        theirs = other_tools.alarms(type_name, fault.seed, striker)
+        own, *others = caught[kind_of(fault)]
         if fault in ours:
-            own.append(ours[fault] != "missed")
+            own.append(ours[fault] in ("exact", "near"))
         for column, alarm in zip(others, theirs, strict=True):
             column += [alarm] * striker.has_changed_a_bit
     rows = [[row, *(share(sum(c), len(c)) for c in columns)] for row, columns in caught.items()]
     clean = [
         [any(each) for each in zip(*by_type, strict=True)]
         for seed in range(clean_runs)
-        for by_type in [[other_tools.alarms(name, seed, None) for name in NUMBER_TYPES]]
+        for by_type in [[other_tools.alarms(name, seed, None) for name in other_tools.TOLERANCES]]
     ]
     false_alarms = map(sum, zip(*clean, strict=True))
     rows.append([f"False alarms in {clean_runs} clean runs", our_alarms, *false_alarms])
-    print_table(["Wrong products caught", "pytest-burnin", *other_tools.MODELS], rows)
+    print_table(["Wrong fp32 and fp64 products caught", "pytest-burnin", *other_tools.MODELS], rows)
 
 
 def main() -> int:
@@ -103,6 +114,7 @@ def main() -> int:
     return conclude(
         {
             "every fault that changes a bit is caught": "missed" not in scores.values(),
+            "and none is blamed on another device": "wrong" not in scores.values(),
             f"no false alarm in {options.clean_runs} clean runs": not alarms,
         }
     )

@@ -24,10 +24,10 @@ class Supply:
 
 
 class Fan(NamedTuple):
-    """An empty bay is `ABSENT`, and neither works nor has failed."""
+    """One that is fitted."""
 
     name: str
-    working: bool | None  # None: the BMC doubts it, or does not say
+    working: bool | None  # None: it is in doubt
     detail: str
 
 
@@ -124,6 +124,11 @@ def inlet(temperatures: Sequence[Temperature]) -> Inlet | None:
     # Sensors that are not ready read zero or less, which no machine room does.
     read = [celsius for rank, celsius in ranked if rank == best and celsius and celsius > 0]
     return Inlet(best, max(read, default=None))
+
+
+def is_of_a_supply(name: str) -> bool:
+    """Its fan stops when its cord is out, which is no fault of the fan."""
+    return bool(re.search(r"\b(psu?|pws|supply)\b", words(name)))
 
 
 def is_total_power(name: str) -> bool:

@@ -89,13 +89,13 @@ def fans(found: Sequence[Sensor]) -> list[Fan]:
     """Only a speed under a critical threshold is a failure. An empty header has no reading."""
     listed = []
     for sensor in found:
-        if sensor.unit == "RPM":
-            working = {"ok": True, "lcr": False, "lnr": False}.get(sensor.status)
-            if sensor.status in ("cr", "nr") and not sensor.value:  # no side is given
-                working = False
+        is_a_supplys = sensor.entity.startswith(_SUPPLY_ENTITY) or bmc.is_of_a_supply(sensor.name)
+        if sensor.unit == "RPM" and not is_a_supplys:
+            # Some outputs do not say which threshold was crossed.
+            too_slow = ("lcr", "lnr") if sensor.value else ("lcr", "lnr", "cr", "nr")
+            turns = sensor.status == "ok" and bool(sensor.value)
+            working = False if sensor.status in too_slow else turns or None
             listed.append(Fan(sensor.name, working, f"{sensor.value:g} RPM, {sensor.status}"))
-        elif sensor.status in ("ns", "na") and bmc.words(sensor.name) == "fan":
-            listed.append(Fan(sensor.name, None, ABSENT))
     return listed
 
 

@@ -136,9 +136,11 @@ def fans(listed: Sequence[Resource]) -> list[Fan]:
     found = []
     for name, fan in _named(listed, "Fan"):
         state, health = text(fan, "Status", "State"), text(fan, "Status", "Health")
-        working = {"OK": _is_live(fan) or None, "Critical": False}.get(health)
-        detail = ", ".join(filter(None, (state, health))) or "no status"
-        found.append(Fan(name, None, ABSENT) if state == "Absent" else Fan(name, working, detail))
+        stands = 0 in (number(fan, "Reading"), number(fan, "SpeedPercent", "Reading"))
+        working = {"OK": (_is_live(fan) and not stands) or None, "Critical": False}.get(health)
+        detail = ", ".join(filter(None, (state, health, "no speed" * stands))) or "no status"
+        if state != "Absent" and not bmc.is_of_a_supply(name):
+            found.append(Fan(name, working, detail))
     return found
 
 

@@ -290,6 +290,10 @@ class Campaign:
         self, tickets: list[int], action: str, opened: list[str], by: str, reason: str
     ) -> None:
         """`opened` are the servers that were worked on. One that was retired is back."""
+        ticketed = {self.tickets[ticket].host for ticket in tickets}
+        if sound := [h for h in opened if h not in ticketed and not self.servers[h].retired]:
+            what = ": ".join(filter(None, ("it was opened with no ticket", reason)))
+            self.notes.append(Note(self.time, "changed", sound, what, by))
         for server in self._each(opened):
             self._start_afresh(server)
             server.retired, server.doubted_under = None, ""

@@ -29,7 +29,7 @@ def as_typed(path: Path) -> str:
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
-class Child:
+class DrivenRun:
     def __init__(self, ledger: Ledger, job: Job, terms: Sequence[str]) -> None:
         """`terms` are the options that every new run of the campaign takes."""
         self.job, self._ledger = job, ledger

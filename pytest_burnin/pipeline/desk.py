@@ -41,8 +41,10 @@ def _without_a_ticket(campaign: Campaign, word: str, server_opened: bool) -> lis
     """Retired servers that are back, or sound ones that somebody has worked on."""
     hosts = [] if is_a_number(word) else hosts_named(campaign, [word])
     ticketed = {ticket.host for ticket in campaign.open_tickets}
-    were_opened = server_opened and ticketed.isdisjoint(hosts)
-    return hosts if were_opened or all(campaign.servers[host].retired for host in hosts) else []
+    in_service = [host for host in hosts if not campaign.servers[host].retired]
+    if not in_service:
+        return hosts
+    return in_service if server_opened and ticketed.isdisjoint(hosts) else []
 
 
 def void(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pytest_burnin.launch.signals import handling
 from pytest_burnin.ledger import settling
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.pipeline.children import Child, as_typed
+from pytest_burnin.pipeline.children import DrivenRun, as_typed
 from pytest_burnin.pipeline.delivery import Delivery
 from pytest_burnin.pipeline.jobs import Job
 from pytest_burnin.pipeline.news import News
@@ -40,7 +40,7 @@ class Driver:
         self.to_count: set[str] = set()  # ready servers that are owed a census
         self._ledger, self._delivery, self._tell = ledger, delivery, tell
         self._up_to, self._upkeep = up_to, upkeep
-        self._children: list[Child] = []
+        self._children: list[DrivenRun] = []
         self._resumed: set[tuple[int, float | None]] = set()
         self._looked_at = 0  # the event up to which the second look has seen
         self._problem_told = ""
@@ -171,9 +171,9 @@ class Driver:
         else:
             self._start(job, [f"--burnin-profile={as_typed(frozen_profile_file(self._ledger))}"])
 
-    def _start(self, job: Job, terms: Sequence[str]) -> Child:
+    def _start(self, job: Job, terms: Sequence[str]) -> DrivenRun:
         inventory = f"--burnin-inventory={as_typed(self._delivery.file)}"
-        self._children.append(child := Child(self._ledger, job, [inventory, *terms]))
+        self._children.append(child := DrivenRun(self._ledger, job, [inventory, *terms]))
         if self.interrupted:  # while it was being started
             child.signal(signal.SIGTERM)
         self._tell(f"Starting {job}; see {as_typed(child.log)}")

@@ -12,7 +12,7 @@ from pytest_burnin.plugin.assignment import Assignment
 from pytest_burnin.plugin.carry_over import CarryOver
 from pytest_burnin.plugin.head_state import HeadState
 from pytest_burnin.plugin.lane import GRACE_SECONDS, Lane
-from pytest_burnin.plugin.progress import Progress, Standing
+from pytest_burnin.plugin.progress import Progress, Tallies
 from pytest_burnin.spec.inventory import Delivered
 
 Phases = Sequence[Sequence[Assignment]]  # one after another; within one, side by side
@@ -150,9 +150,9 @@ class Dispatcher:
     def _lanes(self) -> list[Lane]:
         return [lane for server in self._running for lane in server.lanes]
 
-    def _standing(self) -> Standing:
+    def _standing(self) -> Tallies:
         lanes = self._lanes()
-        return Standing(
+        return Tallies(
             [lane.activity for lane in lanes if lane.activity and not lane.lost_server],
             waiting=sum(map(len, self._waiting.values())),
             running=len(self._running),

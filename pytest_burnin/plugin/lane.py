@@ -91,14 +91,14 @@ class Lane:
             self.take_messages()
             self._supervise(self._line)
         if self.lost_server and (finding := self.lost_server.finding()):
-            self._close_inquest(self.lost_server, finding)
+            self._close_search(self.lost_server, finding)
         if not (self._line or self.lost_server or self.done) and time.monotonic() >= self._start_at:
             self._start_worker()
 
     def keep_testimony(self) -> None:
         """The run is being aborted, but what a server has already said of itself stands."""
         if self.lost_server and (finding := self.lost_server.finding_so_far()):
-            self._close_inquest(self.lost_server, finding)
+            self._close_search(self.lost_server, finding)
 
     def _start_worker(self) -> None:
         if obstacle := self._head.obstacle(self._host):
@@ -184,7 +184,7 @@ class Lane:
         elif self._head.sending and not line.hello:
             self._on_unreached(line)
         elif line.hello and not farewell:
-            self._open_inquest(line, line.hello)
+            self._open_search(line, line.hello)
         else:
             died = f"the worker died ({line.child.last_words()})"
             if why := farewell.get("why"):
@@ -203,7 +203,7 @@ class Lane:
         else:
             self._give_up(finding, line.child.log)
 
-    def _open_inquest(self, line: _Line, hello: Message) -> None:
+    def _open_search(self, line: _Line, hello: Message) -> None:
         test = self._owed[self._test_in_hand()]
         evidence = self._head.recorder.evidence_for(test)
         self._last_moments.attach(evidence)
@@ -216,7 +216,7 @@ class Lane:
         waived = [name for name, gate in self._assignment.profile.gates.items() if gate.waived]
         self.lost_server = LostServer(self._head, loss, hello, waived, self._on_news)
 
-    def _close_inquest(self, lost_server: LostServer, finding: Finding) -> None:
+    def _close_search(self, lost_server: LostServer, finding: Finding) -> None:
         self.lost_server = None
         self._losses += 1
         came_back = lost_server.loss.found == "same_boot"

@@ -38,7 +38,7 @@ class Activity:
         return f"{self.target} {self.module} {duration(time.time() - self.since)}: {doing}"
 
 
-class Standing(NamedTuple):
+class Tallies(NamedTuple):
     activities: list[Activity]
     waiting: int
     running: int
@@ -62,7 +62,7 @@ class Progress:
         if result.went_wrong:
             self._troubled[result.outcome].add(result.test.target)
 
-    def show(self, standing: Callable[[], Standing]) -> None:
+    def show(self, standing: Callable[[], Tallies]) -> None:
         now, (shortest, longest) = time.monotonic(), _LOG_INTERVAL_SECONDS
         in_a_log = min(max((now - self._began) / 10, shortest), longest)
         if not self._terminal or now - self._last_shown < (
@@ -88,7 +88,7 @@ class Progress:
                 self._terminal.line(f"[burn-in] {line}", **colour)
             self._terminal.flush()
 
-    def _of_one(self, standing: Standing) -> list[str]:
+    def _of_one(self, standing: Tallies) -> list[str]:
         if standing.lost:
             return [f"{standing.lost[0]} was lost; waiting for it to answer"]
         activities = standing.activities
@@ -96,7 +96,7 @@ class Progress:
         more = f" (and {len(activities) - 1} more)" if len(activities) > 1 else ""
         return [activity.describe() + more for activity in long_running[:1]]
 
-    def _of_a_fleet(self, standing: Standing) -> list[str]:
+    def _of_a_fleet(self, standing: Tallies) -> list[str]:
         failed = self._troubled["fail"]
         through = self._servers - standing.waiting - standing.running
         lines = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -221,12 +222,19 @@ class BmcWatch:
 def _doubt_about_fans(host: str, gate: str, fans: Mapping[str, list[Fan]]) -> Fault | None:
     if not any(fan.working is not None for fan in fans[host]):
         return _no_reading(host, f"It gives the state of no fan. If it has none, waive {gate}.")
-    for fan in (each for each in fans[host] if each.working is None):
-        fitted = sum(f.name == fan.name and bool(f.working) for its in fans.values() for f in its)
-        if fan.detail != ABSENT or is_most(fitted, len(fans)):
-            message = f"{host}: fan {fan.name} is not known to work ({fan.detail}); look at it"
-            return CannotJudge(message, signature=f"{gate}.in_doubt", parts=[host])
-    return None
+    doubts = {fan.name: fan.detail for fan in fans[host] if fan.working is None}
+    listed = {fan.name for fan in fans[host]}
+    # A server of another model names its fans otherwise.
+    alike = [its for its in fans.values() if not listed.isdisjoint(fan.name for fan in its)]
+    working = Counter(fan.name for its in alike for fan in its if fan.working)
+    for name in working.keys() - listed:
+        if is_most(working[name], len(alike)) or len(alike) == 2:
+            doubts[name] = "like servers have it, and this one lists none"
+    if not doubts:
+        return None
+    name, why = min(doubts.items())
+    message = f"{host}: fan {name} is not known to work ({why}); look at it"
+    return CannotJudge(message, signature=f"{gate}.in_doubt", parts=[host])
 
 
 def _no_reading(host: str, problem: str) -> Fault:

@@ -32,11 +32,11 @@ class Soak:
         self._expected = ExpectedSpeed(
             group, _SPEED_GATE if _SPEED_GATE in selected else None, False
         )
-        self._hunt = CulpritSearch(group, "soak", "soak.errors", self._measure, self._expected)
+        self._search = CulpritSearch(group, "soak", "soak.errors", self._measure, self._expected)
         try:
             self._run()
         finally:
-            self._hunt.attach_evidence()
+            self._search.attach_evidence()
         gate = group.profile.gates.get("soak.interruptions")
         tolerated = math.inf if not gate or gate.waived or gate.max is None else gate.max
         is_owed = any(self._earned(server) < group.durations.soak for server in group)
@@ -63,7 +63,7 @@ class Soak:
             if (owed := durations.soak - min(map(self._earned, group))) <= 0:
                 return
             record["segments"] += 1
-            trial, is_explained = self._hunt.attempt(min(owed, durations.soak_segment))
+            trial, is_explained = self._search.attempt(min(owed, durations.soak_segment))
             if trial.broke or trial.wrong:
                 lost_in_a_row = 0 if is_explained else lost_in_a_row + 1
                 if trial.broke and not is_explained:
@@ -89,7 +89,7 @@ class Soak:
             when, figures = self._record["segments"], self._expected.describe(trial)
             self._record["slow"] = f"after segment {when}, the all-reduce reached {figures}"
             # A shortfall that no search has explained would cost a search in every segment.
-            self._hunt.looks_for_the_slow = not self._expected.is_slow(trial)
+            self._search.looks_for_the_slow = not self._expected.is_slow(trial)
 
     def _earned(self, server: Member) -> float:
         return float(self._record["earned"].get(server.name, 0))
@@ -113,7 +113,7 @@ class Soak:
 
     @property
     def wrong(self) -> int:
-        if unexplained := self._hunt.unexplained_wrong():
+        if unexplained := self._search.unexplained_wrong():
             raise Fault.of(unexplained)
         self._require_a_segment()
         return 0

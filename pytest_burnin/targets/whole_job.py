@@ -18,7 +18,7 @@ _MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one sha
 class WholeJob(ABC):
     def __init__(self, group: Group, kind: str, wrong_as: str, expected: ExpectedSpeed) -> None:
         self._group, self._kind, self._expected = group, kind, expected
-        self._hunt = CulpritSearch(group, kind, wrong_as, self._measure, expected)
+        self._search = CulpritSearch(group, kind, wrong_as, self._measure, expected)
         self._last: Trial | None = None
 
     @abstractmethod
@@ -27,18 +27,18 @@ class WholeJob(ABC):
     def _run(self, seconds: float) -> None:
         try:
             for _ in range(_MOST_ATTEMPTS):
-                trial, again = self._hunt.attempt(seconds)
+                trial, again = self._search.attempt(seconds)
                 self._last = None if again else trial
                 if not again or len(self._group) < 2:
                     break
         finally:
-            self._hunt.attach_evidence()
+            self._search.attach_evidence()
 
     @property
     def _trial(self) -> Trial:
         """The one on the servers that are left."""
         name = self._group.name
-        if wrong := self._hunt.unexplained_wrong():
+        if wrong := self._search.unexplained_wrong():
             raise Fault.of(wrong)
         if not self._last and len(self._group) < 2:
             raise TooFewServers(f"too few servers were left for the {self._kind}")

@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from pytest_burnin.diagnosis.replays import NOT_DETERMINISTIC
+from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.training import Incident, SpikeGuard, SpikeGuardError
 from pytest_burnin.workloads.decoder import Decoder, loss_of, make_deterministic, size_for
 from pytest_burnin.workloads.device import Stamp
@@ -155,12 +157,14 @@ def _train_alone(
 def _blame_the_unsteady(
     differed: bool, device: torch.device, ranks: int, report: Reporter
 ) -> str | None:
-    """If most ranks do not repeat themselves, the software is not deterministic."""
+    """If more than one rank in ten does not repeat itself, the software is the likelier cause."""
     count = torch.tensor(int(differed), device=device)
     dist.all_reduce(count)
-    if not 0 < 2 * int(count) <= ranks:
+    if not count:
         return None
     said = f"{int(count):,} of {ranks:,} ranks came to other weights in two runs of the same steps"
+    if count > max(1, ranks // 10):
+        raise CannotJudge(f"{said}; look at torch and the driver", signature=NOT_DETERMINISTIC)
     if differed:
         report.fault("cluster.training.replicas", f"{said}, this one included")
     return said

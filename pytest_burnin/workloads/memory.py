@@ -163,6 +163,7 @@ class PatternTest:
         self._sweeper.sweep(source, target_first, pattern, Action.WRITE, False)
         spans = []
         for _ in range(_COPIES_TIMED):
+            self._sweeper.sweep(target, target_first, ~pattern, Action.WRITE, False)
             started = Stamp(source.device)
             target.copy_(source)
             spans.append((started, Stamp(source.device)))
