@@ -81,6 +81,7 @@ def test_a_slowdown_in_any_load_counts_and_a_part_that_vanishes_too(machine, nvm
     }
 
 
+@pytest.mark.cold
 def test_a_sampler_that_died_leaves_slowdowns_unmeasured(machine, nvml):
     machine.fit_gpus(nvml, 1)
     machine.gpu_profile("h100-sxm")

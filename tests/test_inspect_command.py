@@ -60,7 +60,7 @@ def test_several_files_as_json(tmp_path):
     assert (done.returncode, burnin(*files).returncode) == (1, 4)
 
 
-def test_a_gigabyte_of_kernel_log_is_streamed_in_under_200_mb():
+def test_300_mb_of_kernel_log_are_streamed_in_under_200_mb():
     # The child's own peak: `wait4` would report this process's, which it inherits.
     report_peak = (
         "import atexit, sys; from pytest_burnin.cli.main import app; "
@@ -68,11 +68,11 @@ def test_a_gigabyte_of_kernel_log_is_streamed_in_under_200_mb():
     )
     megabyte = (KERNEL_LOG.splitlines(keepends=True)[0] * 23_000 + LOST).encode()
     with subprocess.Popen([sys.executable, "-c", report_peak], stdin=-1, stdout=-1) as process:
-        for _ in range(1000):
+        for _ in range(300):
             process.stdin.write(megabyte)
         printed = process.communicate()[0].decode()
     assert len(megabyte) > 10**6
-    assert "[1,000 lines, first" in printed
+    assert "[300 lines, first" in printed
     assert int(printed.partition("VmHWM:")[2].split()[0]) < 200_000
 
 

@@ -73,6 +73,7 @@ def test_installed_it_runs_in_an_empty_folder_with_the_same_ids(
     assert python in script.read_text()
 
 
+@pytest.mark.cold
 def test_an_unrelated_project_is_left_alone(machine):
     machine.write(
         "suites/l10/test_theirs.py",

@@ -269,11 +269,11 @@ def test_a_worker_that_replaces_another_does_not_log_in_again(servers, serve):
     declare(servers, {"n1": bmc})
     servers.checks(
         """
-    from pytest_burnin.targets.facility import plant_of
+    from pytest_burnin.targets.facility import facility_of
 
     @pytest.mark.parametrize("dies", [True, False])
     def test_log_in(rack, dies):
-        answer = plant_of(rack).ask_bmcs(["n1"], lambda bmc: bmc.log_in(), "")["n1"]
+        answer = facility_of(rack).ask_bmcs(["n1"], lambda bmc: bmc.log_in(), "")["n1"]
         if dies:
             os.kill(os.getpid(), signal.SIGKILL)
         raise answer

@@ -1,6 +1,7 @@
 """The other half of `warm_start`: the processes that fork, and the plugin that keeps them."""
 
 import atexit
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -104,6 +105,7 @@ def _attend(line):
     surroundings = json.loads(message)
     if surroundings["match"] != what_must_match():
         return
+    _enter_the_namespaces_of(surroundings["pid"])
     os.setsid()
     _die_when_closed(lifeline)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -118,6 +120,14 @@ def _attend(line):
     line.send(b"%d" % fork)
     line.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
     signal.pause()  # until the lifeline closes, which also ends what the fork left behind
+
+
+def _enter_the_namespaces_of(pid):
+    """As on one of the lab's hosts."""
+    for kind in ("net", "uts", "mnt"):
+        if os.readlink(theirs := f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}"):
+            with open(theirs) as namespace:
+                assert not ctypes.CDLL(None).setns(namespace.fileno(), 0), theirs
 
 
 def _run(surroundings):

@@ -1,8 +1,8 @@
 """Saves the tests from importing torch, pytest and the package in each of thousands of processes.
 
 One process imports them, and forks. The process that was started hands its pipes and surroundings
-to a fork, passes signals on to it, and ends as it ends. On the lab's hosts, on real GPUs and in
-tests that are marked `cold`, every process starts as it does for a user.
+to a fork, passes signals on to it, and ends as it ends. On real GPUs and in tests that are marked
+`cold`, every process starts as it does for a user.
 """
 
 import contextlib
@@ -23,13 +23,13 @@ KINDS = {
     "pytest_burnin.simulation": "package",
 }
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-_READ_AT_THE_START = ("PYTHONHOME", "PYTHONIOENCODING", "PYTHONUTF8", "LC_ALL", "LANG", "TZ")
+_READ_AT_THE_START = ("PYTHONHOME", "PYTHONIOENCODING", "PYTHONUTF8", "LC_ALL", "TZ")
+_LIMITS = (resource.RLIMIT_FSIZE, resource.RLIMIT_AS, resource.RLIMIT_NOFILE)
 
 
 def what_must_match():
-    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "pid", "uts")]
-    limits = [resource.getrlimit(kind)[1] for kind in range(resource.RLIMIT_RTTIME)]
-    return [os.getuid(), sys.prefix, *namespaces, *limits, *map(os.getenv, _READ_AT_THE_START)]
+    limits = [resource.getrlimit(kind)[1] for kind in _LIMITS]
+    return [os.getuid(), sys.prefix, *limits, *map(os.getenv, _READ_AT_THE_START)]
 
 
 def hand_over(module):
@@ -39,6 +39,7 @@ def hand_over(module):
             return
         surroundings = {
             "match": what_must_match(),
+            "pid": os.getpid(),
             "argv": sys.orig_argv,
             "environment": {**os.environ, "LAB_PID": str(os.getpid())},
             "folder": os.getcwd(),
