@@ -93,7 +93,7 @@ def test_a_round_at_full_size(fake_h100, monkeypatch, name):
     load = VerifiedLoad(NUMBER_TYPES[name], shape_for(name, CUDA), CUDA, 1, 1, SILENT)
     load.renew_known_answers()
     load.run_round(0)
-    has_a_wide_output = name in ("fp16", "bf16", "fp8")
+    has_a_wide_output = name == "fp8" or (name.endswith("16") and torch.__version__ >= "2.8")
     assert load.checked["repeat"] == 4
     assert load.checked["known_answer"] >= (6 if has_a_wide_output else 3)
 
@@ -140,6 +140,7 @@ def test_sums_at_full_size(fake_h100):
     assert (sums.values.shape.numel(), sums.values.device, sums.damage()) == (2 * GIB, CUDA, None)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its fake tensors cannot look up embeddings")
 def test_the_decoder_and_its_digests_at_full_size(fake_h100, monkeypatch):
     """Forward and in fp32 only: autograd and autocast need a CUDA build."""
     monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", lambda *_, **__: None)

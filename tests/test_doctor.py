@@ -8,6 +8,8 @@ import yaml
 from hardware import Hardware
 from machine import BURNIN
 
+A_LAB = {name: {"waived": "a lab"} for name in ("host.machine_checks", "links.*")}
+
 
 def test_over_real_ssh_like_problems_fold_into_one_line(machine, hosts):
     head, config = hosts
@@ -20,6 +22,10 @@ def test_over_real_ssh_like_problems_fold_into_one_line(machine, hosts):
         return machine.finish(machine.spawn(command))
 
     machine.profile(gates={"host.machine_checks": {"waived": "a lab"}})
+    assert doctor().text.startswith("Before L12: the profile gives no line rate")
+    machine.profile(gates={"host.machine_checks": {"waived": "a lab"}}, network={"rate": "1Gb/s"})
+    assert "list the compute ports in the inventory" in doctor().text
+    machine.profile(gates=A_LAB)
     healthy = doctor()
     assert (healthy.code, healthy.text) == (0, "Ready: 3 of 3 servers\n")
     assert doctor(python="/no/python").text.startswith("n[1-3]: /no/python lacks pytest-burnin;")
@@ -37,7 +43,7 @@ def test_over_real_ssh_like_problems_fold_into_one_line(machine, hosts):
 
 def test_through_real_slurm_inside_an_allocation_and_outside(machine, slurm):
     on_head = slurm
-    machine.profile(gates={"host.machine_checks": {"waived": "a lab"}})
+    machine.profile(gates=A_LAB)
     launcher = {"kind": "slurm", "partition": "gpu", "python": sys.executable}
     inventory = {"profile": "site.yaml", "launcher": launcher, "servers": ["n[1-4]"]}
     machine.write("c.yaml", yaml.safe_dump(inventory))

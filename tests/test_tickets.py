@@ -179,6 +179,11 @@ def test_the_unit_and_the_action_follow_from_the_failure(part, signatures, unit,
     assert (found.name, remedy(signatures.split(), found).action) == (unit, action)
 
 
+def test_a_part_that_a_sites_check_names_is_the_one_to_look_at():
+    unit = unit_in_a_server("g1 pump {1}", ["pump.speed"], "", HGX, "")
+    assert remedy(["pump.speed"], unit).words.startswith("Look at pump {1},")
+
+
 @pytest.mark.parametrize(
     ("device", "model", "unit"),
     [

@@ -22,6 +22,8 @@ SMALL = Shape(32, 512)
 def name(request, device):
     if device != "cpu" and request.param not in types_of(torch.cuda.get_device_capability()):
         pytest.skip(f"this GPU has no {request.param}")
+    if (device, request.param) == ("cpu", "fp8") and torch.__version__ < "2.7":
+        pytest.skip("this torch has no fp8 product on a processor")
     return request.param
 
 

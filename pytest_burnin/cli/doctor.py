@@ -53,7 +53,8 @@ def doctor(
     for remark in fleet.remarks:
         typer.echo(printable(remark), err=True)
     names = [server.host for server in fleet.servers]
-    problems, sudoers = check_up(names, launcher, resolved, fleet.network)
+    problems, sudoers, before_l12 = check_up(names, launcher, resolved, fleet.network)
+    before_l12 = None if fleet.simulation else before_l12
     problems |= login_problems(fleet)
     if rackless := fleet.without_a_rack:
         problems[Problem("setup.no_rack", "L11 needs its 'rack' in the inventory")] = rackless
@@ -68,6 +69,7 @@ def doctor(
             "problems": listed,
             "sudoers": [{"hosts": each, "lines": lines} for lines, each in sudoers.items()],
             "add_to_launcher": _PREFIX if lacks_prefix else None,
+            "before_l12": before_l12,
         }
         typer.echo(json.dumps(answer, indent=2))
     else:
@@ -80,6 +82,8 @@ def doctor(
                 typer.echo(f"  {printable(line)}")
         if lacks_prefix:
             typer.echo(f"Add this under 'launcher' in the inventory:\n  {_PREFIX}")
+        if before_l12:
+            typer.echo(f"Before L12: {before_l12}")
         summary = f"Ready: {len(ready):,} of {counted(len(names), 'server')}"
         typer.secho(summary, fg="yellow" if troubled else "green")
     raise typer.Exit(1 if troubled else 0)

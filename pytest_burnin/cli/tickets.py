@@ -152,5 +152,8 @@ def _page(ledger: Ledger, sheets: Sheets, sheet: Sheet) -> Iterator[str]:
     script = ledger.folder_of(first.run) / first.evidence / REPRO_SCRIPT
     yield "Repro"
     yield f"  sh {shlex.quote(str(script))}" if script.is_file() else f"  {first.repro}"
+    if not ticket.closing:
+        yield "When it is repaired"
+        yield f"  {sheet.command(ledger, 'done')} --action {sheet.remedy.action}"
     yield "History"
     yield from (f"  {timestamp(time)} {text}" for time, text in sheets.history(sheet))

@@ -49,7 +49,7 @@ class LinkTable:
     def counts(self) -> str:
         counts = Counter(_standing(row)[0] for row in self._rows.values())
         each = ", ".join(f"{counts[s]:,} {s}" for s in ("proven", "failed", "not proven"))
-        return f"of {len(self._rows):,} links, {each}; links.csv lists them"
+        return f"of {len(self._rows):,} links, {each}"
 
 
 def _standing(row: dict[str, Any]) -> tuple[str, str]:

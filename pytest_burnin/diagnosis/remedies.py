@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from pytest_burnin.diagnosis import xids
-from pytest_burnin.diagnosis.replaceable import Unit
+from pytest_burnin.diagnosis.replaceable import NOT_ISOLATED, Unit
 
 Action = Literal["reseat", "reflash", "replace", "return"]
 
@@ -125,9 +125,10 @@ _COMPILED = [(re.compile(rule), Remedy(action, words)) for rule, action, words i
 _OTHERWISE = Remedy("reseat", "Power the server off, and reseat the {unit}.")
 _NOT_ISOLATED = Remedy(
     "reseat",
-    "No one part is blamed. Read the BMC's event log, power the server off, and reseat its "
-    "cables and cards.",
+    "No one part is blamed. If the failure does not say what to mend, read the BMC's event log, "
+    "power the server off, and reseat its cables and cards.",
 )
+_NAMED_BY_A_CHECK = Remedy("reseat", "Look at {part}, and reseat it if it can come out.")
 _MISCABLED = Remedy("reseat", "Plug the cable in where the cabling sheet has it.")
 _SHARED = {
     "cable": "Clean and reseat both ends of the cable, and look for a tight bend.",
@@ -179,5 +180,8 @@ def _first(signatures: Sequence[str], unit: Unit) -> Remedy:
     if unit.component in _SHARED and not any("firmware." in each for each in signatures):
         return Remedy("reseat", _SHARED[unit.component])
     fitting = (found for rule, found in _COMPILED if any(map(rule.match, signatures)))
-    action, words = next(fitting, _NOT_ISOLATED if unit.component == "server" else _OTHERWISE)
-    return Remedy(action, words.format(unit=unit.name))
+    otherwise = _OTHERWISE
+    if unit.component == "server":
+        otherwise = _NOT_ISOLATED if unit.detail == NOT_ISOLATED else _NAMED_BY_A_CHECK
+    action, words = next(fitting, otherwise)
+    return Remedy(action, words.format(unit=unit.name, part=unit.detail))

@@ -13,6 +13,8 @@ Component = Literal[
     "cable", "switch", "power", "rack", "cluster",
 ]  # fmt: skip
 
+NOT_ISOLATED = "the fault is not isolated to one part of it"
+
 _PLACE = re.compile(r"GPU \d+ \(module (\d+)")
 _SUPPLY = re.compile(r"power supply (\S+)")
 _FAN = re.compile(r"fan (.+?) has failed")
@@ -78,7 +80,7 @@ def unit_in_a_server(
     if component == "fan":
         return Unit(component, "fan", ", ".join(_FAN.findall(message)))
     if component == "server":
-        return Unit(component, "server", within or "the fault is not isolated to one part of it")
+        return Unit(component, "server", within or NOT_ISOLATED)
     names = {"dimm": "DIMM", "drive": "drive", "nic": "network card", "board": "processor"}
     return Unit(component, names[component], within or "which one is not isolated")
 

@@ -65,6 +65,7 @@ class TicketPage:
             return []
         try:
             refresh_ticket_page(self._ledger)
-            return [build_ticket_page(self._ledger.path)]
+            where = build_ticket_page(self._ledger.path)
+            return [where] if self._ledger.campaign.open_tickets else []
         except (OSError, SpecError) as error:
             return [f"The page of open tickets could not be written: {error}"]

@@ -41,7 +41,9 @@ def listing_links(links: Links, gate: Gate) -> Iterator[None]:
         if all(links.group.profile.gates[name].waived for name in later):
             links.group.evidence.table("links.csv", links.record.table.rows())
             if gate.name in _CLOSING:
-                gate.note(f"{links.record.table.counts()}; this gate's evidence has links.csv")
+                gate.note(
+                    f"{links.record.table.counts()}; links.csv, in this gate's evidence, lists them"
+                )
 
 
 class _Hearing:

@@ -29,7 +29,9 @@ def caveats(campaign: Campaign) -> list[str]:
     if campaign.profile.device.kind == "cpu":
         notes.append(NO_GPU)
     if campaign.length == "smoke":
-        notes.append("A smoke campaign is too short to accept hardware.")
+        is_accepted = any(each.accepts_length for each in campaign.amendments)
+        but = ", though an amendment allows its hand-over" * is_accepted
+        notes.append(f"A smoke campaign is too short to accept hardware{but}.")
     return notes
 
 

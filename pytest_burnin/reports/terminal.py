@@ -28,9 +28,7 @@ class Line(NamedTuple):
 
 
 def describe_devices(models: list[str]) -> str:
-    return (
-        ", ".join(f"{count} x {model}" for model, count in Counter(models).items()) or "none seen"
-    )
+    return ", ".join(f"{count} x {model}" for model, count in Counter(models).items()) or "not read"
 
 
 def closing_lines(run: Run, folder: Path) -> Iterator[Line]:

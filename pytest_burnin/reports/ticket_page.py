@@ -188,8 +188,14 @@ def _paragraphs(
         yield ["History:", *(f"{timestamp(time)} {text}" for time, text in history)]
     if report.is_wanted:
         lacks = [f"Bug report: {report.file or 'none'}: {report.words}.", *lacks]
-    command = f"burnin repair bundle {ticket.id} --ledger {shlex.quote(str(ledger.path))}"
-    yield [*lacks, f"All the evidence, for the vendor: {command}"]
+    yield lacks
+    first = ticket.failures[0]
+    script = ledger.folder_of(first.run) / first.evidence / REPRO_SCRIPT
+    yield [
+        f"Repro, on the head: sh {shlex.quote(str(script))}",
+        f"When it is repaired: {sheet.command(ledger, 'done')} --action {sheet.remedy.action}",
+        f"All the evidence, for the vendor: {sheet.command(ledger, 'bundle')}",
+    ]
 
 
 def _attach(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -57,6 +58,9 @@ class Sheet:
     @property
     def short_part(self) -> str:
         return self.ticket.part.partition(" (")[0]
+
+    def command(self, ledger: Ledger, verb: str) -> str:
+        return f"burnin repair {verb} {self.ticket.id} --ledger {shlex.quote(str(ledger.path))}"
 
     @property
     def what_comes_out(self) -> str:

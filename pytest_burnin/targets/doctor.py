@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.network_readiness import network_problems
+from pytest_burnin.diagnosis.network_readiness import lacking_for_l12, network_problems
 from pytest_burnin.diagnosis.readiness import Problem, odd_versions, problems_of, sudoers_lines
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.spec.detection import completed_device, detect_profile
@@ -19,6 +19,7 @@ from pytest_burnin.targets.visits import visit_all
 class Checkup(NamedTuple):
     problems: dict[Problem, list[str]]  # the hosts that have each
     sudoers: dict[tuple[str, ...], list[str]]  # the hosts that need each set of lines
+    before_l12: str | None
 
 
 def check_up(
@@ -48,4 +49,6 @@ def check_up(
             hosts_needing[lines].append(host)
     for host, problem in odd_versions(fleet, profile.firmware if profile else {}):
         hosts_with[problem].append(host)
-    return Checkup(hosts_with, hosts_needing)
+    judged_by = profile or next(iter(detected.values()), None)
+    lack = lacking_for_l12(fleet.values(), judged_by, wiring) if judged_by else None
+    return Checkup(hosts_with, hosts_needing, lack)

@@ -167,6 +167,7 @@ class PatternTest:
             started = Stamp(source.device)
             target.copy_(source)
             spans.append((started, Stamp(source.device)))
+            self._report.progress("timing copies")
             self._sweeper.sweep(target, target_first, pattern, Action.CHECK, False)
         seconds = statistics.median(ended.seconds_since(started) for started, ended in spans)
         self._tally("copy", _COPIES_TIMED * len(target))

@@ -28,7 +28,7 @@ def aliased_page(patch, page=1, alias_of=100):
     def remap(chunk, number):
         if number:
             return chunk
-        file = os.memfd_create("aliased")
+        file = ctypes.CDLL(None).memfd_create(b"aliased", 0)  # not every Python has it
         os.ftruncate(file, chunk.nbytes)
         words = torch.frombuffer(mmap.mmap(file, chunk.nbytes), dtype=torch.int64)
         libc = ctypes.CDLL(None)

@@ -7,7 +7,7 @@ lengths:
     speed_window: 1s
     training_steps: 60
     memory_patterns: 2s
-    memory_size: 256MiB
+    memory_size: 64MiB
     retention_pause: 1s
     host_memory_size: 256MiB
     pcie_copies: 2s
