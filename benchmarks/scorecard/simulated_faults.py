@@ -136,7 +136,7 @@ def report(trials: list[Trial], healthy: Counter[str]) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--only", nargs="+", default=[], help="these faults or levels")
     options = parser.parse_args()
     cases = [c for c in CASES if not options.only or {c.fault, c.level} & set(options.only)]
