@@ -89,6 +89,12 @@ def test_a_missing_gpu_fails_its_server(fleet):
     assert causes(fleet["missing"]) == {("census.missing_gpus", "missing")}
 
 
+def test_positions_tell_which_module_is_missing(machine):
+    machine.profile("hgx-h100", device={"positions": {"all": list(range(1, 9))}})
+    run = burn_in(machine, {"a": {"fault": "missing", "gpu": 4}}, [], "suites/l10/test_census.py")
+    assert run.findings() == {("fail", "census.missing_gpus", "a GPU module 7")}
+
+
 def test_gpus_that_the_servers_brake_slows_are_not_blamed(fleet):
     assert ("power.brake", "braked") in causes(fleet["braked"])
     assert {part for _, part in causes(fleet["braked"])} == {"braked"}

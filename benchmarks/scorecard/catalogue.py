@@ -56,6 +56,7 @@ class Case(NamedTuple):
 _NO_REPAIR = ("power_capped", "ecc_off", "dead_supply", "degraded_fabric")
 _PARTS = {
     "odd_firmware": [f"{{host}} VBIOS of GPU {GPU}"],
+    "missing": ["{host} GPU module 5"],
     "dimm_errors": ["{host} DIMM CPU1_C1"],
     "bad_host_memory": ["{host} host memory"],
     "nvswitch_fault": ["{host} NVSwitch 0000:05:00"],

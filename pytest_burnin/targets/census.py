@@ -41,6 +41,16 @@ class Census:
         record = {**self._access.found, "snapshot": self._look.snapshot["gpus"]}
         self._access.observer.evidence.json(CENSUS_FILE, record)
 
+    @property
+    def missing(self) -> Reading | dict[str, Reading]:
+        """By module, where the profile's `positions` say which there should be."""
+        reading, positions = self._gpus.missing(), self._access.device.positions or {}
+        expected = {module for group in positions.values() for module in group}
+        absent = expected - {gpu.get("module") for gpu in self._access.found["gpus"]}
+        if not absent or len(absent) != reading.value:
+            return reading
+        return {f"GPU module {module}": reading for module in sorted(absent)}
+
     def host(self, key: str) -> float | Unmeasured:
         value = host_figures(self._access.found["host"])[key]
         return Unmeasured("the kernel does not show it") if value is None else value

@@ -12,9 +12,9 @@ def census(gpus: Gpus) -> Census:
 
 
 @pytest.mark.gate("census.missing_gpus")
-def test_every_gpu_is_present(gpus: Gpus, census: Census, gate: Gate) -> None:
+def test_every_gpu_is_present(census: Census, gate: Gate) -> None:
     """The driver lists every GPU of the profile and of the PCI bus, and can open each one."""
-    gate.check(gpus.missing())
+    gate.check(census.missing)
 
 
 @pytest.mark.gate("census.gpu_memory")
