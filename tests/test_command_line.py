@@ -2,6 +2,9 @@
 
 import pytest
 from machine import HOST
+from typer.testing import CliRunner
+
+from pytest_burnin.cli.main import app
 
 THREE = """
     def test_a(): pass
@@ -147,3 +150,8 @@ def test_a_misspelt_gate_is_refused_however_it_is_written(machine, gate):
     assert run.code == 4
     assert "site.yaml:3: " in run.text
     assert "did you mean 'compute.tflops.fp32'?" in run.text
+
+
+@pytest.mark.parametrize("words", ["run --seed x", "--nonsense", "repair mend", "hold list --x"])
+def test_a_mistyped_command_is_bad_input_and_not_a_pause(words):
+    assert CliRunner().invoke(app, words.split()).exit_code == 4

@@ -192,6 +192,14 @@ def test_a_run_that_never_begins_is_ended(tmp_path, monkeypatch):
     assert "had not begun" in child.complaint()
 
 
+def test_every_opened_server_of_a_host_list_starts_again_whichever_has_the_ticket(tmp_path):
+    profile = on_paper.profile_with({"it": {"level": "l10", "min": 1}})
+    ledger = on_paper.begin(tmp_path / "ledger.db", profile, {"n1": {}, "n2": {}, "n3": {}})
+    on_paper.take_l10(ledger, ["n1", "n2", "n3"], failing=["n2"])
+    desk.mark_done(ledger, ["n[1-2]"], "reseat", server_opened=True, **on_paper.WHO)
+    assert [server.stage for server in ledger.campaign.servers.values()] == ["l10", "l10", "l11"]
+
+
 def test_a_server_that_was_opened_with_no_ticket_starts_again_and_the_history_says_so(tmp_path):
     profile = on_paper.profile_with({"it": {"level": "l10", "min": 1}})
     ledger = on_paper.begin(tmp_path / "ledger.db", profile, {"n1": {}, "n2": {}})

@@ -16,10 +16,13 @@ from machine import wait_until
 
 from pytest_burnin.diagnosis import topology as rules
 from pytest_burnin.diagnosis.cabling import compare
+from pytest_burnin.diagnosis.link_claims import Claim
 from pytest_burnin.diagnosis.port_counters import bytes_carried, port_findings
+from pytest_burnin.diagnosis.rails import excusing
 from pytest_burnin.formats import ibnetdiscover, iperf3, lldp, perfquery
 from pytest_burnin.probes import host
 from pytest_burnin.probes.ports import nearest_gpu, ports, rdma_readiness
+from pytest_burnin.results.faults import Finding
 from pytest_burnin.spec.cabling import Cable, Plug, read_cabling
 from pytest_burnin.spec.errors import SpecError
 
@@ -266,8 +269,9 @@ def test_a_rising_error_counter_through_the_wrappers(fabric, tmp_path):
     assert found == {(lid, p): ["fail port.errors"] if p == 2 else [] for p in range(1, 7)}
     assert bytes_carried("infiniband", before[lid, 2], after[lid, 2]).sent == pytest.approx(4e12)
     summed = query("-a")
-    assert perfquery.parse(summed)[lid, perfquery.ALL_PORTS]["symbol_error"] == 77
-    assert perfquery.parse(summed[: summed.index("..77") + 3]) == {(lid, perfquery.ALL_PORTS): {}}
+    all_ports = 255  # the sum that -a prints
+    assert perfquery.parse(summed)[lid, all_ports]["symbol_error"] == 77
+    assert perfquery.parse(summed[: summed.index("..77") + 3]) == {(lid, all_ports): {}}
     assert perfquery.parse(fabric.run("perfquery", 99, 1).stdout) == {}
 
 
@@ -371,3 +375,14 @@ def test_a_sheet_against_lldp():
     cables = sheet("n1 eth0 tor1 Eth1/7", "n1 eth1 tor1 Eth1/8", "n1 eth2 tor1 Eth1/9")
     found = compare(cables, lldp={"n1": neighbours}, down=[("n1", "eth1")])
     assert [each.status for each in found.cables] == ["as_planned", "missing", "not_seen"]
+
+
+def test_a_leaf_is_not_condemned_for_its_servers_lack_of_gpudirect():
+    slow = (Finding("fail", "links.slow_leaf", "slow"),)
+    claims = [
+        Claim(link, host, 50, slow, leaf)
+        for leaf, server in (("leaf A", "n1"), ("leaf B", "n2"))
+        for link, host in ((f"{server} port ib0", server), ("", None))
+    ]
+    severities = [claim.findings[0].severity for claim in excusing({"n1"}, claims)]
+    assert severities == ["error", "error", "fail", "fail"]

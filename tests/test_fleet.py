@@ -9,7 +9,7 @@ import time
 from datetime import datetime, timezone
 
 import pytest
-from hardware import xid
+from hardware import port, xid
 
 DISK = """
     @pytest.mark.gate("disk.read", min=5, unit="GB/s")
@@ -140,6 +140,48 @@ def test_a_resumed_run_keeps_its_counter_baselines_and_its_gpus(servers, machine
         {"ecc.uncorrected"},
         {"setup.changed_hardware"},
     ]
+
+
+def test_a_reboot_before_a_resume_loses_the_counters_and_its_noise_condemns_nothing(
+    servers, machine, nvml
+):
+    for name in servers.names:
+        servers.fit_gpus(name, nvml, 1)
+        servers.boot(name, "first")
+    machine.gpu_profile("h100-sxm", count=1)
+    servers.checks("\n    def test_held(server, gpus): hold(server)")
+    selection = ("suites/l10/test_census.py", "test_site.py", "suites/l10/test_counters.py")
+    head = servers.start(*selection)
+    servers.wait_until_holding(*servers.names)
+    head.kill()
+    servers.assert_nothing_is_left()
+    at_link_up = f"pcieport {port(0)}: PCIe Bus Error: severity=Uncorrected (Non-Fatal)"
+    for name, line in (("n2", at_link_up), ("n3", xid(0, 48))):
+        servers.boot(name, "second")
+        servers.hardware[name].log(line)
+    counted = f"sys/devices/pci0000:00/{port(0)}/aer_dev_nonfatal"
+    servers.hardware["n2"].put(counted, "TOTAL_ERR_NONFATAL 1")
+    servers.release(*servers.names)
+    run = servers.run(*selection, f"--burnin-resume={head.folder}")
+    assert {f for f in run.findings() if f[0] == "fail"} == {("fail", "xid.48", "n3 GPU 0")}
+    lost = {"pcie.uncorrected", "pcie.corrected", "host.machine_checks", "host.memory_corrected"}
+    assert {f"{gate}.unmeasured" for gate in lost} <= run.of("n2")[1]
+    assert run.of("n1")[1] == set()
+
+
+def test_no_check_measures_the_head_in_a_servers_name(servers):
+    servers.checks("""
+    def test_late(fleet, request): request.getfixturevalue("server")
+
+    class TestASitesOwn:
+        @pytest.fixture
+        def fleet(self): return ["n1"]
+
+        def test_own(self, server, fleet): assert os.environ["LAB_HOST"] == "n1"
+    """)
+    run = servers.run("test_site.py", "--burnin-hosts=n1")
+    assert sorted(run.of("n1")[0]) == ["error", "pass"]
+    assert "runs on the head, and cannot take 'server'" in run.text
 
 
 def test_starts_are_ramped_and_no_feed_carries_more_than_its_share(servers, machine):

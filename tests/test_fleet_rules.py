@@ -4,6 +4,7 @@ import time
 
 import pytest
 from hardware import xid
+from on_paper import profile_with
 
 from pytest_burnin.diagnosis.among_servers import majority_of, norm_of
 from pytest_burnin.diagnosis.lost_server import Loss, judge_loss
@@ -39,9 +40,26 @@ def test_only_evidence_condemns_a_lost_server(facts, expected):
     assert (finding.severity, finding.signature) == expected
 
 
-def test_an_event_of_a_waived_gate_is_no_evidence():
-    loss = Loss("n1", "", True, "same_boot", kernel_log=FELL_OFF)
-    assert judge_loss(loss, ["xid.events"]).severity == "error"
+@pytest.mark.parametrize(
+    ("terms", "severity"),
+    [
+        ({}, "fail"),
+        ({"waived": "a known erratum"}, "error"),
+        ({"max": 2}, "error"),
+        ({"provisional": ["max"]}, "error"),
+        ({"on_miss": "error"}, "error"),
+    ],
+)
+def test_an_event_is_evidence_only_if_its_gate_firmly_forbids_it(terms, severity):
+    profile = profile_with({"pcie.uncorrected": {"level": "l10", "max": 0, **terms}})
+    loss = Loss(
+        "n1",
+        "",
+        True,
+        "same_boot",
+        kernel_log="pcieport 0000:00:01.1: PCIe Bus Error: severity=Uncorrected (Fatal)",
+    )
+    assert judge_loss(loss, profile.lenient_gates).severity == severity
 
 
 def findings_until_it_trips(rule, make, servers=100):

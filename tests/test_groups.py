@@ -223,6 +223,7 @@ def test_every_level_freezes_the_same_profile(machine):
         (["suites/l11"], {"bmc": {"password": "hunter2"}}, "use password_env"),
         (["suites/l11"], {"bmc": {"address": "bmc"}}, "n1 and n2 have the same BMC"),
         (["suites/l11"], {"feeds": [{"rack": "r01", "address": "a"}]}, "did you mean 'r1'"),
+        (["suites/l11"], {"feeds": [{"rack": "r1", "address": "a"}] * 2}, "a is listed twice"),
     ],
 )
 def test_bad_input_is_refused_before_any_load(servers, arguments, inventory, complaint):

@@ -258,12 +258,13 @@ def test_gpus_outside_the_racks_nvlink_domain_are_named(machine, nvml):
         rack.fit_gpus(name, nvml, 2)
         rack.hardware[name].set(fabric_cluster=7, fabric_clique=1)
     rack.hardware["n3"].set(**{"fabric_clique.1": 2})
-    rack.hardware["n4"].set(**{"fabric_health.0": 0x11A9})
+    rack.hardware["n4"].set(**{"fabric_health.0": 0x11A9, "fabric_health.1": 0x12AA})
     machine.gpu_profile(count=2, device={"nvlink_domain": 8})
     run = rack.run("suites/l11/test_fabric.py", "-k", "domain or all_reduce_is_exact or transport")
     assert run.findings() == {
         ("error", "domain.other_clique", "n3 GPU 1"),
         ("fail", "domain.unhealthy", "n4 GPU 0"),
+        ("error", "domain.misconfigured", "n4 GPU 1"),
         # The stand-in's ranks speak gloo, and so use no NVLink.
         ("error", "transport.fell_back", "n1"),
         ("error", "transport.fell_back", "n2"),

@@ -103,6 +103,14 @@ def test_a_transaction_that_fails_leaves_no_trace_in_the_file_or_in_memory(path)
     assert ledger.campaign.servers["n1"].stage == stages(path)["n1"] == "l11"
 
 
+def test_an_unreadable_event_is_never_skipped_by_one_who_tries_again(path):
+    reader = Ledger(path)
+    with_an_unknown_event(path)
+    for _ in range(2):
+        with pytest.raises(SpecError, match="cannot be understood"):
+            reader.refresh()
+
+
 def test_an_event_that_could_not_be_read_back_is_never_written(path):
     ledger = Ledger(path)
     with pytest.raises(SpecError, match="cannot be understood"):

@@ -88,6 +88,10 @@ def test_bad_host_memory_blames_its_numa_node_and_no_gpu(machine, nvml):
     covered = float(run.measurements("host.memory_errors.bytes_covered")[0]["value"])
     assert 2**25 <= covered <= 2**26
 
+    machine.gpu_profile("h100-sxm", lengths={"host_memory_size": "96MiB"})  # more than the job's
+    run = machine.run("suites/l10/test_host_memory.py")
+    assert run.signatures("errors") == {"memory.not_allocated"}
+
 
 def test_heat_and_power_under_the_compute_load(machine, nvml):
     machine.fit_gpus(nvml, 6)

@@ -177,7 +177,7 @@ def test_a_pause_answers_for_those_that_wait_and_a_second_one_is_news(ledger):
     take_l10(ledger, HOSTS[::20])
     ledger.add("stopped", level="l10", reason="too many failed")
     [(first, alarm)] = after(ledger, 2 * DAY).items()
-    assert (alarm.kind, alarm.title) == ("stopped", "L10 is paused, as too many failed")
+    assert (alarm.kind, alarm.title) == ("paused", "L10 is paused, as too many failed")
     desk.go_on(ledger, "l10", **WHO)
     assert not after(ledger, 0)
     ledger.add("stopped", level="l10", reason="too many failed")

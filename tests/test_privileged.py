@@ -84,7 +84,7 @@ class Account:
         """Yields a function that takes a look."""
         with contextlib.closing(Connection("g1", self.launcher())) as agent:
             gpus = discover(agent, Device())["gpus"]
-            agent.watch = {"gpus": gpus, "foreign": [], "at_zero": [], "probe_timeout": 60}
+            agent.watch = {"gpus": gpus, "foreign": [], "condemning": [], "probe_timeout": 60}
             agent.watch |= {"interval": 0.5, "events": events or asdict(RunEvents())}
             yield lambda: agent.call("look", {"gpus": gpus, "timeout": 60, "with_history": False})
 

@@ -105,3 +105,19 @@ def test_gates_refuses_a_bad_profile_with_its_line(machine, burnin):
         True,
         True,
     )
+
+
+def test_no_speeds_are_learnt_from_a_run_in_which_any_server_failed(machine, burnin):
+    slow = {"fault": "slow", "hosts": "g2", "size": "50%"}
+    machine.write("c.json", json.dumps({"simulation": {"faults": [slow]}, "servers": ["g[1-2]"]}))
+    selection = (CENSUS, "suites/l10/test_compute.py", "--burnin-length=quick")
+    run = machine.run(*selection, "--burnin-inventory=c.json")
+    refused = burnin("init", "-", "--from", run.folder)
+    assert (refused.code, "on g2" in refused.text) == (4, True)
+
+
+def test_the_gates_are_the_campaigns_if_the_environment_names_one(machine, burnin):
+    machine.env["BURNIN_LEDGER"] = "missing.db"
+    refused = burnin("gates")
+    assert (refused.code, "missing.db" in refused.text) == (4, True)
+    assert burnin("gates", "cpu").code == 0

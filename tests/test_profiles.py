@@ -143,3 +143,16 @@ def test_a_profile_saved_on_windows(freeze, encoding):
     text = f"{GATES}\xa0 {BF16}: {{min: 6e2, source: Müller}}\nchecks:\n".replace("\n", "\r\n")
     gate = freeze(text.encode(encoding)).gates[BF16]
     assert (gate.min, gate.source["min"]) == (600, "Müller")
+
+
+def test_a_stop_rule_is_inherited_key_by_key(freeze, tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: cpu\nstop: {l10: {failed_gpus: 5%, errors: 9}}")
+    extended = freeze("extends: base.yaml\nstop: {l10: {at_least: 8, errors: null}}")
+    assert extended.stop == freeze("extends: cpu\nstop: {l10: {failed_gpus: 5%, at_least: 8}}").stop
+
+
+def test_a_stated_power_limit_survives_a_second_run(freeze, tmp_path):
+    first = freeze("extends: h100-sxm\ndevice: {power_limit: 500W}")
+    second = Draft("p.yaml", tmp_path)
+    second.complete_device(first.device)
+    assert second.freeze().hash == first.hash

@@ -95,7 +95,7 @@ CASES = [
     ({**WELL, **driver("1x30", "0+60x30", "1x30")}, "BurninDriverQuiet"),
     *(
         ({**WELL, f'alarm_servers,kind="{kind}"': "200x30"}, f"Burnin{kind.title()}")
-        for kind in ("overdue", "stopped", "hold", "stuck")
+        for kind in ("overdue", "paused", "hold", "stuck")
     ),
     ({"campaign_info": "1 stale"}, "BurninMetricsGone"),
     (GONE, "BurninMetricsGone"),

@@ -168,7 +168,7 @@ def test_reading_tickets_loads_nothing_heavy():
         (f"g1 VBIOS of {GPU[3:]}", "firmware.mismatch.vbios", "none", "reflash"),
         ("g1 CPU0_A1", "host.memory_uncorrected", "DIMM", "replace"),
         ("g1 drive 0000:01:00.0", "drive.lost", "drive", "reseat"),
-        ("g1 NIC 0000:10:00.0", "nic.unhealthy", "network card", "reseat"),
+        ("g1 NIC 0000:10:00.0", "nic.unhealthy", "NIC", "reseat"),
         ("g1", "rack.event_log rack.supplies", "power supply", "reseat"),
         ("g1", "rack.event_log rack.fans", "fan", "replace"),
         ("g1", "assertion.test_scratch", "server", "reseat"),

@@ -12,6 +12,7 @@ from pathlib import Path
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host, kernel_log
+from pytest_burnin.probes.privileged import MOST_LINES_OF_A_BOOT
 
 _MOST_LINES = 5000
 _UNREADABLE = "the kernel log cannot be read"
@@ -65,7 +66,7 @@ def _previous_boot(earlier: Message, privileged: Sequence[str]) -> Message:
     log, problem = kernel_log.previous_boot(privileged)
     lines = log.splitlines()
     since = [line for line in lines if _time_of(line) >= earlier["time"]]
-    is_cut = len(lines) >= kernel_log.MOST_LINES_OF_A_BOOT and _time_of(lines[0]) > earlier["time"]
+    is_cut = len(lines) >= MOST_LINES_OF_A_BOOT and _time_of(lines[0]) > earlier["time"]
     return {
         "rebooted": True,
         "ending_unseen": problem,

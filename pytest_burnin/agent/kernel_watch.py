@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_burnin.diagnosis.readability import no_kernel_log
-from pytest_burnin.diagnosis.run_events import RunEvents
+from pytest_burnin.diagnosis.run_events import RunEvents, is_of_a_gpu
 from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
 from pytest_burnin.probes import host, kernel_log
 
@@ -25,9 +25,10 @@ class KernelWatch:
         self.earlier: list[KernelEvent] = []  # from before the run
         is_polled = isinstance(self._reader, kernel_log.KernelLogPoller)
         self._note(self._reader.problem if is_polled else kernel_log.problem())
-        if events.began is not None and boot != events.boot:
+        self._is_a_new_boot = events.began is not None and boot != events.boot
+        if self._is_a_new_boot:
             events.log_problem = "the server rebooted during the run, and its kernel log was lost"
-            events.began, events.read_to = 0, -1
+            events.began, events.read_to, events.rebooted = None, -1, True
         events.boot = boot
 
     def read_backlog(self) -> list[str]:
@@ -43,6 +44,10 @@ class KernelWatch:
         if events.began is None:
             events.began = events.read_to + 1
         self.earlier = before.events
+        if self._is_a_new_boot:  # a sound server logs bus errors while its links come up
+            self._parser = KernelLog([*events.logged, *filter(is_of_a_gpu, before.events)])
+            events.logged = self._parser.events
+            self.earlier = [event for event in before.events if not is_of_a_gpu(event)]
         return lines
 
     def new_lines(self) -> list[str]:

@@ -88,10 +88,13 @@ class Supervisor:
             self._last_heartbeat = time.monotonic()
             self.emit({"event": "heartbeat", "vitals": self.vitals()})
 
-    def wait_for(self, children: Sequence[Child], seconds: float) -> None:
+    def wait_until(self, seconds: float, done: Callable[[], object]) -> None:
         watch = Stopwatch()
-        while any(child.returncode is None for child in children) and watch.seconds() < seconds:
+        while not done() and watch.seconds() < seconds:
             self.tick()
+
+    def wait_for(self, children: Sequence[Child], seconds: float) -> None:
+        self.wait_until(seconds, lambda: all(child.returncode is not None for child in children))
 
     def probe(self, questions: Sequence[Message], seconds: float) -> list[Message | Finding]:
         """Ask the driver each question at once, each in a process of its own."""

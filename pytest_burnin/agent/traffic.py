@@ -9,14 +9,14 @@ import contextlib
 import os
 import shlex
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import psutil
 
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.agent.traffic_tools import Tool, Toolbox, own_trouble
 from pytest_burnin.formats.parser import excerpt
-from pytest_burnin.launch.child import Child, Stopwatch
+from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host, interfaces
 from pytest_burnin.results.faults import CannotJudge
@@ -133,12 +133,6 @@ class _End:
         }
 
 
-def _wait(supervisor: Supervisor, seconds: float, done: Callable[[], object]) -> None:
-    watch = Stopwatch()
-    while not done() and watch.seconds() < seconds:
-        supervisor.tick()
-
-
 def _start_listening(supervisor: Supervisor, ends: list[_End]) -> None:
     def have_settled() -> bool:
         ends[:] = [end for end in ends if not end.trouble and not end.is_listening]
@@ -147,14 +141,14 @@ def _start_listening(supervisor: Supervisor, ends: list[_End]) -> None:
     for _ in range(_ATTEMPTS):
         for end in ends:
             end.listen()
-        _wait(supervisor, _START_SECONDS, have_settled)
+        supervisor.wait_until(_START_SECONDS, have_settled)
     for end in ends:
         said = excerpt(_printed((end.ended or end.children)[0])) or "it printed nothing"
         end.trouble = f"its listener did not start: {said}"
 
 
 def _hear(supervisor: Supervisor, seconds: float) -> Message:
-    _wait(supervisor, seconds, lambda: supervisor.told)
+    supervisor.wait_until(seconds, lambda: supervisor.told)
     if not supervisor.told:
         raise CannotJudge("the other servers kept it waiting", signature="links.no_partner")
     return supervisor.told.popleft()
@@ -174,8 +168,8 @@ def run_traffic(supervisor: Supervisor, listen: Message, send: Message, orders: 
     supervisor.emit({"event": "listening", "places": places})
     for rail, place in _hear(supervisor, orders["patience"])["places"].items():
         senders[rail].send(*place)
-    _wait(
-        supervisor, orders["timeout"], lambda: not [e for e in senders.values() if not e.has_sent()]
+    supervisor.wait_until(
+        orders["timeout"], lambda: not [e for e in senders.values() if not e.has_sent()]
     )
     sent = {rail: end.outcome() | end.report() for rail, end in senders.items()}
     supervisor.emit({"event": "sent"})

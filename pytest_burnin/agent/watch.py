@@ -64,11 +64,10 @@ class Watch:
 
     def wait_until_listening(self) -> None:
         """An Xid that comes before a sampler has registered is never delivered."""
-        patience = Stopwatch()
-        while patience.seconds() < self._orders["probe_timeout"] and any(
-            not sampler.latest and sampler.child.returncode is None for sampler in self._samplers
-        ):
-            self._supervisor.tick()
+        self._supervisor.wait_until(
+            self._orders["probe_timeout"],
+            lambda: all(s.latest or s.child.returncode is not None for s in self._samplers),
+        )
 
     def catch_up(self) -> None:
         """An `update` that misses nothing that has been logged so far."""
@@ -159,7 +158,8 @@ class Watch:
             for charge in self._from_samples.values()
             if charge.signature != "gpu.lost" or charge.uuid not in lost
         ]
-        return [c for c in charges if c.severity == "fail" and c.gate in ("", *orders["at_zero"])]
+        condemning = ("", *orders["condemning"])
+        return [each for each in charges if each.severity == "fail" and each.gate in condemning]
 
     def report(self, with_history: bool = False) -> Message:
         self.catch_up()

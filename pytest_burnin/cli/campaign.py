@@ -19,11 +19,12 @@ from pytest_burnin.reports.text import printable
 from pytest_burnin.spec.errors import SpecError, likely_meant
 
 DEFAULT_LEDGER = Path("ledger.db")
+LEDGER_VARIABLE = "BURNIN_LEDGER"
 
 Word = TypeVar("Word", bound=str)
 
 LedgerPath = Annotated[
-    Path, typer.Option("--ledger", metavar="FILE", envvar="BURNIN_LEDGER", help="The campaign.")
+    Path, typer.Option("--ledger", metavar="FILE", envvar=LEDGER_VARIABLE, help="The campaign.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides this.")]

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_burnin.cli.campaign import opened, say
+from pytest_burnin.cli.campaign import LEDGER_VARIABLE, opened, say
 from pytest_burnin.cli.refusal import BAD_INPUT, refusing_bad_input, require_empty
 from pytest_burnin.cli.run import STOPPED, run
 from pytest_burnin.demo.delivery import (
@@ -59,7 +59,7 @@ def demo(
     directions = Directions(
         folder, paging=[name for name in PAGING_SECRETS if os.environ.get(name)]
     )
-    for name in (*PAGING_SECRETS, DASHBOARD, "BURNIN_LEDGER"):  # these are some real campaign's
+    for name in (*PAGING_SECRETS, DASHBOARD, LEDGER_VARIABLE):  # these are some real campaign's
         os.environ.pop(name, None)
     try:
         run(folder / INVENTORY, folder / LEDGER, seed=delivery.seed, report=folder / REPORT)

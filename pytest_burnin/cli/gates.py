@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 from pytest_burnin.cli.amend import amend
-from pytest_burnin.cli.campaign import opened
+from pytest_burnin.cli.campaign import LEDGER_VARIABLE, opened
 from pytest_burnin.cli.refusal import refusing_bad_input
 from pytest_burnin.reports.text import printable
 from pytest_burnin.spec.errors import SpecError
@@ -60,6 +61,8 @@ def print_gates(
     from pytest_burnin.plugin.resolving import Resolved
     from pytest_burnin.reports.gate_table import HEADINGS, gate_rows, terms
 
+    if not profile and not campaign and (named := os.environ.get(LEDGER_VARIABLE)):
+        campaign = Path(named)
     if campaign:
         with opened(campaign) as ledger:
             if profile:

@@ -11,12 +11,14 @@ from pytest_burnin.cli.handover import handover
 from pytest_burnin.cli.init import write_profile
 from pytest_burnin.cli.inspect import inspect_files
 from pytest_burnin.cli.page import page
+from pytest_burnin.cli.refusal import RefusingBadUsage
 from pytest_burnin.cli.report import report
 from pytest_burnin.cli.run import run
 from pytest_burnin.cli.serve import serve
 from pytest_burnin.cli.status import status
 
 app = typer.Typer(
+    cls=RefusingBadUsage,
     no_args_is_help=True,
     rich_markup_mode=None,
     add_completion=False,

@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from pytest_burnin.reports.text import printable
 from pytest_burnin.results.faults import Fault
@@ -16,6 +18,8 @@ from pytest_burnin.results.run import Run
 from pytest_burnin.spec.errors import SpecError
 
 BAD_INPUT = 4
+
+_USAGE_ERROR: Any = typer.BadParameter.__base__  # which Typer does not export
 
 
 def read_run(folder: Path) -> Run:
@@ -30,6 +34,27 @@ def refusing_bad_input() -> Iterator[None]:
     except (SpecError, Fault) as error:
         typer.echo(printable(str(error)), err=True)
         raise typer.Exit(BAD_INPUT) from None
+
+
+class RefusingBadUsage(TyperGroup):
+    """Typer's own code for a mistyped command line is 2, which here means a paused level."""
+
+    def make_context(self, *args: Any, **kwargs: Any) -> Any:
+        with _as_bad_input():
+            return super().make_context(*args, **kwargs)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _as_bad_input():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except _USAGE_ERROR as error:
+        error.exit_code = BAD_INPUT
+        raise
 
 
 def require_empty(folder: Path, option: str) -> None:

@@ -101,9 +101,11 @@ def _read_census(run: Run, folder: Path) -> tuple[Profile, Message]:
 def from_run(folder: Path, beside: Path) -> Starter:
     run = read_run(folder)
     target = run.targets[0]
-    if (verdict := run.verdict(target)) in ("fail", "error"):
-        cause = run.causes(target)[0].finding.signature
-        raise SpecError(str(folder), f"its verdict is {verdict} ({cause}); use a run that passed")
+    for each in run.targets:  # the floors come from the slowest of them all
+        if (verdict := run.verdict(each)) in ("fail", "error"):
+            cause = run.causes(each)[0].finding.signature
+            problem = f"its verdict is {verdict} ({cause} on {each}); use a run that passed"
+            raise SpecError(str(folder), problem)
     profile, found = _read_census(run, folder)
     is_shipped = profile.name in shipped_profiles() and not profile.checks
     base = profile.name if is_shipped else os.path.relpath(folder / "profile.yaml", beside)

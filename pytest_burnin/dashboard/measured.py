@@ -14,7 +14,7 @@ from pytest_burnin.ledger.peers import latest_reports
 from pytest_burnin.ledger.rejudging import as_judged_now
 from pytest_burnin.ledger.report import Report, load
 from pytest_burnin.ledger.state import Standing
-from pytest_burnin.reports.handover.distributions import share_of
+from pytest_burnin.reports.handover.distributions import binned, share_of
 from pytest_burnin.results.records import Measurement
 from pytest_burnin.spec.layer import LEVELS, Level
 from pytest_burnin.spec.profile import GateSpec
@@ -135,10 +135,8 @@ class Fleet:
 
 
 def _spread(values: list[float]) -> Spread:
-    low, high, counts = min(values), max(values), [0] * _BINS
-    for value in values:
-        counts[min(_BINS - 1, int(_BINS * share_of(value, low, high)))] += 1
-    return Spread(low, statistics.median(values), high, counts)
+    low, high = min(values), max(values)
+    return Spread(low, statistics.median(values), high, binned(values, low, high, _BINS))
 
 
 def _row(gate: GateSpec, own: list[Measurement], fleet: Spread | None) -> Row:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
 from pytest_burnin.diagnosis.cohorts import family_of
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.state import STAGES, Ticket
+from pytest_burnin.ledger.holds import standing_failures
+from pytest_burnin.ledger.state import Ticket
 from pytest_burnin.spec.layer import LEVELS, Level
 
 
@@ -29,18 +30,11 @@ class Signature(NamedTuple):
     still_open: int
 
 
-def stage_counts(campaign: Campaign) -> dict[str, int]:
-    counts = Counter(server.stage for server in campaign.servers.values())
-    return {stage: counts[stage] for stage in STAGES}
-
-
 def yields(campaign: Campaign) -> list[Yield]:
     """A repair does not restore it. A void does, and a shared part counts against no server."""
     failed: dict[Level, set[str]] = defaultdict(set)
-    for ticket in campaign.tickets.values():
-        if ticket.stands and ticket.kind == "server" and ticket.host:
-            for failure in ticket.failures:
-                failed[failure.level].add(ticket.host)
+    for host, failure in standing_failures(campaign):
+        failed[failure.level].add(host)
     found = []
     for level in LEVELS:
         bad = failed[level]

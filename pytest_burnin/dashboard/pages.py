@@ -41,7 +41,7 @@ class Pages:
             obstacles=obstacles(campaign),
             ready=len(deliverable(campaign)),
             needed=least_to_deliver(campaign),
-            stages=overview.stage_counts(campaign),
+            stages=campaign.stage_counts,
             holds=[(hold, len(suspects_of(campaign, hold))) for hold in campaign.open_holds],
             to_watch=to_watch(campaign),
             alarms=shown,

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.ledger.file import LedgerError
 
 Answer = TypeVar("Answer")
 
@@ -41,13 +40,7 @@ class Reader:
             self._ledger.file.ask("PRAGMA query_only = ON")
             self._ledger.file.ask(f"PRAGMA busy_timeout = {_PATIENCE_MS}")
             self._inode = _inode_of(self._ledger.path)
-        before = self._ledger.campaign.event
-        try:
-            self._ledger.refresh()
-        except LedgerError:
-            if self._ledger.campaign.event != before:
-                self._forget()  # or the next refresh would skip the event that failed
-            raise
+        self._ledger.refresh()
         return self._ledger
 
     def _forget(self) -> None:

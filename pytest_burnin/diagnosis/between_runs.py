@@ -8,14 +8,12 @@ from typing import Any
 
 from pytest_burnin.diagnosis.lost_server import was_shut_down_in_order
 from pytest_burnin.diagnosis.makeup import Makeup
-from pytest_burnin.diagnosis.run_events import Charge, RunEvents
+from pytest_burnin.diagnosis.run_events import XIDS, Charge, charges_in
 from pytest_burnin.diagnosis.wording import counted
-from pytest_burnin.formats.kernel_log import KernelLog
 
 LIFETIME_ECC = "ecc_uncorrected_ever"
 REBOOTED = "server.rebooted_between_runs"
 
-_XIDS = "xid.events"
 _NO_SHUTDOWN = (
     "it rebooted, and its kernel log shows no orderly shutdown; "
     "if that was meant, void this ticket, and next time say so first with `burnin repair rebooted`"
@@ -47,9 +45,9 @@ def charges_since(
     judged: Collection[str],
 ) -> Iterator[Charge]:
     """`judged` holds the gates that allow no such event."""
-    logged = _charges_in(testimony.get("since", ""), gpus)
+    logged = charges_in(testimony.get("since", ""), gpus)
     # A sound server logs bus errors while its links come up.
-    logged += [c for c in _charges_in(testimony.get("this_boot", ""), gpus) if c.gate == _XIDS]
+    logged += [c for c in charges_in(testimony.get("this_boot", ""), gpus) if c.gate == XIDS]
     charges = [each for each in logged if each.severity == "fail" and each.gate in judged]
     for uuid, count in ecc.items() if "ecc.uncorrected" in judged else ():
         if (rise := int(count - mark.ecc.get(uuid, count))) > 0:
@@ -63,10 +61,3 @@ def charges_since(
             charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None, ""))
     standing = (each for each in charges if each.signature not in mark.voided)
     return (replace(each, message=f"between runs: {each.message}") for each in standing)
-
-
-def _charges_in(log: str, gpus: Sequence[Mapping[str, Any]]) -> list[Charge]:
-    parser = KernelLog()
-    for line in log.splitlines():
-        parser.feed(line)
-    return RunEvents(logged=parser.events).charges(gpus, [])

@@ -1,4 +1,4 @@
-"""The most that an all-reduce can reach, from the profile."""
+"""The most that the hardware can give: an all-reduce's speed, and a host's memory."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pytest_burnin.results.records import Unmeasured
 from pytest_burnin.spec.profile import Profile
 
 MOST_OF_THE_WIRES = 1.15  # NVLS reaches 107%; more means that the profile is wrong
+MOST_OF_A_HOST = 0.8  # of what is available: Linux grants any allocation, and kills later
 
 
 class Bound(NamedTuple):

@@ -11,7 +11,7 @@ from pytest_burnin.diagnosis.pair_record import PairRecord
 _LEAST_NOISE = 0.02  # never assume that measurements are better than this
 _DOUBT = 1e-3  # the chance that noise alone did it, under which a leaf is looked into
 _PROOF = 1e-4  # and under which it is named; shared among all the leaves
-_LEAST_FOR_A_SWITCH = 3  # two items that fail together may simply both be bad
+LEAST_FOR_A_SWITCH = 3  # two items that fail together may simply both be bad
 _STRAYS = 0.1  # the share of a dead leaf's items that may seem to work
 
 
@@ -43,7 +43,7 @@ def _works(record: PairRecord, item: str) -> bool:
 def _is_silent(record: PairRecord, leaf: str) -> bool:
     members = record.members[leaf]
     working = sum(_works(record, item) for item in members)
-    return len(members) >= _LEAST_FOR_A_SWITCH and working <= _STRAYS * len(members)
+    return len(members) >= LEAST_FOR_A_SWITCH and working <= _STRAYS * len(members)
 
 
 def _is_dead(record: PairRecord, leaf: str, silent: set[str]) -> bool:
@@ -59,7 +59,7 @@ def _is_dead(record: PairRecord, leaf: str, silent: set[str]) -> bool:
         for item in members
     )
     nearly_all = len(failing) >= (1 - _STRAYS) * len(members)
-    return nearly_all and min(len(pairs), witnessed) >= _LEAST_FOR_A_SWITCH
+    return nearly_all and min(len(pairs), witnessed) >= LEAST_FOR_A_SWITCH
 
 
 def _is_fit(record: PairRecord, item: str) -> bool:

@@ -7,9 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pytest_burnin.diagnosis.run_events import RunEvents
+from pytest_burnin.diagnosis.run_events import charges_in
 from pytest_burnin.diagnosis.wording import counted, duration
-from pytest_burnin.formats.kernel_log import KernelLog
 from pytest_burnin.results.faults import Finding, Severity
 
 # silent: the host itself gave no answer. unknown: the launcher cannot tell what became of it.
@@ -46,8 +45,8 @@ def was_shut_down_in_order(kernel_log: str) -> bool:
     return bool(_ORDERLY.search(kernel_log))
 
 
-def judge_loss(loss: Loss, waived: Collection[str]) -> Finding:
-    """`waived` holds the gates whose kernel events the profile does not judge."""
+def judge_loss(loss: Loss, lenient: Collection[str]) -> Finding:
+    """`lenient` holds the gates that one kernel event does not fail."""
 
     def finding(severity: Severity, signature: str, words: str) -> Finding:
         return Finding(severity, signature, f"{loss.host}: {words}", [loss.host])
@@ -59,7 +58,7 @@ def judge_loss(loss: Loss, waived: Collection[str]) -> Finding:
         "silent": f"and did not answer for {duration(loss.waited)}",
         "unknown": f"and could not be reached for {duration(loss.waited)}",
     }[loss.found]
-    logged = _fault_in(loss.kernel_log, waived)
+    logged = _fault_in(loss.kernel_log, lenient)
     # Two bad servers can die at the start of the same load. More points to the hall.
     if loss.others_lost > bool(logged):
         company = f"{counted(loss.others_lost, 'other server')} went in the same moment"
@@ -80,11 +79,8 @@ def judge_loss(loss: Loss, waived: Collection[str]) -> Finding:
     return finding("error", "server.lost", f"{lost}, {then}")
 
 
-def _fault_in(log: str, waived: Collection[str]) -> tuple[str, str] | None:
-    parser = KernelLog()
-    for line in log.splitlines():
-        parser.feed(line)
-    for charge in RunEvents(logged=parser.events).charges([], []):
-        if charge.severity == "fail" and charge.gate not in waived:
+def _fault_in(log: str, lenient: Collection[str]) -> tuple[str, str] | None:
+    for charge in charges_in(log, []):
+        if charge.severity == "fail" and charge.gate not in lenient:
             return charge.signature, ": ".join(filter(None, (charge.part, charge.message)))
     return None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pytest_burnin.diagnosis.bounds import MOST_OF_THE_WIRES
+from pytest_burnin.diagnosis.leaf_blame import LEAST_FOR_A_SWITCH
 from pytest_burnin.diagnosis.link_claims import Claim, counting, doubt, port_name, shared_if_alike
 from pytest_burnin.diagnosis.pairing import by_leaf
 from pytest_burnin.diagnosis.topology import Rail
@@ -18,8 +19,6 @@ from pytest_burnin.spec.layer import Network
 
 Port = Mapping[str, Any]
 Ports = Mapping[str, Mapping[str, Port]]  # by host, then by name
-
-_LEAST_FOR_A_SWITCH = 3
 
 
 def line_rate(network: Network) -> float:
@@ -116,7 +115,7 @@ def port_claims(
         own = dict(zip(own, shared_if_alike(list(own.values()), f"rail {rail}"), strict=True))
         leaves = {host: leaf_of[host, rail] for host in own if (host, rail) in leaf_of}
         for leaf, hosts in by_leaf(leaves, leaves).items():
-            alike = shared_if_alike([own[h] for h in hosts], f"leaf {leaf}", _LEAST_FOR_A_SWITCH)
+            alike = shared_if_alike([own[h] for h in hosts], f"leaf {leaf}", LEAST_FOR_A_SWITCH)
             own.update(zip(hosts, alike, strict=True))
         claims += [with_far_end(claim, far_ends.get((host, rail))) for host, claim in own.items()]
     return claims
@@ -134,7 +133,16 @@ def with_far_end(claim: Claim, far_end: str | None) -> Claim:
     return replace(claim, findings=findings)
 
 
-def through_host_memory(claim: Claim) -> Claim:
+def excusing(without_gpudirect: Collection[str], claims: Sequence[Claim]) -> list[Claim]:
+    """Those servers, and a switch that is blamed for their slowness."""
+    shared = {c.shared for c in claims if c.host in without_gpudirect and c.findings and c.shared}
+    return [
+        _through_host_memory(c) if c.host in without_gpudirect or c.shared in shared else c
+        for c in claims
+    ]
+
+
+def _through_host_memory(claim: Claim) -> Claim:
     """The host's memory may not feed all of its ports at once, so a shortfall condemns nothing."""
     advice = "it had no GPUDirect, so turn that on and run again"
     findings = (

@@ -109,5 +109,5 @@ def unreadable(survey: Mapping[str, Any], profile: Profile) -> dict[str, str]:
         reasons |= {gate: no_kernel_log(problem) for gate, does in needs_the_log.items() if does}
     if not survey["has_dcgm"]:
         reasons["dcgm.diag"] = "dcgmi is not on the PATH"
-    judged = {name for name, gate in profile.gates.items() if gate.has_limit and not gate.waived}
+    judged = {name for name, gate in profile.gates.items() if gate.is_judged}
     return {name: reason for name, reason in reasons.items() if name in judged}

@@ -159,7 +159,7 @@ def remedy(signatures: Sequence[str], unit: Unit, attempts: Sequence[Attempt] = 
         words = f"Its serial number is unchanged, so it was not replaced. {_replacing(unit)}"
         return Remedy("replace", f"{after} {words}")
     if unit.component == "cable":
-        words = "Suspect what the cable joins: try another switch port, then the network card."
+        words = "Suspect what the cable joins: try another switch port, then the NIC."
         return Remedy("replace", f"{after} {words}")
     if unit.component in _SHARED:
         return Remedy("return", f"{after} Hand it back to its vendor, with both bundles.")

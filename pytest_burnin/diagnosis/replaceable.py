@@ -81,7 +81,7 @@ def unit_in_a_server(
         return Unit(component, "fan", ", ".join(_FAN.findall(message)))
     if component == "server":
         return Unit(component, "server", within or NOT_ISOLATED)
-    names = {"dimm": "DIMM", "drive": "drive", "nic": "network card", "board": "processor"}
+    names = {"dimm": "DIMM", "drive": "drive", "nic": "NIC", "board": "processor"}
     return Unit(component, names[component], within or "which one is not isolated")
 
 

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_burnin.diagnosis.kernel_events import judge_events
-from pytest_burnin.formats.kernel_log import KernelEvent
+from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
 from pytest_burnin.results.faults import Severity
 
+XIDS = "xid.events"
+
 _GATE_BY_KIND = {
-    "xid": "xid.events",
-    "xid_cut_short": "xid.events",
-    "gpu_lost": "xid.events",
-    "gpu_not_initialised": "xid.events",
+    "xid": XIDS,
+    "xid_cut_short": XIDS,
+    "gpu_lost": XIDS,
+    "gpu_not_initialised": XIDS,
     "sxid": "sxid.events",
     "pcie_uncorrected": "pcie.uncorrected",
     "nic_overheated": "host.device_faults",
@@ -41,7 +43,6 @@ class Charge:
     uuid: str | None  # of the GPU, if it is one of ours
     part: str  # else the part, or "" for the host itself
     foreign: bool = False  # of a GPU that this run does not test
-    lines: int = 1
     ends_the_load: bool = True
 
 
@@ -58,6 +59,7 @@ class RunEvents:
     deaf: dict[str, str] = field(default_factory=dict)  # why not, by UUID
     unsampled: dict[str, str] = field(default_factory=dict)  # why samples have a gap, by UUID
     slowed: dict[str, float] = field(default_factory=dict)  # seconds, as in "brake <UUID>"
+    rebooted: bool = False
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> RunEvents:
@@ -70,6 +72,7 @@ class RunEvents:
             began=later.began if self.began is None or self.boot != later.boot else self.began,
             read_to=max(self.read_to, later.read_to) if self.boot == later.boot else later.read_to,
             log_problem=self.log_problem or later.log_problem,
+            rebooted=self.rebooted or later.rebooted,
             logged=_fullest([*self.logged, *later.logged]),
             heard=_fullest([*self.heard, *later.heard]),
             deaf={**self.deaf, **later.deaf},
@@ -104,10 +107,20 @@ class RunEvents:
                     owners.get(address or ""),
                     f"{noun} {address}" if address else "",
                     address in not_ours,
-                    event.lines,
                 )
             )
         return charges
+
+
+def charges_in(log: str, gpus: Sequence[Mapping[str, Any]]) -> list[Charge]:
+    parser = KernelLog()
+    for line in log.splitlines():
+        parser.feed(line)
+    return RunEvents(logged=parser.events).charges(gpus, [])
+
+
+def is_of_a_gpu(event: KernelEvent) -> bool:
+    return _GATE_BY_KIND.get(event.kind) == XIDS
 
 
 def _slot(address: str) -> str:

@@ -63,6 +63,12 @@ class Tally:
             elif value is not None:
                 known[name] = Counter(value, value, at)
 
+    def count_on_from(self, part: str, counters: Mapping[str, float | None]) -> None:
+        """What they counted while the server booted is no rise."""
+        for name, counter in self.parts.get(part, {}).items():
+            if (value := counters.get(name)) is not None:
+                counter.last = value
+
     def peaks(self) -> list[tuple[str, str, int, float]]:
         return [
             (part, name, unit, rate)

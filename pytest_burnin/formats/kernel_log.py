@@ -79,7 +79,8 @@ class KernelEvent:
         return self.kind, self.code, self.address
 
 
-def _normal(address: str) -> str:
+def pci_address(address: str) -> str:
+    """As sysfs and lspci write it. NVML uses capitals and an eight-digit domain."""
     domain, _, rest = address.lower().partition(":")
     return f"{int(domain, 16):04x}:{rest}"
 
@@ -134,7 +135,7 @@ class KernelLog(Parser):
         if not self._CUE.search(line):
             return
         if match := _GPU_AT.search(line):
-            self._gpu_spoken_of = _normal(match["address"])
+            self._gpu_spoken_of = pci_address(match["address"])
         elif (match := _SERIAL.search(line)) and len(self.serials) < MOST_KEPT:
             self.serials[self._gpu_spoken_of or ""] = match[1]
 
@@ -155,7 +156,7 @@ class KernelLog(Parser):
 
     def _add(self, kind: str, code: int | None, address: str | None, line: str) -> None:
         self.recognised = True
-        address = _normal(address) if address and ":" in address else address
+        address = pci_address(address) if address and ":" in address else address
         key = (kind, code, address)
         if key not in self._events:
             if len(self._events) >= MOST_KEPT:

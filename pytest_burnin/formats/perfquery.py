@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-ALL_PORTS = 255  # the sum that -a prints, unless -l asks for each port
 BYTES_PER_WORD = 4  # port_xmit_data and port_rcv_data count words
 
 _HEADER = re.compile(r"# Port (extended )?counters: Lid (\d{1,5})\b.* port (\d{1,3})\b")

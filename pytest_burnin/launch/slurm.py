@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -128,7 +129,7 @@ class SlurmLauncher(Launcher):
     def _option(self, long: str, short: str | None = None) -> str | None:
         """Its value among the user's options, where the last one wins."""
         value = None
-        for word, following in zip(self._options, [*self._options[1:], ""], strict=False):
+        for word, following in itertools.pairwise([*self._options, ""]):
             if word in (long, short):
                 value = following
             elif word.startswith(f"{long}="):

@@ -42,6 +42,7 @@ class Ledger:
             try:
                 campaign.apply(event, moment, kind, json.loads(body))
             except (ValueError, LookupError, TypeError, AttributeError) as error:
+                self.campaign = Campaign()  # or the next refresh would skip this event
                 problem = f"its event {event} ({kind}) cannot be understood: {error!r}"
                 raise LedgerError(str(self.path), problem) from None
         return campaign

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pytest_burnin.diagnosis.between_runs import REBOOTED
 from pytest_burnin.ledger.state import (
+    STAGES,
     Amendment,
     Closing,
     Decision,
@@ -77,6 +79,15 @@ class Campaign:
 
     def in_stage(self, *stages: Stage) -> list[Standing]:
         return [server for server in self.servers.values() if server.stage in stages]
+
+    @property
+    def stage_counts(self) -> dict[str, int]:
+        counts = Counter(server.stage for server in self.servers.values())
+        return {stage: counts[stage] for stage in STAGES}
+
+    @property
+    def accepts_length(self) -> bool:
+        return any(amendment.accepts_length for amendment in self.amendments)
 
     @property
     def open_tickets(self) -> list[Ticket]:

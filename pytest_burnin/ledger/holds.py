@@ -26,7 +26,7 @@ def _standing_tickets(campaign: Campaign) -> Iterator[tuple[str, Ticket]]:
             yield ticket.host, ticket
 
 
-def _standing_failures(campaign: Campaign) -> Iterator[tuple[str, Failure]]:
+def standing_failures(campaign: Campaign) -> Iterator[tuple[str, Failure]]:
     for host, ticket in _standing_tickets(campaign):
         yield from ((host, failure) for failure in ticket.failures)
 
@@ -38,7 +38,7 @@ def patterns_in(campaign: Campaign) -> list[tuple[Level, Pattern]]:
     firmware that the failures share, and an update would leave the old one with nothing else.
     """
     failed: dict[Level, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for host, failure in _standing_failures(campaign):
+    for host, failure in standing_failures(campaign):
         failed[failure.level][failure.signature].add(host)
     families = {level: len(set(map(family_of, its))) for level, its in failed.items()}
     found = []
@@ -116,7 +116,7 @@ def look_for_clusters(ledger: Ledger) -> None:
 def _checks_that_caught(campaign: Campaign, pattern: Pattern) -> list[str]:
     """The module in which most of them first showed it."""
     modules: dict[str, str] = {}
-    for host, failure in _standing_failures(campaign):
+    for host, failure in standing_failures(campaign):
         if host in pattern.failed and family_of(failure.signature) == pattern.signature:
             modules.setdefault(host, failure.test.partition("::")[0])
     module = Counter(modules.values()).most_common(1)[0][0]
@@ -131,7 +131,7 @@ def cohort_of(campaign: Campaign, label: Label) -> list[Standing]:
 
 
 def failed_in(campaign: Campaign, label: Label) -> list[str]:
-    failed = {host for host, _ in _standing_failures(campaign)}
+    failed = {host for host, _ in standing_failures(campaign)}
     return [server.host for server in cohort_of(campaign, label) if server.host in failed]
 
 

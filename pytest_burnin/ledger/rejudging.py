@@ -10,7 +10,9 @@ from dataclasses import replace
 
 from pytest_burnin.diagnosis import limits
 from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.report import Report, load
+from pytest_burnin.ledger.state import RunRecord
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.records import EXTREME_PAIRS, Gap, Measurement, Result
 from pytest_burnin.results.run import outcome_of
@@ -32,9 +34,14 @@ def as_judged_now(
     ledger: Ledger, report: int, gates: Container[str | None] | None = None
 ) -> Report:
     campaign = ledger.campaign
-    run, stored = campaign.runs[campaign.reports[report].run], load(ledger, report, gates)
+    run = campaign.runs[campaign.reports[report].run]
+    return by_current_gates(campaign, run, load(ledger, report, gates))
+
+
+def by_current_gates(campaign: Campaign, run: RunRecord, report: Report) -> Report:
+    """The gates may have been amended since the run began."""
     return rejudged(
-        stored, run.level, campaign.length, campaign.profile_of(run.gates), campaign.profile
+        report, run.level, campaign.length, campaign.profile_of(run.gates), campaign.profile
     )
 
 

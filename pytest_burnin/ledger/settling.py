@@ -15,7 +15,7 @@ from pytest_burnin.ledger.blame import lift_tickets, open_tickets
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.holds import look_for_clusters
 from pytest_burnin.ledger.parts import record_mark
-from pytest_burnin.ledger.rejudging import rejudged
+from pytest_burnin.ledger.rejudging import by_current_gates
 from pytest_burnin.ledger.report import Report, store
 from pytest_burnin.ledger.state import RunRecord
 from pytest_burnin.ledger.verdicts import verdicts_of
@@ -35,7 +35,9 @@ def tell_of_failures(ledger: Ledger, number: int, run: Run, targets: Iterable[st
     with ledger.writing() as campaign:
         record = campaign.runs[number]
         for target in targets:
-            open_tickets(ledger, record, _as_judged_now(ledger, record, Report.of(run, target)))
+            open_tickets(
+                ledger, record, by_current_gates(ledger.campaign, record, Report.of(run, target))
+            )
 
 
 def settle(
@@ -70,7 +72,7 @@ def record_reports(
                     its = traits_of(record_mark(ledger, record, host, mark))
                     if its != campaign.servers[host].traits:
                         traits[tuple(its.items())].append(host)
-            report = _as_judged_now(ledger, record, measured)
+            report = by_current_gates(ledger.campaign, record, measured)
             if campaign.amended_at > record.began:  # even if that was undone
                 lift_tickets(ledger, record, report)
             open_tickets(ledger, record, report)
@@ -90,14 +92,6 @@ def record_reports(
             errors=[{"why": why, "hosts": hosts} for why, hosts in errors.items()],
             traits=[{"traits": dict(its), "hosts": hosts} for its, hosts in traits.items()],
         )
-
-
-def _as_judged_now(ledger: Ledger, run: RunRecord, report: Report) -> Report:
-    """The gates may have been amended since the run began."""
-    campaign = ledger.campaign
-    return rejudged(
-        report, run.level, campaign.length, campaign.profile_of(run.gates), campaign.profile
-    )
 
 
 def _mark(run: Run, report: Report, host: str) -> Mark | None:

@@ -18,7 +18,7 @@ from pytest_burnin.reports.bundle.secrets import Scrubber, secrets_of
 from pytest_burnin.spec.layer import LEVELS, Level
 from pytest_burnin.spec.stage_times import stage_limits
 
-Kind = Literal["stopped", "hold", "stuck", "overdue"]
+Kind = Literal["paused", "hold", "stuck", "overdue"]
 KINDS: tuple[Kind, ...] = typing.get_args(Kind)
 
 _LONGEST_ERROR = 200
@@ -61,8 +61,8 @@ def overdue_since(campaign: Campaign, now: float) -> dict[str, float]:
 def _pauses(campaign: Campaign) -> Iterator[Alarm]:
     for level, pause in campaign.pauses.items():
         yield Alarm(
-            f"stopped/{level}/{campaign.continued_from.get(level, 0)}",  # a second stop is news
-            "stopped",
+            f"paused/{level}/{campaign.continued_from.get(level, 0)}",  # a second pause is news
+            "paused",
             f"{level.upper()} is paused, as {pause.reason}",
             pause.time,
             tuple(server.host for server in campaign.in_stage(level)),

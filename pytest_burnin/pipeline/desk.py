@@ -31,6 +31,9 @@ def mark_done(
         opened = [t.host for t in tickets if t.host and (t.kind == "server" or server_opened)]
         if server_opened and (shared := [t for t in tickets if not t.host]):
             raise SpecError("--server-opened", f"ticket {shared[0].id} is of no one server")
+        if server_opened:  # a host list may mix servers that have a ticket with sound ones
+            named = hosts_named(campaign, [word for word in words if not is_a_number(word)])
+            opened += [host for host in named if not campaign.servers[host].retired]
         opened = list(dict.fromkeys([*opened, *(host for each in back.values() for host in each)]))
         numbers = [ticket.id for ticket in tickets]
         ledger.add("repaired", tickets=numbers, action=action, opened=opened, by=by, reason=reason)

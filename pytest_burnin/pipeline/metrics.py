@@ -43,7 +43,7 @@ class _Gauges(Collector):
         campaign = self._ledger.campaign
         terms = (campaign.profile.name, campaign.length)
         yield self._table("campaign_info", "The campaign's terms.", "profile length", {terms: 1})
-        stages = Counter(server.stage for server in campaign.servers.values())
+        stages = campaign.stage_counts
         late = Counter(campaign.servers[h].stage for h in overdue_since(campaign, self._now))
         limits = stage_limits(campaign.profile, campaign.length)
         for name, meaning, values in (

@@ -82,7 +82,7 @@ def _obstacles(campaign: Campaign) -> Iterator[str]:
         yield f"Ticket {ticket.id} is open, for {ticket.part}, which ready servers share."
     if busy := sorted({server.run for server in ready if server.run}):
         yield f"Run {busy[0]} is still testing ready servers."
-    if campaign.length != "full" and not any(each.accepts_length for each in campaign.amendments):
+    if campaign.length != "full" and not campaign.accepts_length:
         yield (
             f"The campaign's length is {campaign.length}, not full. If the customer accepts that: "
             "burnin gates amend --accept-length --by NAME --reason TEXT"

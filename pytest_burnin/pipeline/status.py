@@ -56,9 +56,6 @@ def hold_lines(campaign: Campaign, hold: Hold) -> Iterator[str]:
 
 def as_data(ledger: Ledger) -> dict[str, Any]:
     campaign = ledger.campaign
-    counts = dict.fromkeys(STAGES, 0)
-    for server in campaign.servers.values():
-        counts[server.stage] += 1
     return {
         "format": FORMAT,
         "length": campaign.length,
@@ -67,7 +64,7 @@ def as_data(ledger: Ledger) -> dict[str, Any]:
         "profile": campaign.profile.name,
         "profile_hash": campaign.gates,
         "driver": ledger.lock(DRIVER).is_held,
-        "stages": counts,
+        "stages": campaign.stage_counts,
         "servers": {
             host: {
                 "stage": server.stage,

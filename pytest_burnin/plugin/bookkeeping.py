@@ -103,6 +103,8 @@ class Bookkeeper:
         peers = known + sum(len(members[target]) for target in ready)
         if ready and peers >= min(_ENOUGH_PEERS, (known + len(self._record.held)) / 2):
             conclude(ready)
+            owing = {test.target for test in self._run.unreported}  # if it was interrupted
+            ready = [target for target in ready if target not in owing]
             self._journal.sync()
             settling.settle(self._ledger, self._number, self._run, ready)
             self._refresh_the_ticket_page()

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_burnin.diagnosis.among_servers import LEAST_FOR_A_VOTE
 from pytest_burnin.diagnosis.firmware import Election, Image, table
-from pytest_burnin.plugin.fleet import Fleet
+from pytest_burnin.plugin.fleet import TOO_FEW_WERE_RUN, Fleet
 from pytest_burnin.plugin.gate import Gate
 from pytest_burnin.plugin.peers import Peers
 from pytest_burnin.results.evidence import Evidence
@@ -64,4 +64,4 @@ def check_firmware(fleet: Fleet, gate: Gate, evidence: Evidence) -> None:
     voted = (r.image.sort for r in rulings if r.standing in ("lone", "match"))
     too_few = any(election.voters(sort) < LEAST_FOR_A_VOTE for sort in voted)
     if too_few and peers.members_were_left_out(_SOURCE):
-        pytest.skip("too few of the other servers were run; give a run of them to --burnin-peers")
+        pytest.skip(TOO_FEW_WERE_RUN)

@@ -8,13 +8,21 @@ from pytest_burnin.plugin.context import Burnin
 from pytest_burnin.plugin.fleet import Fleet
 from pytest_burnin.plugin.gate import Gate
 from pytest_burnin.plugin.group_fixtures import grab_group
-from pytest_burnin.plugin.runner import RUNNER
+from pytest_burnin.plugin.runner import RUNNER, Runner
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.targets.between_runs import look_back
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.grab import grab_gpus, grab_server
 from pytest_burnin.targets.group import Cluster, Rack
 from pytest_burnin.targets.server import Server
+
+
+def _on_a_server(request: pytest.FixtureRequest) -> Runner:
+    """Collection refuses most such checks, but cannot see a call of getfixturevalue."""
+    runner = request.config.stash[RUNNER]
+    if runner.peers is not None or runner.assignment.group:
+        raise TypeError(f"this check runs on the head, and cannot take {request.fixturename!r}")
+    return runner
 
 
 @pytest.fixture(autouse=True)
@@ -41,14 +49,14 @@ def evidence(request: pytest.FixtureRequest) -> Evidence:
 @pytest.fixture(scope="session")
 def server(request: pytest.FixtureRequest) -> Server:
     """The server, locked against other runs."""
-    runner = request.config.stash[RUNNER]
+    runner = _on_a_server(request)
     return grab_server(runner.access, runner.assignment.side_by_side)
 
 
 @pytest.fixture(scope="session")
 def gpus(request: pytest.FixtureRequest) -> Gpus:
     """Every GPU of the server, exclusively."""
-    runner = request.config.stash[RUNNER]
+    runner = _on_a_server(request)
     runner.gpus = grab_gpus(runner.access, runner.assignment.gpus, runner.assignment.side_by_side)
     look_back(runner.gpus)  # what it finds is journalled, and the loads add to the evidence
     return runner.gpus
@@ -57,7 +65,7 @@ def gpus(request: pytest.FixtureRequest) -> Gpus:
 @pytest.fixture
 def gpu(request: pytest.FixtureRequest) -> Gpu:
     """One GPU, with one test for each. Under -n these run side by side."""
-    runner = request.config.stash[RUNNER]
+    runner = _on_a_server(request)
     (grabbed,) = grab_gpus(runner.access, [request.param], runner.assignment.side_by_side)
     if grabbed.fault:
         raise grabbed.fault

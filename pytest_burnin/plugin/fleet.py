@@ -14,6 +14,8 @@ from pytest_burnin.results.faults import CannotJudge, NotApplicable
 from pytest_burnin.results.records import Measurement, Reading
 from pytest_burnin.spec.profile import Profile
 
+TOO_FEW_WERE_RUN = "too few of the other servers were run; give a run of them to --burnin-peers"
+
 _TOO_FEW = NotApplicable("too few like servers to compare with")
 _NOTHING = "the gate that it compares gave it nothing"
 
@@ -102,9 +104,7 @@ class Fleet:
 
     def _too_few(self, gate: str) -> NotApplicable:
         if self.peers.some_were_left_out(gate):
-            pytest.skip(
-                "too few of the other servers were run; give a run of them to --burnin-peers"
-            )
+            pytest.skip(TOO_FEW_WERE_RUN)
         return _TOO_FEW
 
     def _nothing_to_compare(self, gate: str) -> NotApplicable:

@@ -49,7 +49,7 @@ class GroupCounters:
     def check(self, gate: Gate, names: Collection[str]) -> None:
         """With the limits and the waivers that those gates have at L10."""
         gates = self._group.profile.gates
-        judged = [n for n in names if n in gates and gates[n].has_limit and not gates[n].waived]
+        judged = [n for n in names if n in gates and gates[n].is_judged]
         # What the rack as a whole has failed for must not come back to blame each server.
         judged = [name for name in judged if name not in self._group.notes.get(OF_THE_RACK, ())]
         gate.check(

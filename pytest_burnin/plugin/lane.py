@@ -18,6 +18,7 @@ from pytest_burnin.plugin.last_moments import LastMoments
 from pytest_burnin.plugin.lost_server import LostServer
 from pytest_burnin.plugin.progress import Activity
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.run import CUT_SHORT
 
 GRACE_SECONDS = 8.0  # for a teardown, and for the keeper to say how it went
 
@@ -213,8 +214,8 @@ class Lane:
         if line.child.log.strip():
             evidence.text("worker-and-launcher.log", line.child.log)
         loss = Loss(self._host, how, bool(self.activity) and stages.may_load(test.module))
-        waived = [name for name, gate in self._assignment.profile.gates.items() if gate.waived]
-        self.lost_server = LostServer(self._head, loss, hello, waived, self._on_news)
+        lenient = self._assignment.profile.lenient_gates
+        self.lost_server = LostServer(self._head, loss, hello, lenient, self._on_news)
 
     def _close_search(self, lost_server: LostServer, finding: Finding) -> None:
         self.lost_server = None
@@ -227,7 +228,7 @@ class Lane:
             )
         self._lose_one(finding)
         if not came_back or self._losses >= _MOST_LOSSES:
-            not_run = self._error("run.cut_short", "not judged, because the server was lost")
+            not_run = self._error(CUT_SHORT, "not judged, because the server was lost")
             self._give_up(not_run if finding.severity == "fail" else finding)
 
     def _test_in_hand(self) -> str:

@@ -20,7 +20,7 @@ class LostServer:
         head: HeadState,
         loss: Loss,
         hello: Message,
-        waived: Collection[str],
+        lenient: Collection[str],
         on_news: Callable[[], None],
     ) -> None:
         self.loss = loss
@@ -28,7 +28,7 @@ class LostServer:
         self.call: Child | None = None
         self._head = head
         self._hello = hello
-        self._waived = waived
+        self._lenient = lenient
         self._on_news = on_news
         self._called = loss.host
         self._waiting, self._in_the_call = Stopwatch(), Stopwatch()
@@ -42,7 +42,7 @@ class LostServer:
             self._advance()
         if not self._is_over:
             return None
-        condemns = judge_loss(self.loss, self._waived).severity == "fail"
+        condemns = judge_loss(self.loss, self._lenient).severity == "fail"
         if condemns and not self._head.knows_who_went_with(self.loss.host):
             return None
         return self.finding_so_far()
@@ -52,7 +52,7 @@ class LostServer:
         if not self._is_over:
             return None
         self.loss.others_lost = self._head.lost_with(self.loss.host)
-        return judge_loss(self.loss, self._waived)
+        return judge_loss(self.loss, self._lenient)
 
     def _advance(self) -> None:
         waited = self._waiting.seconds()

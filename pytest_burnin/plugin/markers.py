@@ -9,6 +9,7 @@ import pytest
 
 from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.levels import LEVEL_OF
+from pytest_burnin.plugin.stages import our_fixtures
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
 from pytest_burnin.spec.draft import Draft, shipped_profiles
@@ -55,7 +56,7 @@ def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
                 draft.where_gate_is_defined(name), f"no check takes gate {name!r}; {fix}"
             )
     for item, level in items.items():
-        taken = _our_fixtures(item)
+        taken = our_fixtures(item)
         if misplaced := sorted(name for name in taken if LEVEL_OF.get(name, level) != level):
             its = LEVEL_OF[misplaced[0]]
             problem = f"{misplaced[0]!r} is a fixture of {its}, and this check is of {level}"
@@ -89,13 +90,6 @@ def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
                 f"gate {name!r} belongs to {gate.level}, not to {level}",
             )
     return profile
-
-
-def _our_fixtures(item: pytest.Item) -> set[str]:
-    """A site may have a `rack` fixture of its own."""
-    defined = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    ours = "pytest_burnin.plugin.fixtures"
-    return {name for name, each in defined.items() if each[-1].func.__module__ == ours}
 
 
 def _where(item: pytest.Item) -> str:

@@ -98,7 +98,7 @@ class Planner:
         self.collected = [item for item in self.collected if item not in self.of_other_levels]
         checks = self.checks
         own_files = {
-            str(item.path.resolve()): item.nodeid.partition("::")[0]
+            str(item.path.resolve()): stages.module_of(item.nodeid)
             for item in checks
             if not markers.is_shipped(item)
         }
@@ -157,7 +157,7 @@ class Planner:
         if admission := self.options.admission:
             selected = set(items) if self.gpus is None else set()
             left_out = (item for item in self.collected if item not in selected)
-            admission.require_the_holds_checks(item.nodeid.partition("::")[0] for item in left_out)
+            admission.require_the_holds_checks(stages.module_of(item.nodeid) for item in left_out)
 
     def needed_beside(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
         """Tests that were not selected, but without which those that were would mislead."""

@@ -21,9 +21,7 @@ class _Sentence:
 
     def __init__(self, result: Result, folder: Path) -> None:
         self._text = text.failure_text(result, folder, with_command=False)
-        self.reprcrash = _Crash(
-            path=result.test.id.partition("::")[0], lineno=0, message=text.headline(result)
-        )
+        self.reprcrash = _Crash(path=result.test.module, lineno=0, message=text.headline(result))
 
     def toterminal(self, writer: Any) -> None:
         writer.line(self._text)

@@ -59,7 +59,7 @@ def _is_open_to_doubt(ledger: Ledger, host: str, report: int) -> bool:
 
 
 def _judges(gate: GateSpec | None) -> bool:
-    return bool(gate and gate.has_limit and not gate.waived)
+    return bool(gate and gate.is_judged)
 
 
 def _at_l10(ledger: Ledger) -> Iterator[tuple[str, int, str]]:

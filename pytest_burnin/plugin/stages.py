@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import pytest
 
 from pytest_burnin.results.records import Result
@@ -42,8 +44,23 @@ def place(item: pytest.Item) -> int:
     return ORDER.index(module if module in ORDER else _SITE_CHECKS)
 
 
+def our_fixtures(item: pytest.Item) -> set[str]:
+    """A site may wrap one of them, or have a `rack` or a `fleet` of its own."""
+    defined = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    return {name for name, overriding in defined.items() if _leads_to_ours(name, overriding)}
+
+
+def _leads_to_ours(name: str, overriding: Sequence[pytest.FixtureDef[object]]) -> bool:
+    for each in reversed(overriding):
+        if each.func.__module__ == "pytest_burnin.plugin.fixtures":
+            return True
+        if name not in each.argnames:
+            break
+    return False
+
+
 def compares_servers(item: pytest.Item) -> bool:
-    return "fleet" in getattr(item, "fixturenames", ())
+    return "fleet" in getattr(item, "fixturenames", ()) and "fleet" in our_fixtures(item)
 
 
 def source_of(gate: str | None) -> str | None:

@@ -25,6 +25,12 @@ def read(path: Path) -> str | None:
         return None
 
 
+def count(file: Path) -> int | None:
+    """None for "N/A (no PMA)", and for the -1 of an unknown speed."""
+    text = read(file) or ""
+    return int(text) if text.isdecimal() else None
+
+
 def boot_id() -> str | None:
     return read(ROOT / "proc/sys/kernel/random/boot_id")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from pytest_burnin.probes import host
@@ -24,16 +23,11 @@ def snapshot() -> dict[str, Any]:
     if machine_checks := re.search(r"^\s*MCE:([\d ]+)", interrupts, re.MULTILINE):
         counters["machine_checks"] = sum(map(int, machine_checks[1].split()))
     files = host.ROOT.glob("sys/devices/system/cpu/cpu*/thermal_throttle/core_throttle_count")
-    throttles = [count for count in map(_number, files) if count is not None]
+    throttles = [count for count in map(host.count, files) if count is not None]
     state = {"load_average": round(os.getloadavg()[0], 2)}
     if throttles:
         counters["thermal_throttles"] = sum(throttles)
     return {"counters": counters, "state": state}
-
-
-def _number(path: Path) -> int | None:
-    text = host.read(path) or ""
-    return int(text) if text.isdecimal() else None
 
 
 def _edac(prefix: str, name: str) -> dict[str, int]:
@@ -46,7 +40,7 @@ def _edac(prefix: str, name: str) -> dict[str, int]:
         rest = f"{prefix}_noinfo_count" if by_part else f"{prefix}_count"
         by_part[f"memory controller {controller.name}"] = controller / rest
         for part, file in by_part.items():
-            if (count := _number(file)) is not None:
+            if (count := host.count(file)) is not None:
                 found[f"{name}.{part}"] = found.get(f"{name}.{part}", 0) + count
     return found
 

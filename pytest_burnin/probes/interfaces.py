@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from pytest_burnin.probes import host
-from pytest_burnin.probes.host import read
+from pytest_burnin.probes.host import count, read
 
 _SIOCETHTOOL = 0x8946
 _ETHTOOL_GDRVINFO = 3
@@ -64,12 +64,6 @@ def ethernet() -> dict[str, dict[str, Any]]:
             "counters": _counters(name, folder),
         }
     return found
-
-
-def count(file: Path) -> int | None:
-    """None for "N/A (no PMA)", and for the -1 of an unknown speed."""
-    text = read(file) or ""
-    return int(text) if text.isdecimal() else None
 
 
 def place(folder: Path | None) -> dict[str, Any]:

@@ -12,10 +12,14 @@ from typing import NamedTuple
 
 from pytest_burnin.diagnosis import readability
 from pytest_burnin.probes import host
-from pytest_burnin.probes.privileged import PREVIOUS_BOOT, Reading, kernel_ring
+from pytest_burnin.probes.privileged import (
+    MOST_LINES_OF_A_BOOT,
+    PREVIOUS_BOOT,
+    Reading,
+    kernel_ring,
+)
 
 WHOLE_RING = 2_000_000  # reads
-MOST_LINES_OF_A_BOOT = 5000
 
 _POLL_SECONDS = 5.0
 # The ring has no end of file, so a whole copy ends with this error.

@@ -1,4 +1,4 @@
-"""The firmware of a server's network cards."""
+"""The firmware of a server's NICs."""
 
 from __future__ import annotations
 

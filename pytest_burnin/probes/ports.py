@@ -40,7 +40,7 @@ def _rdma_port(folder: Path) -> dict[str, Any]:
     rate = re.match(r"(\d+(?:\.\d+)?) Gb/sec", read(folder / "rate") or "")
     lid = re.fullmatch(r"0x[0-9a-f]+", read(folder / "lid") or "")
     counters = {
-        file.name: interfaces.count(file)
+        file.name: host.count(file)
         for group in ("hw_counters", "counters")
         for file in sorted(folder.glob(f"{group}/*"))
         if file.name != "lifespan"  # a setting

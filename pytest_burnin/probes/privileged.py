@@ -24,6 +24,7 @@ from typing import IO, NamedTuple
 from pytest_burnin.probes import host
 from pytest_burnin.results.bug_reports import SCRIPT
 
+MOST_LINES_OF_A_BOOT = 5000
 _SYSTEM_FOLDERS = ("/usr/bin", "/bin")
 _COREUTILS = ("timeout", "dd", "sh")
 _SECONDS_FOR_THE_PREFIX = 10  # sudo may have to ask a directory server
@@ -51,7 +52,9 @@ def kernel_ring() -> Command:
 
 GPU_REPORT = Command("nvidia-smi", ("-q", "-x"), 45)
 PREVIOUS_BOOT = Command(
-    "journalctl", ("-k", "-b", "-1", "-n", "5000", "-o", "short-iso-precise", "--no-pager"), 20
+    "journalctl",
+    ("-k", "-b", "-1", "-n", str(MOST_LINES_OF_A_BOOT), "-o", "short-iso-precise", "--no-pager"),
+    20,
 )
 
 

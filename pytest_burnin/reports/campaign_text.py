@@ -29,8 +29,7 @@ def caveats(campaign: Campaign) -> list[str]:
     if campaign.profile.device.kind == "cpu":
         notes.append(NO_GPU)
     if campaign.length == "smoke":
-        is_accepted = any(each.accepts_length for each in campaign.amendments)
-        but = ", though an amendment allows its hand-over" * is_accepted
+        but = ", though an amendment allows its hand-over" * campaign.accepts_length
         notes.append(f"A smoke campaign is too short to accept hardware{but}.")
     return notes
 

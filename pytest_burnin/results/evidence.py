@@ -83,7 +83,8 @@ class Evidence:
 
     def series(self, name: str, points: Iterable[tuple[float, float]], unit: str = "value") -> None:
         """(seconds, value) pairs, as CSV."""
-        self.table(name, ({"seconds": seconds, unit: value} for seconds, value in points))
+        column = "value (seconds)" if unit == "seconds" else unit
+        self.table(name, ({"seconds": seconds, column: value} for seconds, value in points))
 
     def file(self, path: str | Path, name: str | None = None, media_type: str = "") -> None:
         """A copy of a file on the machine where the check runs."""

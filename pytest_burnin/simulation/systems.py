@@ -51,10 +51,6 @@ class System:
         return self.capability >= (10, 0)
 
 
-def _tflops(**by_type: float) -> dict[str, float]:
-    return by_type
-
-
 _H100 = System(
     gpu_name="NVIDIA H100 80GB HBM3",
     pci_id="10de:2330",
@@ -65,7 +61,15 @@ _H100 = System(
     power_limit=700,
     top_clock=1980,
     loaded_clock=1410,
-    tflops=_tflops(fp64=50.7, fp32=48.9, tf32=345, fp16=625, bf16=646, fp8=1171, int8=878),
+    tflops={
+        "fp64": 50.7,
+        "fp32": 48.9,
+        "tf32": 345,
+        "fp16": 625,
+        "bf16": 646,
+        "fp8": 1171,
+        "int8": 878,
+    },
     memory_speed=3000,
 )
 _A100 = System(
@@ -78,7 +82,7 @@ _A100 = System(
     power_limit=400,
     top_clock=1410,
     loaded_clock=1275,
-    tflops=_tflops(fp64=18.6, fp32=18.8, tf32=125, fp16=245, bf16=255, int8=440),
+    tflops={"fp64": 18.6, "fp32": 18.8, "tf32": 125, "fp16": 245, "bf16": 255, "int8": 440},
     memory_speed=1760,
     host_speed=25.5,
     pair_speed=272,
@@ -104,7 +108,15 @@ _B200 = System(
     power_limit=1000,
     top_clock=1965,
     loaded_clock=1350,
-    tflops=_tflops(fp64=35, fp32=64, tf32=720, fp16=1350, bf16=1420, fp8=2750, int8=2700),
+    tflops={
+        "fp64": 35,
+        "fp32": 64,
+        "tf32": 720,
+        "fp16": 1350,
+        "bf16": 1420,
+        "fp8": 2750,
+        "int8": 2700,
+    },
     memory_speed=6600,
     pair_speed=740,
     all_reduce_speed=838,

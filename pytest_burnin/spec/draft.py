@@ -21,6 +21,7 @@ from pytest_burnin.spec.layer import (
     Layer,
     Level,
     Network,
+    StopRule,
     validate,
 )
 from pytest_burnin.spec.profile import Durations, Profile
@@ -96,7 +97,10 @@ class Draft:
         times: dict[Any, Any] = {}
         network: dict[str, Any] = {}
         rules: dict[str, Any] = {}
+        stops: dict[Level, dict[str, Any]] = {}
         for source in self._sources:
+            for level, rule in source.layer.stop.items():
+                stops.setdefault(level, {}).update(rule.model_dump(exclude_unset=True))
             network.update(source.layer.network.model_dump(exclude_unset=True))
             times.update(*source.layer.model_dump(include={"max_time_in_stage"}).values())
             rules.update(source.layer.campaign.model_dump(exclude_unset=True))
@@ -108,14 +112,14 @@ class Draft:
             checks=self.checks,
             lengths={length: self._durations(length) for length in LENGTHS},
             gates=gates.resolve([from_markers, *self.gate_layers]),
-            stop={k: rule for s in self._sources for k, rule in s.layer.stop.items()} or None,
+            stop={level: StopRule(**rule) for level, rule in stops.items()} or None,
             campaign=CampaignRules(**rules) if rules else None,
             max_time_in_stage=times or None,
         )
 
     def complete_device(self, frozen: Device) -> None:
         """What it leaves open is as it was found before, and is not detected again."""
-        self.device = frozen.model_copy(update=self.device.model_dump(exclude_none=True))
+        self.device = frozen.model_copy(update={k: v for k, v in self.device if v is not None})
 
     def _durations(self, length: str) -> Durations:
         stated = {}

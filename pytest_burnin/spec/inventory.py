@@ -101,7 +101,7 @@ class Inventory:
 
     @property
     def without_a_rack(self) -> list[str]:
-        """None if no server has one, for then they are all one rack."""
+        """Empty if no server has one, for then they are all one rack."""
         hosts = [host for host, attributes in self.attributes.items() if not attributes.get("rack")]
         return hosts if len(hosts) < len(self.servers) else []
 

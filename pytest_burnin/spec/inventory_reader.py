@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -113,9 +114,14 @@ def _require_a_sound_facility(inventory: Inventory, file: YamlFile) -> None:
         if address and first_with.setdefault(address, host) != host:
             problem = f"{first_with[address]} and {host} have the same BMC, {address}"
             raise SpecError(file.where(("bmc",)), f"{problem}; put {{host}} in its address")
-    rails = inventory.network.rails
-    if twice := [rail for rail in rails if rails.count(rail) > 1]:
-        raise SpecError(file.where(("network", "rails")), f"{twice[0]} is listed twice")
+    switches = [name for each in inventory.switches for name in host_lists.expand(each.names)]
+    for place, names in (
+        (("feeds",), [feed.address for feed in inventory.feeds]),
+        (("switches",), switches),
+        (("network", "rails"), inventory.network.rails),
+    ):
+        if twice := [name for name, times in Counter(names).items() if times > 1]:
+            raise SpecError(file.where(place), f"{twice[0]} is listed twice")
 
 
 def _listed(file: YamlFile, entries: object) -> Iterator[Row]:

@@ -61,6 +61,7 @@ class Durations(Strict):
         return self.model_copy(update={**longer, "training_steps": steps})
 
 
+_XIDS = "xid.events"
 _STRETCHED = (
     *("compute_per_type", "memory_patterns", "retention_pause", "pcie_copies", "pair_copies"),
     *("all_reduce", "power_steps", "rack_hold", "rack_steps", "collective", "link_traffic"),
@@ -88,6 +89,10 @@ class GateSpec(Strict):
     def has_limit(self) -> bool:
         return (self.min, self.max, self.below_peers) != (None, None, None)
 
+    @property
+    def is_judged(self) -> bool:
+        return self.has_limit and not self.waived
+
 
 class Profile(Strict):
     name: str
@@ -100,6 +105,26 @@ class Profile(Strict):
     stop: dict[Level, StopRule] | None = None
     campaign: CampaignRules | None = None
     max_time_in_stage: dict[TimedStage, Seconds | None] | None = None  # a None within: no limit
+
+    @property
+    def gates_at_zero(self) -> list[str]:
+        """Those that allow no event. An allowance of Xids is only for an application's."""
+        gates = self.gates.items()
+        return [name for name, g in gates if (g.max == 0 or name == _XIDS) and not g.waived]
+
+    @property
+    def condemning_gates(self) -> list[str]:
+        """Those for which one event is enough, with no need to wait for the gate's own check."""
+        gates = ((name, self.gates[name]) for name in self.gates_at_zero)
+        return [
+            name
+            for name, g in gates
+            if name == _XIDS or (g.on_miss != "error" and "max" not in g.limit.provisional)
+        ]
+
+    @property
+    def lenient_gates(self) -> set[str]:
+        return self.gates.keys() - self.condemning_gates
 
     def as_data(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

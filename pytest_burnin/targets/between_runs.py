@@ -25,7 +25,7 @@ def look_back(gpus: Gpus) -> list[Finding]:
     Look(gpus)
     counters = {uuid: history.tally.parts.get(uuid, {}).get(LIFETIME_ECC) for uuid in watch.gpus}
     ecc = {uuid: counter.first for uuid, counter in counters.items() if counter}
-    judged = access.connection.watch["at_zero"]
+    judged = access.profile.gates_at_zero
     charges = charges_since(mark, testimony, list(watch.gpus.values()), ecc, judged)
     if findings := [watch.finding_for(charge) for charge in charges]:
         logs = filter(None, map(testimony.get, ("log", "this_boot")))

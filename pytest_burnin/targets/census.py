@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pytest_burnin.diagnosis import settings
+from pytest_burnin.diagnosis.readability import SRAM_FLAG
 from pytest_burnin.diagnosis.versions import OF_A_GPU, host_versions
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.messages import Message
@@ -13,7 +14,7 @@ from pytest_burnin.results.faults import Finding, NotApplicable
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets import server
 from pytest_burnin.targets.gpus import Gpus, PerGpu
-from pytest_burnin.targets.look import REMAP_FLAGS, SRAM_FLAG, Look
+from pytest_burnin.targets.look import REMAP_FLAGS, Look
 from pytest_burnin.targets.shared_faults import SWITCHES, as_one_if_shared
 
 _CUDA_SYSTEM_NOT_READY = 802

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_burnin.diagnosis.link_faults import link_faults
+from pytest_burnin.diagnosis.readability import SRAM_FLAG
 from pytest_burnin.diagnosis.tally import HOST, MINUTE, SECOND, Counter
 from pytest_burnin.diagnosis.telemetry import SLOWDOWNS
 from pytest_burnin.diagnosis.watched import SLOWDOWN_TIMES
@@ -15,7 +16,7 @@ from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.closing_events import ClosingEvents
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
 from pytest_burnin.targets.identity import device_name
-from pytest_burnin.targets.look import REMAP_FLAGS, SRAM_FLAG, Look
+from pytest_burnin.targets.look import REMAP_FLAGS, Look
 from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, SWITCHES, as_one_if_shared
 
 _WAS_RESET = Unmeasured(

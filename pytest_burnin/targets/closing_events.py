@@ -87,12 +87,12 @@ class ClosingEvents:
 
     @property
     def pcie_corrected(self) -> dict[Any, Any] | Unmeasured:
-        rates = _hourly(self._aer("aer_corrected"), "corrected PCIe error")
+        rates = self._hourly(self._aer("aer_corrected"), "corrected PCIe error")
         return rates or Unmeasured(readability.NO_AER)
 
     @property
     def memory_corrected(self) -> dict[Any, Any] | Unmeasured:
-        rates = _hourly(self._tally.of_kind(HOST, "edac_corrected"), "corrected memory error")
+        rates = self._hourly(self._tally.of_kind(HOST, "edac_corrected"), "corrected memory error")
         return rates or Unmeasured(readability.NO_EDAC)
 
     @staticmethod
@@ -139,16 +139,22 @@ class ClosingEvents:
         if found:
             return {part: Reading.of(findings) for part, findings in found.items()}
         problem = None if has_counters else self._events.log_problem
-        return {None: Unmeasured(problem) if problem else 0}
+        return {None: self._lost_in_a_reboot or (Unmeasured(problem) if problem else 0)}
 
+    @property
+    def _lost_in_a_reboot(self) -> Unmeasured | None:
+        lost = "the server rebooted during the run, and its kernel log and counters were lost"
+        return Unmeasured(lost) if self._events.rebooted else None
 
-def _hourly(counters: _Counters, noun: str) -> dict[Any, Any]:
-    """Each part that counted any; else one zero, if there are counters at all."""
-    rates: dict[Any, Any] = {
-        part: Reading(
-            c.rate(HOUR), f"{counted(int(c.rise), noun)}, up to {number(c.rate(HOUR))} an hour"
-        )
-        for part, c in counters.items()
-        if c.rise
-    }
-    return rates or ({None: 0} if counters else {})
+    def _hourly(self, counters: _Counters, noun: str) -> dict[Any, Any]:
+        """Each part that counted any; else one zero, if there are counters at all."""
+        rates: dict[Any, Any] = {
+            part: Reading(
+                c.rate(HOUR), f"{counted(int(c.rise), noun)}, up to {number(c.rate(HOUR))} an hour"
+            )
+            for part, c in counters.items()
+            if c.rise
+        }
+        if counters and (lost := self._lost_in_a_reboot):
+            return rates | {None: lost}
+        return rates or ({None: 0} if counters else {})

@@ -61,6 +61,12 @@ def _judge(gpu: Gpu, fabric: Message, usual: str | None, is_widespread: bool) ->
     """Only poor health that is one server's own condemns it. The rest is configuration."""
     if problem := settings.unregistered(fabric):
         finding = Finding("error", "domain.unregistered", problem)
+    elif fabric["health"] is None:
+        problem = "the health of its NVLink fabric cannot be read; update the driver and pynvml"
+        finding = Finding("error", "domain.unreadable", problem)
+    elif settings.is_only_misconfigured(fabric):
+        problem = "its NVLink fabric reports a wrong configuration; check the rack's partitions"
+        finding = Finding("error", "domain.misconfigured", problem)
     elif problem := settings.unhealthy(fabric):
         problem = problem.partition(";")[0]
         finding = Finding("fail", "domain.unhealthy", f"{problem}, and most servers' does not")

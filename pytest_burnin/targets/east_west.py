@@ -9,11 +9,11 @@ from pytest_burnin.diagnosis.cable_claims import cable_claims, lldp_ends, planne
 from pytest_burnin.diagnosis.link_claims import Claim, doubt, port_name
 from pytest_burnin.diagnosis.rails import (
     choose_rails,
+    excusing,
     if_plausible,
     kind_of,
     line_rate,
     port_claims,
-    through_host_memory,
     with_far_end,
 )
 from pytest_burnin.diagnosis.wires import FABRIC
@@ -182,6 +182,6 @@ class EastWest:
         claims = [with_far_end(claim, far_ends.get(claim.link)) for claim in claims]
         if self.group.profile.device.kind == "gpu":
             indirect = {host for hosts in drive.host_memory.values() for host in hosts}
-            claims = [through_host_memory(c) if c.host in indirect else c for c in claims]
+            claims = excusing(indirect, claims)
             claims = list(map(if_plausible, claims))
         return claims

@@ -11,12 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from pytest_burnin.diagnosis.unreached import UNREACHABLE
 from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import (
-    CannotJudge,
     Fault,
     Finding,
     NotApplicable,
@@ -42,8 +40,6 @@ Value = TypeVar("Value")
 
 _MOST_TELLING = 16  # servers whose evidence goes with one result
 _WITNESSES = 4  # of a fault that blames no server
-_SMI_SECONDS = 30.0
-_RETRY_SECONDS = 2.0
 _STANDING = "standing of "  # in the notes
 
 
@@ -85,15 +81,14 @@ class Group:
         is_real = not self.inventory.simulation
         self.site = Site() if is_real else ModelledSite(self.inventory, settings.level)
         self.notes = Notes(self.name, histories, observer.remember)
-        waived = [name for name, gate in self.profile.gates.items() if gate.waived]
+        lenient = self.profile.lenient_gates
         self._membership = Membership(
-            settings.launcher, settings.dead_after, waived, observer.fault, self._keep
+            settings.launcher, settings.dead_after, lenient, observer.fault, self._keep
         )
         self.was_cut_short = False  # by a check, which a resumed run should take again
         self._unsaved: dict[str, History] = {}
         self._doing = ""
         self._is_held = True
-        self._smi_after_reading: dict[str, int] = {}
         self._members = {h: self._enlist(h, histories.get(h, "")) for h in settings.hosts}
 
     def _enlist(self, host: str, packed: str) -> Member:
@@ -279,24 +274,9 @@ class Group:
         standings = {s: self.notes.pop(f"{_STANDING}{s}", None) for s in self}
         known = [server for server in self if standings[server]]
         self.try_each(lambda server: self._membership.recall(server, standings[server]), known)
-        launcher, turns = self.settings.launcher, {s: turn for turn, s in enumerate(self)}
-
-        def grab_one(server: Member) -> None:
-            if obstacle := launcher.obstacle(server.name):
-                raise CannotJudge(obstacle, signature=UNREACHABLE)
-            time.sleep(turns[server] * self.site.seconds_between_logins)
-            try:
-                server.grab()
-            except OSError as error:
-                problem = f"the launcher cannot be run: {error}"
-                raise CannotJudge(problem, signature="launcher.broken") from None
-            except Fault as fault:
-                if fault.findings[0].signature != LOST or server.access.connection.last_heard:
-                    raise
-                time.sleep(_RETRY_SECONDS)  # sshd drops a few logins
-                server.grab()
-
-        for server, outcome in self.try_each(grab_one).items():
+        pauses = {s: turn * self.site.seconds_between_logins for turn, s in enumerate(self)}
+        outcomes = self.try_each(lambda s: s.grab(self.settings.launcher, pauses[s]))
+        for server, outcome in outcomes.items():
             if isinstance(outcome, Fault):
                 self._membership.set_aside(server.name, outcome.findings)
         backlogs = [server.backlog for server in self._members.values()]
@@ -330,19 +310,13 @@ class Group:
         worst_first = sorted(findings, key=lambda finding: finding.severity != "fail")
         blamed = [host for f in worst_first for host in f.servers_among(self._members)]
         hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
-        self.try_each(self._ask_nvidia_smi, [self._members[host] for host in hosts])
+        self.try_each(Member.ask_nvidia_smi, [self._members[host] for host in hosts])
         if not all(finding.servers_among(self._members) for finding in findings):
             parked = [host for host, why in list(self._membership.aside.items()) if not why]
             hosts += [*parked, *(server.name for server in self)][:_WITNESSES]
         for host in hosts:
             self._members[host].backlog.hand_over(host, self.evidence)
         return hosts
-
-    def _ask_nvidia_smi(self, server: Member) -> None:
-        watch = server.access.watch
-        if watch.gpus and self._smi_after_reading.get(server.name) != watch.readings:
-            self._smi_after_reading[server.name] = watch.readings
-            server.run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
 
 
 class Rack(Group):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from pytest_burnin.diagnosis.bounds import MOST_OF_A_HOST
+from pytest_burnin.diagnosis.wording import size
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.results.faults import Fault
+from pytest_burnin.results.faults import CannotJudge, Fault
 from pytest_burnin.results.records import Reading
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.memory import MemoryTest
@@ -38,8 +40,15 @@ class HostMemoryTest:
         identities = _identities(access.found["numa_nodes"])
         self._parts = {identity["uuid"]: identity["label"] for identity in identities}
         total = access.durations.host_memory_size
+        available = access.connection.call("available_memory", {})["bytes"]
         if total <= 1:
-            total *= access.connection.call("available_memory", {})["bytes"]
+            total *= available
+        if total > available * MOST_OF_A_HOST:  # each process would weigh only its own share
+            raise CannotJudge(
+                f"could not allocate the {size(int(total))} of host memory to be tested: only "
+                f"{size(available)} is available, and {MOST_OF_A_HOST:.0%} of that is safe to take",
+                signature="memory.not_allocated",
+            )
         self._test = MemoryTest(
             Gpus(access, [Gpu(access, identity) for identity in identities]),
             access.durations.model_copy(update={"memory_size": total / len(identities)}),

@@ -22,7 +22,6 @@ REMAP_FLAGS = (
     "reset_required",
     "recovery_required",
 )
-SRAM_FLAG = "sram_threshold_exceeded"
 _LASTING_XIDS = ("xid.64", "xid.157", "xid.161")  # a remap or a retirement that failed
 
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from pytest_burnin.diagnosis.unreached import UNREACHABLE
 from pytest_burnin.launch.build import build, other_build
+from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import Evidence
-from pytest_burnin.results.faults import Fault, Finding, Severity
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, Severity
 from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.targets.between_runs import look_back
+from pytest_burnin.targets.connection import LOST
 from pytest_burnin.targets.gpus import Gpus, Mapped, Value
 from pytest_burnin.targets.grab import grab_gpus, grab_server
 from pytest_burnin.targets.look import Look
@@ -20,6 +24,8 @@ from pytest_burnin.targets.server import Access, Server
 from pytest_burnin.targets.watch_evidence import CounterRows
 
 _ATTACHMENTS_HELD = 12  # those of three loads
+_SMI_SECONDS = 30.0
+_RETRY_SECONDS = 2.0
 
 
 class _HeldEvidence(Evidence):
@@ -95,12 +101,35 @@ class Member(Server):
         self.attributes = attributes  # the inventory's
         self.hello: Message | None = None  # its agent's, for asking what happened if it is lost
         self.under_load = False
+        self._smi_after_reading: int | None = None
 
     def __repr__(self) -> str:
         return f"<{self}>"
 
-    def grab(self) -> None:
+    def grab(self, launcher: Launcher, pause: float) -> None:
         """Raises a `Fault` unless it can take its whole part."""
+        if obstacle := launcher.obstacle(self.name):
+            raise CannotJudge(obstacle, signature=UNREACHABLE)
+        time.sleep(pause)
+        try:
+            self._grab()
+        except OSError as error:
+            problem = f"the launcher cannot be run: {error}"
+            raise CannotJudge(problem, signature="launcher.broken") from None
+        except Fault as fault:
+            if fault.findings[0].signature != LOST or self.access.connection.last_heard:
+                raise
+            time.sleep(_RETRY_SECONDS)  # sshd drops a few logins
+            self._grab()
+
+    def ask_nvidia_smi(self) -> None:
+        """For the evidence, unless nothing has happened since it last did."""
+        watch = self.access.watch
+        if watch.gpus and self._smi_after_reading != watch.readings:
+            self._smi_after_reading = watch.readings
+            self.run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
+
+    def _grab(self) -> None:
         access = self.access
         if (theirs := access.found.get("build", build())) != build():
             raise self._fault("error", "setup.wrong_version", other_build(theirs, build()))

@@ -24,7 +24,7 @@ class Membership:
         self,
         launcher: Launcher,
         dead_after: float,
-        waived: Collection[str],
+        lenient: Collection[str],
         on_fault: Callable[[Finding], None],
         keep: Callable[[str, Message], None],
     ) -> None:
@@ -33,10 +33,11 @@ class Membership:
         self.aside: dict[str, list[Finding]] = {}
         self._launcher = launcher
         self._dead_after = dead_after
-        self._waived = waived
+        self._lenient = lenient
         self._on_fault = on_fault
         self._news: list[Finding] = []
         self._lost: dict[str, float] = {}  # when each had last spoken
+        self._back: set[str] = set()  # of those, on a resume
         self._searches: dict[str, LostMember] = {}
         self._lock = threading.RLock()
 
@@ -64,6 +65,7 @@ class Membership:
             search = LostMember(loss, hello, self._launcher, 0, lambda: None)
             search.run()
             if loss.found in ("same_boot", "rebooted"):
+                self._back.add(host)
                 finding = self._judge(server, search)
                 if finding.severity == "fail":
                     self.set_aside(host, [finding])
@@ -88,7 +90,7 @@ class Membership:
         return news
 
     def was_lost(self, host: str) -> bool:
-        return host in self._lost
+        return host in self._lost and host not in self._back
 
     @property
     def is_searching(self) -> bool:
@@ -107,6 +109,7 @@ class Membership:
         else:
             signature, words = "server.lost", f"it was set aside when it was lost ({how})"
             self._lost[host] = heard
+            self._back.discard(host)
         self.set_aside(host, [Finding("error", signature, f"{host}: {words}", [host])])
         if server.hello and heard and self._launcher.is_remote:
             loss = Loss(host, how, server.under_load)
@@ -133,8 +136,8 @@ class Membership:
         loss, moment = search.loss, self._lost[server.name]
         if search.log:
             server.backlog.evidence.text("kernel-log-after-it-was-lost.log", search.log)
-        if judge_loss(loss, self._waived).severity == "fail":
+        if judge_loss(loss, self._lenient).severity == "fail":
             time.sleep(max(0, _SAME_MOMENT_SECONDS - loss.waited))  # to hear of other losses
         moments = list(self._lost.values())
         loss.others_lost = sum(abs(at - moment) <= _SAME_MOMENT_SECONDS for at in moments) - 1
-        return judge_loss(loss, self._waived)
+        return judge_loss(loss, self._lenient)

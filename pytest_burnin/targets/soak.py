@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from pytest_burnin.diagnosis.tally import HOUR
 from pytest_burnin.diagnosis.wording import counted, duration
 from pytest_burnin.results.faults import Fault, TooFewServers
 from pytest_burnin.results.records import Reading, Unmeasured
@@ -18,7 +19,6 @@ from pytest_burnin.targets.trials import Trial, run_trials
 
 _SPEED_GATE = "soak.efficiency"
 _MOST_LOST_IN_A_ROW = 3  # with nobody to blame
-_HOUR = 3600
 
 
 class Soak:
@@ -139,7 +139,7 @@ class Soak:
 
     @property
     def hours(self) -> dict[Member, float]:
-        return {server: self._earned(server) / _HOUR for server in self._group}
+        return {server: self._earned(server) / HOUR for server in self._group}
 
     @property
     def share_earned(self) -> dict[Member, Reading]:

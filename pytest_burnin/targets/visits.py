@@ -18,9 +18,9 @@ from pytest_burnin.results.faults import Fault
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.server import discover, survey
+from pytest_burnin.targets.site import Site
 
 _AT_ONCE = 64
-_SECONDS_BETWEEN_CONNECTIONS = 0.05  # a jump host drops logins that come in a burst
 
 
 def visit_all(
@@ -31,7 +31,7 @@ def visit_all(
 
     def visit(host: str) -> Message | Problem:
         turnstile.acquire()
-        threading.Timer(_SECONDS_BETWEEN_CONNECTIONS, turnstile.release).start()
+        threading.Timer(Site.seconds_between_logins, turnstile.release).start()
         return _look_at(host, launcher, device)
 
     pool = ThreadPoolExecutor(_AT_ONCE)

@@ -85,17 +85,16 @@ class RunWatch:
             "foreign": self._foreign,
             "interval": interval,
             "probe_timeout": probe_timeout,
-            "at_zero": [
-                name
-                for name, g in profile.gates.items()
-                if (g.max == 0 or name == "xid.events") and not g.waived
-            ],
+            "condemning": profile.condemning_gates,
             "events": asdict(self.history.events),
         }
 
     def absorb(self, report: Message, *snapshots: Message) -> None:
         history = self.history
-        history.events = history.events.merged(RunEvents.from_json(report["events"]))
+        events = RunEvents.from_json(report["events"])
+        if events.rebooted and events.boot != history.events.boot:
+            history.tally.count_on_from(HOST, snapshots[0]["host"]["counters"])
+        history.events = history.events.merged(events)
         self.earlier = self._charges_of(
             RunEvents(logged=[KernelEvent(**e) for e in report["earlier"]])
         )

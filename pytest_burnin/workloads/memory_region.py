@@ -5,6 +5,7 @@ from __future__ import annotations
 import psutil
 import torch
 
+from pytest_burnin.diagnosis.bounds import MOST_OF_A_HOST
 from pytest_burnin.diagnosis.wording import size
 from pytest_burnin.results.faults import CannotJudge
 
@@ -12,8 +13,6 @@ _PAGE_BYTES = 2 * 2**20
 _GPU_CHUNK_BYTES = 2**30
 _CPU_CHUNK_BYTES = 64 * 2**20
 _MOST_OF_A_GPU = 0.97
-# Linux grants any allocation and kills the process later, so ask for no more than is safe.
-_MOST_OF_A_HOST = 0.8
 _LEAST_FREE_ON_AN_IDLE_GPU = 0.8
 
 
@@ -37,7 +36,7 @@ def allocate(device: torch.device, wanted: int, free: int) -> list[torch.Tensor]
         largest = _GPU_CHUNK_BYTES
     else:
         largest = _CPU_CHUNK_BYTES
-        if wanted > free * _MOST_OF_A_HOST:
+        if wanted > free * MOST_OF_A_HOST:
             raise _not_allocated(wanted, f"only {size(free)} is available")
     pages = max(2, -(-wanted // _PAGE_BYTES))
     chunk_pages = min(largest // _PAGE_BYTES, pages // 2)

@@ -9,7 +9,7 @@ from pytest_burnin.workloads.device import derive_seed
 
 
 class TrainingData:
-    """`lessons[n]` is batch n, as tokens and targets. It depends only on the seed, rank and n.
+    """`data[n]` is batch n, as tokens and targets. It depends only on the seed, rank and n.
 
     Some tokens are common, which is learnt in a few steps. Every other token follows from the one
     before it, and the second half repeats the first, which takes attention. The rest is chance,

@@ -8,8 +8,8 @@ groups:
         annotations:
           summary: '{{ if eq $labels.simulated "true" }}SIMULATED {{ end }}{{ $labels.campaign }}: servers are too long in a stage ({{ $labels.cause }})'
           description: 'Servers: {{ $value }}. Look at `burnin status`, or the dashboard at {{ $labels.instance }}.'
-      - alert: BurninStopped
-        expr: burnin_alarm_servers{kind="stopped"}
+      - alert: BurninPaused
+        expr: burnin_alarm_servers{kind="paused"}
         labels: {severity: critical}
         annotations:
           summary: '{{ if eq $labels.simulated "true" }}SIMULATED {{ end }}{{ $labels.campaign }}: a stop rule has paused a level ({{ $labels.cause }})'

@@ -6,21 +6,16 @@ from typing import Any
 
 import pynvml
 
+from pytest_burnin.formats.kernel_log import pci_address
 from pytest_burnin.probes import host
 from pytest_burnin.probes.nvml import nvlink
 from pytest_burnin.probes.nvml.reader import Reader, text
 
 
-def _pci_address(info: Any) -> str:
-    """As sysfs and lspci write it. NVML uses capitals and an eight-digit domain."""
-    domain, _, rest = text(info.busId).lower().partition(":")
-    return f"{int(domain, 16):04x}:{rest}"
-
-
 def _identity(index: int) -> dict[str, Any]:
     gpu = Reader(lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
     pci = gpu.get("PciInfo")
-    address = pci and _pci_address(pci)
+    address = pci and pci_address(text(pci.busId))
     numa_node, cpus = host.locality(address) if address else (None, [])
     identity = {
         "kind": "gpu",

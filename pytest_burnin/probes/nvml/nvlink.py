@@ -44,7 +44,7 @@ def fabric(gpu: Reader) -> dict[str, Any] | None:
     return {
         "state": info.state,
         "status": info.status,
-        "health": getattr(info, "healthMask", 0),
+        "health": getattr(info, "healthMask", None),
         "cluster": uuid.hex(),
         "clique": getattr(info, "cliqueId", None),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,10 +71,14 @@ def _histogram(values: array[float], low: float, high: float) -> dict[str, Any]:
     """It spans the limits too, so that it shows the margin."""
     if low == high:
         return {"from": low, "to": high, "counts": [len(values)]}
-    counts = [0] * _BINS
+    return {"from": low, "to": high, "counts": binned(values, low, high, _BINS)}
+
+
+def binned(values: Iterable[float], low: float, high: float, bins: int) -> list[int]:
+    counts = [0] * bins
     for value in values:
-        counts[min(_BINS - 1, int(_BINS * share_of(value, low, high)))] += 1
-    return {"from": low, "to": high, "counts": counts}
+        counts[min(bins - 1, int(bins * share_of(value, low, high)))] += 1
+    return counts
 
 
 def share_of(value: float, low: float, high: float) -> float:

@@ -111,5 +111,5 @@ def _why_not(campaign: Campaign, server: Standing) -> str:
     if server.stage != "ready":
         return f"it has not passed {server.stage.upper()}"
     if server.rechecks:
-        return f"it owes {server.rechecks[0][0].upper()} again, after the repair of a shared part"
+        return f"it must take {server.rechecks[0][0].upper()} again"
     return "it passed every level, and is not part of this delivery"
