@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 from importlib import metadata
 
@@ -14,6 +15,9 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the runs that the tests interrupt.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     config.pluginmanager.register(WarmStart())
 
 

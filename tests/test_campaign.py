@@ -29,7 +29,9 @@ def test_a_delivery_goes_from_the_dock_to_hand_over(burnin, machine):
         ],
         {"campaign": {"cluster_quorum": "50%"}},
     )
-    said = burnin.run(code=1)
+    # By itself, since a ticket from L11 that came first would raise the bar for a hold.
+    said = burnin.run("--up-to=l10", code=1)
+    burnin.run(code=1)
     assert burnin.stages == {
         "repair": "gpu[01-03,05,11-12,15]",
         "l12": "gpu16",
