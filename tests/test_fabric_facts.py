@@ -386,3 +386,5 @@ def test_a_leaf_is_not_condemned_for_its_servers_lack_of_gpudirect():
     ]
     severities = [claim.findings[0].severity for claim in excusing({"n1"}, claims)]
     assert severities == ["error", "error", "fail", "fail"]
+    claims += [Claim(f"{host} port ib0", host, 50, slow, "leaf A") for host in ("n3", "n4")]
+    assert excusing({"n1"}, claims)[1].findings[0].severity == "fail"

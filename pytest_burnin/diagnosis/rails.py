@@ -134,8 +134,11 @@ def with_far_end(claim: Claim, far_end: str | None) -> Claim:
 
 
 def excusing(without_gpudirect: Collection[str], claims: Sequence[Claim]) -> list[Claim]:
-    """Those servers, and a switch that is blamed for their slowness."""
-    shared = {c.shared for c in claims if c.host in without_gpudirect and c.findings and c.shared}
+    """Those servers, and a shared part whose slow servers are mostly those."""
+    behind = [c for c in claims if c.host and c.shared and c.findings]
+    slow = Counter(c.shared for c in behind)
+    lacking = Counter(c.shared for c in behind if c.host in without_gpudirect)
+    shared = {part for part, count in lacking.items() if 2 * count > slow[part]}
     return [
         _through_host_memory(c) if c.host in without_gpudirect or c.shared in shared else c
         for c in claims

@@ -133,4 +133,6 @@ class Bookkeeper:
             refresh_ticket_page(self._ledger)
 
     def closing_lines(self) -> Iterator[str]:
+        if self._number not in self._ledger.campaign.runs:  # it has an event that cannot be read
+            return iter(())
         return lines_after_a_run(self._ledger, self._number)
