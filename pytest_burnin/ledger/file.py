@@ -60,7 +60,9 @@ class LedgerFile:
         require_safe_storage(path)
         with self._explaining():
             uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
-            self._db = sqlite3.connect(uri, PATIENCE_SECONDS, isolation_level=None, uri=True)
+            self._db = sqlite3.connect(
+                uri, timeout=PATIENCE_SECONDS, isolation_level=None, uri=True
+            )
             self._db.execute("PRAGMA synchronous = EXTRA")
         with self.transaction("DEFERRED"):
             found = self._format()
