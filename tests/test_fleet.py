@@ -121,30 +121,9 @@ def test_sigterm_stops_every_load_and_the_rest_can_be_resumed_elsewhere(servers,
     assert (run.folder / "journal.jsonl").read_bytes() == before
 
 
-def test_a_resumed_run_keeps_its_counter_baselines_and_its_gpus(servers, machine, nvml):
-    for name in servers.names:
-        servers.fit_gpus(name, nvml, 1)
-    machine.gpu_profile("h100-sxm", count=1)
-    servers.checks("\n    def test_held(server, gpus): hold(server)")
-    selection = ("suites/l10/test_census.py", "test_site.py", "suites/l10/test_counters.py")
-    head = servers.start(*selection)
-    servers.wait_until_holding(*servers.names)
-    head.kill()
-    servers.assert_nothing_is_left()
-    servers.hardware["n2"].set({"uncorrected.0": 1})  # while nobody was watching
-    servers.hardware["n3"].set({"batch.0": 7})  # so another UUID
-    servers.release(*servers.names)
-    run = servers.run(*selection, f"--burnin-resume={head.folder}")
-    assert [run.of(name)[1] for name in servers.names] == [
-        set(),
-        {"ecc.uncorrected"},
-        {"setup.changed_hardware"},
-    ]
-
-
-def test_a_reboot_before_a_resume_loses_the_counters_and_its_noise_condemns_nothing(
-    servers, machine, nvml
-):
+@pytest.fixture
+def resume(servers, machine, nvml):
+    """Kills a run between its census and its closing counters, and gives what resumes it."""
     for name in servers.names:
         servers.fit_gpus(name, nvml, 1)
         servers.boot(name, "first")
@@ -155,14 +134,35 @@ def test_a_reboot_before_a_resume_loses_the_counters_and_its_noise_condemns_noth
     servers.wait_until_holding(*servers.names)
     head.kill()
     servers.assert_nothing_is_left()
+
+    def go_on():
+        servers.release(*servers.names)
+        return servers.run(*selection, f"--burnin-resume={head.folder}")
+
+    return go_on
+
+
+def test_a_resumed_run_keeps_its_counter_baselines_and_its_gpus(servers, resume):
+    servers.hardware["n2"].set({"uncorrected.0": 1})  # while nobody was watching
+    servers.hardware["n3"].set({"batch.0": 7})  # so another UUID
+    run = resume()
+    assert [run.of(name)[1] for name in servers.names] == [
+        set(),
+        {"ecc.uncorrected"},
+        {"setup.changed_hardware"},
+    ]
+
+
+def test_a_reboot_before_a_resume_loses_the_counters_and_its_noise_condemns_nothing(
+    servers, resume
+):
     at_link_up = f"pcieport {port(0)}: PCIe Bus Error: severity=Uncorrected (Non-Fatal)"
     for name, line in (("n2", at_link_up), ("n3", xid(0, 48))):
         servers.boot(name, "second")
         servers.hardware[name].log(line)
     counted = f"sys/devices/pci0000:00/{port(0)}/aer_dev_nonfatal"
     servers.hardware["n2"].put(counted, "TOTAL_ERR_NONFATAL 1")
-    servers.release(*servers.names)
-    run = servers.run(*selection, f"--burnin-resume={head.folder}")
+    run = resume()
     assert {f for f in run.findings() if f[0] == "fail"} == {("fail", "xid.48", "n3 GPU 0")}
     lost = {"pcie.uncorrected", "pcie.corrected", "host.machine_checks", "host.memory_corrected"}
     assert {f"{gate}.unmeasured" for gate in lost} <= run.of("n2")[1]

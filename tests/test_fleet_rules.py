@@ -40,6 +40,11 @@ def test_only_evidence_condemns_a_lost_server(facts, expected):
     assert (finding.severity, finding.signature) == expected
 
 
+def test_an_event_of_a_waived_gate_is_no_evidence():
+    loss = Loss("n1", "", True, "same_boot", kernel_log=FELL_OFF)
+    assert judge_loss(loss, ["xid.events"]).severity == "error"
+
+
 @pytest.mark.parametrize(
     ("terms", "severity"),
     [

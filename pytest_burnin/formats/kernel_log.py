@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_burnin.formats.parser import MOST_KEPT, Parser, excerpt
+from pytest_burnin.formats.pci import pci_address
 
 _KERNEL_LINE = re.compile(
     r"\[ {0,9}\+?\d{1,9}\.\d{6}( <[ \d.]{1,16}>)?\] "  # dmesg, also with -d or -e
@@ -77,12 +78,6 @@ class KernelEvent:
     @property
     def key(self) -> tuple[object, ...]:
         return self.kind, self.code, self.address
-
-
-def pci_address(address: str) -> str:
-    """As sysfs and lspci write it. NVML uses capitals and an eight-digit domain."""
-    domain, _, rest = address.lower().partition(":")
-    return f"{int(domain, 16):04x}:{rest}"
 
 
 class KernelLog(Parser):

@@ -35,9 +35,7 @@ def tell_of_failures(ledger: Ledger, number: int, run: Run, targets: Iterable[st
     with ledger.writing() as campaign:
         record = campaign.runs[number]
         for target in targets:
-            open_tickets(
-                ledger, record, by_current_gates(ledger.campaign, record, Report.of(run, target))
-            )
+            open_tickets(ledger, record, by_current_gates(campaign, record, Report.of(run, target)))
 
 
 def settle(
@@ -72,7 +70,7 @@ def record_reports(
                     its = traits_of(record_mark(ledger, record, host, mark))
                     if its != campaign.servers[host].traits:
                         traits[tuple(its.items())].append(host)
-            report = by_current_gates(ledger.campaign, record, measured)
+            report = by_current_gates(campaign, record, measured)
             if campaign.amended_at > record.began:  # even if that was undone
                 lift_tickets(ledger, record, report)
             open_tickets(ledger, record, report)

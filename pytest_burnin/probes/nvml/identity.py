@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from pytest_burnin.formats.kernel_log import pci_address
+from pytest_burnin.formats.pci import pci_address
 from pytest_burnin.probes import host
 from pytest_burnin.probes.nvml import nvlink
 from pytest_burnin.probes.nvml.reader import Reader, text

@@ -1,0 +1,7 @@
+"""PCI addresses. Every probe imports this, so it imports nothing itself."""
+
+
+def pci_address(address: str) -> str:
+    """As sysfs and lspci write it. NVML uses capitals and an eight-digit domain."""
+    domain, _, rest = address.lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"
