@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from common import SILENT, conclude
 
-from pytest_burnin.workloads.collectives import Rounds
+from pytest_burnin.checks.collectives.workload import Rounds
 from pytest_burnin.workloads.device import Stamp, prepare
 from pytest_burnin.workloads.job import join_within_a_server
 

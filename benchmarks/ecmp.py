@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_burnin.diagnosis.link_claims import port_name
-from pytest_burnin.diagnosis.throughput import Route, Throughput, Transfer
-from pytest_burnin.diagnosis.traffic_rounds import Paths, Rounds, Wave
+from pytest_burnin.checks.network.link_result import port_name
+from pytest_burnin.checks.network.throughput import Route, Throughput, Transfer
+from pytest_burnin.checks.network.traffic_rounds import Paths, Rounds, Wave
 
 MOST_BLAMED = 0.01
 LEAST_NAMED = 0.99

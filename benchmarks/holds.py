@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_burnin.diagnosis.cohorts import patterns
+from pytest_burnin.diagnosis.hardware.cohorts import patterns
 from pytest_burnin.ledger import holds
 from pytest_burnin.ledger.blame import open_tickets
 from pytest_burnin.ledger.book import Ledger

@@ -12,14 +12,14 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.isolation import (
+from pytest_burnin.diagnosis.isolation.pairing import MOST_COVERING_ROUNDS, covering_rounds
+from pytest_burnin.diagnosis.isolation.rounds import (
     Group,
     Isolation,
     run_searches,
     search_groups,
     search_pairs,
 )
-from pytest_burnin.diagnosis.pairing import MOST_COVERING_ROUNDS, covering_rounds
 
 TARGET_SHARE = 0.99
 TARGET_ROUNDS = 6

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from common import SILENT, Meter, compare, conclude, default_device
 
+from pytest_burnin.checks.memory.workload import PatternTest, choose_sweeper
 from pytest_burnin.workloads import memory_region
-from pytest_burnin.workloads.memory import PatternTest, choose_sweeper
 
 GPU_TARGET = 0.80
 COPY_REPEATS = 8

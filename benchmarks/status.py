@@ -15,13 +15,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pytest_burnin.diagnosis.between_runs import Mark
-from pytest_burnin.ledger import opening, settling
+from pytest_burnin.campaign import ticket_actions
+from pytest_burnin.diagnosis.telemetry.idle_events import Mark
+from pytest_burnin.ledger import opening, record_run
 from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.eligibility import by_rack, turn_at
 from pytest_burnin.ledger.holds import look_for_clusters
 from pytest_burnin.ledger.report import Report
-from pytest_burnin.ledger.turns import by_rack, turn_at
-from pytest_burnin.pipeline import desk
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Measurement, PlannedTest, Result
 from pytest_burnin.spec.draft import Draft
@@ -81,7 +81,7 @@ class Scribe:
         for start in range(0, len(reports), AT_ONCE):
             some = reports[start : start + AT_ONCE]
             marks = {host: mark_of(host) for report in some for host in report.servers}
-            settling.record_reports(ledger, number, some, marks)
+            record_run.record_reports(ledger, number, some, marks)
         with ledger.writing():
             look_for_clusters(ledger)
         ledger.add("ended", run=number, stopped=None, can_resume=False)
@@ -107,7 +107,9 @@ class Scribe:
     def bring_everyone_through(self) -> None:
         tickets = [str(ticket.id) for ticket in self.ledger.campaign.open_tickets]
         for ticket in tickets:
-            desk.mark_done(self.ledger, [ticket], "reseat", "a technician", "", server_opened=False)
+            ticket_actions.mark_done(
+                self.ledger, [ticket], "reseat", "a technician", "", server_opened=False
+            )
         for level in LEVELS:
             self.take(level, 0)
         self.take("l12", 0, whole=True)

@@ -6,14 +6,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_burnin.plugin.context import Burnin
-    from pytest_burnin.plugin.fleet import Fleet
-    from pytest_burnin.plugin.gate import Gate
+    from pytest_burnin.gates.fleet import Fleet
+    from pytest_burnin.gates.gate import Gate
+    from pytest_burnin.plugin.run_config import Burnin
     from pytest_burnin.results.evidence import Evidence
     from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault, NotApplicable
     from pytest_burnin.results.records import Part, Reading, Unmeasured
     from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
-    from pytest_burnin.targets.group import Cluster, Rack
+    from pytest_burnin.targets.group.fixtures import Cluster, Rack
     from pytest_burnin.targets.server import CommandResult, Server
 
 __version__ = "0.1.0"
@@ -41,21 +41,21 @@ __all__ = [
 
 # Every pytest run imports this file, so each name is loaded on first use.
 _MODULE_OF = {
-    "Burnin": "plugin.context",
+    "Burnin": "plugin.run_config",
     "CannotJudge": "results.faults",
-    "Cluster": "targets.group",
+    "Cluster": "targets.group.fixtures",
     "CommandResult": "targets.server",
     "Evidence": "results.evidence",
     "Fault": "results.faults",
-    "Fleet": "plugin.fleet",
-    "Gate": "plugin.gate",
+    "Fleet": "gates.fleet",
+    "Gate": "gates.gate",
     "Gpu": "targets.gpus",
     "Gpus": "targets.gpus",
     "HardwareFault": "results.faults",
     "NotApplicable": "results.faults",
     "Part": "results.records",
     "PerGpu": "targets.gpus",
-    "Rack": "targets.group",
+    "Rack": "targets.group.fixtures",
     "Reading": "results.records",
     "Server": "targets.server",
     "Unmeasured": "results.records",

@@ -20,11 +20,11 @@ from catalogue import confirmed_profile
 from real_checks import Check, NoEvidence, checks_of, judge
 from scoring import conclude
 
+from pytest_burnin.gates.fleet import Fleet
+from pytest_burnin.gates.peers import Peers
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message, Parent
-from pytest_burnin.plugin.context import Burnin
-from pytest_burnin.plugin.fleet import Fleet
-from pytest_burnin.plugin.peers import Peers
+from pytest_burnin.plugin.run_config import Burnin
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Gap, Plan, SeenDevice
 from pytest_burnin.results.run import Run, outcome_of
@@ -32,10 +32,10 @@ from pytest_burnin.results.shipped import FLEET
 from pytest_burnin.simulation.agent import ModelledAgent
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.inventory_reader import read_inventory
+from pytest_burnin.targets.acquire import grab_gpus
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.grab import grab_gpus
+from pytest_burnin.targets.monitor import History, RunWatch
 from pytest_burnin.targets.server import Access
-from pytest_burnin.targets.watch import History, RunWatch
 
 _BATCH = 50  # servers that are each other's peers
 _LENGTH = "smoke"

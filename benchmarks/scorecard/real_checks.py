@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_burnin.plugin import stages
-from pytest_burnin.plugin.gate import Gate
+from pytest_burnin.gates.gate import Gate
+from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
@@ -41,7 +41,7 @@ class NoEvidence(Evidence):
 
 def checks_of(profile: Profile) -> list[Check]:
     """In the order of a run."""
-    order = [*stages.ORDER, *FLEET]
+    order = [*ordering.ORDER, *FLEET]
     files = {f"suites/l10/{file.name}": file for file in installed_suites().glob("l10/test_*.py")}
     return [
         Check(module, names, function, gate)

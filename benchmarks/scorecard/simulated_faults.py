@@ -17,7 +17,7 @@ from catalogue import CASES, Case, confirmed_profile
 from scoring import Score, conclude, print_scores, print_table
 
 from pytest_burnin.results.run import WORST_FIRST
-from pytest_burnin.simulation.switches import rail
+from pytest_burnin.simulation.hardware.switches import rail
 from pytest_burnin.spec.layer import LEVELS
 from pytest_burnin.spec.simulated_faults import KINDS
 

@@ -23,7 +23,7 @@ import torch
 from bit_faults import FAULTY, SITES, Planting, Striker
 from real_checks import NoEvidence, checks_of, judge
 
-from pytest_burnin.plugin.context import Burnin
+from pytest_burnin.plugin.run_config import Burnin
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.targets import gpus

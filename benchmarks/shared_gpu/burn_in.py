@@ -19,11 +19,11 @@ from typing import Any
 import yaml
 
 from pytest_burnin.agent.locks import Locks
-from pytest_burnin.diagnosis.settings import in_use
-from pytest_burnin.formats.nccl_log import transport_in
 from pytest_burnin.launch.launcher import Launcher, local_host
+from pytest_burnin.nvidia.nccl_log import transport_in
+from pytest_burnin.nvidia.settings import in_use
+from pytest_burnin.preflight.profile_detection import Fit, fit_to_server
 from pytest_burnin.results.faults import CannotJudge, Fault
-from pytest_burnin.targets.profile_detection import Fit, fit_to_server
 
 HERE = Path(__file__).resolve().parent
 OVER_SOCKETS = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0"}

@@ -14,18 +14,18 @@ from pathlib import Path
 
 from pytest_burnin.agent import network
 from pytest_burnin.agent.after_loss import introduce, look_back
-from pytest_burnin.agent.bug_report import take_bug_report
 from pytest_burnin.agent.commands import run_command
 from pytest_burnin.agent.discovery import discover, start_cuda, survey
 from pytest_burnin.agent.load import run_load
 from pytest_burnin.agent.locks import Locks
-from pytest_burnin.agent.meeting import meeting_place
+from pytest_burnin.agent.monitor import Watch
+from pytest_burnin.agent.rendezvous import meeting_place
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
 from pytest_burnin.agent.traffic import run_traffic
-from pytest_burnin.agent.watch import Watch
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.launch.parcel import unpack
+from pytest_burnin.nvidia.bug_report import take_bug_report
 from pytest_burnin.probes import host
 from pytest_burnin.probes.nic_firmware import nic_firmware
 from pytest_burnin.probes.share import share_of_the_machine

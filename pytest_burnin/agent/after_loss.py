@@ -11,10 +11,10 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host, kernel_log
 from pytest_burnin.probes.kernel_log import Entry, Record, boot_key
+from pytest_burnin.results.numbers import counted
 
 _MOST_LINES = 5000
 _UNREADABLE = "the kernel log cannot be read"

@@ -14,7 +14,7 @@ from pytest_burnin.agent.commands import run_command
 from pytest_burnin.agent.network import survey_network
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
-from pytest_burnin.diagnosis.readability import logs_sxids
+from pytest_burnin.diagnosis.permissions import logs_sxids
 from pytest_burnin.launch.build import build
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import accelerators, host, kernel_log

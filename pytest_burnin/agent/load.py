@@ -6,15 +6,15 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from pytest_burnin.agent.monitor import Watch
 from pytest_burnin.agent.rank import Rank
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
-from pytest_burnin.agent.watch import Watch
-from pytest_burnin.diagnosis import settings
-from pytest_burnin.diagnosis.run_events import Charge
-from pytest_burnin.diagnosis.telemetry import Summary
+from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
+from pytest_burnin.diagnosis.telemetry.series import Summary
 from pytest_burnin.launch.child import Stopwatch
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.nvidia import settings
 from pytest_burnin.results.plain import fields_of
 
 _EXIT_SECONDS = 20.0  # freeing a large GPU's memory takes a while

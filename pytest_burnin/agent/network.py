@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Mapping, Sequence
 
 from pytest_burnin.agent.commands import run_command
-from pytest_burnin.agent.meeting import addresses_by_interface
+from pytest_burnin.agent.rendezvous import addresses_by_interface
 from pytest_burnin.agent.supervisor import Supervisor
-from pytest_burnin.diagnosis.port_counters import judged_counters
+from pytest_burnin.diagnosis.hardware.port_counters import judged_counters
 from pytest_burnin.formats import perfquery
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.messages import Message

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_burnin.agent.monitor import Watch
 from pytest_burnin.agent.supervisor import Supervisor
-from pytest_burnin.agent.watch import Watch
-from pytest_burnin.diagnosis.wording import duration
 from pytest_burnin.launch.child import wait_for
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host
+from pytest_burnin.results.numbers import duration
 
 _NCCL_LOG_KEPT = {False: 2000, True: 16000}  # characters, by whether its rank had trouble
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict, deque
 
-from pytest_burnin.diagnosis.telemetry import Series, Summary
+from pytest_burnin.diagnosis.telemetry.series import Series, Summary
 from pytest_burnin.launch.messages import Message
 
 _LINES_KEPT = 5000  # at each end: the first lines hold the cause, the last ones the outcome

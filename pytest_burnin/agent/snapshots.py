@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.probes import host_counters, smi_values
+from pytest_burnin.nvidia import smi_values
+from pytest_burnin.probes import host_counters
 from pytest_burnin.results.faults import Finding
 
 

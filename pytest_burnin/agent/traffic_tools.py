@@ -6,8 +6,8 @@ import math
 import re
 from typing import Protocol
 
-from pytest_burnin.agent.meeting import meeting_place
 from pytest_burnin.agent.network import help_of, locate
+from pytest_burnin.agent.rendezvous import meeting_place
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.formats import iperf3
 from pytest_burnin.formats.parser import excerpt

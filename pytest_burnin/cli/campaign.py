@@ -13,10 +13,10 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from pytest_burnin.campaign.status import DRIVER
 from pytest_burnin.cli.refusal import refusing_bad_input
 from pytest_burnin.ledger.book import DECIDE_AGAIN, Ledger
-from pytest_burnin.pipeline.status import DRIVER
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.messages import printable
 from pytest_burnin.spec.errors import SpecError, likely_meant
 
 DEFAULT_LEDGER = Path("ledger.db")
@@ -76,7 +76,7 @@ def one_of(words: Sequence[Word], written: str, option: str) -> Word:
 
 def keep_the_ticket_page_current(ledger: Ledger) -> None:
     """A driver that is running does that by itself."""
-    from pytest_burnin.pipeline.upkeep import TicketPage
+    from pytest_burnin.campaign.runner.background_tasks import TicketPage
 
     if not ledger.lock(DRIVER).is_held:
         TicketPage(ledger).finish()

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from pytest_burnin.campaign.paging.settings import DASHBOARD
 from pytest_burnin.cli.campaign import LEDGER_VARIABLE, opened, say
 from pytest_burnin.cli.refusal import BAD_INPUT, refusing_bad_input, require_empty
 from pytest_burnin.cli.run import STOPPED, run
@@ -20,7 +21,6 @@ from pytest_burnin.demo.delivery import (
     plan,
 )
 from pytest_burnin.launch.launcher import PAGING_SECRETS
-from pytest_burnin.pipeline.paging.settings import DASHBOARD
 from pytest_burnin.spec.errors import SpecError
 
 _SEEDS = 10**6  # few enough to type again

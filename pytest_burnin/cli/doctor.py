@@ -9,10 +9,12 @@ from typing import Annotated
 import typer
 
 from pytest_burnin.cli.refusal import refusing_bad_input
-from pytest_burnin.diagnosis.readiness import Problem
-from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.diagnosis.server_problems import Problem
 from pytest_burnin.launch.launcher import launcher_for, local_host
-from pytest_burnin.reports.text import fold_names, printable
+from pytest_burnin.preflight.bmc_login import login_problems
+from pytest_burnin.preflight.doctor import check_up
+from pytest_burnin.reports.messages import fold_names, printable
+from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.inventory import Inventory
@@ -23,8 +25,6 @@ from pytest_burnin.spec.inventory_reader import (
     with_cabling_read,
 )
 from pytest_burnin.spec.profile import Profile
-from pytest_burnin.targets.doctor import check_up
-from pytest_burnin.targets.logins import login_problems
 
 _PREFIX = "privileged: sudo -n"
 
@@ -100,7 +100,7 @@ def _fleet(path: Path | None, hosts: str | None) -> Inventory:
 
 def _resolve(name: str) -> Profile:
     """With its markers' gates, and with nothing of the device taken from this machine."""
-    from pytest_burnin.plugin.resolving import Resolved
+    from pytest_burnin.plugin.planning.profile_resolver import Resolved
 
     stated = Draft(name, Path(), "the profile").device
     return Resolved(name).profile.model_copy(update={"device": stated})

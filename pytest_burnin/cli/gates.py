@@ -19,7 +19,7 @@ from typer.core import TyperGroup
 from pytest_burnin.cli.amend import amend
 from pytest_burnin.cli.campaign import LEDGER_VARIABLE, opened
 from pytest_burnin.cli.refusal import refusing_bad_input
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.messages import printable
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.layer import LEVELS
 
@@ -57,8 +57,8 @@ def print_gates(
 ) -> None:
     """Print the gates that a run would judge, with their limits and sources."""
     # Imported late, so that the other commands do not wait for pytest.
-    from pytest_burnin.plugin.admission import frozen_profile_file
-    from pytest_burnin.plugin.resolving import Resolved
+    from pytest_burnin.plugin.planning.campaign_claim import frozen_profile_file
+    from pytest_burnin.plugin.planning.profile_resolver import Resolved
     from pytest_burnin.reports.gate_table import HEADINGS, gate_rows, terms
 
     if not profile and not campaign and (named := os.environ.get(LEDGER_VARIABLE)):

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from pytest_burnin.campaign.handover_blockers import deliverable, obstacles
 from pytest_burnin.cli.campaign import (
     DEFAULT_LEDGER,
     AsJson,
@@ -18,10 +19,9 @@ from pytest_burnin.cli.campaign import (
     timed,
 )
 from pytest_burnin.cli.refusal import require_empty
-from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.ledger import recovery
-from pytest_burnin.pipeline.readiness import deliverable, obstacles
 from pytest_burnin.reports.campaign_text import caveats
+from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.errors import SpecError
 
 REFUSED = 1
@@ -42,7 +42,7 @@ def handover(
     Exits with 0 if it was written, 1 if hand-over is refused, and 4 for bad input.
     """
     # Imported late, so that the other commands do not wait for pytest.
-    from pytest_burnin.pipeline.last_census import take_a_last_census
+    from pytest_burnin.campaign.final_audit import take_a_last_census
     from pytest_burnin.reports.handover.files import write_handover
 
     with opened(path) as ledger:

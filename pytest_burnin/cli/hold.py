@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from pytest_burnin.campaign import hold_actions
+from pytest_burnin.campaign.status import hold_as_data, hold_lines
 from pytest_burnin.cli.campaign import (
     DEFAULT_LEDGER,
     AsJson,
@@ -18,8 +20,6 @@ from pytest_burnin.cli.campaign import (
     signed,
 )
 from pytest_burnin.ledger.holds import suspects_of
-from pytest_burnin.pipeline import holding
-from pytest_burnin.pipeline.status import hold_as_data, hold_lines
 from pytest_burnin.reports.campaign_text import to_watch
 from pytest_burnin.spec.layer import LEVELS
 
@@ -59,7 +59,7 @@ def place(
     """Keep the cluster from hand-over until somebody answers for these servers."""
     with opened(path) as ledger:
         level = one_of(LEVELS, repeat, "--repeat") if repeat else None
-        hold = holding.place(ledger, cohort, level, **signed(by, reason))
+        hold = hold_actions.place(ledger, cohort, level, **signed(by, reason))
         answer(as_json, hold_as_data(ledger.campaign, hold), hold_lines(ledger.campaign, hold))
 
 
@@ -75,7 +75,7 @@ def release(
     with opened(path) as ledger:
         campaign = ledger.campaign
         owing = {hold.id: len(suspects_of(campaign, hold)) for hold in campaign.open_holds}
-        hold = holding.release(ledger, which, **signed(by, reason))
+        hold = hold_actions.release(ledger, which, **signed(by, reason))
         lines = [f"Hold {hold.id}, on {hold.attribute} {hold.value}, is released."]
         if owing.get(hold.id):
             lines.append(f"Its suspects that had not repeated the checks: {owing[hold.id]:,}")

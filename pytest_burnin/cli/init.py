@@ -10,7 +10,7 @@ import typer
 
 from pytest_burnin.cli import starter
 from pytest_burnin.cli.refusal import refusing_bad_input
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.messages import printable
 from pytest_burnin.spec.errors import SpecError
 
 

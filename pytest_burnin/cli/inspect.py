@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from pytest_burnin.diagnosis.inspection import KINDS, Inspection, inspect
-from pytest_burnin.reports.text import printable
+from pytest_burnin.diagnosis.logs.inspection import KINDS, Inspection, inspect
+from pytest_burnin.reports.messages import printable
 
 NO_FAULT, FAULT, NOT_UNDERSTOOD = 0, 1, 4
 

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
+from pytest_burnin.campaign.paging.message import trial_page
+from pytest_burnin.campaign.paging.pager import Attempt, Pager, Round
+from pytest_burnin.campaign.paging.settings import CONFIG, URLS, take_settings
 from pytest_burnin.cli.campaign import DEFAULT_LEDGER, AsJson, LedgerPath, answer, opened
 from pytest_burnin.cli.refusal import refusing_bad_input
-from pytest_burnin.diagnosis.wording import counted
-from pytest_burnin.pipeline.paging.message import trial_page
-from pytest_burnin.pipeline.paging.pager import Attempt, Pager, Round
-from pytest_burnin.pipeline.paging.settings import CONFIG, URLS, take_settings
+from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.errors import SpecError
 
 NOT_DELIVERED = 1
@@ -43,10 +43,10 @@ def page(
             problem = "give one of --dry-run, --test and --rules; the rules are YAML only"
             raise SpecError("burnin page", problem)
         if rules:
-            file = resources.files("pytest_burnin.pipeline.paging") / "alerts.yaml"
+            file = resources.files("pytest_burnin.campaign.paging") / "alerts.yaml"
             return typer.echo(file.read_text(), nl=False)
         # Imported late, so that the other commands do not wait for Apprise.
-        from pytest_burnin.pipeline.paging.destinations import destinations_of
+        from pytest_burnin.campaign.paging.destinations import destinations_of
 
         settings = take_settings()
         if not (destinations := destinations_of(settings)) and not dry_run:

@@ -11,7 +11,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.messages import printable
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.results.journal import read_journal, reading
 from pytest_burnin.results.run import Run

@@ -11,9 +11,9 @@ import typer
 
 from pytest_burnin.cli.refusal import read_run, refusing_bad_input, require_empty
 from pytest_burnin.reports.allure_page import generate
-from pytest_burnin.reports.files import merged_verdicts, write_merged_reports, write_reports
+from pytest_burnin.reports.messages import caveats, printable
 from pytest_burnin.reports.terminal import closing_lines
-from pytest_burnin.reports.text import caveats, printable
+from pytest_burnin.reports.writer import merged_verdicts, write_merged_reports, write_reports
 from pytest_burnin.results.run import WORST_FIRST, StoredRun
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.host_lists import fold

@@ -9,6 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pytest_burnin.campaign import status, ticket_actions
+from pytest_burnin.campaign.handover_blockers import deliverable, is_all_through
+from pytest_burnin.campaign.paging.settings import take_settings
+from pytest_burnin.campaign.paging.watch import PagingWatch
+from pytest_burnin.campaign.runner.heartbeat import Heartbeat
 from pytest_burnin.cli.campaign import (
     DEFAULT_LEDGER,
     AsJson,
@@ -25,19 +30,14 @@ from pytest_burnin.cli.campaign import (
 from pytest_burnin.cli.refusal import BAD_INPUT, read_run, refusing_bad_input, require_empty
 from pytest_burnin.ledger.book import Ledger, locate
 from pytest_burnin.ledger.waiting import who_holds
-from pytest_burnin.pipeline import desk, status
-from pytest_burnin.pipeline.heartbeat import Heartbeat
-from pytest_burnin.pipeline.paging.settings import take_settings
-from pytest_burnin.pipeline.paging.watch import PagingWatch
-from pytest_burnin.pipeline.readiness import deliverable, is_all_through
 from pytest_burnin.reports.campaign_text import listed
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.messages import printable
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.layer import LENGTHS, LEVELS, Level
 
 if TYPE_CHECKING:
-    from pytest_burnin.pipeline.delivery import Delivery
-    from pytest_burnin.pipeline.driver import Driver
+    from pytest_burnin.campaign.runner.inventory_reload import Delivery
+    from pytest_burnin.campaign.runner.loop import Driver
 
 WAITS_FOR_A_PERSON, STOPPED = 1, 2
 
@@ -83,9 +83,9 @@ def run(
     interrupted, and 4 for bad input.
     """
     # Imported late, so that the other commands do not wait for pytest.
-    from pytest_burnin.pipeline.driver import Driver
-    from pytest_burnin.pipeline.terms import require_the_same
-    from pytest_burnin.pipeline.upkeep import Drains, TicketPage
+    from pytest_burnin.campaign.profile_diff import require_the_same
+    from pytest_burnin.campaign.runner.background_tasks import Drains, TicketPage
+    from pytest_burnin.campaign.runner.loop import Driver
 
     tell = timed(to_stderr=as_json)
     with refusing_bad_input(), contextlib.ExitStack() as stack:
@@ -110,10 +110,11 @@ def run(
         if ledger.campaign.gates:
             remarks += require_the_same(ledger, delivery.inventory, profile, length, seed)
         if paused:
-            desk.go_on(ledger, paused[0], **paused[1])
+            ticket_actions.go_on(ledger, paused[0], **paused[1])
             tell(f"{paused[0].upper()} goes on")
         if retry:
-            tell(f"Trying again: {listed(desk.retry(ledger)) or 'no server was waiting for that'}")
+            retried = listed(ticket_actions.retry(ledger))
+            tell(f"Trying again: {retried or 'no server was waiting for that'}")
         if not (lock := ledger.lock(status.DRIVER)).take(patience=0):
             if paused or retry:
                 return tell("The driver that is running takes it from here")
@@ -154,7 +155,7 @@ def _open(
     path: Path, inventory: Path | None, up_to: Level, may_be_new: bool
 ) -> tuple[Ledger, Delivery]:
     """A bad inventory leaves no ledger behind."""
-    from pytest_burnin.pipeline.delivery import Delivery, known_inventory
+    from pytest_burnin.campaign.runner.inventory_reload import Delivery, known_inventory
 
     if inventory:
         delivery = Delivery(inventory, up_to)
@@ -181,7 +182,7 @@ def _setbacks(ledger: Ledger, driver: Driver) -> list[str]:
 
 
 def _merge(ledger: Ledger, numbers: Collection[int], folder: Path | None) -> list[str]:
-    from pytest_burnin.reports.files import write_merged_reports
+    from pytest_burnin.reports.writer import write_merged_reports
     from pytest_burnin.results.run import StoredRun
 
     ended = [number for number in sorted(numbers) if ledger.campaign.runs[number].ended]

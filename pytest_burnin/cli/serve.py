@@ -9,7 +9,7 @@ import typer
 
 from pytest_burnin.cli.campaign import DEFAULT_LEDGER, LedgerPath, opened, say
 from pytest_burnin.cli.refusal import refusing_bad_input, require_empty
-from pytest_burnin.reports.text import SIMULATED
+from pytest_burnin.reports.messages import SIMULATED
 from pytest_burnin.spec.errors import SpecError
 
 

@@ -16,22 +16,22 @@ from typing import Any
 
 import yaml
 
+from pytest_burnin.checks.census.config_audit import host_figures
+from pytest_burnin.checks.compute.thermal_peers import rows_of
 from pytest_burnin.cli.refusal import read_run
-from pytest_burnin.diagnosis.heat import rows_of
-from pytest_burnin.diagnosis.versions import all_versions
-from pytest_burnin.diagnosis.wording import number
+from pytest_burnin.diagnosis.hardware.versions import all_versions
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin.suites import installed_suites
-from pytest_burnin.reports.text import fold_names
+from pytest_burnin.reports.messages import fold_names
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import CENSUS_FILE
 from pytest_burnin.results.journal import FILE_NAME, read_journal
+from pytest_burnin.results.numbers import number
 from pytest_burnin.results.run import Run
 from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.profile import Profile
-from pytest_burnin.targets.census import host_figures
 from pytest_burnin.targets.identity import describe_device
 
 _MEMORY_MARGIN = 0.99  # the kernel reserves a little more or less; one DIMM in 64 is 1.6%

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from pytest_burnin.campaign.status import as_data, as_lines
 from pytest_burnin.cli.campaign import DEFAULT_LEDGER, AsJson, LedgerPath, opened, say, say_json
-from pytest_burnin.pipeline.status import as_data, as_lines
 
 
 def status(path: LedgerPath = DEFAULT_LEDGER, as_json: AsJson = False) -> None:

@@ -10,16 +10,16 @@ from typing import Annotated
 
 import typer
 
+from pytest_burnin.campaign.lookup import hosts_named, is_a_number, ticket_numbered
 from pytest_burnin.cli.campaign import DEFAULT_LEDGER, AsJson, LedgerPath, opened, say, say_json
-from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Ticket
-from pytest_burnin.pipeline.naming import hosts_named, is_a_number, ticket_numbered
-from pytest_burnin.reports.text import REPRO_SCRIPT, SIMULATED, printable
+from pytest_burnin.reports.messages import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.ticket_evidence import bug_report_of
-from pytest_burnin.reports.ticket_sheet import Sheet, Sheets, families_of
+from pytest_burnin.reports.work_order import Sheet, Sheets, families_of
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.errors import SpecError
 
 Named = Annotated[

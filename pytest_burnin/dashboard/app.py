@@ -20,6 +20,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from pytest_burnin.campaign import metrics
 from pytest_burnin.dashboard import evidence
 from pytest_burnin.dashboard.links import Links, named_by
 from pytest_burnin.dashboard.measured import Fleet
@@ -27,7 +28,6 @@ from pytest_burnin.dashboard.pages import FIRST_SCREEN, REPAIR_QUEUE, Pages
 from pytest_burnin.dashboard.reader import Reader
 from pytest_burnin.dashboard.rendering import STATIC, render
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.pipeline import metrics
 from pytest_burnin.reports.bundle import bundle_name, write_bundle
 from pytest_burnin.results.journal import scrubber_of
 from pytest_burnin.spec.errors import SpecError

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from pytest_burnin.dashboard.evidence import PICTURE, evidence_file, kind_of, load_of
 from pytest_burnin.dashboard.links import Links
 from pytest_burnin.dashboard.measured import AtLevel
-from pytest_burnin.diagnosis.cohorts import family_of
-from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.diagnosis.hardware.cohorts import family_of
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import Failure, Ticket
-from pytest_burnin.reports.text import REPRO_SCRIPT
+from pytest_burnin.reports.messages import REPRO_SCRIPT
 from pytest_burnin.reports.ticket_evidence import bug_report_of
 from pytest_burnin.results.journal import scrubber_of
+from pytest_burnin.results.numbers import counted
 
 _BESIDE_A_CHECK = ("failure.txt", REPRO_SCRIPT)
 _MOST_ERRORS = 10

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import STAGES, Standing
-from pytest_burnin.reports.ticket_sheet import natural_order, position_of
+from pytest_burnin.reports.work_order import natural_order, position_of
 
 RACK, STAGE = "rack", "stage"
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Flag, Note, RunRecord, Standing, Ticket
-from pytest_burnin.reports.ticket_sheet import closed_words, families_of
+from pytest_burnin.reports.work_order import closed_words, families_of
 
 _RESULTS = {
     "pass": "passed",

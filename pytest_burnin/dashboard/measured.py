@@ -8,7 +8,7 @@ from array import array
 from collections import defaultdict
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.limits import describe_limit
+from pytest_burnin.diagnosis.measurements.limits import describe_limit
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.peers import latest_reports
 from pytest_burnin.ledger.rejudging import as_judged_now

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.cohorts import family_of
+from pytest_burnin.diagnosis.hardware.cohorts import family_of
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.holds import standing_failures
 from pytest_burnin.ledger.state import Ticket

@@ -5,6 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 from itertools import groupby
 
+from pytest_burnin.campaign.alarms import alarms, overdue_since
+from pytest_burnin.campaign.handover_blockers import deliverable, least_to_deliver, obstacles
+from pytest_burnin.campaign.status import DRIVER, waits
 from pytest_burnin.dashboard import floor, overview
 from pytest_burnin.dashboard.exhibits import Exhibits
 from pytest_burnin.dashboard.history import Histories
@@ -14,12 +17,9 @@ from pytest_burnin.dashboard.rendering import render
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.holds import labels_of, suspects_of
 from pytest_burnin.ledger.state import Ticket
-from pytest_burnin.pipeline.alarms import alarms, overdue_since
-from pytest_burnin.pipeline.readiness import deliverable, least_to_deliver, obstacles
-from pytest_burnin.pipeline.status import DRIVER, waits
 from pytest_burnin.reports.bundle import bundle_name
 from pytest_burnin.reports.campaign_text import caveats, to_watch
-from pytest_burnin.reports.ticket_sheet import Sheets
+from pytest_burnin.reports.work_order import Sheets
 
 FIRST_SCREEN, REPAIR_QUEUE = "index.html", "repair.html"
 

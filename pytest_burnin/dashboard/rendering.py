@@ -9,11 +9,11 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup, escape
 
-from pytest_burnin.diagnosis.wording import counted, duration, number
 from pytest_burnin.reports.campaign_text import listed
-from pytest_burnin.reports.text import SIMULATED, printable
-from pytest_burnin.reports.ticket_sheet import families_of
+from pytest_burnin.reports.messages import SIMULATED, printable
+from pytest_burnin.reports.work_order import families_of
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.numbers import counted, duration, number
 
 STATIC = Path(__file__).parent / "static"
 

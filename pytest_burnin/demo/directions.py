@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
+from pytest_burnin.campaign.handover_blockers import obstacles
 from pytest_burnin.demo.delivery import Delivery
 from pytest_burnin.demo.folder import HANDOVER, HOLD_AT, INVENTORY, LEDGER, PLANTED, REPORT
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.pipeline.readiness import obstacles
-from pytest_burnin.reports.ticket_sheet import Sheets
+from pytest_burnin.reports.work_order import Sheets
 
 
 def introduction(delivery: Delivery, folder: Path) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pytest_burnin.diagnosis.unreached import UNREACHABLE
+from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.spec.layer import StopRule
 

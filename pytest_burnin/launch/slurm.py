@@ -10,10 +10,10 @@ import threading
 import time
 from collections.abc import Sequence
 
-from pytest_burnin.diagnosis.wording import duration
 from pytest_burnin.launch.launcher import Fate, Launcher
 from pytest_burnin.launch.slurm_state import Node, ask, gpus_held_by, nodes_of, show
 from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.numbers import duration
 
 _ASK_BRIEFLY_SECONDS = 5
 _ANSWERS_KEPT_SECONDS = 5

@@ -8,12 +8,12 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_burnin.diagnosis.wording import spelled
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.report import Report
 from pytest_burnin.ledger.state import RunRecord, Ticket, TicketKind
 from pytest_burnin.results.faults import LEAK, Finding
+from pytest_burnin.results.numbers import spelled
 from pytest_burnin.results.records import Result
 from pytest_burnin.spec.layer import Level
 

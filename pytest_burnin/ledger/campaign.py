@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from pytest_burnin.diagnosis.between_runs import REBOOTED
+from pytest_burnin.diagnosis.telemetry.idle_events import REBOOTED
 from pytest_burnin.ledger.state import (
     NOT_SHOWN,
     STAGES,

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_burnin.diagnosis.cohorts import Label, Pattern, family_of, patterns
+from pytest_burnin.diagnosis.hardware.cohorts import Label, Pattern, family_of, patterns
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Failure, Hold, Standing, Ticket

@@ -7,8 +7,8 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.between_runs import Mark
-from pytest_burnin.diagnosis.makeup import Makeup, changes, serials_in
+from pytest_burnin.diagnosis.hardware.as_built import Makeup, changes, serials_in
+from pytest_burnin.diagnosis.telemetry.idle_events import Mark
 from pytest_burnin.ledger.book import Ledger, to_json
 from pytest_burnin.ledger.state import RunRecord
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from pytest_burnin.diagnosis.firmware import Image
+from pytest_burnin.diagnosis.hardware.firmware import Image
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.rejudging import as_judged_now

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from pytest_burnin.ledger import opening, settling
+from pytest_burnin.ledger import opening, record_run
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import RunRecord
 from pytest_burnin.results.journal import NO_END, Journal, read_journal
@@ -61,7 +61,7 @@ def _end_from_the_journal(ledger: Ledger, record: RunRecord) -> None:
         return
     had_ended = run.stopped != NO_END
     run.stopped = run.stopped if had_ended else run.loss or HEAD_DIED
-    settling.end(ledger, record.id, run, was_stopped=had_ended and bool(run.stopped))
+    record_run.end(ledger, record.id, run, was_stopped=had_ended and bool(run.stopped))
 
 
 def _look_again_for(ledger: Ledger, record: RunRecord) -> None:
@@ -77,7 +77,7 @@ def _look_again_for(ledger: Ledger, record: RunRecord) -> None:
         ledger.searched.add(state)
         return
     with ledger.writing():
-        settling.tell_of_failures(ledger, record.id, run, run.targets)
+        record_run.tell_of_failures(ledger, record.id, run, run.targets)
         ledger.add("ended", run=record.id, stopped=record.stopped, can_resume=False)
 
 

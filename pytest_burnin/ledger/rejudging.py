@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-from pytest_burnin.diagnosis import limits
-from pytest_burnin.diagnosis.among_servers import UNCOMPARED
+from pytest_burnin.diagnosis.measurements import limits
+from pytest_burnin.diagnosis.measurements.fleet_stats import UNCOMPARED
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.report import Report, load

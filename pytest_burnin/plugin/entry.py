@@ -100,7 +100,7 @@ def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> None:
     if not early_config.pluginmanager.has_plugin(WORKER) and _is_burnin(early_config):
-        from pytest_burnin.plugin.head import Head
+        from pytest_burnin.plugin.head.hooks import Head
 
         _, unknown = parser.parse_known_and_unknown_args(args)
         early_config.pluginmanager.register(Head(list(args), list(unknown)), HEAD)

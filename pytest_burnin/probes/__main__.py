@@ -6,7 +6,7 @@ import ctypes
 import os
 
 from pytest_burnin.launch.messages import Message, Parent
-from pytest_burnin.probes.nvml import identity, sampler, snapshot
+from pytest_burnin.nvidia.nvml import identity, sampler, snapshot
 
 
 def _start_cuda() -> Message:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis import readability
+from pytest_burnin.diagnosis import permissions
 from pytest_burnin.probes import host
 from pytest_burnin.probes.privileged import KERNEL_JOURNAL, MISSED_MESSAGES, Reading, kernel_ring
 
@@ -106,7 +106,7 @@ class KernelLogPoller:
                 return
             if self._newest < 0:
                 break
-        self.problem = readability.root_failed(self._privileged, answer.why)
+        self.problem = permissions.root_failed(self._privileged, answer.why)
 
     def _keep(self, ring: bytes) -> None:
         new = []

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_burnin.diagnosis.wording import number
-from pytest_burnin.reports import text
+from pytest_burnin.reports import messages
 from pytest_burnin.reports.shown import attach
 from pytest_burnin.results.journal import scrubber_of
+from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Attachment, Measurement, Outcome, Result, Step
 from pytest_burnin.results.run import StoredRun
 from pytest_burnin.results.secrets import Scrubber
@@ -65,14 +65,14 @@ class _TargetWriter:
 
     def describe(self, result: Result) -> dict[str, Any]:
         plan, test = self._run.plan, result.test
-        test_id = text.printable(test.id) + self._suffix
+        test_id = messages.printable(test.id) + self._suffix
         history = hashlib.sha256(test_id.encode()).hexdigest()
         rack = test.target if plan.members else plan.attributes.get(test.target, {}).get("rack")
         members = set(plan.members.get(test.target, ()))
         blamed = [host for finding in result.findings for host in finding.servers_among(members)]
         labels = [
             ("parentSuite", plan.level.upper()),
-            ("suite", text.printable(rack or "no rack")),
+            ("suite", messages.printable(rack or "no rack")),
             ("subSuite", Path(test.module).stem if plan.members else test.target),
             ("host", test.target),
             ("package", test_id.partition("::")[0]),
@@ -81,9 +81,9 @@ class _TargetWriter:
             ("tag", f"{plan.length} run"),
             ("tag", "simulated" if plan.simulated else f"on the {plan.device_kind.upper()}"),
         ]
-        details = {"message": text.headline(result)} if result.outcome != "pass" else {}
+        details = {"message": messages.headline(result)} if result.outcome != "pass" else {}
         if result.went_wrong:
-            details["trace"] = text.failure_text(result, self._folder)
+            details["trace"] = messages.failure_text(result, self._folder)
         described = {
             "uuid": str(uuid.uuid4()),
             "historyId": history,
@@ -109,7 +109,7 @@ class _TargetWriter:
         paragraphs = [
             [self._next_step(result)] if result.went_wrong else [],
             [
-                f"{_HELD[m.held]}: {_measured(m)}; gate is {text.limit_text(m)}"
+                f"{_HELD[m.held]}: {_measured(m)}; gate is {messages.limit_text(m)}"
                 for m in shown
                 if m.limit
             ],
@@ -117,10 +117,10 @@ class _TargetWriter:
             [result.test.description] if result.test.description else [],
             [_measured(m) for m in shown if not m.limit],
             [f"{more:,} more figures are in measurements.csv."] * bool(more),
-            text.caveats(self._run.plan),
+            messages.caveats(self._run.plan),
         ]
         return "<br><br>".join(
-            "<br>".join(html.escape(text.printable(line)) for line in lines)
+            "<br>".join(html.escape(messages.printable(line)) for line in lines)
             for lines in paragraphs
             if lines
         )
@@ -137,10 +137,10 @@ class _TargetWriter:
     def _attachments(self, result: Result) -> list[dict[str, str]]:
         files = list(result.attachments)
         if result.went_wrong:
-            script = f"{result.test.folder}/{text.REPRO_SCRIPT}"
-            files.insert(0, Attachment(text.REPRO_SCRIPT, script, "text/plain"))
+            script = f"{result.test.folder}/{messages.REPRO_SCRIPT}"
+            files.insert(0, Attachment(messages.REPRO_SCRIPT, script, "text/plain"))
         return [
-            {"name": text.printable(file.name), "source": source, "type": file.media_type}
+            {"name": messages.printable(file.name), "source": source, "type": file.media_type}
             for file in files
             if (source := self._source(file.path))
         ]
@@ -156,7 +156,7 @@ class _TargetWriter:
 
 def _categories(runs: Sequence[StoredRun]) -> list[dict[str, object]]:
     briefs = (brief for run, _, _ in runs for target in run.targets for brief in run.briefs(target))
-    seen = {(b.outcome, signature) for b in briefs for signature in text.signatures(b)}
+    seen = {(b.outcome, signature) for b in briefs for signature in messages.signatures(b)}
     return [
         {
             "name": f"{outcome}: {signature}",
@@ -178,14 +178,14 @@ def _environment(stored: StoredRun) -> list[str]:
     }
     facts_of_run = {
         "stopped": run.stopped,  # the overview shows only the first five
-        "note": " ".join(text.caveats(plan)),
+        "note": " ".join(messages.caveats(plan)),
         "length": plan.length,
         "profile": f"{plan.profile} ({plan.profile_hash[:12]})",
         "seed": str(plan.seed),
     }
     unchecked = {
         f"not_checked.{fold(hosts)}": "; ".join(lines)
-        for lines, hosts in text.hosts_by_gaps(run).items()
+        for lines, hosts in messages.hosts_by_gaps(run).items()
     }
     # A JSON string's escapes are also those of a Java properties file.
     return [
@@ -206,7 +206,7 @@ def _milliseconds(seconds: float) -> int:
 
 def _step(step: Step) -> dict[str, Any]:
     return {
-        "name": text.printable(step.title),
+        "name": messages.printable(step.title),
         "status": _STATUS[step.outcome],
         "stage": "finished",
         "start": _milliseconds(step.start),

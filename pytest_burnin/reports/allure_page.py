@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.messages import printable
 
 NO_ALLURE = "No page was built: allure is not on the PATH."
 

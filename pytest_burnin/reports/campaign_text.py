@@ -9,7 +9,7 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.holds import patterns_in
 from pytest_burnin.ledger.state import STAGES
-from pytest_burnin.reports.text import NO_GPU, SIMULATED, printable
+from pytest_burnin.reports.messages import NO_GPU, SIMULATED, printable
 from pytest_burnin.spec.host_lists import fold
 
 _LONGEST_LIST = 100

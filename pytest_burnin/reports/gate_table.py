@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.bounds import Bound, ring_bound
-from pytest_burnin.diagnosis.limits import clauses
-from pytest_burnin.diagnosis.wording import counted, duration, with_unit
-from pytest_burnin.reports.text import fold_names
+from pytest_burnin.diagnosis.measurements.bandwidth_limits import Bound, ring_bound
+from pytest_burnin.diagnosis.measurements.limits import clauses
+from pytest_burnin.reports.messages import fold_names
+from pytest_burnin.results.numbers import counted, duration, with_unit
 from pytest_burnin.spec.profile import GateSpec, Profile
 
 HEADINGS = ("Gate", "Limit", "A miss is", "Source")

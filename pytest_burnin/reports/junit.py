@@ -12,9 +12,9 @@ import junitparser
 # lxml where it is installed, and else the standard library's.
 from junitparser.junitparser import etree  # type: ignore[attr-defined]
 
-from pytest_burnin.diagnosis.wording import number
-from pytest_burnin.reports import text
+from pytest_burnin.reports import messages
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import StoredRun
 
@@ -58,8 +58,8 @@ def _suite(stored: StoredRun, target: str, results: Sequence[Result]) -> junitpa
         ("profile_hash", plan.profile_hash),
         *((f"server.{key}", value) for key, value in plan.attributes.get(target, {}).items()),
         *((f"verdict.{host}", verdict) for host, verdict in run.server_verdicts(target).items()),
-        *(("note", note) for note in text.caveats(plan)),
-        *(("not_checked", line) for line in text.gap_lines(run.gaps(target))),
+        *(("note", note) for note in messages.caveats(plan)),
+        *(("not_checked", line) for line in messages.gap_lines(run.gaps(target))),
     ]
     suite.append(_properties(facts))
     suite.add_testcases([_case(result, folder, suffix) for result in results])
@@ -69,12 +69,14 @@ def _suite(stored: StoredRun, target: str, results: Sequence[Result]) -> junitpa
 def _properties(pairs: Iterable[tuple[str, str]]) -> junitparser.Properties:
     properties = junitparser.Properties()
     for name, value in pairs:
-        properties.add_property(junitparser.Property(text.printable(name), text.printable(value)))
+        properties.add_property(
+            junitparser.Property(messages.printable(name), messages.printable(value))
+        )
     return properties
 
 
 def _case(result: Result, folder: Path, suffix: str) -> junitparser.TestCase:
-    module, _, name = text.printable(result.test.id).partition("::")
+    module, _, name = messages.printable(result.test.id).partition("::")
     class_name = module.removesuffix(".py").strip("/").replace("/", ".")
     case = junitparser.TestCase(name + suffix, class_name, round(result.stop - result.start, 3))
 
@@ -83,19 +85,19 @@ def _case(result: Result, folder: Path, suffix: str) -> junitparser.TestCase:
         value = f"{number(measurement.value, 6)} {measurement.unit}"
         pairs.append((f"{measurement.name}[{measurement.part}]", value))
         if measurement.limit:
-            pairs.append((f"{measurement.name}.limit", text.limit_text(measurement)))
-    pairs += [("signature", signature) for signature in text.signatures(result)]
+            pairs.append((f"{measurement.name}.limit", messages.limit_text(measurement)))
+    pairs += [("signature", signature) for signature in messages.signatures(result)]
     pairs += [("note", note) for note in result.notes]
     if pairs := [*dict.fromkeys(pairs), *result.properties]:
         case.append(_properties(pairs))
 
     if result.went_wrong:
         kind = junitparser.Failure if result.outcome == "fail" else junitparser.Error
-        entry = kind(text.headline(result), text.signatures(result)[0])
-        entry.text = text.failure_text(result, folder)
+        entry = kind(messages.headline(result), messages.signatures(result)[0])
+        entry.text = messages.failure_text(result, folder)
         case.append(entry)
         if result.output:
-            case.system_out = text.printable("\n".join(body for _, body in result.output))
+            case.system_out = messages.printable("\n".join(body for _, body in result.output))
     elif result.outcome != "pass":
-        case.append(junitparser.Skipped(text.headline(result), result.outcome))
+        case.append(junitparser.Skipped(messages.headline(result), result.outcome))
     return case

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from pytest_burnin.reports.messages import REPRO_SCRIPT
 from pytest_burnin.reports.repro import without_what_is_private
-from pytest_burnin.reports.text import REPRO_SCRIPT
 from pytest_burnin.results.evidence import link_or_copy
 from pytest_burnin.results.secrets import Scrubber, without_own_options
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from pytest_burnin.reports.clusters import clusters_in
-from pytest_burnin.reports.text import caveats
+from pytest_burnin.reports.cohorts import clusters_in
+from pytest_burnin.reports.messages import caveats
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.results.run import Cause, Run

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.cohorts import family_of
-from pytest_burnin.reports import text
-from pytest_burnin.reports.clusters import clusters_in
+from pytest_burnin.diagnosis.hardware.cohorts import family_of
+from pytest_burnin.reports import messages as text
+from pytest_burnin.reports.cohorts import clusters_in
 from pytest_burnin.results.run import Cause, Run, Verdict
 from pytest_burnin.results.secrets import without_values
 from pytest_burnin.spec.host_lists import fold

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.replaceable import concerns_the_driver
-from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.diagnosis.hardware.fru import concerns_the_driver
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import Failure, Ticket
 from pytest_burnin.results.bug_reports import LOG_FILE, log_path, read_note
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.numbers import counted
 
 _NEVER_ASKED = (
     "none was taken in run {run}. That is so until the failed check's file is through, and when "

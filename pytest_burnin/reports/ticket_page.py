@@ -14,18 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.ledger.book import Ledger, beside, locate
 from pytest_burnin.ledger.locks import Lock
 from pytest_burnin.reports.allure_page import NO_ALLURE, generate
-from pytest_burnin.reports.files import replacing
+from pytest_burnin.reports.messages import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.shown import attach
-from pytest_burnin.reports.text import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
-from pytest_burnin.reports.ticket_sheet import Sheet, Sheets, families_of
+from pytest_burnin.reports.work_order import Sheet, Sheets, families_of
+from pytest_burnin.reports.writer import replacing
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import link_tree
 from pytest_burnin.results.journal import scrubber_of
+from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.errors import SpecError
 
 _FOLDER, _RESULTS, _PAGE = "tickets", "allure-results", "allure-report"

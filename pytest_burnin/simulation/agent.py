@@ -8,12 +8,12 @@ from pytest_burnin.agent.__main__ import Agent
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.simulation import host, ports
+from pytest_burnin.simulation.catalogue import NOT_MODELLED, modelled
 from pytest_burnin.simulation.commands import run_command
-from pytest_burnin.simulation.server import ModelledServer
+from pytest_burnin.simulation.hardware import host, ports
+from pytest_burnin.simulation.hardware.server import ModelledServer
 from pytest_burnin.simulation.stand_ins import stand_in_for_this_machine
 from pytest_burnin.simulation.supervisor import ModelledSupervisor
-from pytest_burnin.simulation.workloads.catalogue import NOT_MODELLED, modelled
 
 # Sampling six hours every second would cost twenty times the CPU, and show the same.
 _SAMPLES_IN_A_LOAD = 60

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.simulation import driver
-from pytest_burnin.simulation.gpu import IDLE, ModelledGpu
-from pytest_burnin.simulation.server import DRIVER, ModelledServer
+from pytest_burnin.simulation.catalogue import NOT_MODELLED
+from pytest_burnin.simulation.hardware import nvml
+from pytest_burnin.simulation.hardware.gpu import IDLE, ModelledGpu
+from pytest_burnin.simulation.hardware.server import DRIVER, ModelledServer
 from pytest_burnin.simulation.supervisor import ModelledSupervisor
-from pytest_burnin.simulation.workloads.catalogue import NOT_MODELLED
 
 _DIAGNOSTIC = re.compile(r"dcgmi diag -r ([1-4]) -i ([0-9]+(?:,[0-9]+)*) -j")
 _SECONDS_BY_LEVEL = {1: 3, 2: 150, 3: 1800, 4: 5400}
@@ -74,7 +74,7 @@ def _nvidia_smi(gpus: list[ModelledGpu]) -> str:
     lines = ["==============NVSMI LOG (simulated)==============", ""]
     lines += rows({"Driver Version": DRIVER, "Attached GPUs": len(gpus)})
     for gpu in gpus:
-        found = driver.snapshot(gpu)
+        found = nvml.snapshot(gpu)
         if found["fault"]:
             lines += ["", f"Unable to determine the device handle for GPU {gpu.pci}: GPU is lost."]
             continue
@@ -83,7 +83,7 @@ def _nvidia_smi(gpus: list[ModelledGpu]) -> str:
             "Product Name": gpu.system.gpu_name,
             "Serial Number": gpu.serial,
             "GPU UUID": gpu.uuid,
-            "VBIOS Version": driver.vbios(gpu),
+            "VBIOS Version": nvml.vbios(gpu),
             "Module ID": gpu.module,
             "PCIe Generation": state["pcie_generation"],
             "Link Width": f"{state['pcie_width']}x",

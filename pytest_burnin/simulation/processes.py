@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.simulation import driver
-from pytest_burnin.simulation.company import Company
-from pytest_burnin.simulation.gpu import IDLE
-from pytest_burnin.simulation.server import ModelledServer
-from pytest_burnin.simulation.workloads.catalogue import modelled
-from pytest_burnin.simulation.workloads.job import CudaError, Job, NcclError, Steps
+from pytest_burnin.simulation.catalogue import modelled
+from pytest_burnin.simulation.hardware import nvml
+from pytest_burnin.simulation.hardware.gpu import IDLE
+from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.job import CudaError, Job, NcclError, Steps
+from pytest_burnin.simulation.peers import Company
 
 
 class _Process(Child):
@@ -44,7 +44,7 @@ class Sampler(_Process):
         self.sample()
 
     def sample(self) -> None:
-        self.messages.append(driver.sample(self._gpu))
+        self.messages.append(nvml.sample(self._gpu))
 
 
 class Workload(_Process):

@@ -6,12 +6,12 @@ import math
 import os
 import time
 
-from pytest_burnin.agent import watch
+from pytest_burnin.agent import monitor
 from pytest_burnin.launch import child
 from pytest_burnin.probes import host, host_counters, kernel_log
-from pytest_burnin.simulation.host import counters
-from pytest_burnin.simulation.kernel import ModelledKernelLog
-from pytest_burnin.simulation.server import ModelledServer
+from pytest_burnin.simulation.hardware.host import counters
+from pytest_burnin.simulation.hardware.kernel import ModelledKernelLog
+from pytest_burnin.simulation.hardware.server import ModelledServer
 
 
 class _NeverSilent:
@@ -28,7 +28,7 @@ def stand_in_for_this_machine(server: ModelledServer) -> None:
         (time, "monotonic", server.clock.monotonic),
         (time, "time", server.clock.time),
         (child, "TICK_SECONDS", math.inf),  # or a stopwatch would take a long tick for a Ctrl-Z
-        (watch, "Stopwatch", _NeverSilent),
+        (monitor, "Stopwatch", _NeverSilent),
         (host, "read", files.get),
         (host_counters, "snapshot", lambda: counters(server)),
         (kernel_log, "KernelLogReader", lambda: ModelledKernelLog(server)),

@@ -11,11 +11,11 @@ from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.simulation import driver
-from pytest_burnin.simulation.company import Company, company_of
-from pytest_burnin.simulation.gpu import IDLE
+from pytest_burnin.simulation.hardware import nvml
+from pytest_burnin.simulation.hardware.gpu import IDLE
+from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.peers import Company, company_of
 from pytest_burnin.simulation.processes import Sampler, Workload
-from pytest_burnin.simulation.server import ModelledServer
 
 _HEARTBEAT_SECONDS = 1.0  # of real time
 
@@ -77,7 +77,7 @@ class ModelledSupervisor(Supervisor):
         return self._samplers[-1]
 
     def probe(self, questions: Sequence[Message], seconds: float) -> list[Message | Finding]:
-        return [driver.snapshot(self._server.gpus[q["snapshot"]["uuid"]]) for q in questions]
+        return [nvml.snapshot(self._server.gpus[q["snapshot"]["uuid"]]) for q in questions]
 
     def wait(self, seconds: float) -> None:
         end = self._server.clock.elapsed + seconds

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from pytest_burnin.diagnosis.settings import part_of_a_board
-from pytest_burnin.diagnosis.watched import Watched
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.nvidia.settings import part_of_a_board
 from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.layer import Device
-from pytest_burnin.targets.crew import Crew
+from pytest_burnin.targets.barrier import Crew
+from pytest_burnin.targets.crash_attribution import Coupling
 from pytest_burnin.targets.identity import describe_device, device_name
-from pytest_burnin.targets.load import Load, Workload
-from pytest_burnin.targets.load_faults import Coupling
 from pytest_burnin.targets.server import Access, discover
+from pytest_burnin.targets.workload_run import Load, Workload
 
 Value = TypeVar("Value")
 Mapped = TypeVar("Mapped")

@@ -16,7 +16,7 @@ from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.watch import RunWatch
+from pytest_burnin.targets.monitor import RunWatch
 
 PROBE_SECONDS = 60.0
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pytest_burnin.diagnosis.mismatches import WrongElement
+from pytest_burnin.diagnosis.measurements.mismatches import WrongElement
 
 Bits = NDArray[np.unsignedinteger[Any]]
 

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-from pytest_burnin.diagnosis.wording import counted
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.numbers import counted
 from pytest_burnin.workloads import bits
 from pytest_burnin.workloads.device import derive_seed
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from pytest_burnin.formats.nccl_log import telling_lines
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.launch.switchboard import allow_open_files
+from pytest_burnin.launch.multiplexer import allow_open_files
+from pytest_burnin.nvidia.nccl_log import telling_lines
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.workloads.reporter import Reporter
 

@@ -7,9 +7,9 @@ import contextlib
 import psutil
 import torch
 
-from pytest_burnin.diagnosis.bounds import MOST_OF_A_HOST
-from pytest_burnin.diagnosis.wording import size
+from pytest_burnin.diagnosis.measurements.bandwidth_limits import MOST_OF_A_HOST
 from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.numbers import size
 
 _PAGE_BYTES = 2 * 2**20
 _GPU_CHUNK_BYTES = 2**30

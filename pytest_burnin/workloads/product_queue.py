@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pytest_burnin.diagnosis.mismatches import Way
+from pytest_burnin.diagnosis.measurements.mismatches import Way
 from pytest_burnin.workloads.bits import words_of
 from pytest_burnin.workloads.device import Stamp, host_buffer
 from pytest_burnin.workloads.number_types import multiply

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from pytest_burnin.diagnosis.mismatches import Mismatch, Way, describe_mismatch
-from pytest_burnin.diagnosis.speed import Window
-from pytest_burnin.diagnosis.wording import number
+from pytest_burnin.diagnosis.measurements.mismatches import Mismatch, Way, describe_mismatch
+from pytest_burnin.diagnosis.measurements.tflops import Window
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.numbers import number
 from pytest_burnin.workloads import bits
 from pytest_burnin.workloads.device import Stamp, derive_seed, host_buffer
 from pytest_burnin.workloads.known_answer import KnownAnswer, output_types

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.targets.census import Census
+from pytest_burnin.checks.census.config_audit import Census
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ power that they bring."""
 import pytest
 
 from pytest_burnin import Burnin, Evidence, Gate, Gpus
-from pytest_burnin.diagnosis.limits import slow_below
-from pytest_burnin.diagnosis.watched import Watched
-from pytest_burnin.targets.compute import Burn
+from pytest_burnin.checks.compute.matmul import Burn
+from pytest_burnin.diagnosis.measurements.limits import slow_below
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
 from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, as_one_if_shared
 
 

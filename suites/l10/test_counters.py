@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.targets.closing import Closing
+from pytest_burnin.checks.counters.error_counters import Closing
 
 
 @pytest.fixture(scope="module")

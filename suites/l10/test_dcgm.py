@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus, NotApplicable
-from pytest_burnin.targets.dcgm import failed_dcgm_tests
+from pytest_burnin.checks.dcgm.diag import failed_dcgm_tests
 
 
 @pytest.mark.gate("dcgm.diag")

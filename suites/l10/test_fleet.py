@@ -3,8 +3,8 @@
 import pytest
 
 from pytest_burnin import Fleet, Gate
-from pytest_burnin.diagnosis.training_ballot import where_they_part
-from pytest_burnin.plugin.host_parts import check_host_parts
+from pytest_burnin.checks.training.run_digest import where_they_part
+from pytest_burnin.gates.host_parts import check_host_parts
 
 
 @pytest.mark.gate("fleet.census.*")

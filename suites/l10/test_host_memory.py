@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.targets.host_memory import HostMemoryTest
+from pytest_burnin.checks.memory.host_memory import HostMemoryTest
 
 
 @pytest.mark.gate("host.memory_errors")

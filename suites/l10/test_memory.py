@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Burnin, Evidence, Gate, Gpus
-from pytest_burnin.targets.memory import MemoryTest
+from pytest_burnin.checks.memory.gpu_memory import MemoryTest
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.targets.gpu_traffic import AllReduce, PairCopies
+from pytest_burnin.checks.nvlink.p2p import AllReduce, PairCopies
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.targets.pcie import HostCopies
+from pytest_burnin.checks.pcie.bandwidth import HostCopies
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.diagnosis.watched import Watched
-from pytest_burnin.targets.power_steps import PowerSteps
+from pytest_burnin.checks.power.power_steps import PowerSteps
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
 from pytest_burnin.targets.shared_faults import SUPPLIES, as_one_if_shared
 
 

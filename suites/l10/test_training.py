@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Evidence, Gate, Gpus
-from pytest_burnin.targets.training import Replay
+from pytest_burnin.checks.training.determinism import Replay
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Gate, Rack
-from pytest_burnin.plugin.group_counters import NVLINKS, THE_REST, GroupCounters
+from pytest_burnin.checks.counters.group_counters import NVLINKS, THE_REST, GroupCounters
 
 
 @pytest.fixture(scope="module")

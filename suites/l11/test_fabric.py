@@ -3,8 +3,8 @@
 import pytest
 
 from pytest_burnin import Burnin, Gate, Rack
-from pytest_burnin.targets.collective import Collective
-from pytest_burnin.targets.domain import outside_the_domain, spans_the_rack
+from pytest_burnin.checks.collectives.all_reduce import Collective
+from pytest_burnin.checks.nvlink.nvlink_domain import outside_the_domain, spans_the_rack
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Gate, Rack
-from pytest_burnin.targets.firmware import RackFirmware
+from pytest_burnin.checks.firmware.versions import RackFirmware
 
 
 @pytest.fixture(scope="module")

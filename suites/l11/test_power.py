@@ -3,10 +3,10 @@
 import pytest
 
 from pytest_burnin import Burnin, Gate, Rack
-from pytest_burnin.diagnosis.watched import Watched
-from pytest_burnin.targets.later_speed import LaterSpeed
-from pytest_burnin.targets.rack_faults import blame, unless_braked
-from pytest_burnin.targets.rack_power import RackPower
+from pytest_burnin.checks.compute.speed_recheck import LaterSpeed
+from pytest_burnin.checks.power.rack_power import RackPower
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.gates.rack_faults import blame, unless_braked
 
 
 @pytest.fixture(scope="module")

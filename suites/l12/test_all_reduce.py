@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Burnin, Cluster, Gate
-from pytest_burnin.targets.collective import Collective
+from pytest_burnin.checks.collectives.all_reduce import Collective
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,9 @@
 import pytest
 
 from pytest_burnin import Cluster, Gate
-from pytest_burnin.plugin.group_counters import NVLINKS, THE_REST, GroupCounters
-from pytest_burnin.plugin.link_gates import check_links, listing_links
-from pytest_burnin.targets.east_west_closing import EastWestClosing
+from pytest_burnin.checks.counters.group_counters import NVLINKS, THE_REST, GroupCounters
+from pytest_burnin.checks.network.link_counters import EastWestClosing
+from pytest_burnin.checks.network.link_gates import check_links, listing_links
 
 
 @pytest.mark.gate("cluster.counters")

@@ -3,8 +3,8 @@
 import pytest
 
 from pytest_burnin import Cluster, Gate
-from pytest_burnin.plugin.link_gates import check_links, listing_links
-from pytest_burnin.targets.east_west import EastWest
+from pytest_burnin.checks.network.link_checks import EastWest
+from pytest_burnin.checks.network.link_gates import check_links, listing_links
 
 
 @pytest.fixture(scope="module")

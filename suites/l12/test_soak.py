@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Burnin, Cluster, Gate
-from pytest_burnin.targets.soak import Soak
+from pytest_burnin.checks.collectives.soak import Soak
 
 
 @pytest.fixture(scope="module")

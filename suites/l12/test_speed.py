@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Cluster, Gate
-from pytest_burnin.targets.later_speed import LaterSpeed
+from pytest_burnin.checks.compute.speed_recheck import LaterSpeed
 
 
 @pytest.mark.gate("cluster.speed")

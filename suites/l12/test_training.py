@@ -4,7 +4,7 @@ find a bad part, so it comes after the soak."""
 import pytest
 
 from pytest_burnin import Cluster, Gate
-from pytest_burnin.targets.cluster_training import ClusterTraining
+from pytest_burnin.checks.training.cluster_training import ClusterTraining
 
 
 @pytest.fixture(scope="module")

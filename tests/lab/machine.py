@@ -265,3 +265,9 @@ class Machine:
         for process in self._started:
             process.kill()
             process.wait()
+
+
+def program(folder, name, script):
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)

@@ -4,12 +4,12 @@ import contextlib
 import functools
 from pathlib import Path
 
-from pytest_burnin.diagnosis.between_runs import Mark
-from pytest_burnin.ledger import opening, settling
+from pytest_burnin.diagnosis.telemetry.idle_events import Mark
+from pytest_burnin.gates.gate import Gate
+from pytest_burnin.ledger import opening, record_run
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.holds import look_for_clusters
 from pytest_burnin.ledger.report import Report
-from pytest_burnin.plugin.gate import Gate
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.records import Gap, Part, PlannedTest, Result
 from pytest_burnin.results.run import outcome_of
@@ -102,6 +102,6 @@ def take_l10(ledger, hosts, failing=(), signature="ecc.uncorrected", gpus=1, mak
         result = judged(profile, next(iter(profile.gates)), host, {host: 100}, faults=faults)
         reports.append(report_of(profile, "l10", host, [result]))
     marks = {host: Mark(makeup=makeup(host)) for host in hosts} if makeup else {}
-    settling.record_reports(ledger, number, reports, marks)
+    record_run.record_reports(ledger, number, reports, marks)
     end(ledger, number)
     return number

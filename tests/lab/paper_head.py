@@ -8,7 +8,8 @@ import on_paper
 
 from pytest_burnin.diagnosis.stop_rule import StopCount
 from pytest_burnin.ledger import opening
-from pytest_burnin.plugin import bookkeeping, options, resuming
+from pytest_burnin.plugin.head import ledger_sync
+from pytest_burnin.plugin.planning import options, resuming
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal import Journal
 from pytest_burnin.results.records import Gap, Plan, PlannedTest, Result, SeenFault
@@ -44,7 +45,7 @@ class PaperHead:
         self.number, self._alive = opening.start_run(
             ledger, resumed, self.folder, servers=self.hosts, **terms
         )
-        self.books = bookkeeping.Bookkeeper(ledger, self.number, self._alive, self.journal)
+        self.books = ledger_sync.Bookkeeper(ledger, self.number, self._alive, self.journal)
         self.books.brief_the_workers()
         if resumed:
             self._reopen()

@@ -17,7 +17,7 @@ def on_copies(patch, happen):
 
     An end is "host", or the number of a stand-in GPU.
     """
-    from pytest_burnin.workloads import copies
+    from pytest_burnin.checks.pcie import workload as copies
 
     ends, pinned = {}, copies.host_buffer
     visible = [

@@ -18,10 +18,10 @@ from typing import Any
 
 import yaml
 
+from pytest_burnin.campaign import ticket_actions
+from pytest_burnin.campaign.fleet_recheck import take_a_second_look
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.file import MIGRATIONS, LedgerFile
-from pytest_burnin.pipeline import desk
-from pytest_burnin.plugin.second_look import take_a_second_look
 
 HERE = Path(__file__).resolve().parent
 SIGNED = "--by Ada --reason"
@@ -97,8 +97,8 @@ def run_a_campaign(site: Site) -> None:
     site.take("l10", "a[1-2]")
     site.take("l10", "b1")  # the third failure trips the stop rule
     with site.ledger() as ledger:
-        desk.go_on(ledger, "l10", "Ada", "two are of one pallet")
-        desk.retry(ledger)
+        ticket_actions.go_on(ledger, "l10", "Ada", "two are of one pallet")
+        ticket_actions.retry(ledger)
     site.write("site.yaml", PROFILE | {"gates": {"compute.tflops.bf16": {"below_peers": "12%"}}})
     site.burnin(f"gates amend site.yaml --accept-length {SIGNED} 'the customer allows 12%'")
     site.burnin(f"repair done a[1-2] --action reseat {SIGNED} 'risers were loose'")

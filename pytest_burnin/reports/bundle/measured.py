@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.limits import describe_limit
+from pytest_burnin.diagnosis.measurements.limits import describe_limit
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.rejudging import rejudged
 from pytest_burnin.ledger.report import Report, load

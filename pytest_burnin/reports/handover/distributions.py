@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_burnin.diagnosis.limits import describe_limit
+from pytest_burnin.diagnosis.measurements.limits import describe_limit
 from pytest_burnin.results.records import Measurement
 from pytest_burnin.spec.profile import GateSpec, Profile
 

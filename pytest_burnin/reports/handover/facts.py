@@ -17,7 +17,7 @@ from pytest_burnin.reports.handover.links import Row, links_in
 from pytest_burnin.reports.handover.omissions import Omissions, shortfalls
 from pytest_burnin.reports.handover.servers import RackFirmware, describe_server
 from pytest_burnin.reports.handover.sources import Source, Whole, sources_of, wholes_of
-from pytest_burnin.reports.text import NO_GPU, SIMULATED
+from pytest_burnin.reports.messages import NO_GPU, SIMULATED
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.records import Measurement
 

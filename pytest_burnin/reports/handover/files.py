@@ -9,10 +9,10 @@ from typing import TextIO
 
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.reports.files import replacing
 from pytest_burnin.reports.handover.facts import gather
 from pytest_burnin.reports.handover.page import write_page
 from pytest_burnin.reports.handover.sheets import Sheets
+from pytest_burnin.reports.writer import replacing
 
 
 def write_handover(ledger: Ledger, delivered: list[str], folder: Path) -> list[Path]:

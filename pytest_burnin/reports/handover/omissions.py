@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pytest_burnin.diagnosis.between_runs import MISSED
-from pytest_burnin.diagnosis.run_events import XIDS
-from pytest_burnin.diagnosis.wording import counted
+from pytest_burnin.diagnosis.telemetry.hardware_events import XIDS
+from pytest_burnin.diagnosis.telemetry.idle_events import MISSED
 from pytest_burnin.ledger.report import as_run
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.reports.handover.links import COUNTS_NOTE
 from pytest_burnin.reports.handover.sources import Source
+from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.profile import Profile
 
 _UNSEEN = "not_seen"

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TextIO
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from pytest_burnin.diagnosis.wording import counted, duration, number, with_unit
 from pytest_burnin.reports.gate_table import gate_rows, terms
 from pytest_burnin.reports.handover.chart import chart_of
-from pytest_burnin.reports.text import fold_names, printable
+from pytest_burnin.reports.messages import fold_names, printable
+from pytest_burnin.results.numbers import counted, duration, number, with_unit
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.layer import LEVELS
 from pytest_burnin.spec.profile import Profile

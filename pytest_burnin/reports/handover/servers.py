@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from pytest_burnin.diagnosis.firmware import Image
-from pytest_burnin.diagnosis.makeup import Makeup
-from pytest_burnin.diagnosis.versions import OF_A_GPU
+from pytest_burnin.diagnosis.hardware.as_built import Makeup
+from pytest_burnin.diagnosis.hardware.firmware import Image
+from pytest_burnin.diagnosis.hardware.versions import OF_A_GPU
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.parts import last_seen

@@ -11,7 +11,7 @@ from pytest_burnin.reports.handover import links
 from pytest_burnin.reports.handover.facts import Gathered
 from pytest_burnin.reports.handover.servers import PART_KEYS
 from pytest_burnin.reports.handover.sources import Source
-from pytest_burnin.reports.text import printable
+from pytest_burnin.reports.messages import printable
 from pytest_burnin.results.evidence import inert
 from pytest_burnin.results.records import Measurement
 from pytest_burnin.spec.layer import LEVELS

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.eligibility import by_rack
 from pytest_burnin.ledger.rejudging import as_judged_now
 from pytest_burnin.ledger.report import Report
 from pytest_burnin.ledger.state import RunRecord, Standing
-from pytest_burnin.ledger.turns import by_rack
 from pytest_burnin.spec.layer import LEVELS, Level
 
 

@@ -1,0 +1,86 @@
+"""Follows the kernel log, and tells the run's events from those before it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from pytest_burnin.diagnosis.permissions import no_kernel_log
+from pytest_burnin.diagnosis.telemetry.hardware_events import RunEvents, is_of_a_gpu
+from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
+from pytest_burnin.probes import host, kernel_log
+
+_READS_AT_ONCE = 2000
+
+
+class KernelWatch:
+    """Keeps `events` up to date."""
+
+    def __init__(self, events: RunEvents, privileged: Sequence[str] = ()) -> None:
+        self._events, self._opened_at = events, time.monotonic()
+        boot = host.boot_id()
+        # If the run's start was not marked in the log, the whole boot would be charged to it.
+        unmarked = events.log_problem and events.read_to < 0 and boot == events.boot
+        self._reader = kernel_log.open_log(() if unmarked else privileged)
+        self._parser = KernelLog(events.logged)
+        self.earlier: list[KernelEvent] = []  # from before the run
+        is_polled = isinstance(self._reader, kernel_log.KernelLogPoller)
+        self._note(self._reader.problem if is_polled else kernel_log.problem())
+        self._is_a_new_boot = events.began is not None and boot != events.boot
+        if self._is_a_new_boot:
+            events.log_problem = "the server rebooted during the run, and its kernel log was lost"
+            events.began, events.read_to, events.rebooted = None, -1, True
+        events.boot = boot
+
+    def read_backlog(self) -> list[str]:
+        """The lines of this run that an earlier agent saw, or that came since."""
+        events, before, lines = self._events, KernelLog(), []
+        for record in self._reader.records(kernel_log.WHOLE_RING):
+            if events.began is None or record.sequence < events.began:
+                before.feed(record.line)
+                events.read_to = max(events.read_to, record.sequence)
+            else:
+                self._take(record)
+                lines.append(record.line)
+        if events.began is None:
+            events.began, events.began_at = events.read_to + 1, self._opened_at
+        self.earlier = before.events
+        if self._is_a_new_boot:  # a sound server logs bus errors while its links come up
+            self._parser = KernelLog([*events.logged, *filter(is_of_a_gpu, before.events)])
+            events.logged = self._parser.events
+            self.earlier = [event for event in before.events if not is_of_a_gpu(event)]
+        return lines
+
+    def new_lines(self) -> list[str]:
+        return self._read(_READS_AT_ONCE)
+
+    def late_lines(self) -> list[str]:
+        """Those that a log which is only polled would not show until its next poll."""
+        if not isinstance(self._reader, kernel_log.KernelLogPoller):
+            return []
+        self._events.read_at = time.monotonic()
+        self._reader.catch_up()
+        return self._read(kernel_log.WHOLE_RING)
+
+    def _read(self, most_reads: int) -> list[str]:
+        now, records = time.monotonic(), list(self._reader.records(most_reads))
+        if len(records) < most_reads and not isinstance(self._reader, kernel_log.KernelLogPoller):
+            self._events.read_at = now
+        for record in records:
+            self._take(record)
+        self._note(self._reader.problem)
+        return [record.line for record in records]
+
+    def _note(self, problem: str | None) -> None:
+        if problem:
+            self._events.log_problem = self._events.log_problem or no_kernel_log(problem)
+
+    def _take(self, record: kernel_log.Record) -> None:
+        events = self._events
+        if record.sequence <= events.read_to:
+            return
+        self._parser.feed(record.line)
+        if record.sequence > events.read_to + 1 or self._parser.overflowed:
+            lost = "the kernel log overflowed, so events may be missing; find what floods it"
+            events.log_problem = events.log_problem or lost
+        events.read_to, events.logged = record.sequence, self._parser.events

@@ -1,0 +1,171 @@
+"""The watch: follows every GPU and the kernel log for as long as the agent lives."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from pytest_burnin.agent.kernel_monitor import KernelWatch
+from pytest_burnin.agent.recording import Recording
+from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.diagnosis.telemetry.alarms import alarms
+from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, SAMPLES_FOR_EACH_COUNT, Tally
+from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
+from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS
+from pytest_burnin.formats.kernel_log import KernelLog
+from pytest_burnin.launch.child import Stopwatch
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.probes import host_counters
+from pytest_burnin.results.clock import timestamp
+
+
+class _Sampler:
+    def __init__(self, supervisor: Supervisor, gpu: Message, interval: float) -> None:
+        self.gpu = gpu
+        self.uuid: str = gpu["uuid"]
+        self.child = supervisor.start_resident([sys.executable, "-m", "pytest_burnin.probes"])
+        self.child.send({"follow": gpu, "interval": interval})
+        self.silence = Stopwatch()
+        self.latest: Message | None = None
+
+
+class Watch:
+    def __init__(
+        self, supervisor: Supervisor, orders: Message, privileged: Sequence[str] = ()
+    ) -> None:
+        self._supervisor = supervisor
+        self._orders = orders
+        self.events = RunEvents.from_json(orders["events"])
+        self._heard = KernelLog(self.events.heard)
+        self._kernel = KernelWatch(self.events, privileged)
+        self._whole_run = Recording(orders["interval"])
+        self._recordings = [self._whole_run]
+        self._tally = Tally()  # for the rates between the worker's snapshots
+        self._count_host_at = 0.0
+        self._phases: dict[str, tuple[str | None, float]] = {}
+        self._from_samples: dict[tuple[str, str], Charge] = {}
+        self._before_the_load: set[Charge] = set()
+        for line in self._kernel.read_backlog():
+            self._whole_run.add_line(line)
+        self._samplers = [
+            _Sampler(supervisor, gpu, orders["interval"])
+            for gpu in orders["gpus"]
+            if not gpu["fault"]
+        ]
+        supervisor.after_each_tick = self.update
+        supervisor.vitals = self._vitals
+
+    def _vitals(self) -> Message:
+        """Each GPU's latest sample, which is all that is left of a server that dies."""
+        return {sampler.uuid: sampler.latest for sampler in self._samplers if sampler.latest}
+
+    def wait_until_listening(self) -> None:
+        """An Xid that comes before a sampler has registered is never delivered."""
+        self._supervisor.wait_until(
+            self._orders["probe_timeout"],
+            lambda: all(s.latest or s.child.returncode is not None for s in self._samplers),
+        )
+
+    def catch_up(self) -> None:
+        """An `update` that misses nothing that has been logged so far."""
+        self._add_lines(self._kernel.late_lines())
+        self.update()
+
+    def _add_lines(self, lines: list[str]) -> None:
+        for line in lines:
+            for recording in self._recordings:
+                recording.add_line(line)
+
+    def update(self) -> None:
+        self._add_lines(self._kernel.new_lines())
+        if (now := time.monotonic()) >= self._count_host_at:
+            self._count_host_at = now + SAMPLES_FOR_EACH_COUNT * self._orders["interval"]
+            self._tally.add(HOST, host_counters.snapshot()["counters"], now)
+        for sampler in self._samplers:
+            silence = sampler.silence.seconds()
+            for recording in self._recordings:
+                summary = recording.summaries[sampler.uuid]
+                summary.longest_silence = max(summary.longest_silence, silence)
+            while sampler.child.messages:
+                self._take(sampler, sampler.child.messages.popleft())
+            if sampler.child.returncode is not None:
+                self._note_gap(sampler.uuid, f"its sampler died: {sampler.child.last_words()}")
+            elif silence > self._orders["probe_timeout"]:
+                self._note_gap(sampler.uuid, "the driver stopped answering")
+
+    def _note_gap(self, uuid: str, why: str) -> None:
+        self.events.deaf.setdefault(uuid, why)
+        self.events.unsampled.setdefault(uuid, why)
+
+    def _take(self, sampler: _Sampler, message: Message) -> None:
+        if message["event"] == "deaf":
+            self.events.deaf[sampler.uuid] = message["reason"]
+        elif message["event"] == "counters":
+            self._tally.add(sampler.uuid, message["counters"], message["at"])
+        elif message["event"] == "xid":
+            where, code = sampler.gpu["pci"], message["code"]
+            self._heard.feed(f"Xid (PCI:{where}): {code}, from NVML's events at {timestamp()}")
+            self.events.heard = self._heard.events
+        else:
+            self.add_sample(sampler.uuid, message["at"], message["sample"])
+            for charge in alarms(
+                sampler.uuid, sampler.latest or {}, message["sample"], message["fault"]
+            ):
+                self._from_samples.setdefault((sampler.uuid, charge.signature), charge)
+            self._count_slowdowns(sampler.uuid, message["sample"]["clock_reasons"])
+            sampler.silence, sampler.latest = Stopwatch(), message["sample"]
+
+    def _count_slowdowns(self, uuid: str, reasons: int | None) -> None:
+        slowed = self.events.slowed
+        for kind, (bits, _) in SLOWDOWNS.items():
+            if reasons is not None:
+                seconds = self._orders["interval"] * bool(reasons & bits)
+                slowed[f"{kind} {uuid}"] = slowed.get(f"{kind} {uuid}", 0) + seconds
+
+    def add_sample(self, uuid: str, at: float, sample: Message) -> None:
+        phase, since = self._phases.get(uuid, (None, 0))
+        for recording in self._recordings:
+            recording.add_sample(uuid, at, sample, phase if at >= since else None)
+
+    def set_phase(self, uuid: str, phase: str | None, at: float) -> None:
+        self._phases[uuid] = (phase, at)
+
+    @contextmanager
+    def recording_a_load(self) -> Iterator[Recording]:
+        self.catch_up()
+        self._from_samples.clear()
+        self._before_the_load = set(self._charges())
+        self._recordings.append(Recording(self._orders["interval"]))
+        try:
+            yield self._recordings[-1]
+        finally:
+            self._recordings.pop()
+            self._phases.clear()
+
+    def faults_since_the_load_began(self) -> list[Charge]:
+        """Those that no gate of the profile tolerates."""
+        return [charge for charge in self._charges() if charge not in self._before_the_load]
+
+    def _charges(self) -> list[Charge]:
+        orders = self._orders
+        charges = self.events.charges(orders["gpus"], orders["foreign"])
+        lost = {charge.uuid for charge in charges if charge.signature in ("xid.79", "gpu.lost")}
+        charges += [
+            charge
+            for charge in self._from_samples.values()
+            if charge.signature != "gpu.lost" or charge.uuid not in lost
+        ]
+        condemning = ("", *orders["condemning"])
+        return [each for each in charges if each.severity == "fail" and each.gate in condemning]
+
+    def report(self, with_history: bool = False) -> Message:
+        self.catch_up()
+        report = {
+            "events": asdict(self.events),
+            "earlier": [asdict(event) for event in self._kernel.earlier],
+            "peaks": self._tally.peaks(),
+        }
+        return report | (self._whole_run.evidence(self.events.log_problem) if with_history else {})

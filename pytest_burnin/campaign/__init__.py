@@ -1,0 +1,1 @@
+"""From delivery to hand-over: runs, repairs, holds and amendments."""

@@ -1,0 +1,106 @@
+"""Whether the cluster can be handed over, and if not, what is in the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_burnin.ledger.book import lacking_runs
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.eligibility import by_rack
+from pytest_burnin.ledger.state import Standing, Ticket
+from pytest_burnin.reports.campaign_text import listed
+from pytest_burnin.results.numbers import counted
+from pytest_burnin.spec.layer import Level
+
+_MOST_NAMED = 8
+
+
+def is_deliverable(server: Standing) -> bool:
+    return server.stage == "ready" and not (server.parked_by or server.rechecks or server.errors)
+
+
+def deliverable(campaign: Campaign) -> list[Standing]:
+    return list(filter(is_deliverable, campaign.servers.values()))
+
+
+def least_to_deliver(campaign: Campaign) -> int:
+    whole = sum(not server.retired for server in campaign.servers.values())
+    return max(1, campaign.rules.ready.least_of(whole))
+
+
+def is_all_through(campaign: Campaign, level: Level) -> bool:
+    """Nothing up to that level waits for a person."""
+    servers = list(campaign.unretired.values())
+    if campaign.open_holds or any(ticket.level <= level for ticket in campaign.open_tickets):
+        return False
+    if level == "l12":
+        return all(map(is_deliverable, servers)) and not any(_never_whole(campaign, servers))
+    return not any(server.owes(level) for server in servers)
+
+
+def racks_never_whole(campaign: Campaign, servers: list[Standing]) -> dict[str, list[str]]:
+    racks = {rack: [s.host for s in each] for rack, each in by_rack(servers).items()}
+    return {rack: hosts for rack, hosts in racks.items() if not campaign.whole_report("l11", hosts)}
+
+
+def tickets_shared_by(campaign: Campaign, servers: list[Standing]) -> list[Ticket]:
+    """A fault of one server, or of its cable, leaves with the server."""
+    racks = {server.rack for server in servers}
+    shared = (ticket for ticket in campaign.open_tickets if not ticket.host)
+    return [t for t in shared if any(campaign.servers[h].rack in racks for h in _users_of(t))]
+
+
+def _users_of(ticket: Ticket) -> list[str]:
+    return ticket.behind if ticket.behind and " leaf " in ticket.part else ticket.among
+
+
+def obstacles(campaign: Campaign) -> list[str]:
+    """A sentence for each. None means that `deliverable` can be handed over."""
+    return list(_obstacles(campaign))
+
+
+def _obstacles(campaign: Campaign) -> Iterator[str]:
+    if campaign.lacks:
+        yield f"Failures may be missing: {lacking_runs(campaign)}."
+    for hold in campaign.open_holds:
+        yield (
+            f"Hold {hold.id} is open, on {hold.attribute} {hold.value}. "
+            f"Find its cause, and then: burnin hold release {hold.id} --by NAME --reason TEXT"
+        )
+    for level, pause in campaign.pauses.items():
+        yield (
+            f"{level.upper()} is paused, as {pause.reason}. "
+            f"Find the cause, and then: burnin run --continue {level} --by NAME --reason TEXT"
+        )
+    ready, least = deliverable(campaign), least_to_deliver(campaign)
+    if len(ready) < least:
+        rest = [h for h, s in campaign.servers.items() if not s.retired and not is_deliverable(s)]
+        yield (
+            f"Too few servers are ready: {len(ready):,}, and the profile asks for {least:,}."
+            + f" Not ready: {listed(rest)}" * bool(rest)
+        )
+    else:
+        yield from _never_whole(campaign, ready)
+    for ticket in tickets_shared_by(campaign, ready):
+        yield f"Ticket {ticket.id} is open, for {ticket.part}, which ready servers share."
+    if busy := sorted({server.run for server in ready if server.run}):
+        yield f"Run {busy[0]} is still testing ready servers."
+    if campaign.length != "full" and not campaign.accepts_length:
+        yield (
+            f"The campaign's length is {campaign.length}, not full. If the customer accepts that: "
+            "burnin gates amend --accept-length --by NAME --reason TEXT"
+        )
+
+
+def _never_whole(campaign: Campaign, ready: list[Standing]) -> Iterator[str]:
+    if racks := [rack or "the rack" for rack in racks_never_whole(campaign, ready)]:
+        named = ", ".join(racks[:_MOST_NAMED]) + ", ..." * (len(racks) > _MOST_NAMED)
+        yield (
+            f"L11 has never run on {counted(len(racks), 'rack')} as it would be delivered: "
+            f"{named}. `burnin run` does that."
+        )
+    if not campaign.whole_report("l12", [server.host for server in ready]):
+        yield (
+            f"No all-reduce has run across exactly the {counted(len(ready), 'server')} that would "
+            "be delivered. `burnin run` does that."
+        )

@@ -1,0 +1,96 @@
+"""Brings each destination up to date with a campaign's alarms."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from pytest_burnin.campaign.alarms import Alarm, alarms
+from pytest_burnin.campaign.paging.message import Page, all_clear_for, incident_of, page_for
+from pytest_burnin.campaign.paging.record import Record
+from pytest_burnin.ledger.book import Ledger
+
+if TYPE_CHECKING:
+    from pytest_burnin.campaign.paging.destinations import Destination
+
+LOCK = "paging"
+
+Outcome = Literal["sent", "failed", "due"]
+_WORDS = {"sent": "Sent to {}", "failed": "NOT sent to {}", "due": "Due to go to {}"}
+
+
+class Attempt(NamedTuple):
+    destination: str
+    page: Page
+    outcome: Outcome
+
+    def __str__(self) -> str:
+        return f"{_WORDS[self.outcome].format(self.destination)}: {self.page.title}"
+
+
+@dataclass
+class Round:
+    alarms: list[Alarm] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    problem: str = ""
+
+
+class Pager:
+    def __init__(self, ledger: Ledger, dashboard: str, clock: Callable[[], float]) -> None:
+        self._ledger, self._dashboard, self._clock = ledger, dashboard, clock
+        self._record = Record(ledger.path)
+
+    def rehearse(self, destinations: Sequence[Destination]) -> Round:
+        """Sends nothing and writes nothing."""
+        found, due = self._look(destinations)
+        attempts = [Attempt(to.name, page, "due") for to, pages in due.items() for page in pages]
+        return Round(found, attempts, self._record.problem)
+
+    def send(self, destinations: Sequence[Destination]) -> Round:
+        """The ledger is read under the lock: an older view would clear what another just paged."""
+        with self._ledger.lock(LOCK):
+            found, due = self._look(destinations)
+            made: dict[Destination, list[Attempt]] = {to: [] for to in due}
+            threads = [
+                threading.Thread(target=self._send_to, args=(to, pages, made[to]), daemon=True)
+                for to, pages in due.items()
+            ]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        return Round(found, [each for its in made.values() for each in its], self._record.problem)
+
+    def _look(
+        self, destinations: Sequence[Destination]
+    ) -> tuple[list[Alarm], dict[Destination, list[Page]]]:
+        campaign, now = self._ledger.refresh(), self._clock()
+        found = {incident_of(campaign, alarm): alarm for alarm in alarms(campaign, now)}
+        self._record.read()
+        due = {}
+        for destination in destinations:
+            told = self._record.told(destination.id)
+            pages = [
+                page_for(self._ledger, alarm, now, self._dashboard)
+                for incident, alarm in found.items()
+                if incident not in told
+            ]
+            pages += [
+                all_clear_for(self._ledger, incident, title, len(found), self._dashboard)
+                for incident, title in told.items()
+                if incident not in found
+            ]
+            if pages:
+                due[destination] = self._record.in_turn(destination.id, pages)
+        return list(found.values()), due
+
+    def _send_to(self, destination: Destination, pages: list[Page], made: list[Attempt]) -> None:
+        """A dead receiver costs one timeout, and not one for each page."""
+        is_up = True
+        for page in pages:
+            if is_up:
+                is_up = destination.send(page)
+                self._record.note(destination.id, page, is_up)
+            made.append(Attempt(destination.name, page, "sent" if is_up else "failed"))

@@ -1,0 +1,71 @@
+"""What the driver keeps up beside the runs. No trouble with these stops a run."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from pytest_burnin.campaign.runner.draining import drain_and_resume
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.reports.ticket_page import build_ticket_page, refresh_ticket_page
+from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.spec.errors import SpecError
+
+_REST_SECONDS = 60.0
+
+
+class Drains:
+    def __init__(self, ledger: Ledger, through_slurm: bool, tell: Callable[[str], None]) -> None:
+        self._ledger, self._through_slurm, self._tell = ledger, through_slurm, tell
+        self._done_for, self._next_try = 0, 0.0
+
+    def __call__(self) -> None:
+        campaign = self._ledger.campaign
+        if self._done_for == campaign.event or time.monotonic() < self._next_try:
+            return
+        try:
+            for line in drain_and_resume(campaign, self._through_slurm):
+                self._tell(line)
+            self._done_for = campaign.event
+        except CannotJudge as error:
+            self._tell(f"Nodes could not be drained or resumed: {error}")
+            self._next_try = time.monotonic() + _REST_SECONDS
+
+
+class TicketPage:
+    """Allure takes seconds to build it, and no run waits for that."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._building: threading.Thread | None = None
+        self._done_for, self._next_build = 0, 0.0
+
+    def __call__(self) -> None:
+        campaign, is_building = self._ledger.campaign, self._building and self._building.is_alive()
+        if self._done_for == campaign.event or is_building or time.monotonic() < self._next_build:
+            return
+        if campaign.tickets:
+            self._done_for, self._next_build = campaign.event, time.monotonic() + _REST_SECONDS
+            with contextlib.suppress(OSError, SpecError):
+                refresh_ticket_page(self._ledger)
+            self._building = threading.Thread(target=self._build, daemon=True)
+            self._building.start()
+
+    def _build(self) -> None:
+        with contextlib.suppress(OSError, SpecError):
+            build_ticket_page(self._ledger.path)
+
+    def finish(self) -> list[str]:
+        """Brings it up to date, and says where it is."""
+        if self._building:
+            self._building.join()
+        if not self._ledger.campaign.tickets:
+            return []
+        try:
+            refresh_ticket_page(self._ledger)
+            where = build_ticket_page(self._ledger.path)
+            return [where] if self._ledger.campaign.open_tickets else []
+        except (OSError, SpecError) as error:
+            return [f"The page of open tickets could not be written: {error}"]

@@ -1,0 +1,102 @@
+"""The inventory as it is now, since pallets arrive while the driver runs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections import Counter
+from pathlib import Path
+
+from pytest_burnin.ledger import opening
+from pytest_burnin.ledger.book import Ledger, locate
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.plugin.planning.levels import groups_of
+from pytest_burnin.reports.campaign_text import listed
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.inventory_reader import read_inventory, with_cabling_read
+from pytest_burnin.spec.layer import Level
+
+_LEAST_SECONDS = 3.0  # between two readings
+
+
+def known_inventory(ledger: Ledger, option: str) -> Path:
+    if not ledger.campaign.inventory:
+        raise SpecError(str(ledger.path), f"it knows of no inventory; name one {option}")
+    return ledger.path.parent / ledger.campaign.inventory
+
+
+class Delivery:
+    def __init__(self, file: Path, up_to: Level) -> None:
+        self.file, self._up_to = locate(file), up_to
+        self.problem: SpecError | None = None  # with the file as it is now
+        self._next_reading = 0.0
+        self._profile_edited_at: float | None = None
+        self.inventory = self._read()
+
+    def _read(self) -> Inventory:
+        """What a later level would refuse is refused now, not after a night of L10."""
+        began = time.monotonic()
+        self._next_reading = began + _LEAST_SECONDS
+        inventory = read_inventory(self.file)
+        if self._up_to >= "l11":
+            groups_of("l11", inventory, local=False)
+        if self._up_to == "l12":
+            with_cabling_read(inventory)
+        self._next_reading += 20 * (time.monotonic() - began)
+        return inventory
+
+    @property
+    def remarks(self) -> list[str]:
+        inventory, caps = self.inventory, self.inventory.max_loaded
+        most_on_a_feed = max(Counter(server.feed for server in inventory.servers).values())
+        is_capped = len(inventory.servers) > (caps.total or math.inf)
+        is_capped |= most_on_a_feed > (caps.per_feed or math.inf)
+        warning = "L12 loads every server at once, so raise max_loaded before it is due"
+        return [*inventory.remarks, *[warning] * (is_capped and self._up_to == "l12")]
+
+    def unlisted(self, campaign: Campaign) -> list[str]:
+        """A sentence, if servers that could be delivered cannot be reached through it."""
+        known = self.inventory.attributes
+        hosts = [host for host, s in campaign.servers.items() if s.is_in_play and host not in known]
+        fix = "put it back, or: burnin repair retire HOSTS"
+        return [f"The inventory no longer lists {listed(hosts)}; {fix}"] * bool(hosts)
+
+    def profile_was_edited(self) -> bool:
+        """Since the last time that this was asked."""
+        before = self._profile_edited_at
+        with contextlib.suppress(OSError):  # a shipped one has only a name
+            self._profile_edited_at = os.stat(self.inventory.profile or "").st_mtime
+        return before not in (None, self._profile_edited_at)
+
+    def look_again(self, ledger: Ledger, at_once: bool = False) -> bool:
+        """Whether it has changed."""
+        if not at_once and time.monotonic() < self._next_reading:
+            return False
+        try:
+            inventory, self.problem = self._read(), None
+            if has_changed := inventory != self.inventory:
+                self._record(ledger, inventory)
+        except SpecError as error:
+            self.problem = error
+            return False
+        self.inventory = inventory
+        return has_changed
+
+    def record(self, ledger: Ledger) -> None:
+        self._record(ledger, self.inventory)
+
+    def _record(self, ledger: Ledger, inventory: Inventory) -> None:
+        simulated = bool(inventory.simulation)
+        opening.require_its_terms(ledger.campaign, str(ledger.path), None, None, simulated)
+        name = os.path.relpath(self.file, ledger.path.parent)
+        opening.deliver(ledger, inventory.shown, name)
+
+    def as_a_campaign(self) -> Campaign:
+        """To plan the run that opens the real one."""
+        campaign = Campaign()
+        for event, body in list(opening.arrivals(campaign, self.inventory.shown, "")):
+            campaign.apply(0, 0, event, body)
+        return campaign

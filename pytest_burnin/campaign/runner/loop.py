@@ -1,0 +1,213 @@
+"""Starts runs until nothing is left that can be done without a person."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from pytest_burnin.campaign.fleet_recheck import take_a_second_look
+from pytest_burnin.campaign.runner.inventory_reload import Delivery
+from pytest_burnin.campaign.runner.jobs import Job
+from pytest_burnin.campaign.runner.progress_log import News
+from pytest_burnin.campaign.runner.pytest_process import DrivenRun, as_typed
+from pytest_burnin.campaign.runner.retry_guard import Setback, Setbacks
+from pytest_burnin.campaign.runner.schedule import Schedule
+from pytest_burnin.launch.signals import handling
+from pytest_burnin.ledger import recovery
+from pytest_burnin.ledger.book import DECIDE_AGAIN, Ledger, OutdatedLedger
+from pytest_burnin.ledger.waiting import holders_of, who_holds
+from pytest_burnin.plugin.planning.campaign_claim import PLANNING, frozen_profile_file
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.layer import Level
+
+_TICK_SECONDS = 0.2
+_PLAN_SECONDS = 2.0  # with no event between: a retry may have come due
+
+
+class Driver:
+    def __init__(
+        self,
+        ledger: Ledger,
+        delivery: Delivery,
+        tell: Callable[[str], None],
+        up_to: Level = "l12",
+        upkeep: Sequence[Callable[[], None]] = (),
+    ) -> None:
+        """Each of `upkeep` is called often, and always before a run is started."""
+        self.news, self.setbacks = News(ledger.campaign), Setbacks()
+        self.interrupted = False
+        self.to_count: set[str] = set()  # ready servers that are owed a census
+        self._ledger, self._delivery, self._tell = ledger, delivery, tell
+        self._up_to, self._upkeep = up_to, upkeep
+        self._children: list[DrivenRun] = []
+        self._resumed: set[tuple[int, float | None]] = set()
+        self._looked_at = 0  # the event up to which the second look has seen
+        self._problem_told = ""
+        self._told_to_wait: DrivenRun | None = None
+
+    def passing_signals_on(self) -> contextlib.AbstractContextManager[None]:
+        """A hang-up is not passed on: the runs outlive a lost terminal."""
+
+        def on_signal(number: int, _frame: object) -> None:
+            self.interrupted = True
+            for child in self._children:
+                child.signal(number)
+
+        return handling(on_signal, signal.SIGINT, signal.SIGTERM)
+
+    def open_the_campaign(self, terms: Sequence[str]) -> None:
+        """Its first run does that, since only the servers can complete the profile."""
+        job = Schedule(self._delivery.as_a_campaign(), self._delivery.inventory, 0).next_job()
+        assert job
+        child = self._start(job, terms)
+        while child.exit_code is None and not self._ledger.refresh().gates:
+            time.sleep(_TICK_SECONDS)
+            self._see_that_it_begins(child)
+        if not self._ledger.refresh().gates and not self.interrupted:
+            raise SpecError("the campaign could not be opened", child.complaint())
+
+    def drive(
+        self,
+        waits_for_people: bool = False,
+        only_a_census: Level | None = None,
+        beat: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`beat` is called each time round, unless a broken inventory keeps runs from starting."""
+        while True:
+            try:
+                return self._drive(waits_for_people, only_a_census, beat)
+            except OutdatedLedger as error:
+                self._tell(f"{error}. {DECIDE_AGAIN}")
+                self._go_on_in_an_older_copy()
+
+    def _go_on_in_an_older_copy(self) -> None:
+        seen, self.news = self.news.runs, News(self._ledger.campaign)
+        recovery.recover(self._ledger)
+        self._delivery.record(self._ledger)
+        self.news.runs |= seen & self._ledger.campaign.runs.keys()
+        self.setbacks.forget()
+        self._looked_at = 0
+
+    def _drive(
+        self, waits_for_people: bool, only_a_census: Level | None, beat: Callable[[], None]
+    ) -> None:
+        planned_for, next_plan = -1, 0.0
+        while True:
+            if not self._delivery.problem:
+                beat()
+            has_reaped = self._take_stock()
+            event = self._ledger.campaign.event
+            if self.interrupted and not self._children:
+                return
+            is_due = has_reaped or event != planned_for or time.monotonic() >= next_plan
+            if is_due and not self.interrupted and all(c.has_claimed for c in self._children):
+                planned_for, next_plan = event, time.monotonic() + _PLAN_SECONDS
+                is_busy = self._count(only_a_census) if only_a_census else self._go_on()
+                if not is_busy and not waits_for_people:
+                    return
+            time.sleep(_TICK_SECONDS)
+
+    def _take_stock(self) -> bool:
+        """Whether a child has ended."""
+        ended = [child for child in self._children if child.exit_code is not None]
+        recovery.recover(self._ledger)
+        campaign = self._ledger.campaign
+        for line in self.news.since_the_last_look(campaign):
+            self._tell(line)
+        for child in self._children:
+            self._see_that_it_begins(child)
+            if self.to_count and child.has_claimed:  # every run looks back
+                self.to_count.difference_update(child.job.hosts)
+        self._children = [child for child in self._children if child not in ended]
+        for child in (child for child in ended if not child.has_claimed):
+            if child.job.kind == "resume":  # its servers take a new run instead
+                self._tell(f"Run {child.job.number} cannot be resumed: {child.complaint()}")
+            elif not self.interrupted:
+                self._tell_of(self.setbacks.refused(campaign, child.job, child.complaint()))
+        return bool(ended)
+
+    def _see_that_it_begins(self, child: DrivenRun) -> None:
+        """Only its log would say what it waits for."""
+        child.end_if_it_never_begins()
+        if child.is_slow_to_begin and child is not self._told_to_wait:
+            lock = self._ledger.lock(PLANNING)
+            if lock.is_held and child.pid not in holders_of(lock.path):
+                self._told_to_wait = child
+                self._tell(f"Waiting for another run to be planned, by {who_holds(lock.path)}")
+
+    def _schedule(self) -> Schedule:
+        campaign = self._ledger.campaign
+        return Schedule(
+            campaign,
+            self._delivery.inventory,
+            time.time(),
+            self._up_to,
+            self.setbacks.barred(campaign),
+            self._resumed,
+            self.to_count,
+        )
+
+    def _count(self, level: Level) -> bool:
+        if job := self._schedule().census_job(level):
+            self._start_unless_fruitless(job)
+        return bool(job or self._children)
+
+    def _go_on(self) -> bool:
+        """Whether anything is going on, or will by itself."""
+        is_idle = not (self._children or self._ledger.campaign.open_runs)
+        may_end = is_idle and self._looked_at != self._ledger.campaign.event
+        if not self._has_an_inventory(at_once=may_end):
+            return not is_idle
+        for chore in self._upkeep:
+            chore()
+        schedule = self._schedule()
+        if not (job := schedule.next_job()):
+            if not is_idle or schedule.awaits_a_retry or self._finds_doubts():
+                return True
+            job = schedule.closing_job()
+        if job:
+            self._start_unless_fruitless(job)
+        return bool(job)
+
+    def _has_an_inventory(self, at_once: bool) -> bool:
+        if self._delivery.look_again(self._ledger, at_once):
+            self._tell(f"{as_typed(self._delivery.file)} has changed, and is read again")
+            self.setbacks.forget()
+        if self._delivery.profile_was_edited():
+            self._tell("The profile has been edited, which counts only after `burnin gates amend`")
+        problem = str(self._delivery.problem or "")
+        if problem and problem != self._problem_told:
+            self._tell(f"No run can start until this is mended: {problem}")
+        self._problem_told = problem
+        return not problem
+
+    def _finds_doubts(self) -> bool:
+        if self._looked_at == (event := self._ledger.campaign.event):
+            return False
+        take_a_second_look(self._ledger)
+        self._looked_at = self._ledger.campaign.event
+        return self._looked_at != event
+
+    def _start_unless_fruitless(self, job: Job) -> None:
+        campaign = self._ledger.campaign
+        if job.kind == "resume":
+            self._resumed.add((job.number, campaign.runs[job.number].ended))
+            self._start(job, [])
+        elif setback := self.setbacks.about_to_start(campaign, job):
+            self._tell_of(setback)
+        else:
+            self._start(job, [f"--burnin-profile={as_typed(frozen_profile_file(self._ledger))}"])
+
+    def _start(self, job: Job, terms: Sequence[str]) -> DrivenRun:
+        inventory = f"--burnin-inventory={as_typed(self._delivery.file)}"
+        self._children.append(child := DrivenRun(self._ledger, job, [inventory, *terms]))
+        if self.interrupted:  # while it was being started
+            child.signal(signal.SIGTERM)
+        self._tell(f"Starting {job}; see {as_typed(child.log)}")
+        return child
+
+    def _tell_of(self, setback: Setback | None) -> None:
+        if setback:
+            self._tell(f"Leaving out {setback.job}, as {setback.why}")

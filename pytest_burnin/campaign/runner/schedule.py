@@ -1,0 +1,170 @@
+"""What should be started next. It follows from the ledger alone, so a restart loses nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+from pytest_burnin.campaign.handover_blockers import (
+    deliverable,
+    least_to_deliver,
+    racks_never_whole,
+    tickets_shared_by,
+)
+from pytest_burnin.campaign.runner.jobs import Job, Kind
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.capacity import Room
+from pytest_burnin.ledger.eligibility import awaits_peers, can_go_on_in, is_a_suspect, turn_at
+from pytest_burnin.ledger.state import RunRecord, Standing
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.layer import LEVELS, Level
+
+_MOST_IN_A_RUN = 1024  # as many as one head has been measured with
+
+
+@dataclass
+class Schedule:
+    campaign: Campaign
+    inventory: Inventory
+    now: float
+    up_to: Level = "l12"
+    # Kind, level and host, where such a run would not start or got nowhere.
+    barred: Collection[tuple[Kind, Level, str]] = ()
+    resumed: Collection[tuple[int, float | None]] = ()  # runs and their ends, tried already
+    to_count: Collection[str] = ()  # ready servers that are owed a census
+    _free: list[Standing] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._free = [s for s in self._listed if s.run is None and self.retry_at(s) <= self.now]
+
+    @property
+    def _listed(self) -> Iterator[Standing]:
+        """Those that the driver may still do something for."""
+        for server in map(self.campaign.servers.__getitem__, self.inventory.attributes):
+            if server.is_in_play and not self.campaign.is_stuck(server):
+                yield server
+
+    def retry_at(self, server: Standing) -> float:
+        """Nothing about a modelled server changes by waiting, and the clock may have gone back."""
+        waits = server.errors and not self.inventory.simulation and server.erred_at <= self.now
+        return server.erred_at + self.campaign.rules.retry_after if waits else 0
+
+    @property
+    def awaits_a_retry(self) -> bool:
+        return any(self.retry_at(server) > self.now for server in self._listed)
+
+    def next_job(self) -> Job | None:
+        """For servers that have yet to get through."""
+        return next(self._jobs(), None)
+
+    def _jobs(self) -> Iterator[Job]:
+        yield from self._resumptions()
+        for hold in self.campaign.open_holds:
+            if hold.level:
+                turn = self._turn("hold", hold.level, is_a_suspect(self.campaign, hold.id))
+                yield from self._job("hold", hold.level, turn, hold.id, tuple(hold.checks))
+        for level in reversed(LEVELS):
+            yield from self._job("turn", level, self._turn("turn", level))
+
+    def census_job(self, level: Level) -> Job | None:
+        return next(self._census(self.to_count, level), None)
+
+    def closing_job(self) -> Job | None:
+        """Once nothing else is left: those that would be delivered, together."""
+        return next(self._closing_jobs(), None)
+
+    def _closing_jobs(self) -> Iterator[Job]:
+        campaign, ready = self.campaign, deliverable(self.campaign)
+        # An error in one of these very runs must not leave its server out of the next.
+        erred = [s for s in self._free if s.stage == "ready" and s.errors]
+        ready += [s for s in erred if not (s.parked_by or s.rechecks)]
+        if len(ready) >= least_to_deliver(campaign):
+            shared = tickets_shared_by(campaign, ready)
+            troubled = {host for ticket in shared for host in ticket.among}
+            racks = racks_never_whole(campaign, ready)
+            wholes = [hosts for hosts in racks.values() if troubled.isdisjoint(hosts)]
+            yield from self._whole("l11", wholes)
+            everyone = [server.host for server in ready]
+            if not racks and not shared and not campaign.whole_report("l12", everyone):
+                yield from self._whole("l12", [everyone])
+        yield from self._census([*self.to_count, *(server.host for server in erred)])
+
+    def _whole(self, level: Level, groups: list[list[str]]) -> Iterator[Job]:
+        able = set(self._turn("whole", level, bool, among={h for each in groups for h in each}))
+        yield from self._job("whole", level, [h for g in groups if able.issuperset(g) for h in g])
+
+    def _census(self, hosts: Collection[str], level: Level = "l10") -> Iterator[Job]:
+        if hosts:
+            turn = self._turn("census", level, lambda s: s.stage == "ready", among=set(hosts))
+            yield from self._job("census", level, turn)
+
+    def _is_open(self, level: Level) -> bool:
+        return level <= self.up_to and level not in self.campaign.pauses
+
+    def _turn(
+        self,
+        kind: Kind,
+        level: Level,
+        is_wanted: Callable[[Standing], bool] | None = None,
+        among: Collection[str] | None = None,
+    ) -> list[str]:
+        if not self._is_open(level):
+            return []
+        free = [s for s in self._free if (kind, level, s.host) not in self.barred]
+        if (kind, level) == ("turn", "l11"):
+            awaited = self._racks_with_servers_on_their_way()
+            free = [server for server in free if server.rack not in awaited]
+        hosts = [server.host for server in free if among is None or server.host in among]
+        again = kind in ("whole", "census")
+        return turn_at(self.campaign, level, hosts, is_wanted, again, again).hosts
+
+    def _racks_with_servers_on_their_way(self) -> set[str]:
+        """Only one that needs a person is not waited for."""
+        campaign, racks = self.campaign, set()
+        for server in self._listed:
+            if server.run:
+                is_coming = campaign.runs[server.run].level != "l12"
+            elif server.stage == "l10":
+                is_barred = ("turn", "l10", server.host) in self.barred
+                is_barred |= awaits_peers(campaign, server)
+                is_coming = "l10" not in campaign.pauses and not is_barred
+            else:
+                is_coming = self.retry_at(server) > self.now
+            if is_coming:
+                racks.add(server.rack)
+        return racks
+
+    def _job(
+        self,
+        kind: Kind,
+        level: Level,
+        hosts: list[str],
+        number: int = 0,
+        checks: tuple[str, ...] = (),
+    ) -> Iterator[Job]:
+        """For as many of `hosts` as the hall has power for."""
+        if hosts and (
+            admitted := Room(self.campaign, self.inventory).admit(level, hosts, _MOST_IN_A_RUN)
+        ):
+            yield Job(kind, level, tuple(admitted), number, checks)
+
+    def _resumptions(self) -> Iterator[Job]:
+        """What an interrupted run has finished is not done again."""
+        campaign = self.campaign
+        for run in campaign.runs.values():
+            is_new = run.ended and run.can_resume and (run.id, run.ended) not in self.resumed
+            if is_new and run.gates == campaign.gates and self._is_open(run.level):
+                yield from self._job("resume", run.level, self._unfinished_in(run), run.id)
+
+    def _unfinished_in(self, run: RunRecord) -> list[str]:
+        campaign, free = self.campaign, {server.host for server in self._free}
+        latest = {
+            r.target: (id, r.servers) for id, r in campaign.reports.items() if r.run == run.id
+        }
+        return [
+            host
+            for report, hosts in latest.values()
+            if all(can_go_on_in(campaign, run, host) for host in hosts)
+            and any(h in free and campaign.servers[h].reports.get(report) == "error" for h in hosts)
+            for host in hosts
+        ]

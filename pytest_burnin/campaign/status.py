@@ -1,0 +1,166 @@
+"""Where a campaign stands, for a person and for a program."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from pytest_burnin.campaign.handover_blockers import obstacles
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.eligibility import awaits_peers, turn_at
+from pytest_burnin.ledger.holds import failed_in, suspects_of
+from pytest_burnin.ledger.state import STAGES, Hold, RunRecord
+from pytest_burnin.reports.campaign_text import caveats, listed, to_watch
+from pytest_burnin.results.numbers import at_most, counted, duration
+from pytest_burnin.spec.layer import LEVELS
+
+FORMAT = 1
+DRIVER = "driver"  # its lock
+
+_MOST_LINES = 8
+_first = partial(at_most, _MOST_LINES, hint="; --json has them all")
+
+
+def hold_as_data(campaign: Campaign, hold: Hold) -> dict[str, Any]:
+    return {
+        "id": hold.id,
+        "attribute": hold.attribute,
+        "value": hold.value,
+        "also": [{"attribute": name, "value": value} for name, value in hold.labels[1:]],
+        "signature": hold.signature,
+        "explanation": hold.explanation,
+        "opened": hold.opened,
+        "by": hold.by or None,
+        "failed": hold.failed,
+        "suspects": [server.host for server in suspects_of(campaign, hold)],
+        "cleared": sorted(hold.cleared),
+        "released": hold.released and hold.released._asdict(),
+    }
+
+
+def hold_lines(campaign: Campaign, hold: Hold) -> Iterator[str]:
+    yield f"{'Hold' if hold.released else 'HOLD'} {hold.id}: {hold.explanation}"
+    if hold.failed and not hold.released and not failed_in(campaign, hold.labels[0]):
+        yield "  Those failures have since been voided or lifted."
+    if suspects := [server.host for server in suspects_of(campaign, hold)]:
+        yield f"  Yet to repeat the checks for longer: {listed(suspects)}"
+    if hold.cleared:
+        yield f"  Came through the repeat: {listed(sorted(hold.cleared))}"
+    if hold.released:
+        yield f"  Released by {hold.released.by}: {hold.released.reason}"
+
+
+def as_data(ledger: Ledger) -> dict[str, Any]:
+    campaign = ledger.campaign
+    return {
+        "format": FORMAT,
+        "length": campaign.length,
+        "seed": campaign.seed,
+        "simulated": campaign.simulated,
+        "profile": campaign.profile.name,
+        "profile_hash": campaign.gates,
+        "driver": ledger.lock(DRIVER).is_held,
+        "stages": campaign.stage_counts,
+        "servers": {
+            host: {
+                "stage": server.stage,
+                "since": server.since,
+                "attributes": server.attributes,
+                "run": server.run,
+                "tickets": server.tickets,
+                "parked_by": server.parked_by,
+                "error": server.error if server.errors else None,
+                "stuck": campaign.is_stuck(server),
+            }
+            for host, server in campaign.servers.items()
+        },
+        "holds": [hold_as_data(campaign, hold) for hold in campaign.open_holds],
+        "to_watch": to_watch(campaign),
+        "paused": {level: pause.reason for level, pause in campaign.pauses.items()},
+        "runs": [
+            {
+                "id": run.id,
+                "level": run.level,
+                "started": run.started,
+                "folder": str(ledger.folder_of(run)),
+                "alive": ledger.lock_of(run.id).is_held,
+            }
+            for run in campaign.open_runs
+        ],
+        "open_tickets": [ticket.id for ticket in campaign.open_tickets],
+        "flags": [flag._asdict() for flag in campaign.flags],
+        "obstacles": obstacles(campaign),
+    }
+
+
+def as_lines(ledger: Ledger) -> Iterator[str]:
+    campaign = ledger.campaign
+    yield (
+        f"Campaign {ledger.path.name}: {counted(len(campaign.servers), 'server')}, "
+        f"{campaign.length} length, profile {campaign.profile.name} ({campaign.gates[:12]}), "
+        f"seed {campaign.seed}"
+    )
+    yield from caveats(campaign)
+    yield ""
+    for stage in STAGES:
+        hosts = [server.host for server in campaign.in_stage(stage)]
+        yield f"  {stage:<8}{len(hosts):>6,}  {listed(hosts)}".rstrip()
+    for section in (
+        _first([_about_a_run(ledger, run) for run in campaign.open_runs]),
+        _first(list(waits(campaign))),
+        list(_findings(campaign)),
+    ):
+        yield from ["", *section] if section else ()
+    yield ""
+    if in_the_way := obstacles(campaign):
+        yield from ["In the way of hand-over:", *(f"- {each}" for each in _first(in_the_way))]
+    else:
+        yield "Nothing is in the way of hand-over: burnin handover"
+
+
+def _about_a_run(ledger: Ledger, run: RunRecord) -> str:
+    what = f"Run {run.id}, {run.level.upper()} on {listed(sorted(run.held))}"
+    if not ledger.lock_of(run.id).is_held:
+        return f"{what}: its pytest has died. `burnin run` keeps its results and resumes it."
+    return f"{what}: running for {duration(time.time() - run.started)}, in {run.folder}"
+
+
+def waits(campaign: Campaign) -> Iterator[str]:
+    """Why each server that is neither in a run nor in repair is not further on."""
+    erred, told = defaultdict(list), set()
+    for server in campaign.servers.values():
+        if awaits_peers(campaign, server):
+            continue
+        if server.errors and server.is_in_play and server.run is None and not server.parked_by:
+            erred[campaign.is_stuck(server), server.error.partition(":")[0]].append(server)
+            told.add(server.host)
+    for (is_stuck, _), servers in sorted(erred.items(), key=lambda pair: not pair[0][0]):
+        then = "mend it, and then: burnin run --retry" if is_stuck else "it will be tried again"
+        why = servers[0].error.partition("\n")[0].rstrip(".")
+        yield f"Could not be judged: {listed([s.host for s in servers])}: {why}; {then}"
+    idle = [s for s in campaign.servers.values() if s.is_in_play and s.run is None]
+    for level in LEVELS:
+        owing = {s.host for s in idle if s.host not in told and (s.parked_by or s.owes(level))}
+        if not owing:
+            continue
+        turn = turn_at(campaign, level, campaign.servers)
+        for why, hosts in [("due", turn.hosts), *turn.others.items()]:
+            if "through" not in why.split()[:2] and (its := [h for h in hosts if h in owing]):
+                yield f"Waiting for {level.upper()}, {why}: {listed(its)}"
+                told.update(its)
+
+
+def _findings(campaign: Campaign) -> Iterator[str]:
+    if tickets := campaign.open_tickets:
+        yield f"{counted(len(tickets), 'open ticket')}: burnin repair list"
+    for hold in campaign.open_holds:
+        yield from hold_lines(campaign, hold)
+    yield from (f"One to watch: {sentence}" for sentence in to_watch(campaign))
+    flags = (
+        f for f in reversed(campaign.flags) if not f.ticket or campaign.tickets[f.ticket].stands
+    )
+    yield from _first([f"Flag: {flag.message}" for flag in flags])

@@ -1,0 +1,1 @@
+"""One folder for each subject: its loads, workloads, simulator models and rules."""

@@ -1,0 +1,1 @@
+"""Parts and settings, against what was ordered."""

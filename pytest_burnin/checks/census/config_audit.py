@@ -1,0 +1,204 @@
+"""What is in the server, and how it is set up, before any load."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_burnin.diagnosis.hardware.versions import OF_A_GPU, host_versions
+from pytest_burnin.diagnosis.permissions import NO_NVLINKS, SRAM_FLAG
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.nvidia import settings
+from pytest_burnin.results.evidence import CENSUS_FILE
+from pytest_burnin.results.faults import Finding, NotApplicable
+from pytest_burnin.results.numbers import counted
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.spec.accelerators import gpus_in_sight
+from pytest_burnin.targets import server
+from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
+from pytest_burnin.targets.gpus import Gpus, PerGpu
+from pytest_burnin.targets.shared_faults import SWITCHES, as_one_if_shared
+
+_CUDA_SYSTEM_NOT_READY = 802
+
+
+def _wrong_if(problem: str | None) -> Reading:
+    return Reading(bool(problem), problem or "")
+
+
+def host_figures(host: Message) -> dict[str, float | None]:
+    """By the key of their gates."""
+    return {
+        "cpu_cores": host["cpu_cores"],
+        "host_memory": host["memory_bytes"] and host["memory_bytes"] / 2**30,
+        "nics": None if host["nics"] is None else len(host["nics"]),
+        "drives": None if host["drives"] is None else len(host["drives"]),
+    }
+
+
+class Census:
+    def __init__(self, gpus: Gpus) -> None:
+        self._gpus = gpus
+        self._access = gpus.access
+        self._look = Look(gpus)
+        record = {**self._access.found, "snapshot": self._look.snapshot["gpus"]}
+        self._access.observer.evidence.json(CENSUS_FILE, record)
+
+    @property
+    def missing(self) -> Reading | dict[str, Reading]:
+        """By module, where the profile's `positions` say which there should be."""
+        reading, positions = self._gpus.missing(), self._access.device.positions or {}
+        expected = {module for group in positions.values() for module in group}
+        absent = expected - {gpu.get("module") for gpu in self._access.found["gpus"]}
+        if not absent or len(absent) != reading.value:
+            return reading
+        return {f"GPU module {module}": reading for module in sorted(absent)}
+
+    @property
+    def untested_accelerators(self) -> Reading:
+        found = self._access.found
+        if self._access.device.kind == "cpu" and (count := gpus_in_sight(found)):
+            return Reading(1, f"it has {counted(count, 'GPU')}, and the profile is for a CPU")
+        return _wrong_if(settings.untested(found))
+
+    def host(self, key: str) -> float | Unmeasured:
+        value = host_figures(self._access.found["host"])[key]
+        return Unmeasured("the kernel does not show it") if value is None else value
+
+    def host_ballot(self, key: str) -> dict[None, tuple[str, str]]:
+        """Servers of one product, with the same devices, should have as much as each other."""
+        host = self._access.found["host"]
+        like = [host.get("product") or "", *sorted({g.model for g in self._gpus if g.model})]
+        value = host_figures(host)[key]
+        # The kernel numbers drives as it finds them, so their names do not say which is missing.
+        places = (key == "nics" and host["nics"]) or []
+        return {} if value is None else {None: (", ".join(like), " ".join([str(value), *places]))}
+
+    @property
+    def gpu_memory(self) -> PerGpu[float | Unmeasured]:
+        return self._look.each("memory_bytes", lambda count: count / 2**30)
+
+    @property
+    def lifetime_ecc(self) -> PerGpu[Reading | Unmeasured]:
+        return self._look.each(
+            "ecc_uncorrected_ever",
+            lambda count: Reading(count, f"{counted(count, 'uncorrected ECC error')} in its past"),
+        )
+
+    @property
+    def remapped_rows(self) -> PerGpu[Reading | Unmeasured]:
+        return self._look.each(
+            "remapped_rows",
+            lambda count: Reading(count, f"{counted(count, 'memory row')} remapped in its past"),
+        )
+
+    @property
+    def lasting_faults(self) -> PerGpu[Reading | Unmeasured]:
+        return self._look.flags(*REMAP_FLAGS, SRAM_FLAG)
+
+    @property
+    def nvlinks_down(self) -> Any:
+        if self._access.device.has_only_switches:
+            return Unmeasured(NO_NVLINKS)
+        self._look.require_nvlinks()
+        expected = self._access.device.nvlinks or 0
+        states = [each["state"] for each in self._look.states.without_faults().values()]
+        doubt, found = "", self._access.found
+        if found["nvswitches"] and (why := settings.part_of_a_board(found)):
+            doubt = why  # it has only the links to its share of the switches
+        elif any(state["fabric"] and settings.unregistered(state["fabric"]) for state in states):
+            doubt = "Fabric Manager is not ready, which may be why"
+        elif all(state["nvlinks_up"] == [] for state in states):
+            doubt = "no GPU has a link up, so look at Fabric Manager, or the hypervisor"
+        elif self._look.a_gpu_is_broken:
+            doubt = "another GPU is broken, which may be why"
+
+        def down(up: list[int]) -> Reading:
+            missing = ", ".join(str(link) for link in range(expected) if link not in up)
+            message = f"{len(up)} of its {expected} NVLinks are up; down: {missing}; "
+            may_lack_a_bridge = not up and not self._access.device.fabric
+            excuse = doubt or may_lack_a_bridge * "if it has no bridge, set device.nvlinks to 0"
+            message += excuse or "reseat it, and look at the far end"
+            finding = Finding("error" if excuse else "fail", "census.nvlinks_down", message)
+            return Reading(max(0, expected - len(up)), findings=(finding,))
+
+        readings = self._look.each("nvlinks_up", down)
+        return readings if doubt else as_one_if_shared(readings, SWITCHES)
+
+    @property
+    def nvlink_speed(self) -> PerGpu[float | Unmeasured]:
+        self._look.require_nvlinks()
+        return self._look.each("nvlink_speed")
+
+    @property
+    def ecc_off(self) -> PerGpu[Reading | Unmeasured]:
+        return self._look.where(
+            "ecc_on", lambda state: _wrong_if(settings.wrong_ecc(state["uuid"], state))
+        )
+
+    @property
+    def mig_on(self) -> PerGpu[Reading | Unmeasured]:
+        def read(found: Message) -> Reading | Unmeasured:
+            state = found["state"]
+            if state["mig_on"] is None and not settings.lacks_mig(found["unread"]["mig_on"]):
+                return Unmeasured(found["unread"]["mig_on"])
+            return _wrong_if(settings.wrong_mig(found["uuid"], state))
+
+        return self._look.states.map(read)
+
+    @property
+    def other_processes(self) -> PerGpu[Reading | Unmeasured]:
+        return self._look.each("processes", lambda pids: Reading(len(pids), settings.in_use(pids)))
+
+    @property
+    def power_limit_changed(self) -> PerGpu[Reading | Unmeasured]:
+        wanted = self._access.device.power_limit
+
+        def read(state: Message) -> Reading | Unmeasured:
+            if not (wanted or state["default_power_limit"]):
+                return Unmeasured("its default is not reported; state device.power_limit")
+            return _wrong_if(settings.changed_power_limit(state["uuid"], state, wanted))
+
+        return self._look.where("power_limit", read)
+
+    @property
+    def not_in_the_fabric(self) -> Any:
+        if not self._access.device.fabric:
+            raise NotApplicable("the profile has no NVLink switches")
+        fabrics = self._look.states.map(lambda found: found["state"]["fabric"])
+        if any(fabrics.without_faults().values()):
+            return fabrics.map(lambda fabric: fabric or {"state": 0}).map(
+                lambda fabric: _wrong_if(
+                    settings.unregistered(fabric) or settings.unhealthy(fabric)
+                )
+            )
+        # An A100 does not register, but CUDA refuses to start until its switches are set up.
+        cuda = self._access.connection.call("start_cuda", {"timeout": server.PROBE_SECONDS})
+        if cuda.get("status") == _CUDA_SYSTEM_NOT_READY:
+            problem = f"Fabric Manager has not set up the switches; {settings.START_FABRIC_MANAGER}"
+            return Reading(len(self._gpus), problem)
+        if cuda.get("status") != 0:
+            return Unmeasured(cuda.get("problem") or f"CUDA's start gave status {cuda['status']}")
+        return 0
+
+    @property
+    def firmware_off_its_pin(self) -> dict[Any, Any]:
+        pins = self._access.profile.firmware
+        if not pins.keys() & {*host_versions(self._access.found), *OF_A_GPU}:
+            raise NotApplicable("the profile pins no firmware of the host or its GPUs")
+
+        def compare(found: dict[str, str | None]) -> Reading | Unmeasured:
+            pinned = {key: (found[key], wanted) for key, wanted in pins.items() if key in found}
+            if unread := [key for key, (version, _) in pinned.items() if not version]:
+                return Unmeasured(f"its {unread[0]} version could not be read")
+            wrong = [
+                f"its {key} is {version}, and the profile pins {' or '.join(wanted)}"
+                for key, (version, wanted) in pinned.items()
+                if version not in wanted
+            ]
+            return Reading(len(wrong), "; ".join([*wrong, "install that, and run again"]))
+
+        readings: dict[Any, Any] = {None: compare(host_versions(self._access.found))}
+        for gpu in self._look.states:
+            identity = self._access.watch.gpus[gpu.uuid]
+            readings[gpu] = gpu.fault or compare({k: identity[k] for k in OF_A_GPU})
+        return readings

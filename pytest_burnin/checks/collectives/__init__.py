@@ -1,0 +1,1 @@
+"""Collectives across servers, the soak, and the search for a guilty server."""

@@ -1,0 +1,203 @@
+"""Runs a collective on a whole rack or cluster and, if it goes wrong, finds who did it."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
+from pytest_burnin.checks.collectives.collective_run import Trial
+from pytest_burnin.diagnosis.crashes.rank_failure import BROKEN
+from pytest_burnin.diagnosis.isolation.rounds import Isolation, run_searches, search_groups
+from pytest_burnin.results.faults import Finding, Severity
+from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.node import Member
+
+Measure = Callable[[list[list[Member]], float], list[Trial]]  # subsets, side by side; seconds
+Symptom = Literal["wrong", "broke", "slow"]
+
+_LONGEST_TRIAL_SECONDS = 20.0
+_CLEARLY_SLOWER = 0.95  # of the good subsets; near the gate, noise alone would split them
+# A job that ends in any other way, or before it got going, may have met a wrong setting.
+_OF_THE_HARDWARE = re.compile(
+    "hung under load|crashed|died|remote (process|error)|connection (closed|reset)", re.IGNORECASE
+)
+_SPOILS_DATA = re.compile(
+    r".*(wrong_product|replicas)|(ecc|nvlink)\.uncorrected|xid\.(48|94|95|140)"
+)
+
+
+class _ShowedItself(Exception):
+    pass
+
+
+class CulpritSearch:
+    def __init__(
+        self, group: Group, what: str, wrong_as: str, measure: Measure, expected: ExpectedSpeed
+    ) -> None:
+        """`what` is the collective's name, and `wrong_as` the signature of a wrong result."""
+        self.looks_for_the_slow = True
+        self._group, self._what, self._wrong_as = group, what, wrong_as
+        self._measure, self._expected = measure, expected
+        self._rows: list[dict[str, object]] = []
+        self._round = 0
+        self._settled = 0  # so many wrong results are of earlier attempts, and stay unexplained
+        # No rerun takes back a wrong result. Only its culprit does.
+        self._unexplained: list[tuple[list[str], str]] = group.notes.setdefault(wrong_as, [])
+
+    def attempt(self, seconds: float) -> tuple[Trial, bool]:
+        """On all that take part. Also whether any were set aside, so that it is worth another."""
+        group, self._settled = self._group, len(self._unexplained)
+        before = len(group)
+        (whole,) = self._try([[server.name for server in group]], seconds)
+        symptom = self._symptom(whole)
+        is_open = self._has_an_open_wrong if symptom == "wrong" else symptom and not whole.culprits
+        if symptom and is_open and len(group) > 2:
+            self._isolate(symptom, min(seconds, _LONGEST_TRIAL_SECONDS))
+        if whole.wrong and self._has_an_open_wrong:
+            self._blame_a_lone_witness(whole)
+        return whole, len(group) < before
+
+    @property
+    def _has_an_open_wrong(self) -> bool:
+        return len(self._unexplained) > self._settled
+
+    def unexplained_wrong(self) -> list[Finding]:
+        if not self._unexplained:
+            return []
+        name, (hosts, said) = self._group.name, self._unexplained[0]
+        wrong = (
+            f"the {self._what} on {fold(hosts)} gave a wrong result, whose cause is not isolated"
+        )
+        return [Finding("fail", self._wrong_as, f"{name}: {wrong}; {said}", [name])]
+
+    def attach_evidence(self) -> None:
+        if self._rows:
+            self._group.evidence.table(f"{self._what}-rounds", self._rows)
+
+    def _symptom(self, trial: Trial) -> Symptom | None:
+        if trial.wrong or trial.broke:
+            return "wrong" if trial.wrong else "broke"
+        return "slow" if self.looks_for_the_slow and self._expected.is_slow(trial) else None
+
+    def _try(self, subsets: Sequence[Sequence[str]], seconds: float) -> list[Trial]:
+        group, self._round = self._group, self._round + 1
+        trials = self._measure([[group[host] for host in each] for each in subsets], seconds)
+        for trial in trials:
+            if trial.wrong:
+                self._unexplained.append((list(trial.hosts), trial.wrong))
+            for host in trial.culprits:
+                if any(_SPOILS_DATA.fullmatch(f.signature) for f in group.failures_of(host)):
+                    self._explain_by({host})
+            share = self._expected.share(trial)
+            self._rows.append(
+                {
+                    "round": self._round,
+                    "servers": fold(trial.hosts),
+                    "outcome": self._symptom(trial) or "good",
+                    "GB/s": trial.speed and number(trial.speed),
+                    "% of the bound": share and number(share),
+                    "set aside": fold(trial.culprits),
+                    "details": trial.wrong or trial.broke,
+                }
+            )
+        group.save()
+        return trials
+
+    def _isolate(self, symptom: Symptom, seconds: float) -> None:
+        history: list[tuple[Trial, bool | None]] = []
+
+        def measure(rounds: dict[None, list[tuple[str, ...]]]) -> dict[None, list[bool | None]]:
+            trials = self._try(rounds[None], seconds)
+            if any(trial.culprits for trial in trials):
+                raise _ShowedItself
+            verdicts = [self._is_good(trial, symptom) for trial in trials]
+            history.extend(zip(trials, verdicts, strict=True))
+            return {None: verdicts}
+
+        try:
+            search = search_groups([server.name for server in self._group], self._expected.leaves)
+            found = run_searches({None: search}, measure)[None]
+        except _ShowedItself:
+            return
+        self._blame(found, symptom, history)
+
+    def _is_good(self, trial: Trial, symptom: Symptom) -> bool | None:
+        """Another symptom is no evidence either way."""
+        if (shown := self._symptom(trial)) == symptom:
+            return False
+        if symptom == "slow":
+            return None if shown or self._expected.share(trial) is None else True
+        return True if shown in (None, "slow") else None
+
+    def _blame(
+        self, found: Isolation, symptom: Symptom, history: list[tuple[Trial, bool | None]]
+    ) -> None:
+        group, leaves = self._group, self._expected.leaves
+        good = [trial for trial, verdict in history if verdict]
+        behind = {leaf: {h for h in leaves if leaves[h] == leaf} for leaf in found.leaves}
+        for name, hosts in ({host: {host} for host in found.guilty} | behind).items():
+            own = [(t, verdict) for t, verdict in history if hosts & set(t.hosts)]
+            bad = [trial for trial, verdict in own if verdict is False]
+            if not bad or (symptom == "slow" and not self._stand_out(bad, good)):
+                continue
+            severity, signature, sign = self._charge(symptom, bad)
+            tally = f"{len(bad)} of the {counted(len(own), 'subset')} that held"
+            rest = f"{counted(len(good), 'other subset')} passed"
+            if name in behind:
+                part = f"{group} leaf {name}"  # as the link checks name it
+                said = f"{tally} its servers {sign}; {rest}, so look at this leaf and its uplinks"
+                finding = Finding(severity, f"{signature}.leaf", f"{part}: {said}", [part])
+                group.park([group[host] for host in sorted(hosts) if host in group], finding)
+            else:
+                partners = fold({host for trial in bad for host in trial.hosts} - hosts)
+                said = f"{tally} it, with {partners}, {sign}; {rest}"
+                group.set_aside(
+                    group[name], [Finding(severity, signature, f"{name}: {said}", [name])]
+                )
+            if symptom == "wrong":
+                self._explain_by(hosts)
+
+    def _stand_out(self, bad: list[Trial], good: list[Trial]) -> bool:
+        def typical(trials: list[Trial]) -> float:
+            return statistics.median(self._expected.share(trial) or 0 for trial in trials)
+
+        return bool(good) and typical(bad) < _CLEARLY_SLOWER * typical(good)
+
+    def _charge(self, symptom: Symptom, bad: list[Trial]) -> tuple[Severity, str, str]:
+        what, expected = self._what, self._expected
+        if symptom == "wrong":
+            return "fail", self._wrong_as, f"got a wrong result in the {what} ({bad[0].wrong})"
+        if symptom == "slow":
+            best = max(bad, key=lambda trial: expected.share(trial) or 0)
+            return (
+                "error" if all(map(expected.doubt, bad)) else expected.severity,
+                expected.gate,
+                f"were slow in the {what} (at best {expected.describe(best)})",
+            )
+        is_hardware = all(each.got_going and _OF_THE_HARDWARE.search(each.broke) for each in bad)
+        return (
+            "fail" if is_hardware else "error",
+            BROKEN,
+            f"broke off in the {what} ({bad[0].broke})",
+        )
+
+    def _blame_a_lone_witness(self, whole: Trial) -> None:
+        """A spoilt input reaches every rank, so a result that one alone saw was spoilt there."""
+        if len(whole.witnesses) == 1 and len(whole.hosts) > 2:
+            (part,) = whole.witnesses
+            host = part.partition(" ")[0]
+            said = f"{part}: it alone got a wrong result from the {self._what}; {whole.wrong}"
+            self._group.set_aside(
+                self._group[host], [Finding("fail", self._wrong_as, said, [part])]
+            )
+            self._explain_by({host})
+
+    def _explain_by(self, guilty: set[str]) -> None:
+        fresh = self._unexplained[self._settled :]
+        self._unexplained[self._settled :] = [each for each in fresh if not guilty & set(each[0])]
+        self._group.save()

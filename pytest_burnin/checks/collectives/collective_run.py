@@ -1,0 +1,81 @@
+"""One collective on some servers, and what came of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_burnin.diagnosis.measurements.bandwidth_limits import ALL_REDUCE_BYTES
+from pytest_burnin.nvidia.nccl_log import Transport, transport_in
+from pytest_burnin.targets.group.distributed_job import Job, run_jobs
+from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.workload_run import SET_UP_SECONDS
+
+# So that nothing hides a weak NIC: trees, NVLS and the switches' own sums send less than a ring.
+RING_OVER_THE_NETWORK = {
+    "NCCL_ALGO": "Ring",
+    "NCCL_MNNVL_ENABLE": "0",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_COLLNET_ENABLE": "0",
+}
+
+_GLOO = Transport("tcp", "gloo")
+
+
+@dataclass
+class Trial:
+    hosts: tuple[str, ...]
+    speed: float | None = None  # of its slowest rank, in GB/s if it is a collective
+    size: int = ALL_REDUCE_BYTES  # of a collective's data, which is less on a small GPU
+    checked: int = 0
+    seconds: float = 0
+    wrong: str = ""  # what a rank got
+    witnesses: list[str] = field(default_factory=list)  # the devices that got a wrong result
+    broke: str = ""
+    got_going: bool = False  # before it broke
+    culprits: list[str] = field(default_factory=list)  # that showed themselves, and are set aside
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)  # by device, if it ended
+    transports: dict[str, Transport] = field(default_factory=dict)
+
+
+def run_trials(
+    group: Group,
+    subsets: Sequence[Sequence[Member]],
+    workload: str,
+    arguments: Mapping[str, Any],
+    environment: Mapping[str, str],
+) -> list[Trial]:
+    address = f"pytest_burnin.checks.{workload}"
+    timeout, hang_after = 2 * arguments["seconds"] + SET_UP_SECONDS, group.durations.hang_after
+    jobs = [Job(each, address, arguments, timeout, hang_after, environment) for each in subsets]
+    run_jobs(group, jobs)
+    return [_trial_of(job) for job in jobs]
+
+
+def _trial_of(job: Job) -> Trial:
+    trial = Trial(tuple(server.name for server in job.servers), broke=job.trouble)
+    trial.culprits, trial.got_going = list(job.culprits), job.got_going
+    results = job.values.without_faults()
+    if damaged := {str(gpu): each["damage"] for gpu, each in results.items() if each["damage"]}:
+        trial.witnesses = list(damaged)
+        share = f"{len(damaged):,} of {len(job.values):,} ranks got a wrong result"
+        trial.wrong = f"{share}: {next(iter(damaged.values()))}"
+    if job.trouble:
+        return trial
+    trial.results = {str(gpu): each for gpu, each in results.items()}
+    # The slow rank often reports the better time, so only the worst speaks for the job.
+    speeds = [each["speed"] for each in results.values()]
+    trial.speed = None if None in speeds else min(speeds)
+    trial.size = min(each.get("bytes", trial.size) for each in results.values())
+    trial.checked = min(each["checked"] for each in results.values())
+    trial.seconds = max(each.get("seconds", 0) for each in results.values())
+    logs = defaultdict(list)
+    for gpu, each in results.items():
+        logs[gpu.host].append(each["nccl_log"])
+    trial.transports = {
+        host: _GLOO if None in own else transport_in("\n".join(own)) for host, own in logs.items()
+    }
+    return trial

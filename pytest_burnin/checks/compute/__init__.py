@@ -1,0 +1,1 @@
+"""Verified matmuls: wrong answers, speed and temperature."""

@@ -1,0 +1,211 @@
+"""The verified compute load on a server's GPUs, and what it measured."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pytest_burnin.checks.compute.temperature import degrees_above_peers
+from pytest_burnin.diagnosis.measurements import tflops as speed
+from pytest_burnin.diagnosis.measurements.mismatches import Mismatch, Way, describe_mismatch
+from pytest_burnin.diagnosis.measurements.vote import Tally, vote
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.results.evidence import Evidence
+from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
+from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.spec.profile import Durations
+from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, as_one_if_shared
+from pytest_burnin.targets.workload_run import SET_UP_SECONDS
+
+_WORKLOADS = "pytest_burnin.checks.compute.workload"
+_HOLDS_DOWN = (
+    ("power.brake", Watched.power_brake, SUPPLIES),
+    ("thermal.slowdown", Watched.thermal_slowdown, COOLING),
+)
+
+
+def _attach_mismatches(evidence: Evidence, found: Sequence[tuple[Gpu, Mismatch]]) -> None:
+    keys = ("time", "seed", "round", "elements", "bits")
+    rows = [
+        {"device": gpu.name, **{key: dict(mismatch)[key] for key in keys}, **sample}
+        for gpu, mismatch in found
+        for sample in mismatch["samples"]
+    ]
+    if rows:
+        evidence.table("wrong-elements", rows)
+
+
+class TypeBurn:
+    """One number type's results on every GPU."""
+
+    def __init__(self, name: str, results: PerGpu[dict[str, Any]], evidence: Evidence) -> None:
+        self._name = name
+        self._results = results
+        self._evidence = evidence
+
+    @property
+    def tflops(self) -> PerGpu[float]:
+        return self._windows().map(speed.steady_tflops)
+
+    @property
+    def worst_tflops(self) -> PerGpu[float]:
+        return self._windows().map(speed.worst_tflops)
+
+    def _windows(self) -> PerGpu[list[speed.Window]]:
+        return self._results.map(lambda r: [speed.Window(*window) for window in r["windows"]])
+
+    def speed_rows(self) -> list[dict[str, object]]:
+        return [
+            {
+                "device": gpu.name,
+                "type": self._name,
+                "seconds": round(window.ended, 1),
+                "TFLOP/s": number(window.tflops, 4),
+            }
+            for gpu, windows in self._windows().without_faults().items()
+            for window in windows
+        ]
+
+    def checked(self, way: Way) -> PerGpu[int]:
+        return self._results.map(lambda result: int(result["checked"][way]))
+
+    def wrong(self, way: Way) -> PerGpu[Reading]:
+        """The products that differed from their repeat, or from the known answer."""
+
+        def mismatches(result: dict[str, Any]) -> list[Mismatch]:
+            return [mismatch for mismatch in result["mismatches"] if mismatch["way"] == way]
+
+        def reading(result: dict[str, Any]) -> Reading:
+            if not (wrong := result["wrong"][way]):
+                return Reading(0)
+            share = f"{wrong:,} of {counted(result['checked'][way], 'product')} wrong"
+            return Reading(wrong, f"{describe_mismatch(mismatches(result)[0])}; {share}")
+
+        results = self._results.without_faults()
+        _attach_mismatches(
+            self._evidence,
+            [(gpu, m) for gpu, result in results.items() for m in mismatches(result)],
+        )
+        return self._results.map(reading)
+
+    def outvoted(self) -> PerGpu[Reading | NotApplicable]:
+        """The rounds in which each GPU's product differed from the majority of like GPUs."""
+        results = self._results.without_faults()
+        alike: dict[object, dict[Gpu, list[str]]] = defaultdict(dict)
+        for gpu, result in results.items():
+            alike[gpu.model, result["software"], tuple(result["shape"])][gpu] = result["digests"]
+        if len(results) > 1:
+            self._evidence.table(
+                "digests",
+                (
+                    {"round": index, "device": gpu.name, "sha256": digest}
+                    for gpu, result in results.items()
+                    for index, digest in enumerate(result["digests"])
+                ),
+            )
+        readings: PerGpu[Reading | NotApplicable] = self._results.map(lambda _: Reading(0))
+        for digests in alike.values():
+            for gpu, tally in vote(digests).items():
+                readings[gpu] = self._judge_vote(gpu, tally)
+        return readings
+
+    @property
+    def ballots(self) -> dict[Gpu, tuple[str, str]]:
+        """For the vote among servers: what must be alike, and one digest of all the rounds."""
+        ballots = {}
+        for gpu, result in self._results.without_faults().items():
+            digests, driver = result["digests"], gpu._access.found["software"]["driver"]
+            among = (
+                f"{gpu.model}, {result['software']}, {driver}, {result['shape']} x {len(digests)}"
+            )
+            ballots[gpu] = (among, hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32])
+        return ballots
+
+    def _judge_vote(self, gpu: Gpu, tally: Tally[Gpu]) -> Reading | NotApplicable | Fault:
+        if tally.lost:
+            share = f"outvoted in {len(tally.lost)} of {len(tally.lost) + tally.agreed} rounds"
+            return Reading(len(tally.lost), f"{self._replay(gpu, *tally.lost[0])}; {share}")
+        if tally.tied:
+            problem = f"the {self._name} vote had no majority in round {tally.tied[0]}"
+            signature = "compute.vote_tied"
+            problem += ", so one of these devices is wrong, but which is not isolated"
+        elif tally.agreed:
+            return Reading(0)
+        elif all(other == gpu or other.model != gpu.model for other in self._results):
+            return NotApplicable("a vote needs two devices of the same model")
+        else:
+            problem = "no like device finished the same work, so there was no vote"
+            signature = "compute.no_vote"
+        return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[str(gpu)])
+
+    def _replay(self, gpu: Gpu, round_index: int, witness: Gpu) -> str:
+        which: dict[str, Any] = {"type_name": self._name, "round_index": round_index}
+        try:
+            witness.run(f"{_WORKLOADS}:save_product", **which)
+            mismatch = gpu.run(f"{_WORKLOADS}:compare_product", **which)
+        except Fault as fault:
+            return (
+                f"{self._name} product differed from the other devices' in round {round_index}; "
+                f"replaying it to find the elements failed ({fault})"
+            )
+        _attach_mismatches(self._evidence, [(gpu, mismatch)])
+        return describe_mismatch(mismatch)
+
+
+def _of_type(results: PerGpu[dict[str, Any]], name: str, last: bool) -> PerGpu[dict[str, Any]]:
+    """A GPU that died keeps the types that it finished. The last type always bears the fault."""
+    if last:
+        return results.map(lambda result: result[name])
+    return PerGpu(
+        (gpu, result.finished.get(name, result) if isinstance(result, Fault) else result[name])
+        for gpu, result in results.items()
+    )
+
+
+class Burn:
+    """Loads all of `gpus` in each of `types` in turn. `burn["bf16"]` has that type's results."""
+
+    def __init__(
+        self, gpus: Gpus, types: Sequence[str], durations: Durations, evidence: Evidence
+    ) -> None:
+        self._types: dict[str, TypeBurn] = {}
+        self._watched: PerGpu[Watched] = PerGpu()
+        self._device, self._gates = gpus.access.device, gpus.access.profile.gates
+        if not types:
+            return
+        seconds = durations.compute_per_type
+        results, self._watched = gpus.load(
+            f"{_WORKLOADS}:burn",
+            {"types": list(types), "seconds": seconds, "window": durations.speed_window},
+            timeout=len(types) * (2 * seconds + SET_UP_SECONDS),
+            hang_after=durations.hang_after,
+        )
+        for name in types:
+            self._types[name] = TypeBurn(name, _of_type(results, name, name == types[-1]), evidence)
+        if rows := [row for burn in self._types.values() for row in burn.speed_rows()]:
+            evidence.table("burn-speed", rows)
+
+    def watched(self, read: Callable[[Watched], Any]) -> PerGpu[Any]:
+        return self._watched.map(read)
+
+    def unless_held_down(self, speeds: PerGpu[float]) -> PerGpu[float] | Unmeasured:
+        """Speeds say nothing of the GPUs of a server that fails for its supplies or its cooling."""
+        for name, read, suspects in _HOLDS_DOWN:
+            gate, shared = self._gates.get(name), as_one_if_shared(self.watched(read), suspects)
+            limit = gate.max if gate and not gate.waived else None
+            if isinstance(shared, Reading) and limit is not None and shared.value > limit:
+                return Unmeasured(f"the whole server was slowed; see {name}")
+        return speeds
+
+    @property
+    def degrees_above_peers(self) -> PerGpu[Any]:
+        return degrees_above_peers(self._watched, self._device)
+
+    def __getitem__(self, type_name: str) -> TypeBurn:
+        if type_name not in self._types:
+            raise NotApplicable(f"the profile's device.types has no {type_name}")
+        return self._types[type_name]

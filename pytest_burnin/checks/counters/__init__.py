@@ -1,0 +1,1 @@
+"""Error counters and kernel events over a whole run."""

@@ -1,0 +1,177 @@
+"""What the run did to each GPU's counters and flags."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pytest_burnin.checks.counters.kernel_events import ClosingEvents
+from pytest_burnin.checks.counters.nvlink_faults import link_faults
+from pytest_burnin.diagnosis.permissions import SRAM_FLAG
+from pytest_burnin.diagnosis.telemetry.alarms import BY_CHANCE
+from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, MINUTE, SECOND, Counter
+from pytest_burnin.diagnosis.telemetry.load_telemetry import SLOWDOWN_TIMES
+from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.numbers import brief_duration, counted, number
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
+from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+from pytest_burnin.targets.identity import device_name
+from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, SWITCHES, as_one_if_shared
+
+_WAS_RESET = Unmeasured(
+    "its counters were cleared during the run, by a GPU reset or a driver reload, so errors may "
+    "be missing; run again, with persistence mode on"
+)
+_Counters = dict[str, Counter]
+
+
+class Closing:
+    def __init__(self, gpus: Gpus) -> None:
+        self._watch = watch = gpus.access.watch
+        if not watch.history.tally.parts:
+            Look(gpus)
+        self._look = Look(gpus, history_as="run")
+        self._tally, self._events = watch.history.tally, watch.history.events
+        self.kernel = ClosingEvents(self._look)
+        self._attach_counters(gpus)
+
+    @property
+    def followed_a_load(self) -> bool:
+        return self._tally.loads > 0
+
+    def slowdown(self, kind: str) -> Any:
+        """Seconds of `thermal` or `brake` slowdown under any load, or none."""
+
+        def read(found: Message) -> Reading | Unmeasured:
+            uuid = found["uuid"]
+            if (sampled := self._events.slowed.get(f"{kind} {uuid}")) is None:
+                return Unmeasured(found["unread"].get("clock_reasons", "it was never sampled"))
+            total = self._tally.parts[uuid].get(SLOWDOWN_TIMES[kind])
+            seconds = max(sampled, total.rise if total else 0)
+            if not seconds and (why := self._events.unsampled.get(uuid)):
+                return Unmeasured(f"part of the run was not sampled, because {why}")
+            return Reading(
+                seconds, SLOWDOWNS[kind][1].format(f"{brief_duration(seconds)} of the run")
+            )
+
+        return as_one_if_shared(
+            self._look.states.map(read), SUPPLIES if kind == "brake" else COOLING
+        )
+
+    def ecc(self, kind: str) -> PerGpu[Any]:
+        """`kind` is `corrected` or `uncorrected`."""
+
+        def read(gpu: Gpu, counters: _Counters) -> Reading:
+            ever = self._tally.of_kind(gpu.uuid, f"ecc_{kind}_ever")  # which no reset clears
+            rise = int(max(counter.rise for counter in (*counters.values(), *ever.values())))
+            said = f"{counted(rise, f'{kind} ECC error')} during the run"
+            if kind == "uncorrected" or not rise:
+                return Reading(rise, said)
+            had_one = gpu.uuid in self._watch.history.corrected_before or counters[""].first
+            if had_one or rise > BY_CHANCE:
+                return Reading(rise, said + ", and it has had one before" * bool(had_one))
+            advice = "that may be chance, so take the level again; the GPU fails if it recurs"
+            once = Finding("error", "ecc.corrected_once", f"{said}; {advice}")
+            return Reading(rise, findings=(once,))
+
+        return self._each_gpu(f"ecc_{kind}", read, any_is_a_fault=True)
+
+    @property
+    def remap_flags(self) -> PerGpu[Any]:
+        return self._look.flags(*REMAP_FLAGS)
+
+    @property
+    def sram_flag(self) -> PerGpu[Any]:
+        return self._look.flags(SRAM_FLAG)
+
+    @property
+    def pcie_replays(self) -> PerGpu[Any]:
+        return self._each_gpu("pcie_replays", lambda _, counters: counters[""].rate(MINUTE))
+
+    @property
+    def nvlink_corrected(self) -> PerGpu[Any]:
+        def read(_: Gpu, links: _Counters) -> Reading:
+            rate, link = max((counter.rate(SECOND), link) for link, counter in links.items())
+            return Reading(rate, f"NVLink {link} corrected {number(rate)} errors a second")
+
+        self._look.require_nvlinks()
+        return self._each_gpu("nvlink_corrected", read)
+
+    @property
+    def nvlink_replays(self) -> Any:
+        def read(gpu: Gpu, links: _Counters) -> Reading:
+            rise, link = max((int(counter.rise), link) for link, counter in links.items())
+            is_blackwell = bool(self._tally.of_kind(gpu.uuid, "nvlink_uncorrected"))
+            errors = counted(rise, "effective error" if is_blackwell else "replay")
+            said = f"NVLink {link} had {errors} during the run"
+            if rise and self._look.a_gpu_is_broken:
+                doubt = Finding("error", "nvlink.replays", f"{said}, maybe for the broken GPU")
+                return Reading(rise, findings=(doubt,))
+            return Reading(rise, f"{said}; check both ends")
+
+        self._look.require_nvlinks()
+        return as_one_if_shared(self._each_gpu("nvlink_replays", read, True), SWITCHES)
+
+    @property
+    def nvlink_bit_error_rate(self) -> PerGpu[Any]:
+        self._look.require_nvlinks()
+        return self._look.each("nvlink_bit_error_rate")
+
+    @property
+    def nvlink_faults(self) -> Any:
+        self._look.require_nvlinks()
+
+        def read(gpu: Gpu, flaps: _Counters) -> Reading:
+            state = self._look.snapshot["gpus"][gpu.uuid]["state"]
+            errors = self._tally.of_kind(gpu.uuid, "nvlink_uncorrected")
+            findings = link_faults(state, flaps, errors, self._look.a_gpu_is_broken)
+            return Reading.of(findings)
+
+        faults = self._each_gpu("nvlink_flaps", read, True, also="nvlink_uncorrected")
+        return as_one_if_shared(faults, SWITCHES)
+
+    def _each_gpu(
+        self,
+        kind: str,
+        read: Callable[[Gpu, _Counters], Any],
+        any_is_a_fault: bool = False,
+        also: str = "",
+    ) -> PerGpu[Any]:
+        """`read` of each GPU's counters, unless they do not span the run and show no fault.
+
+        Counters of the kind `also` must span it too, where the GPU has them.
+        """
+        readings: PerGpu[Any] = PerGpu(self._look.states)
+        for gpu, state in self._look.states.without_faults().items():
+            counters = self._tally.of_kind(gpu.uuid, kind)
+            readings[gpu] = reading = read(gpu, counters) if counters else Reading(0)
+            if any_is_a_fault and reading.value:
+                continue
+            needed = [*counters.values(), *self._tally.of_kind(gpu.uuid, also).values()]
+            whys = [
+                why for name, why in state["unread"].items() if name.split(".")[0] in (kind, also)
+            ]
+            if self._tally.was_reset(gpu.uuid):
+                readings[gpu] = _WAS_RESET
+            elif whys or not counters or not all(c.current and c.readings > 1 for c in needed):
+                readings[gpu] = Unmeasured([*whys, "it could not be read throughout the run"][0])
+        return readings
+
+    def _attach_counters(self, gpus: Gpus) -> None:
+        rows = [
+            {
+                "part": device_name(self._watch.gpus[part]) if part in self._watch.gpus else part,
+                "counter": name,
+                "before": counter.first,
+                "after": counter.last if counter.current else "not readable",
+                "rise": counter.rise,
+            }
+            for part, counters in self._tally.parts.items()
+            for name, counter in counters.items()
+            if part != HOST or "." not in name or counter.last
+        ]
+        if rows:
+            gpus.access.observer.evidence.table("run-counters", rows)

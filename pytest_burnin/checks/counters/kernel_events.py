@@ -1,0 +1,167 @@
+"""What the kernel logged and counted during the run, by the part that it is charged to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pytest_burnin.diagnosis import permissions
+from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, HOUR, Counter
+from pytest_burnin.diagnosis.telemetry.idle_events import MISSED
+from pytest_burnin.results.faults import Fault, Finding, NotApplicable
+from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpus import Gpu
+
+_Counters = dict[str, Counter]
+
+
+class ClosingEvents:
+    def __init__(self, look: Look) -> None:
+        self._look = look
+        self._watch = look.gpus.access.watch
+        self._host = look.gpus.access.connection.host
+        self._tally, self._events = self._watch.history.tally, self._watch.history.events
+
+    def notes_on_the_log(self) -> list[str]:
+        notes = [
+            f"before the run, and not charged to it: {self._watch.finding_for(charge).message}"
+            for charge in self._watch.earlier
+        ]
+        notes += [
+            f"of a GPU that was not under test: {charge.part}: {charge.message}"
+            for charge in self._watch.charges()
+            if charge.foreign
+        ]
+        if gap := self._watch.history.gap_before:
+            notes.append(MISSED + gap)
+        if problem := self._events.log_problem:
+            notes.append(f"judged by NVML's events and the counters, because {problem}")
+        return notes
+
+    @property
+    def xids(self) -> dict[Any, Any]:
+        found, problem = self._logged("xid.events"), self._events.log_problem
+        readings: dict[Any, Any] = {}
+        for gpu, state in self._look.states.items():
+            deaf = self._events.deaf.get(gpu.uuid)
+            if findings := found.pop(self._part(gpu), None):
+                readings[gpu] = self._never_tolerated(gpu, findings) or Reading.of(findings)
+            elif problem and deaf and not isinstance(state, Fault):
+                readings[gpu] = Unmeasured(f"{problem}; nor are there NVML events ({deaf})")
+            else:
+                readings[gpu] = state if isinstance(state, Fault) else 0
+        return readings | {part: Reading.of(findings) for part, findings in found.items()}
+
+    @property
+    def sxids(self) -> dict[Any, Any]:
+        found = self._logged("sxid.events")
+        if not found:
+            self._look.require_nvlinks()
+            server = self._look.gpus.access.found
+            if not permissions.logs_sxids(server["on_bus"], server["nvswitches"]):
+                raise NotApplicable(
+                    "no NVSwitch is on its PCI bus to log one; its NVLinks are judged from the "
+                    "GPUs' end, by their Xids, counters and fabric health"
+                )
+        return self._or_zero(found, has_counters=False)
+
+    @property
+    def device_faults(self) -> dict[Any, Any]:
+        found = self._logged("host.device_faults")
+        for part, counter in self._tally.of_kind(HOST, "present").items():
+            if not counter.current:
+                found[part].append(Finding("fail", "host.part_vanished", "it vanished in the run"))
+        return self._or_zero(found, has_counters=False)
+
+    @property
+    def machine_checks(self) -> dict[Any, Any]:
+        found = self._logged("host.machine_checks")
+        exceptions = self._tally.of_kind(HOST, "machine_checks")
+        self._add_rises(found, exceptions, "host.machine_check", "machine check exception")
+        dimms = self._tally.of_kind(HOST, "edac_uncorrected")
+        self._add_rises(found, dimms, "host.memory_uncorrected", "uncorrected memory error")
+        return self._or_zero(found, has_counters=bool(exceptions))
+
+    @property
+    def pcie_uncorrected(self) -> dict[Any, Any]:
+        found, devices = self._logged("pcie.uncorrected"), self._aer("aer_uncorrected")
+        self._add_rises(found, devices, "pcie.uncorrected", "uncorrected PCIe error")
+        return self._or_zero(found, has_counters=bool(devices))
+
+    @property
+    def pcie_corrected(self) -> dict[Any, Any] | Unmeasured:
+        rates = self._hourly(self._aer("aer_corrected"), "corrected PCIe error")
+        return rates or Unmeasured(permissions.NO_AER)
+
+    @property
+    def memory_corrected(self) -> dict[Any, Any] | Unmeasured:
+        rates = self._hourly(self._tally.of_kind(HOST, "edac_corrected"), "corrected memory error")
+        return rates or Unmeasured(permissions.NO_EDAC)
+
+    @staticmethod
+    def _never_tolerated(gpu: Gpu, xids: Sequence[Finding]) -> Fault | None:
+        """An allowance is for the Xids that an application can cause."""
+        if all(xid.severity != "fail" for xid in xids):
+            return None
+        return Fault.of([replace(x, message=f"{gpu}: {x.message}", parts=[str(gpu)]) for x in xids])
+
+    def _part(self, gpu: Gpu) -> str:
+        return str(gpu).removeprefix(f"{self._host} ")
+
+    def _logged(self, gate: str) -> dict[Any, list[Finding]]:
+        """By part, where None is the host."""
+        gpus = {gpu.uuid: self._part(gpu) for gpu in self._look.states}
+        found = defaultdict(list)
+        for charge in self._watch.charges():
+            if charge.gate == gate and not charge.foreign:
+                finding = Finding(charge.severity, charge.signature, charge.message)
+                found[gpus.get(charge.uuid or "") or charge.part or None].append(finding)
+        return found
+
+    def _aer(self, kind: str) -> _Counters:
+        """A GPU answers for both ends of its link."""
+        owners = {
+            self._watch.gpus[gpu.uuid][key]: self._part(gpu)
+            for gpu in self._look.states
+            for key in ("pci_port", "pci")
+        }
+        by_rise = sorted(self._tally.of_kind(HOST, kind).items(), key=lambda item: item[1].rise)
+        return {owners.get(address, f"PCI device {address}"): c for address, c in by_rise}
+
+    @staticmethod
+    def _add_rises(
+        found: dict[Any, list[Finding]], counters: _Counters, signature: str, noun: str
+    ) -> None:
+        for part, counter in counters.items():
+            logged = any(finding.signature == signature for finding in found.get(part or None, ()))
+            if counter.rise and not logged:
+                message = f"{counted(int(counter.rise), noun)} during the run"
+                found[part or None].append(Finding("fail", signature, message))
+
+    def _or_zero(self, found: dict[Any, list[Finding]], has_counters: bool) -> dict[Any, Any]:
+        if found:
+            return {part: Reading.of(findings) for part, findings in found.items()}
+        problem = None if has_counters else self._events.log_problem
+        return {None: self._lost_in_a_reboot or (Unmeasured(problem) if problem else 0)}
+
+    @property
+    def _lost_in_a_reboot(self) -> Unmeasured | None:
+        lost = "the server rebooted during the run, and its kernel log and counters were lost"
+        return Unmeasured(lost) if self._events.rebooted else None
+
+    def _hourly(self, counters: _Counters, noun: str) -> dict[Any, Any]:
+        """Each part that counted any; else one zero, if there are counters at all."""
+        rates: dict[Any, Any] = {
+            part: Reading(
+                c.rate(HOUR), f"{counted(int(c.rise), noun)}, up to {number(c.rate(HOUR))} an hour"
+            )
+            for part, c in counters.items()
+            if c.rise
+        }
+        if counters and (lost := self._lost_in_a_reboot):
+            return rates | {None: lost}
+        return rates or ({None: 0} if counters else {})

@@ -1,0 +1,1 @@
+"""Firmware versions, against pins and against like parts."""

@@ -1,0 +1,176 @@
+"""Reads the firmware of a rack's servers, GPUs, NICs, BMCs and switches, and judges its pins."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from typing import Any, cast
+
+from pytest_burnin.diagnosis.hardware.firmware import Image, Ruling, Sort, mismatch, table, unread
+from pytest_burnin.formats.bmc import version
+from pytest_burnin.probes.bmc.client import Firmware
+from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
+from pytest_burnin.results.records import Part, Reading
+from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.out_of_band import about, facility_of
+
+_OF_A_GPU = {"vbios": "VBIOS", "inforom": "InfoROM"}
+_NO_NVSWITCH = (
+    "no NVSwitch firmware was read; declare a `bmc` that lists it through Redfish, or "
+    "`switches` of kind nvlink, or waive firmware.switches"
+)
+
+
+def key_of(image: Image) -> Part | str:
+    """A switch is the rack's, and blames no server."""
+    return image.part if image.sort.source == "switch" else Part(image.owner, image.part)
+
+
+def reading_of(ruling: Ruling) -> Reading:
+    return Reading.of([ruling.finding] if ruling.finding else [])
+
+
+class RackFirmware:
+    def __init__(self, rack: Group) -> None:
+        """A device is not logged in to if its gate is waived."""
+        self._rack, self._facility = rack, facility_of(rack)
+        self._pins = cast(dict[str, list[str]], rack.profile.firmware)
+        facility, gates = self._facility, rack.profile.gates
+        self._nics = rack.try_each(lambda server: server.access.connection.call("nic_firmware", {}))
+        reads_bmcs = facility.has_bmcs and not gates["firmware.bmc"].waived
+        hosts = [server.name for server in rack if reads_bmcs]
+        self._bmcs = facility.ask_bmcs(hosts, lambda bmc: bmc.firmware(), "reading the BMCs")
+        names = () if gates["firmware.switches"].waived else facility.switches
+        calls = {name: partial(facility.switch_version, name) for name in names}
+        self._switches = facility.at_once(calls, "reading the switches")
+        self._has_trays = any(spec.kind == "nvlink" for spec in facility.switches.values())
+        self._images = list(self._of_switches())
+        for server, reply in self._nics.items():
+            if not isinstance(reply, Fault):
+                self._images += self._of_server(server, reply["nics"])
+        lacking = (image for server in rack for image in self._pinned_but_not_found(server.name))
+        self._rulings = list(map(self._rule, [*self._images, *lacking]))
+        rack.evidence.table("firmware", table(self._rulings))
+
+    def _of_switches(self) -> Iterator[Image]:
+        for name, found in self._switches.items():
+            if isinstance(found, str):
+                spec = self._facility.switches[name]
+                kind = "nvswitch" if spec.kind == "nvlink" else "switch"
+                sort, part = Sort("switch", kind, "switch", spec.model or ""), f"switch {name}"
+                yield Image(part, part, sort, found, pinned=kind in self._pins)
+
+    def _of_server(self, server: Member, nics: list[dict[str, Any]]) -> list[Image]:
+        host, found = server.name, server.access.found
+        gpus = ", ".join(sorted({gpu["name"] or "" for gpu in found["gpus"]}))
+        design = ", ".join(filter(None, (found["host"].get("product"), gpus)))
+        listed = answer if isinstance(answer := self._bmcs.get(host), list) else []
+        images = [
+            Image(host, part, sort, version(written), design, sort.kind in self._pins, optional)
+            for part, sort, written, optional in self._on_the_host(server, nics, gpus, design)
+        ]
+        if any(each.kind == "bios" for each in listed):
+            images = [image for image in images if image.version or image.sort.kind != "bios"]
+        # A BMC writes a version in its own way, so a pin is held against the host's if it has one.
+        by_the_host = {image.sort.kind for image in images}
+        images += _from_the_bmc(host, listed, design, self._pins.keys() - by_the_host)
+        return images
+
+    def _pinned_but_not_found(self, host: str) -> Iterator[Image]:
+        found = {image.sort.kind for image in self._images if image.owner == host}
+        of_the_rack = {"switch", "nvswitch"} if self._has_trays else {"switch"}
+        for kind in sorted(self._pins.keys() - of_the_rack - found):
+            yield Image(host, kind, Sort("host", kind, kind, ""), None, pinned=True)
+
+    def _on_the_host(
+        self, server: Member, nics: list[dict[str, Any]], gpus: str, design: str
+    ) -> Iterator[tuple[str, Sort, str | None, bool]]:
+        """Each part, its sort and its version, and whether it may have none."""
+        found, maybe_virtual = server.access.found, self._facility.may_lack_bmcs
+        yield "kernel", Sort("host", "kernel", "kernel", gpus), found["software"]["kernel"], False
+        yield "BIOS", Sort("host", "bios", "BIOS", design), found["host"]["bios"], maybe_virtual
+        if server.access.device.kind == "gpu":
+            driver = found["software"]["driver"]
+            yield "driver", Sort("host", "driver", "driver", gpus), driver, False
+            identities = {gpu["uuid"]: gpu for gpu in found["gpus"]}
+            for gpu in server.gpus:
+                its, place = identities[gpu.uuid], str(gpu).removeprefix(f"{server} ")
+                for kind, name in _OF_A_GPU.items():
+                    # Only cards for workstations lack an InfoROM.
+                    optional = kind == "inforom" and maybe_virtual
+                    sort = Sort("host", kind, name, f"{gpu.model} ({its['pci_id']})")
+                    yield f"{name} of {place}", sort, its[kind], optional
+        for nic in nics:
+            sort = Sort("host", "nic", "NIC", nic["board"] or "")
+            yield f"NIC {nic['name']}", sort, nic["version"], not nic["rdma"]
+
+    def _rule(self, image: Image) -> Ruling:
+        pins = self._pins[image.sort.kind] if image.pinned else []
+        wanted = " or ".join(pins)
+        if not image.version:
+            if image.optional and not pins:
+                return Ruling(image, "unreported")
+            why = f", and the profile pins {wanted}" * bool(pins)
+            return Ruling(image, "unread", wanted, unread(image, why))
+        if pins and image.version not in pins:
+            return Ruling(image, "odd", wanted, mismatch(image, f"the profile pins {wanted}"))
+        return Ruling(image, "pinned" if pins else "read", wanted)
+
+    @property
+    def ballots(self) -> dict[Part | str, tuple[str, str]]:
+        return {key_of(image): image.ballot for image in self._images}
+
+    @property
+    def unread_or_off_their_pins(self) -> dict[object, Any]:
+        readings: dict[object, Any] = {s: r for s, r in self._nics.items() if isinstance(r, Fault)}
+        for ruling in self._rulings:
+            readings[key_of(ruling.image)] = (
+                NotApplicable("it reports no version")
+                if ruling.standing == "unreported"
+                else reading_of(ruling)
+            )
+        return readings
+
+    def unread_bmcs(self, gate: str) -> dict[Part, int | Fault]:
+        self._facility.require_bmcs(gate)
+        return {
+            Part(host, "BMC"): about(f"{host} BMC", found) if isinstance(found, Fault) else 0
+            for host, found in self._bmcs.items()
+        }
+
+    @property
+    def unread_switches(self) -> dict[object, Any]:
+        rack, facility = self._rack, self._facility
+        readings: dict[object, Any] = {
+            f"switch {name}": about(f"{rack} switch {name}", found)
+            if isinstance(found, Fault)
+            else 0
+            for name, found in self._switches.items()
+        }
+        if not any(spec.kind == "network" for spec in facility.switches.values()):
+            readings["network switches"] = NotApplicable("none is declared for this rack")
+        has_own = {image.owner for image in self._images if image.sort.kind == "nvswitch"}
+        for server in rack:
+            if server.name in has_own or self._switches:
+                readings[server] = 0
+            if rack.profile.device.fabric and not self._has_trays and server.name not in has_own:
+                part = f"{server} NVSwitch"
+                readings[server] = (
+                    NotApplicable("no BMC is declared")
+                    if facility.may_lack_bmcs and not facility.has_bmcs
+                    else about(
+                        part, CannotJudge(_NO_NVSWITCH, signature="firmware.unread.nvswitch")
+                    )
+                )
+            readings.setdefault(server, NotApplicable("none is declared for this rack"))
+        return readings
+
+
+def _from_the_bmc(
+    host: str, listed: Iterable[Firmware], design: str, pinned: Collection[str]
+) -> Iterator[Image]:
+    for name, kind, found in ((each.name, each.kind, each.version) for each in listed):
+        part = name if name == "BMC" else f"{name} (by its BMC)"
+        sort = Sort("BMC", kind, name, design)
+        yield Image(host, part, sort, found, design, kind in pinned, kind == "other")

@@ -1,0 +1,1 @@
+"""Pattern tests of GPU and host memory."""

@@ -1,0 +1,81 @@
+"""The memory pattern test on a server's GPUs, and what it measured."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_burnin.diagnosis.measurements.mismatches import describe_bad_sweep
+from pytest_burnin.results.evidence import Evidence
+from pytest_burnin.results.numbers import counted, size
+from pytest_burnin.results.records import Reading
+from pytest_burnin.spec.profile import Durations
+from pytest_burnin.targets.gpus import Gpus, PerGpu
+
+_LONGEST_PASS_SECONDS = 3600.0
+
+
+class MemoryTest:
+    def __init__(
+        self, gpus: Gpus, durations: Durations, evidence: Evidence, signature: str = "memory.errors"
+    ) -> None:
+        seconds, pause = durations.memory_patterns, durations.retention_pause
+        self._results: PerGpu[dict[str, Any]] = gpus.load(
+            "pytest_burnin.checks.memory.workload:check_memory",
+            {
+                "amount": durations.memory_size,
+                "seconds": seconds,
+                "retention": pause,
+                "signature": signature,
+            },
+            timeout=seconds + 2 * pause + _LONGEST_PASS_SECONDS,
+            hang_after=durations.hang_after,
+        )[0]
+        self._attach(evidence)
+
+    @property
+    def bytes_covered(self) -> PerGpu[int]:
+        return self._results.map(lambda result: int(result["bytes"]))
+
+    @property
+    def percent_covered(self) -> PerGpu[float]:
+        """Of the memory that was free."""
+        return self._results.map(lambda r: round(float(100 * r["bytes"] / r["free_bytes"]), 2))
+
+    @property
+    def bandwidth(self) -> PerGpu[float]:
+        return self._results.map(lambda result: float(result["bandwidth"]))
+
+    @property
+    def wrong_words(self) -> PerGpu[Reading]:
+        return self._results.map(_wrong_words)
+
+    def _attach(self, evidence: Evidence) -> None:
+        results = self._results.without_faults()
+        patterns = [
+            {
+                "device": gpu.name,
+                "pattern": pattern,
+                "bytes covered": result["bytes"],
+                "words checked": checked,
+                "words wrong": result["words_wrong"][pattern],
+                "kernels": result["kernels"],
+            }
+            for gpu, result in results.items()
+            for pattern, checked in result["words_checked"].items()
+        ]
+        words = [
+            {"device": gpu.name, "pattern": sweep["pattern"], "time": sweep["time"], **word}
+            for gpu, result in results.items()
+            for sweep in result["bad_sweeps"]
+            for word in sweep["samples"]
+        ]
+        for name, rows in (("wrong-words", words), ("patterns", patterns)):
+            if rows:
+                evidence.table(name, rows)
+
+
+def _wrong_words(result: dict[str, Any]) -> Reading:
+    if not (wrong := sum(result["words_wrong"].values())):
+        return Reading(0)
+    total = f"{counted(wrong, 'wrong read')} in all, over {size(result['bytes'])}"
+    return Reading(wrong, f"{describe_bad_sweep(result['bad_sweeps'][0])}; {total}")

@@ -1,0 +1,1 @@
+"""East-west links: state, cabling, bandwidth and error counters."""

@@ -1,0 +1,47 @@
+"""What the end of the level must know of its start. It reaches a resumed run."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from typing import Any
+
+from pytest_burnin.checks.network.link_table import LinkTable
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import Fault, NotApplicable
+from pytest_burnin.targets.group.fixtures import Group
+
+_KEY = "links"
+
+
+class LinkRecord:
+    def __init__(self, group: Group) -> None:
+        if group.is_a_lone_server:
+            raise NotApplicable("a lone server has no east-west links")
+        self._group = group
+        packed = group.notes.get(_KEY)
+        self._data = json.loads(zlib.decompress(base64.b64decode(packed))) if packed else {}
+        self.rails: list[str] = self._data.setdefault("rails", [])
+        # By host: its boot, and for each rail the time, the rate and the counters.
+        self.servers: dict[str, Any] = self._data.setdefault("servers", {})
+        # By link: its ends, its server if it has one, the time, and its switch ports' counters.
+        self.wires: dict[str, Any] = self._data.setdefault("wires", {})
+        self.fabric: dict[str, Any] = self._data.setdefault("fabric", {})
+        self.table = LinkTable(self._data.setdefault("table", {}))
+
+    def save(self) -> None:
+        packed = zlib.compress(json.dumps(self._data, separators=(",", ":")).encode())
+        self._group.notes[_KEY] = base64.b64encode(packed).decode()
+        self._group.save()
+
+
+def read_ports(group: Group) -> dict[str, Message]:
+    """By host. A server that cannot say what ports it has is set aside."""
+    read = {}
+    for server, reply in group.try_each(lambda s: s.access.connection.call("ports", {})).items():
+        if isinstance(reply, Fault):
+            group.set_aside(server, reply.findings)
+        else:
+            read[server.name] = reply
+    return read

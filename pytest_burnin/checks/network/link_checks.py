@@ -1,0 +1,195 @@
+"""The cluster's links at the start of the level: what there is, and how fast it runs."""
+
+from __future__ import annotations
+
+from dataclasses import astuple
+from pathlib import Path
+
+from pytest_burnin.checks.network.cable_result import cable_claims, lldp_ends, planned_ends
+from pytest_burnin.checks.network.ib_fabric import Fabric
+from pytest_burnin.checks.network.ib_links import FABRIC
+from pytest_burnin.checks.network.link_baseline import LinkRecord, read_ports
+from pytest_burnin.checks.network.link_result import Claim, doubt, port_name
+from pytest_burnin.checks.network.pairwise_bandwidth import Drive
+from pytest_burnin.checks.network.rails import (
+    choose_rails,
+    excusing,
+    if_plausible,
+    kind_of,
+    line_rate,
+    port_claims,
+    refuse_efa,
+    with_far_end,
+)
+from pytest_burnin.checks.network.traffic_rounds import Paths
+from pytest_burnin.formats import lldp
+from pytest_burnin.results.faults import Fault, NotApplicable, TooFewServers
+from pytest_burnin.results.numbers import counted
+from pytest_burnin.spec.cabling import read_cabling, short_name
+from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.targets.group.fixtures import Group
+
+NO_INFINIBAND = "the rails are not InfiniBand, so their switches cannot be read"
+NO_SWITCH_LINKS = "the rails' fabric has no links between switches"
+
+
+class EastWest:
+    """Making one reads the counters that the closing ones are held against."""
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.record = group, LinkRecord(group)
+        self.notes: list[str] = []  # for the gate that is being judged
+        self._rate = line_rate(group.profile.network)
+        self._read = read_ports(group)
+        if not self._read:
+            raise TooFewServers("none of its servers could take part")
+        self._ports = {host: each["ports"] for host, each in self._read.items()}
+        wiring = group.inventory.network
+        declared = wiring.rails or self.record.rails
+        self._rails = self.record.rails[:] = choose_rails(
+            declared, self._ports, group.profile.network
+        )
+        self._kinds = {kind_of(rail, self._ports) for rail in self._rails}
+        self._cables = read_cabling(Path(wiring.cabling)) if wiring.cabling else []
+        self._fabric = Fabric(group, self._rails, self._ports)
+        self._lldp = self._ask_for_neighbours()
+        self._find_far_ends()
+        self._list_the_links()
+        self._take_the_baseline()
+        self.record.save()
+
+    def _ask_for_neighbours(self) -> dict[str, list[lldp.Neighbour]]:
+        if self._kinds == {"infiniband"} and not self._cables:
+            return {}
+        able = [s for s in self.group if "lldpctl" not in self._read[s.name]["lacks"]]
+        said = self.group.try_each(lambda s: s.access.connection.call("neighbours", {}), able)
+        return {s.name: lldp.parse(r["text"]) for s, r in said.items() if not isinstance(r, Fault)}
+
+    def _find_far_ends(self) -> None:
+        wires, first = self._fabric.wires, self._rails[0]
+        planned = planned_ends(self._cables, self._ports)
+        seen = lldp_ends(self._lldp, self._ports)
+        seen |= {rail: wires.plug(link.b) for rail, link in wires.attached.items()}
+        self._far_ends = {rail: f"{plug} by the sheet" for rail, plug in planned.items()}
+        self._far_ends |= {rail: str(plug) for rail, plug in seen.items()}
+        self._leaf_of = {
+            (server.name, rail): short_name(leaf)
+            for server in self.group
+            for rail in self._rails
+            if (leaf := server.attributes.get("leaf"))
+        }
+        self._leaf_of |= {
+            rail: short_name(plug.device)
+            for rail, plug in (planned | seen).items()
+            if rail[1] in self._rails
+        }
+        leaves = {host: leaf for (host, rail), leaf in self._leaf_of.items() if rail == first}
+        self.group.notes["leaves"] = self.group.notes.get("leaves", {}) | leaves
+
+    def _list_the_links(self) -> None:
+        table, wires = self.record.table, self._fabric.wires
+        for host in self.group.inventory.attributes:
+            for rail in self._rails:
+                name = port_name(host, rail)
+                table.enter(name, "server port", name, self._far_ends.get((host, rail)))
+        ours = set(wires.ours)
+        for link in wires.between_switches:
+            a, b = sorted(map(wires.plug, (link.a, link.b)))
+            table.enter(
+                wires.name(link), "switch link" if link in ours else "other", str(a), str(b)
+            )
+
+    def _take_the_baseline(self) -> None:
+        """A resumed run keeps what it has, unless the server has booted since."""
+        record, wires, now = self.record, self._fabric.wires, self.group.site.time()
+        fresh = {
+            host
+            for host, read in self._read.items()
+            if host not in record.servers or record.servers[host]["boot"] != read["boot"]
+        }
+        for host in fresh:
+            record.servers[host] = {"boot": self._read[host]["boot"], "rails": {}}
+        for host, own in self._ports.items():
+            for rail in self._rails:
+                if rail in own and own[rail]["up"]:
+                    entry = [now, own[rail]["rate_gbit"], own[rail]["counters"]]
+                    record.servers[host]["rails"].setdefault(rail, entry)
+        links = {wires.name(link): (link, None) for link in wires.ours} | {
+            port_name(*rail): (link, rail[0]) for rail, link in wires.attached.items()
+        }
+        ends = {end for link, _ in links.values() for end in (link.a, link.b)}
+        counters = self._fabric.counters([end for end in ends if end.kind == "switch"])
+        for name, (link, server) in links.items():
+            earlier = record.wires.get(name)
+            if not earlier or server in fresh or None in earlier["counters"].values():
+                own_ends = [end for end in (link.a, link.b) if end.kind == "switch"]
+                record.wires[name] = {
+                    "ends": [astuple(link.a), astuple(link.b)],
+                    "host": server,
+                    "on_a_path": link in wires.on_a_path,
+                    "at": now,
+                    "counters": {str(wires.plug(end)): counters.get(end) for end in own_ends},
+                }
+        record.fabric["exists"] = "infiniband" in self._kinds
+        record.fabric["complaint"] = self._fabric.complaint
+        record.fabric["problem"] = "; ".join(
+            finding.message for claim in self._gaps() for finding in claim.findings
+        )
+
+    def _gaps(self) -> list[Claim]:
+        """Why the fabric may hold more than was seen."""
+        if None in self._kinds or ("infiniband" in self._kinds and not self._fabric.up):
+            said = "it could not be read, since a rail has no active port"
+            return [doubt("", None, "fabric.incomplete", said, FABRIC)]
+        return self._fabric.wires.gaps()
+
+    def ports(self) -> list[Claim]:
+        return port_claims(self._rails, self._ports, self._rate, self._leaf_of, self._far_ends)
+
+    def switch_links(self) -> list[Claim]:
+        claims = self._fabric.wires.claims(self._rate, self._fabric.up)
+        gaps = [gap for gap in self._gaps() if gap not in claims]
+        if not (claims := [*gaps, *claims]):
+            raise NotApplicable(NO_SWITCH_LINKS if "infiniband" in self._kinds else NO_INFINIBAND)
+        return claims
+
+    def cabling(self) -> list[Claim]:
+        if not self._cables:
+            raise NotApplicable("the inventory names no cabling sheet under network.cabling")
+        everyone, wires = self.group.inventory.attributes, self._fabric.wires
+        claims, unlisted = cable_claims(self._cables, self._ports, everyone, wires, self._lldp)
+        if not claims:
+            raise TooFewServers("every cable on the sheet is of a server that takes no part")
+        if unlisted:
+            self.notes.append(f"the sheet lacks {counted(unlisted, 'link')} that can be seen")
+        if self._kinds != {"infiniband"} and (deaf := self._ports.keys() - self._lldp.keys()):
+            self.notes.append(f"{fold(sorted(deaf))}: without lldpctl, no neighbour can be seen")
+        return [*self._gaps(), *claims]
+
+    def _paths(self) -> Paths:
+        ratio = self.group.profile.network.oversubscription or 1
+        hashed = {r for r in self._rails if kind_of(r, self._ports) in ("roce", "ethernet")}
+        return Paths(self._leaf_of, ratio, hashed, self._fabric.wires.whole_leaves(ratio))
+
+    def throughput(self, least_percent: float | None) -> list[Claim]:
+        refuse_efa(self._rails, self._ports)
+        self.group.require_partners()
+        drive = Drive(self.group, self._ports, self._paths(), least_percent or 0)
+        lacks = {host: read["lacks"] for host, read in self._read.items()}
+        claims, far_ends = drive.run(self._rails, lacks), {}
+        for host in self._ports:
+            for rail in self._rails:
+                far_ends[port_name(host, rail)] = self._far_ends.get((host, rail))
+                self.record.table.measure(port_name(host, rail), *drive.results.best(host, rail))
+        for why, hosts in drive.host_memory.items():
+            self.notes.append(f"{fold(sorted(hosts))}: host memory was used, since {why}")
+        slow = sum(drive.results.is_slow(transfer) for transfer, _ in drive.transfers)
+        if slow and not any(claim.findings for claim in claims):
+            said = f"{slow:,} of {len(drive.transfers):,} transfers were slow"
+            self.notes.append(f"{said}, between ports that kept up when tried again")
+        claims = [with_far_end(claim, far_ends.get(claim.link)) for claim in claims]
+        if self.group.profile.device.kind == "gpu":
+            indirect = {host for hosts in drive.host_memory.values() for host in hosts}
+            claims = excusing(indirect, claims)
+            claims = list(map(if_plausible, claims))
+        return claims

@@ -1,0 +1,153 @@
+"""The cluster's links at the end of the level, against their counters at its start."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+from pytest_burnin.checks.network.ib_fabric import Fabric
+from pytest_burnin.checks.network.ib_links import FABRIC, of_it
+from pytest_burnin.checks.network.link_baseline import LinkRecord, read_ports
+from pytest_burnin.checks.network.link_checks import NO_INFINIBAND, NO_SWITCH_LINKS
+from pytest_burnin.checks.network.link_errors import Span, Wear
+from pytest_burnin.checks.network.link_result import Claim, doubt, port_name
+from pytest_burnin.checks.network.rails import port_trouble, refuse_efa
+from pytest_burnin.diagnosis.hardware.topology import lost_links
+from pytest_burnin.formats.ibnetdiscover import End, Link, Topology
+from pytest_burnin.results.faults import Finding, NotApplicable, TooFewServers
+from pytest_burnin.results.numbers import counted
+from pytest_burnin.targets.group.fixtures import Group
+
+
+def _unspanned(why: str) -> Finding:
+    return Finding("error", "port.no_baseline", f"its counters do not span the level: {why}")
+
+
+class EastWestClosing:
+    def __init__(self, group: Group) -> None:
+        self.group, self.record = group, LinkRecord(group)
+        self.notes: list[str] = []  # for the gate that is being judged
+        self.has_a_baseline = bool(self.record.servers)
+        self._read = read_ports(group) if self.has_a_baseline else {}
+        self._at = group.site.time()
+        self._ports = {host: each["ports"] for host, each in self._read.items()}
+        if self.has_a_baseline and not self._read:
+            raise TooFewServers("none of its servers still takes part")
+
+    def _has_stayed_up(self, host: str) -> bool:
+        then, now = self.record.servers.get(host), self._read.get(host)
+        return bool(then and now and then["boot"] == now["boot"])
+
+    @cached_property
+    def _of_ports(self) -> list[Wear]:
+        refuse_efa(self.record.rails, self._ports)
+        return [self._of_port(host, rail) for host in self._read for rail in self.record.rails]
+
+    def _of_port(self, host: str, rail: str) -> Wear:
+        name, port = port_name(host, rail), self._ports[host].get(rail)
+        if host not in self.record.servers or rail not in self.record.servers[host]["rails"]:
+            return Wear(name, host, trouble=_unspanned("it was not up at the start"))
+        if not self._has_stayed_up(host):
+            return Wear(name, host, trouble=_unspanned("the server has booted since the start"))
+        if not port:
+            gone = Finding("fail", "port.missing", "it vanished during the run")
+            return Wear(name, host, trouble=gone)
+        at, rate, before = self.record.servers[host]["rails"][rail]
+        span = Span("it", port["kind"], before, port["counters"], self._at - at)
+        trouble = port_trouble(port, port["kind"], rate or 0) if rate or not port["up"] else None
+        return Wear(name, host, [span], trouble)
+
+    @cached_property
+    def _fabric(self) -> Fabric:
+        return Fabric(self.group, self.record.rails, self._ports)
+
+    @cached_property
+    def _of_wires(self) -> list[Wear]:
+        # A server's reboot shows on its leaf as a flap.
+        wires = {
+            name: (Link(End(*wire["ends"][0]), End(*wire["ends"][1]), None, None), wire)
+            for name, wire in self.record.wires.items()
+            if not wire["host"] or self._has_stayed_up(wire["host"])
+        }
+        now = self._fabric.wires.topology
+        if not now.links:
+            return []
+        lost = lost_links(Topology({}, [link for link, _ in wires.values()], []), now)
+        wanted = {link for link, _ in wires.values()}
+        # These ends have today's LIDs.
+        ends = [e for k in now.links if k in wanted for e in (k.a, k.b) if e.kind == "switch"]
+        counters, wears = self._fabric.counters(ends), []
+        for name, (link, wire) in wires.items():
+            switches = (end for end in (link.a, link.b) if end.kind == "switch")
+            spans = [
+                Span(said, "infiniband", before, counters[end], self._at - wire["at"])
+                for end, (said, before) in zip(switches, wire["counters"].items(), strict=True)
+                if before and end in counters
+            ]
+            if link in lost:
+                wears.append(Wear(name, wire["host"], trouble=of_it(lost[link], link)))
+            elif len(spans) < len(wire["counters"]):
+                why = self._fabric.complaint or self.record.fabric["complaint"] or "no answer"
+                said = f"perfquery could not read its switch's counters: {why}"
+                unread = Finding("error", "port.counter_unreadable", said)
+                wears.append(Wear(name, wire["host"], trouble=unread))
+            else:
+                wears.append(Wear(name, wire["host"], spans))
+        return wears
+
+    def _with_gaps(self, claims: list[Claim]) -> list[Claim]:
+        if problem := self.record.fabric["problem"]:
+            claims.append(doubt("", None, "fabric.incomplete", f"at the start, {problem}", FABRIC))
+        elif self.record.fabric["exists"] and not self._fabric.up:
+            said = "it could not be read, since no port is active"
+            claims.append(doubt("", None, "fabric.incomplete", said, FABRIC))
+        else:
+            claims += self._fabric.wires.gaps()
+        # A switch that does not answer is no fault of the servers that hang on it.
+        unread = {wear.link for wear in self._of_wires if not wear.spans}
+        return [
+            replace(claim, shared=FABRIC)
+            if claim.link in unread and any("perfquery" in f.message for f in claim.findings)
+            else claim
+            for claim in claims
+        ]
+
+    def port_errors(self) -> list[Claim]:
+        return [wear.faults() for wear in self._of_ports]
+
+    def switch_errors(self) -> list[Claim]:
+        if not (claims := self._with_gaps([wear.faults() for wear in self._of_wires])):
+            raise NotApplicable(self._why_there_are_none)
+        return claims
+
+    def error_rate(self, limit: float | None) -> list[Claim]:
+        # A link that is lost is for the other gates to report.
+        wears = [
+            wear
+            for wear in (*self._of_ports, *self._of_wires)
+            if wear.spans or wear.host or (wear.trouble and wear.trouble.severity == "error")
+        ]
+        return self._with_gaps([wear.error_rate(limit) for wear in wears])
+
+    def switch_traffic(self, least: float | None) -> list[Claim]:
+        claims, spared = [], 0
+        for wear in self._of_wires:
+            if wear.host or (wear.trouble and wear.trouble.severity == "fail"):
+                continue
+            claim = wear.traffic(least)
+            if claim.findings and not self.record.wires[wear.link]["on_a_path"]:
+                spared += 1
+                why = "no two servers of one rail are joined through it, and it was idle"
+                self.record.table.mark(wear.link, "switch_traffic", "not proven", why)
+            else:
+                claims.append(claim)
+        if spared:
+            idle = counted(spared, "idle link")
+            self.notes.append(f"not proven: {idle} on no path between two servers of one rail")
+        if not (claims := self._with_gaps(claims)):
+            raise NotApplicable(self.notes[-1] if spared else self._why_there_are_none)
+        return claims
+
+    @property
+    def _why_there_are_none(self) -> str:
+        return NO_SWITCH_LINKS if self.record.fabric["exists"] else NO_INFINIBAND

@@ -1,0 +1,159 @@
+"""Puts claims about links before a gate, and its answer in the table of links."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from pytest_burnin.checks.network.link_checks import EastWest
+from pytest_burnin.checks.network.link_counters import EastWestClosing
+from pytest_burnin.checks.network.link_result import Claim
+from pytest_burnin.checks.network.link_table import Status
+from pytest_burnin.gates.gate import Gate
+from pytest_burnin.results.faults import Fault, Finding, NotApplicable
+from pytest_burnin.results.records import Part, Reading
+
+_SOUND = "links between switches"
+_CLOSING = ("links.port_errors", "links.switch_errors", "links.error_rate", "links.switch_traffic")
+_MOST_SHARED_PARTS = 64  # the rest are one finding of each kind; the table has them all
+# A server with one of these would slow or hang the collectives.
+_UNFIT = ("port.down", "port.missing", "port.rate", "port.inactive", "links.throughput")
+
+
+Links = EastWest | EastWestClosing
+
+
+def check_links(links: Links, gate: Gate, claims: Sequence[Claim]) -> None:
+    """A sound server has one value, its worst port's. A port that is not sound has its own."""
+    _Hearing(links).check(gate, claims)
+
+
+@contextmanager
+def listing_links(links: Links, gate: Gate) -> Iterator[None]:
+    """Attaches the table of links whatever the outcome, unless a closing gate is still to come."""
+    try:
+        yield
+    finally:
+        later = _CLOSING[_CLOSING.index(gate.name) + 1 :] if gate.name in _CLOSING else ()
+        if all(links.group.profile.gates[name].waived for name in later):
+            links.group.evidence.table("links.csv", links.record.table.rows())
+            if gate.name in _CLOSING:
+                gate.note(
+                    f"{links.record.table.counts()}; links.csv, in this gate's evidence, lists them"
+                )
+
+
+class _Hearing:
+    def __init__(self, links: Links) -> None:
+        self._links, self._group = links, links.group
+
+    def check(self, gate: Gate, claims: Sequence[Claim]) -> None:
+        blamed = _by_part(claims)
+        values = self._values(gate, claims, blamed)
+        gate.note(*self._links.notes)
+        self._links.notes.clear()
+        findings: list[Finding] = []
+        try:
+            gate.check(values)
+        except Fault as fault:
+            findings = fault.findings
+            raise
+        finally:
+            self._mark(gate.key, claims, blamed, findings)
+            if isinstance(self._links, EastWest):
+                self._set_aside(findings)
+            self._links.record.save()
+
+    def _name(self, part: object) -> str:
+        return f"{self._group} {part}" if isinstance(part, str) else str(part)
+
+    def _values(
+        self, gate: Gate, claims: Sequence[Claim], blamed: dict[Part | str, list[Claim]]
+    ) -> dict[object, Any]:
+        worst: Callable[[list[float]], float] = min if gate.limit.max is None else max
+        # A gate takes any one value as proof of a server, so one that is in doubt gives none.
+        doubted = {claim.host for claim in claims if claim.findings and claim.host}
+        sound = defaultdict(list)
+        for claim in claims:
+            if not claim.findings and claim.host not in doubted:
+                sound[self._group[claim.host] if claim.host else _SOUND].append(claim.value)
+        values: dict[object, Any] = {part: worst(each) for part, each in sound.items()}
+        for part, its in blamed.items():
+            findings, name = _findings_of(its), self._name(part)
+            if failures := tuple(f for f in findings if f.severity == "fail"):
+                missed = [c.value for c in its if any(f.severity == "fail" for f in c.findings)]
+                values[part] = Reading(worst(missed), findings=failures)
+            # Apart, so that a limit that tolerates failures does not tolerate these.
+            if errors := [f for f in findings if f.severity == "error"]:
+                named = [replace(f, message=f"{name}: {f.message}", parts=[name]) for f in errors]
+                values[f"{name} in doubt"] = Fault.of(named)
+        spoken_of = {claim.host for claim in claims}
+        if gate.key in ("cabling", "switch_links") and spoken_of - {None}:
+            nothing = NotApplicable("nothing of this server's was there to judge")
+            values |= {server: nothing for server in self._group if server.name not in spoken_of}
+        return values
+
+    def _mark(
+        self,
+        key: str,
+        claims: Sequence[Claim],
+        blamed: dict[Part | str, list[Claim]],
+        findings: Sequence[Finding],
+    ) -> None:
+        """By what the gate reported, since a limit may be provisional or tolerant."""
+        failed = {f.parts[0] for f in findings if f.severity == "fail"}
+        reported = {f.parts[0] for f in findings}
+        marks: dict[str, tuple[Status, str]] = {
+            claim.link: ("not proven", f"its server missed links.{key}")
+            if claim.host in reported
+            else ("proven", "")
+            for claim in claims
+        }
+        for part, its in blamed.items():
+            for claim in its if self._name(part) in reported else ():
+                is_its_own = not claim.shared and any(f.severity == "fail" for f in claim.findings)
+                why = "; ".join(finding.message for finding in claim.findings)
+                if is_its_own and self._name(part) in failed:
+                    marks[claim.link] = ("failed", why)
+                elif marks[claim.link][0] != "failed":
+                    marks[claim.link] = (
+                        "not proven",
+                        f"{claim.shared}: " * bool(claim.shared) + why,
+                    )
+        marks.pop("", None)
+        for link, mark in marks.items():
+            self._links.record.table.mark(link, key, *mark)
+
+    def _set_aside(self, findings: Sequence[Finding]) -> None:
+        unfit, hosts = defaultdict(list), {server.name for server in self._group}
+        for finding in findings:
+            if finding.signature in _UNFIT:
+                for host in finding.servers_among(hosts):
+                    unfit[host].append(finding)
+        for host, its in unfit.items():
+            self._group.set_aside(self._group[host], its)
+
+
+def _by_part(claims: Sequence[Claim]) -> dict[Part | str, list[Claim]]:
+    blamed: dict[Part | str, list[Claim]] = defaultdict(list)
+    for claim in claims:
+        if claim.findings:
+            blamed[claim.part].append(claim)
+    if rest := [part for part in blamed if isinstance(part, str)][_MOST_SHARED_PARTS:]:
+        blamed[f"{len(rest):,} more links"] = [c for part in rest for c in blamed.pop(part)]
+    return blamed
+
+
+def _findings_of(claims: Sequence[Claim]) -> list[Finding]:
+    is_one_part = len({claim.part for claim in claims}) == 1
+    findings = {
+        (f.severity, f.signature, f.message if is_one_part else ""): (
+            f if is_one_part else replace(f, message=f"such as {claim.part}: {f.message}")
+        )
+        for claim in claims
+        for f in claim.findings
+    }
+    return list(findings.values())

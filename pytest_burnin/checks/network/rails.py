@@ -1,0 +1,184 @@
+"""Which of a server's ports are its compute ports, and whether they are up as ordered."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pytest_burnin.checks.network.link_result import (
+    Claim,
+    counting,
+    doubt,
+    port_name,
+    shared_if_alike,
+)
+from pytest_burnin.diagnosis.hardware.topology import Rail
+from pytest_burnin.diagnosis.isolation.leaf_blame import LEAST_FOR_A_SWITCH
+from pytest_burnin.diagnosis.isolation.pairing import by_leaf
+from pytest_burnin.diagnosis.measurements.bandwidth_limits import MOST_OF_THE_WIRES
+from pytest_burnin.results.faults import CannotJudge, Finding
+from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.spec.layer import Network
+
+Port = Mapping[str, Any]
+Ports = Mapping[str, Mapping[str, Port]]  # by host, then by name
+
+NOT_ON_EFA = ("links.throughput", "links.port_errors", "links.error_rate")
+WHY_NOT_ON_EFA = (
+    "the rails are AWS EFA, whose driver gives only a nominal rate and counts no errors of the "
+    "wire; the collectives still test them, so waive {} in the profile"
+).format(", ".join(NOT_ON_EFA))
+
+
+def line_rate(network: Network) -> float:
+    if not network.rate:
+        raise CannotJudge(
+            "the profile gives no line rate; add one, as in `network: {ports: 8, rate: 400Gb/s}`",
+            signature="setup.no_rate",
+        )
+    return float(network.rate)
+
+
+def choose_rails(declared: Sequence[str], ports: Ports, network: Network) -> list[str]:
+    rate = line_rate(network)
+    if declared and network.ports not in (None, len(declared)):
+        said = f"the inventory's network.rails lists {counted(len(declared), 'port')}"
+        said += f", and the profile's network.ports is {network.ports}; make them agree"
+        raise CannotJudge(said, signature="setup.no_rails")
+    if declared:
+        return list(declared)
+    votes = Counter(
+        name
+        for own in ports.values()
+        for name, port in own.items()
+        if port["kind"] != "ethernet" and port["rate_gbit"] == rate
+    )
+    usual = [name for name, count in votes.items() if 2 * count > len(ports)]
+    usual.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(6), name))
+    if len(usual) == network.ports:
+        return usual
+    listed = f" ({', '.join(usual)})" * bool(usual)
+    raise CannotJudge(
+        f"most servers have {counted(len(usual), 'RDMA port')} at {number(rate)} Gb/s{listed}, "
+        f"and the profile's network.ports is {network.ports or 'not given'}; list the compute "
+        "ports in the inventory, as in `network: {rails: [mlx5_0, mlx5_1]}` or `{rails: [eth0]}`",
+        signature="setup.no_rails",
+    )
+
+
+def kind_of(rail: str, ports: Ports) -> str | None:
+    kinds = Counter(own[rail]["kind"] for own in ports.values() if rail in own)
+    return kinds.most_common(1)[0][0] if kinds else None
+
+
+def refuse_efa(rails: Sequence[str], ports: Ports) -> None:
+    if any(kind_of(rail, ports) == "efa" for rail in rails):
+        raise CannotJudge(f"it cannot be judged: {WHY_NOT_ON_EFA}", signature="setup.efa")
+
+
+def port_trouble(port: Port, kind: str | None, rate: float) -> Finding | None:
+    """`kind` is that of its rail."""
+    if port["kind"] != kind:
+        said = f"it is set to {port['kind']}, and the rest of its rail to {kind}"
+        return Finding("error", "port.mode", said)
+    if port["state"].startswith("unreadable"):
+        return Finding("error", "port.unreadable", "its state could not be read")
+    if port["state"].startswith(("INIT", "ARMED")):
+        return Finding("error", "port.inactive", f"it is not active: {port['state']}")
+    if not port["up"]:
+        state = f" ({port['state']})" * (port["state"] != "down")
+        return Finding("fail", "port.down", f"it is down{state}")
+    if not port["rate_gbit"]:
+        return Finding("error", "port.unreadable", "its rate could not be read")
+    if port["rate_gbit"] < rate:
+        said = f"it is up at {number(port['rate_gbit'])} Gb/s, not {number(rate)}"
+        if kind == "efa":
+            return Finding("error", "setup.efa", f"{said}, but AWS EFA's rate is only nominal")
+        return Finding("fail", "port.rate", said)
+    return None
+
+
+def _absent(own: Mapping[str, Port], kind: str | None, rails: int, rate: float) -> Finding:
+    if kind is None:
+        said = "there is no such port; correct the inventory's network.rails"
+        return Finding("error", "setup.no_rail", said)
+    alike = [port for port in own.values() if port["kind"] == kind]
+    if not alike and kind != "ethernet":
+        return Finding("error", "setup.no_rail", f"it has no {kind} port; is the driver loaded?")
+    if sum((port["rate_gbit"] or 0) >= rate for port in alike) >= rails:
+        said = f"there is no such port, though it has enough under other names: {', '.join(own)}"
+        return Finding("error", "setup.no_rail", said)
+    return Finding("fail", "port.missing", "it is missing, and other servers have it")
+
+
+def port_claims(
+    rails: Sequence[str],
+    ports: Ports,
+    rate: float,
+    leaf_of: Mapping[Rail, str],
+    far_ends: Mapping[Rail, str],
+) -> list[Claim]:
+    claims = []
+    for rail in rails:
+        kind, own = kind_of(rail, ports), {}
+        for host, has in ports.items():
+            trouble = (
+                port_trouble(has[rail], kind, rate)
+                if rail in has
+                else _absent(has, kind, len(rails), rate)
+            )
+            own[host] = counting(port_name(host, rail), host, [trouble] if trouble else [])
+        own = dict(zip(own, shared_if_alike(list(own.values()), f"rail {rail}"), strict=True))
+        leaves = {host: leaf_of[host, rail] for host in own if (host, rail) in leaf_of}
+        for leaf, hosts in by_leaf(leaves, leaves).items():
+            alike = shared_if_alike([own[h] for h in hosts], f"leaf {leaf}", LEAST_FOR_A_SWITCH)
+            own.update(zip(hosts, alike, strict=True))
+        claims += [with_far_end(claim, far_ends.get((host, rail))) for host, claim in own.items()]
+    return claims
+
+
+def with_far_end(claim: Claim, far_end: str | None) -> Claim:
+    if not far_end or claim.shared:
+        return claim
+    findings = tuple(
+        replace(f, message=f"{f.message}; its other end is {far_end}")
+        if f.severity == "fail"
+        else f
+        for f in claim.findings
+    )
+    return replace(claim, findings=findings)
+
+
+def excusing(without_gpudirect: Collection[str], claims: Sequence[Claim]) -> list[Claim]:
+    """Those servers, and a shared part whose slow servers are mostly those."""
+    behind = [c for c in claims if c.host and c.shared and c.findings]
+    slow = Counter(c.shared for c in behind)
+    lacking = Counter(c.shared for c in behind if c.host in without_gpudirect)
+    shared = {part for part, count in lacking.items() if 2 * count > slow[part]}
+    return [
+        _through_host_memory(c) if c.host in without_gpudirect or c.shared in shared else c
+        for c in claims
+    ]
+
+
+def _through_host_memory(claim: Claim) -> Claim:
+    """The host's memory may not feed all of its ports at once, so a shortfall condemns nothing."""
+    advice = "it had no GPUDirect, so turn that on and run again"
+    findings = (
+        replace(f, severity="error", message=f"{f.message}; {advice}")
+        if f.severity == "fail"
+        else f
+        for f in claim.findings
+    )
+    return replace(claim, findings=tuple(findings))
+
+
+def if_plausible(claim: Claim) -> Claim:
+    """A rate that the profile understates would let a slow port pass."""
+    if claim.findings or claim.value <= 100 * MOST_OF_THE_WIRES:
+        return claim
+    why = "its ports are faster than the profile's network.rate allows; correct that"
+    return doubt(claim.link, claim.host, "setup.wrong_profile", why, "network")

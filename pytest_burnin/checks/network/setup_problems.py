@@ -1,0 +1,80 @@
+"""What would keep a server's links from being tested."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from pytest_burnin.checks.network.rails import NOT_ON_EFA, WHY_NOT_ON_EFA, choose_rails, line_rate
+from pytest_burnin.diagnosis.server_problems import Facts, Problem
+from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.numbers import size
+from pytest_burnin.spec.facility import Wiring
+from pytest_burnin.spec.profile import Profile
+
+_OF_THE_FABRIC = ("links.switch_links", "links.switch_errors", "links.switch_traffic")
+UMAD_ACCESS = "the account must be able to read and write /dev/infiniband/umad*"
+
+
+def network_problems(found: Facts, profile: Profile, wiring: Wiring) -> Iterator[Problem]:
+    """None unless it has RDMA ports, or the inventory says how it is wired."""
+    if not (network := found["survey"].get("network")):
+        return
+    ports, rails = network["kinds"], wiring.rails
+    if wiring.interface and wiring.interface not in network["addressed"]:
+        said = f"{wiring.interface}, the inventory's network.interface, is not up with an address"
+        yield Problem("setup.no_interface", said)
+    if absent := [rail for rail in rails if rail not in ports]:
+        said = f"it has no port {', '.join(absent)} of the inventory's network.rails"
+        yield Problem("setup.no_rail", f"{said}; it has {', '.join(ports) or 'none'}")
+    kinds = {ports[r] for r in rails if r in ports} if rails else set(ports.values()) - {"ethernet"}
+    has_rdma, on_infiniband = bool(kinds - {"ethernet"}), "infiniband" in kinds
+    has_perftest_rails = on_infiniband or "roce" in kinds
+
+    def judged(*gates: str) -> tuple[str, ...]:
+        return tuple(g for g in gates if g in profile.gates and not profile.gates[g].waived)
+
+    for tool, is_needed, gates in (
+        ("ib_write_bw", has_perftest_rails, judged("links.throughput")),
+        ("iperf3", "ethernet" in kinds, judged("links.throughput")),
+        ("ibnetdiscover", on_infiniband, judged(*_OF_THE_FABRIC)),
+        ("perfquery", on_infiniband, judged(*_OF_THE_FABRIC[1:])),
+    ):
+        if is_needed and gates and tool in network["lacks"]:
+            yield Problem("setup.no_tool", network["lacks"][tool], gates)
+    if "efa" in kinds and judged(*NOT_ON_EFA):
+        yield Problem("setup.efa", WHY_NOT_ON_EFA, judged(*NOT_ON_EFA))
+    if on_infiniband and network["umad_denied"] and judged(*_OF_THE_FABRIC):
+        yield Problem("setup.no_umad", UMAD_ACCESS, judged(*_OF_THE_FABRIC))
+    if has_rdma and (limit := network["locked_memory_bytes"]) is not None:
+        said = f"its locked-memory limit is {size(limit)}, and RDMA needs it unlimited"
+        fix = "set memlock in /etc/security/limits.conf, or LimitMEMLOCK for sshd or slurmd"
+        yield Problem("setup.locked_memory", f"{said}; {fix}")
+    if has_perftest_rails and profile.device.kind == "gpu":
+        yield from _of_gpudirect(network)
+
+
+def lacking_for_l12(servers: Collection[Facts], profile: Profile, wiring: Wiring) -> str | None:
+    """What the profile or the inventory must still say. No one server is at fault."""
+    if len(servers) < 2 or profile.gates["links.throughput"].waived:
+        return None
+    surveyed = (found["survey"].get("network") or {"kinds": {}} for found in servers)
+    has_rdma = any(set(network["kinds"].values()) - {"ethernet"} for network in surveyed)
+    try:
+        if wiring.rails or not has_rdma:
+            choose_rails(wiring.rails, {}, profile.network)
+        line_rate(profile.network)
+    except CannotJudge as lack:
+        return str(lack)
+    return None
+
+
+def _of_gpudirect(network: Mapping[str, Any]) -> Iterator[Problem]:
+    if not network["peermem"] and not network["dma_buf"]:
+        fix = "load nvidia_peermem, or use the open driver on Linux 5.12 or later"
+        yield Problem("setup.no_gpudirect", f"it has no GPUDirect RDMA; {fix}")
+    elif "ib_write_bw" not in network["lacks"] and not (
+        network["perftest_has_cuda"] and (network["peermem"] or network["perftest_has_dma_buf"])
+    ):
+        said = "its ib_write_bw cannot use GPUDirect, so links would be driven from host memory"
+        yield Problem("setup.no_gpudirect", f"{said}; install a recent perftest built with CUDA")

@@ -1,0 +1,1 @@
+"""Traffic among GPUs, and a rack's NVLink domain."""

@@ -1,0 +1,86 @@
+"""The NVLink domain of a rack whose switches join all of its GPUs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.nvidia import settings
+from pytest_burnin.results.faults import Fault, Finding, NotApplicable
+from pytest_burnin.results.records import Unmeasured
+from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpus import Gpu
+from pytest_burnin.targets.group.fixtures import Group
+
+
+def spans_the_rack(rack: Group) -> bool:
+    device = rack.profile.device
+    return (device.nvlink_domain or 0) > (device.count or 0) and not rack.is_a_lone_server
+
+
+def outside_the_domain(rack: Group) -> dict[Any, Any]:
+    """By GPU. A server that has one outside is set aside, since it would break the collectives."""
+    if not spans_the_rack(rack):
+        raise NotApplicable("no NVLink domain joins several servers")
+    values: dict[Any, Any] = {}
+    fabrics: dict[Gpu, Message] = {}
+    for server, look in rack.try_each(lambda server: Look(server.gpus)).items():
+        for gpu in server.gpus:
+            state = look if isinstance(look, Fault) else look.states[gpu]
+            if isinstance(state, Fault):
+                values[gpu] = state
+            else:
+                fabrics[gpu] = state["state"]["fabric"] or {"state": 0, "status": 0, "health": 0}
+    rack.evidence.table("nvlink-domain", ({"GPU": str(g), **f} for g, f in fabrics.items()))
+    cliques = Counter(_clique(f) for f in fabrics.values() if not settings.unregistered(f))
+    commonest, votes = next(iter(cliques.most_common(1)), (None, 0))
+    usual = commonest if 2 * votes > cliques.total() else None
+    unhealthy = {gpu.host for gpu, fabric in fabrics.items() if settings.unhealthy(fabric)}
+    is_widespread = 2 * len(unhealthy) > len({gpu.host for gpu in fabrics})
+    for gpu, fabric in fabrics.items():
+        values[gpu] = _judge(gpu, fabric, usual, is_widespread)
+    for server in rack:
+        faults = [values[gpu] for gpu in server.gpus if isinstance(values[gpu], Fault)]
+        if faults:
+            rack.set_aside(server, [finding for fault in faults for finding in fault.findings])
+    device = rack.profile.device
+    if (listed := len(rack.inventory.servers) * (device.count or 0)) != device.nvlink_domain:
+        differs = (
+            f"it has {device.nvlink_domain} GPUs by the profile, and {listed} by the inventory"
+        )
+        values["NVLink domain"] = Unmeasured(differs)
+    return values
+
+
+def _clique(fabric: Message) -> str:
+    return f"clique {fabric.get('clique')} of cluster {fabric.get('cluster')}"
+
+
+def _judge(gpu: Gpu, fabric: Message, usual: str | None, is_widespread: bool) -> Fault | int:
+    """Only poor health that is one server's own condemns it. The rest is configuration."""
+    if problem := settings.unregistered(fabric):
+        finding = Finding("error", "domain.unregistered", problem)
+    elif fabric["health"] is None:
+        problem = "the health of its NVLink fabric cannot be read; update the driver and pynvml"
+        finding = Finding("error", "domain.unreadable", problem)
+    elif settings.is_only_misconfigured(fabric):
+        problem = "its NVLink fabric reports a wrong configuration; check the rack's partitions"
+        finding = Finding("error", "domain.misconfigured", problem)
+    elif problem := settings.unhealthy(fabric):
+        problem = problem.partition(";")[0]
+        finding = Finding("fail", "domain.unhealthy", f"{problem}, and most servers' does not")
+        if is_widespread:
+            finding = Finding(
+                "error", finding.signature, f"{problem}, as most do; see the switches"
+            )
+    elif not (fabric.get("cluster") or "").strip("0"):
+        finding = Finding("error", "domain.unregistered", "it names no NVLink cluster")
+    elif _clique(fabric) != usual:
+        others = f"most are in {usual}" if usual else "no clique holds most of the rack"
+        problem = f"it is in {_clique(fabric)}, and {others}; check the rack's partitions"
+        finding = Finding("error", "domain.other_clique", problem)
+    else:
+        return 0
+    message = f"{gpu}: {finding.message}"
+    return Fault.of([Finding(finding.severity, finding.signature, message, [str(gpu)])])

@@ -1,0 +1,1 @@
+"""Each GPU's PCIe link, and verified copies over it."""

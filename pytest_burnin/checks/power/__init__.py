@@ -1,0 +1,1 @@
+"""Power steps, and a rack's draw, PSUs and cooling under load."""

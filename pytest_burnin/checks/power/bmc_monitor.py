@@ -1,0 +1,256 @@
+"""Each server's BMC before, during and after a rack's load: its supplies, fans and event log."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from pytest_burnin.checks.power import bmc_changes
+from pytest_burnin.checks.power.bmc_changes import Change
+from pytest_burnin.checks.power.meter_series import Series, Timetable
+from pytest_burnin.probes.bmc.client import ABSENT, Event, Fan, Readings, Supply
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
+from pytest_burnin.results.records import Part, Reading
+from pytest_burnin.results.widespread import is_most
+from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.out_of_band import RackFacility, about
+from pytest_burnin.targets.group.polling import Poll
+
+NO_LOAD = "no GPU finished the load"
+
+_POLLED = ("rack.inlet", "rack.inlet_rise", "rack.supplies")
+_MOST_ENTRIES_NAMED = 5
+
+
+class BmcWatch:
+    def __init__(self, rack: Group, facility: RackFacility, selected: Collection[str]) -> None:
+        self._rack, self._facility = rack, facility
+        hosts = [server.name for server in rack if facility.has_bmcs]
+        adds_up = "rack.power" in selected and not facility.feeds
+        self.polls: dict[str, Poll[Readings]] = {
+            host: Poll(partial(facility.ask_bmc, host, lambda bmc: bmc.readings()), rack.site)
+            for host in hosts
+            if adds_up or set(_POLLED) & set(selected)
+        }
+        self._logged = hosts if "rack.event_log" in selected else []
+        # From the first attempt, so that what happened before a crash still counts.
+        self._old_logs: dict[str, Any] = rack.notes.setdefault("event logs", {})
+        self._old_supplies: dict[str, list[Any]] = rack.notes.setdefault("supplies", {})
+        self._logs: dict[str, list[Event] | CannotJudge] = {}
+        self._last: dict[str, Readings | CannotJudge] = {}
+        self._timetable: Timetable | None = None
+        self.began = rack.site.monotonic()
+
+    def _look(self, polled: Collection[str], logged: Collection[str]) -> None:
+        calls: dict[tuple[str, str], Callable[[], Any]] = {
+            ("readings", host): self.polls[host].once for host in polled
+        }
+        for host in logged:
+            calls["log", host] = partial(self._facility.ask_bmc, host, lambda bmc: bmc.events())
+        for (what, host), answer in self._facility.at_once(calls, "reading the BMCs").items():
+            (self._logs if what == "log" else self._last)[host] = answer
+
+    def before(self) -> None:
+        self._look(self.polls, [host for host in self._logged if host not in self._old_logs])
+        for host, events in self._logs.items():
+            if not isinstance(events, Fault):
+                self._old_logs[host] = bmc_changes.log_baseline(events)
+        for host, found in self._last.items():
+            if not isinstance(found, Fault) and found.supplies:
+                listed = [[each.name, each.working, each.detail] for each in found.supplies]
+                self._old_supplies.setdefault(host, listed)
+        self._facility.save()
+
+    def after(self, timetable: Timetable | None) -> None:
+        """Of servers that were lost too, since their BMCs may say why."""
+        self._timetable = timetable
+        self._look(
+            [host for host in self.polls if host in self._old_supplies],
+            [host for host in self._logged if host in self._old_logs],
+        )
+
+    def series(self, host: str, quantity: str) -> Series:
+        points = ((at, getattr(each, quantity)) for at, each in self.polls[host].samples)
+        return [(at, value) for at, value in points if value is not None]
+
+    def why_not(self, host: str, quantity: str) -> str:
+        poll = self.polls[host]
+        unread = (each.unread.get(quantity) for _, each in reversed(poll.samples))
+        return next(filter(None, unread), None) or str(poll.problem or "It answers too slowly.")
+
+    def uncovered(
+        self, host: str, quantity: str, times: Sequence[float], gate: str
+    ) -> Fault | None:
+        poll = self.polls[host]
+        if poll.problem and not poll.samples:
+            return about(f"{host} BMC", poll.problem)
+        if not (why := self._timetable.shortfall(times) if self._timetable else NO_LOAD):
+            return None
+        because = f" {self.why_not(host, quantity)}" * bool(self._timetable)
+        waive = f" If it has none to give, waive {gate}." * (not times)
+        return _no_reading(host, f"{gate} could not be judged: {why}.{because}{waive}")
+
+    def lost_supplies(self, gate: str) -> dict[object, Any]:
+        self._facility.require_bmcs(gate)
+        lost: dict[str, list[Change]] = {}
+        for host in self._old_supplies.keys() & self.polls.keys():
+            working = {supply.name for supply in self._supplies_before(host) if supply.working}
+            first: dict[str, Change] = {}
+            for at, found in self.polls[host].samples:
+                for each in found.supplies or ():
+                    if each.name in working and each.working is False:
+                        words = f"power supply {each.name} was lost under load ({each.detail})"
+                        first.setdefault(each.name, Change(each.name, words, at))
+            lost[host] = list(first.values())
+
+        def own(change: Change) -> Finding:
+            return Finding("fail", gate, f"{change.words}; check its cord, then replace it")
+
+        others = {host: self._doubt_about_supplies(host, gate) for host in self.polls}
+        return self._blame(gate, lost, others, own, "its power feeds")
+
+    def _supplies_before(self, host: str) -> list[Supply]:
+        return [Supply(*each) for each in self._old_supplies.get(host, ())]
+
+    def _doubt_about_supplies(self, host: str, gate: str) -> Fault | NotApplicable | None:
+        before, samples = self._supplies_before(host), self.polls[host].samples
+        if not any(found.supplies for _, found in samples):
+            if samples and not before and self._rack.profile.device.nvlink_domain:
+                return NotApplicable("its trays have no supplies of their own")
+            return self.uncovered(host, "supplies", [], gate)
+        for each in before:
+            elsewhere = (self._supplies_before(other) for other in self.polls)
+            fitted = sum(s.name == each.name and bool(s.working) for o in elsewhere for s in o)
+            is_spare_bay = each.detail == ABSENT and not is_most(fitted, len(self.polls))
+            if each.working is None:
+                problem = f"It gives no state for {each.name} ({each.detail})"
+                return _no_reading(host, f"{problem}; look at it, or waive {gate}.")
+            if not each.working and not is_spare_bay:
+                problem = f"{each.name} was not working before the load ({each.detail})"
+                message = f"{host}: power supply {problem}; check its cord and its feed"
+                return CannotJudge(message, signature=f"{gate}.not_working", parts=[host])
+        if not (working := {each.name for each in before if each.working}):
+            return _no_reading(host, "It showed no working supply before the load.")
+
+        def tells(found: Readings) -> bool:
+            return working <= {s.name for s in found.supplies or () if s.working is not None}
+
+        if isinstance(last := self._last[host], CannotJudge):
+            return about(f"{host} BMC", last)
+        if not tells(last):
+            return _no_reading(host, "It no longer gives the state of every supply.")
+        return self.uncovered(host, "supplies", [at for at, each in samples if tells(each)], gate)
+
+    def failed_fans(self, gate: str) -> dict[object, Any]:
+        """A fan that failed before the load adds nothing to the log, and the rest cover for it."""
+        self._facility.require_bmcs(gate)
+        hosts = [server.name for server in self._rack]
+        answers = self._facility.ask_bmcs(hosts, lambda bmc: bmc.fans(), "reading the fans")
+        fans = {host: its for host, its in answers.items() if not isinstance(its, CannotJudge)}
+        failed = {
+            host: [
+                Change(fan.name, f"fan {fan.name} has failed ({fan.detail})")
+                for fan in its
+                if fan.working is False
+            ]
+            for host, its in fans.items()
+        }
+        others = {
+            host: about(f"{host} BMC", answer)
+            if isinstance(answer, CannotJudge)
+            else _doubt_about_fans(host, gate, fans)
+            for host, answer in answers.items()
+        }
+
+        def own(change: Change) -> Finding:
+            return Finding("fail", gate, change.words)
+
+        return self._blame(gate, failed, others, own, "whether that fan is fitted at all")
+
+    @property
+    def entries_about_the_bmcs(self) -> list[str]:
+        """Critical ones, which say nothing of the server."""
+        notes = []
+        for host, events in self._logs.items():
+            if not isinstance(events, CannotJudge):
+                gained = bmc_changes.new_critical(self._old_logs[host], events)
+                own = list(dict.fromkeys(each.message for each in gained if each.of_the_bmc))
+                said = f"{host} BMC logged a critical entry about itself, which fails no server"
+                notes += [f"{said}: {message}" for message in own[:_MOST_ENTRIES_NAMED]]
+        return notes
+
+    def new_critical_entries(self, gate: str) -> dict[object, Any]:
+        self._facility.require_bmcs(gate)
+        new: dict[str, list[Change]] = {}
+        others: dict[str, Any] = dict.fromkeys(self._logged)
+        for host in self._logged:
+            if isinstance(events := self._logs[host], CannotJudge):
+                others[host] = about(f"{host} BMC", events)
+                continue
+            gained = bmc_changes.new_critical(self._old_logs[host], events)
+            new[host] = [bmc_changes.change_of(each) for each in gained if not each.of_the_bmc]
+            if emptied := bmc_changes.emptied_logs(self._old_logs[host], events):
+                log = f"event log {emptied[0]}".strip()
+                problem = f"Its {log} was cleared or overwritten during the run; run it anew."
+                others[host] = _no_reading(host, problem)
+            elif not self._timetable:
+                others[host] = _no_reading(host, f"{gate} could not be judged: {NO_LOAD}.")
+        if rows := [{"server": h, "entry": c.words} for h, each in new.items() for c in each]:
+            self._rack.evidence.table("new-critical-entries", rows)
+
+        def own(change: Change) -> Finding:
+            words = f"its event log gained a critical entry: {change.words}"
+            if bmc_changes.is_of_the_air(change):
+                return Finding("error", f"{gate}.inlet", f"{words}; look at the hall's cooling")
+            return Finding("fail", gate, words)
+
+        return self._blame(gate, new, others, own, "its feeds and its cooling")
+
+    def _blame(
+        self,
+        gate: str,
+        changes: dict[str, list[Change]],
+        others: dict[str, Any],
+        own: Callable[[Change], Finding],
+        suspects: str,
+    ) -> dict[object, Any]:
+        """`others` has every host, with the reason why no change in it would not be a pass."""
+        shared, of_the_rack = bmc_changes.shared(changes, len(others)), []
+        for each in shared.values():
+            host, change = next(iter(each.items()))
+            message = (
+                f"{len(each)} of its {len(others)} servers show this, so none is blamed; "
+                f"look at {suspects} first. {host}: {change.words}"
+            )
+            of_the_rack.append(Finding("fail", f"{gate}.shared", message))
+        readings: dict[object, Any] = {None: Reading.of(of_the_rack)} if of_the_rack else {}
+        for host, doubt in others.items():
+            mine = [c for c in changes.get(host, ()) if host not in shared.get(c.kind, ())]
+            findings = sorted(map(own, dict.fromkeys(mine)), key=lambda f: f.severity != "fail")
+            found = Reading(len(mine), findings=tuple(findings[:_MOST_ENTRIES_NAMED]))
+            readings[self._rack[host]] = found if mine else doubt or found
+        return readings
+
+
+def _doubt_about_fans(host: str, gate: str, fans: Mapping[str, list[Fan]]) -> Fault | None:
+    if not any(fan.working is not None for fan in fans[host]):
+        return _no_reading(host, f"It gives the state of no fan. If it has none, waive {gate}.")
+    doubts = {fan.name: fan.detail for fan in fans[host] if fan.working is None}
+    listed = {fan.name for fan in fans[host]}
+    # A server of another model names its fans otherwise.
+    alike = [its for its in fans.values() if not listed.isdisjoint(fan.name for fan in its)]
+    working = Counter(fan.name for its in alike for fan in its if fan.working)
+    for name in working.keys() - listed:
+        if is_most(working[name], len(alike)) or len(alike) == 2:
+            doubts[name] = "like servers have it, and this one lists none"
+    if not doubts:
+        return None
+    name, why = min(doubts.items())
+    message = f"{host}: fan {name} is not known to work ({why}); look at it"
+    return CannotJudge(message, signature=f"{gate}.in_doubt", parts=[host])
+
+
+def _no_reading(host: str, problem: str) -> Fault:
+    return about(str(Part(host, "BMC")), CannotJudge(problem, signature="bmc.no_reading"))

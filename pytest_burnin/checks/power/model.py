@@ -1,0 +1,45 @@
+"""A rack's hold and power steps."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+from pytest_burnin.checks.compute.model import DRAW_OF_TENSOR_CORES, STEP_SHARES, Products
+from pytest_burnin.simulation.hardware.gpu import IDLE
+from pytest_burnin.simulation.job import Job, Steps
+
+_MOST_WINDOWS = 40
+_SET_UP_SECONDS = 1.0  # so that what was read before the load is earlier than it
+
+
+def hold_and_step(
+    job: Job,
+    type_name: str,
+    window: float,
+    hold: float,
+    steps: float = 0,
+    step: float = 0,
+    stagger: float | None = None,
+) -> Steps[dict[str, Any]]:
+    clock, edges = job.server.clock, []
+    yield from job.work(_SET_UP_SECONDS, IDLE)
+    job.gpu.is_crowded = job.company.servers > 1
+    products = Products(job, type_name, max(window, hold / _MOST_WINDOWS), "rack.load.errors")
+    began = clock.monotonic()
+    job.phase("hold")
+    yield from products.repeat_for(hold)
+    job.phase(None)
+    result, held_until = products.finish(rounds=1), clock.monotonic()
+    if steps:
+        cycle = [2 * share * step for share in STEP_SHARES]
+        yield from job.work((stagger or 0) * sum(cycle), IDLE)
+        times = itertools.accumulate(cycle * math.ceil(steps / sum(cycle)), initial=0.0)
+        edges = [clock.monotonic() + at for at in times if at < steps]
+        job.phase("steps")
+        # Samples are further apart than the steps, so each shows their mean.
+        yield from job.work(steps, (DRAW_OF_TENSOR_CORES + IDLE) / 2)
+        job.phase(None)
+    kept = {key: result[key] for key in ("wrong", "checked", "mismatches", "windows")}
+    return {**kept, "hold": [began, held_until], "edges": edges, "ended": clock.monotonic()}

@@ -1,0 +1,154 @@
+"""Every GPU of a rack under load at once: held, then stepped on and off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pytest_burnin.checks.power.meter_series import Timetable
+from pytest_burnin.checks.power.power_steps import hungriest_type
+from pytest_burnin.diagnosis.measurements import tflops as speed
+from pytest_burnin.diagnosis.measurements.mismatches import describe_mismatch
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.results.faults import Fault, NotApplicable
+from pytest_burnin.results.numbers import number
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.gpus import Gpu, PerGpu
+from pytest_burnin.targets.group.backend import Site
+from pytest_burnin.targets.group.distributed_job import load_together
+from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.workload_run import SET_UP_SECONDS
+
+_WORKLOAD = "pytest_burnin.checks.power.workload:hold_and_step"
+_LEAST_WINDOWS = 8
+
+
+def _clock_offset(site: Site, server: Member) -> float:
+    """What to add to its monotonic clock to get the head's. Wall clocks may not agree."""
+    asked = site.monotonic()
+    theirs: float = server.access.connection.call("clock", {})["monotonic"]
+    return (asked + site.monotonic()) / 2 - theirs
+
+
+class Held(NamedTuple):
+    results: PerGpu[dict[str, Any]]
+    watched: PerGpu[Watched]
+
+
+def hold(group: Group, servers: Sequence[Member], seconds: float, steps: float = 0) -> Held:
+    durations = group.durations
+    shortest = min(durations.rack_alone, durations.rack_hold)
+    arguments = {
+        "type_name": hungriest_type(group.profile.device),
+        "window": min(durations.speed_window, shortest / _LEAST_WINDOWS),
+        "hold": seconds,
+        "steps": steps,
+        "step": durations.power_step,
+        "stagger": group.settings.stagger,
+    }
+    timeout = 2 * seconds + steps + 5 * durations.power_step + SET_UP_SECONDS
+    return Held(*load_together(group, servers, _WORKLOAD, arguments, timeout, durations.hang_after))
+
+
+def wrong_products(results: Sequence[dict[str, Any]]) -> Reading:
+    first = next((m for result in results for m in result["mismatches"]), None)
+    words = f"under the rack's load, {describe_mismatch(first)}" if first else ""
+    return Reading(sum(sum(result["wrong"].values()) for result in results), words)
+
+
+class RackLoad:
+    def __init__(self, rack: Group, first_alone: bool) -> None:
+        self._rack, durations = rack, rack.durations
+        alone = Held(PerGpu(), PerGpu())
+        for server in list(rack) if first_alone and len(rack) > 1 else ():
+            results, watched = hold(rack, [server], durations.rack_alone)
+            alone.results.update(results)
+            alone.watched.update(watched)
+        offsets = rack.try_each(lambda server: _clock_offset(rack.site, server))
+        self._offsets = {server.name: offset for server, offset in offsets.items()}
+        together = hold(rack, list(rack), durations.rack_hold, durations.rack_steps)
+        self._alone, (self._results, self._watched) = alone.results, together
+        self.undisturbed = alone if alone.results else together  # by other servers, as at L10
+        self.timetable = self._timetable()
+        self._attach_evidence()
+
+    def _on_our_clock(self, times: Callable[[Any], list[float]]) -> dict[Gpu, list[float]]:
+        return {
+            gpu: [at + offset for at in times(result)]
+            for gpu, result in self._results.without_faults().items()
+            if isinstance(offset := self._offsets[gpu.host], float)
+        }
+
+    def _timetable(self) -> Timetable | None:
+        if not (times := self._on_our_clock(lambda result: [*result["hold"], result["ended"]])):
+            return None
+        began, held_until, ended = zip(*times.values(), strict=True)
+        return Timetable(max(began), min(held_until), max(ended))
+
+    def _attach_evidence(self) -> None:
+        if not self.timetable:
+            return
+        zero = self.timetable.began
+        times = self._on_our_clock(lambda r: [*r["hold"], r["edges"][0], r["edges"][-1]])
+        columns = ("hold began", "hold ended", "first step", "last step")
+        rows = (
+            {
+                "device": str(gpu),
+                **{name: round(at - zero, 3) for name, at in zip(columns, each, strict=True)},
+                "TFLOP/s alone": _shown(self._alone.get(gpu)),
+                "TFLOP/s together": _shown(self._results[gpu]),
+            }
+            for gpu, each in times.items()
+        )
+        self._rack.evidence.table("rack-load", rows)
+
+    @property
+    def wrong(self) -> PerGpu[Reading]:
+        """In either load."""
+        readings: PerGpu[Reading] = PerGpu()
+        for gpu in {**self._alone, **self._results}:
+            both = [each[gpu] for each in (self._alone, self._results) if gpu in each]
+            faults = [f for each in both if isinstance(each, Fault) for f in each.findings]
+            done = [each for each in both if not isinstance(each, Fault)]
+            readings[gpu] = Fault.of(faults) if faults else wrong_products(done)
+        return readings
+
+    @property
+    def checked(self) -> PerGpu[int]:
+        return self._results.map(lambda result: sum(result["checked"].values()))
+
+    @property
+    def percent_slower(self) -> PerGpu[Reading | Unmeasured]:
+        if not self._rack.profile.gates["rack.load.slower"].has_limit:
+            raise NotApplicable("the profile sets no limit")
+        if not self._alone:
+            self._rack.require_partners()
+        return PerGpu((gpu, self._slower(gpu)) for gpu in self._results)
+
+    def _slower(self, gpu: Gpu) -> Reading | Unmeasured | Fault:
+        both = [self._results[gpu], self._alone.get(gpu)]
+        if fault := next((each for each in both if isinstance(each, Fault)), None):
+            return fault
+        together, alone = map(tflops_of, both)
+        if not together or not alone:
+            return Unmeasured("the load was too short to time; lengthen rack_alone and rack_hold")
+        percent = 100 * (alone - together) / alone
+        return Reading(
+            percent,
+            f"it ran {number(percent)}% slower with the whole rack loaded, at {number(together)} "
+            f"TFLOP/s against {number(alone)} alone; check its cooling and power",
+        )
+
+    def watched(self, read: Callable[[Watched], Any]) -> PerGpu[Any]:
+        return self._watched.map(read)
+
+
+def tflops_of(result: object) -> float | None:
+    if not isinstance(result, dict) or not result["windows"]:
+        return None
+    return speed.warm_tflops([speed.Window(*window) for window in result["windows"]])
+
+
+def _shown(result: object) -> str | None:
+    return number(tflops, 4) if (tflops := tflops_of(result)) else None

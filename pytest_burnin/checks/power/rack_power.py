@@ -1,0 +1,141 @@
+"""A rack's draw and inlet air while it is under load, from its feeds and BMCs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from pytest_burnin.checks.power.bmc_monitor import NO_LOAD, BmcWatch
+from pytest_burnin.checks.power.meter_series import Series, Timetable, added_up
+from pytest_burnin.checks.power.rack_load import RackLoad
+from pytest_burnin.results.faults import CannotJudge, NotApplicable, TooFewServers
+from pytest_burnin.results.numbers import number
+from pytest_burnin.results.records import Part, Unmeasured
+from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.out_of_band import about, facility_of
+from pytest_burnin.targets.group.polling import Poll, poll_interval
+
+
+class RackPower:
+    """Runs the load. `selected` names the gates that will be judged."""
+
+    def __init__(self, rack: Group, selected: Collection[str]) -> None:
+        self._rack, self._facility = rack, facility_of(rack)
+        facility = self._facility
+        self.bmcs = BmcWatch(rack, facility, selected)
+        self._feeds = {
+            address: Poll(
+                partial(facility.ask_feed, address, lambda feed: feed.rack_watts()), rack.site
+            )
+            for address in (facility.feeds if "rack.power" in selected else ())
+        }
+        polls: list[Poll[Any]] = [*self._feeds.values(), *self.bmcs.polls.values()]
+        interval = poll_interval(rack.durations)
+        self.bmcs.before()
+        try:
+            for poll in polls:
+                poll.start(interval)
+            alone = rack.profile.gates["rack.load.slower"].has_limit
+            self.load = RackLoad(
+                rack, (alone and "rack.load.slower" in selected) or "rack.speed" in selected
+            )
+        finally:
+            for poll in polls:
+                poll.stop()
+            facility.save()
+        if rack.was_halted:
+            raise TooFewServers("a leak stopped the rack's load")
+        self._timetable = self.load.timetable
+        self.bmcs.after(self._timetable)
+        self.caveats: list[str] = []
+        self._meters = self._choose_meters()
+        within = self._timetable.longest_gap / 4 if self._timetable else interval
+        self._watts = added_up(list(self._meters.values()), within)
+        self._attach_evidence()
+
+    def _choose_meters(self) -> dict[str, Series]:
+        rack = self._rack
+        if self._feeds:
+            return {address: poll.samples for address, poll in self._feeds.items()}
+        if self.bmcs.polls:
+            self.caveats.append("it is the sum of the servers' BMCs, which leaves out the switches")
+        return {host: self.bmcs.series(host, "watts") for host in self.bmcs.polls if host in rack}
+
+    def _attach_evidence(self) -> None:
+        power: dict[str, Series] = {
+            f"feed {address}": poll.samples for address, poll in self._feeds.items()
+        }
+        power |= {host: self.bmcs.series(host, "watts") for host in self.bmcs.polls}
+        inlet = {host: self.bmcs.series(host, "inlet") for host in self.bmcs.polls}
+        zero = self._timetable.began if self._timetable else self.bmcs.began
+        for name, unit, by_source in (
+            ("rack-power", "W", {"whole rack": self._watts, **power}),
+            ("rack-inlet", "C", inlet),
+        ):
+            rows = [
+                {"seconds": round(at - zero, 2), "of": source, unit: value}
+                for source, series in by_source.items()
+                for at, value in series
+            ]
+            if rows:
+                self._rack.evidence.table(name, rows)
+
+    def kilowatts(self, gate: str) -> float | Unmeasured:
+        """The highest. One over the budget stands, whatever gaps the readings have."""
+        if not self._feeds:
+            self._facility.require_bmcs(gate, "`feeds` or `bmc`")
+        peak = max((watts for _, watts in self._watts), default=0) / 1000
+        why = self._why_no_total(self._timetable) if self._timetable else NO_LOAD
+        if why and not self._is_over(gate, peak):
+            self.caveats += [why] * (not self._rack.profile.gates[gate].has_limit)
+            return Unmeasured(why)
+        loaded, whole = len(self._rack), len(self._rack.inventory.servers)
+        if loaded < whole and not self._is_over(gate, peak):
+            part = f"with {loaded} of its {whole} servers under load it drew {number(peak)} kW"
+            raise NotApplicable(f"{part}, which says nothing of the whole rack's draw")
+        return peak
+
+    def _why_no_total(self, timetable: Timetable) -> str | None:
+        if not (why := timetable.shortfall([at for at, _ in self._watts])):
+            return None
+        silent = [
+            n for n, each in self._meters.items() if timetable.shortfall([t for t, _ in each])
+        ]
+        if not silent:
+            return f"{why} from all of its meters at once"
+        if self._feeds:
+            return f"{why} from feed {', '.join(silent)}. {self._feeds[silent[0]].problem or ''}"
+        return f"{why} from the BMC of {fold(silent)}. {self.bmcs.why_not(silent[0], 'watts')}"
+
+    def _is_over(self, gate: str, value: float) -> bool:
+        limit = self._rack.profile.gates[gate].max
+        return limit is not None and value > limit
+
+    @property
+    def in_hot_air(self) -> list[str]:
+        """The servers whose inlet went over its gate."""
+        return [
+            host
+            for host in self.bmcs.polls
+            if any(self._is_over("rack.inlet", c) for _, c in self.bmcs.series(host, "inlet"))
+        ]
+
+    def inlet(self, gate: str, *, rise: bool = False) -> dict[object, Any]:
+        """Air that is too hot is the rack's: the server behind it is neither blamed nor passed."""
+        self._facility.require_bmcs(gate)
+        readings: dict[object, Any] = {}
+        for host in self.bmcs.polls:
+            series, part = self.bmcs.series(host, "inlet"), Part(host, "BMC")
+            highest = max((celsius for _, celsius in series), default=0)
+            value = highest - series[0][1] if rise and series else highest
+            problem = self.bmcs.uncovered(host, "inlet", [at for at, _ in series], gate)
+            if rise and not problem and self._timetable and series[0][0] >= self._timetable.began:
+                none = CannotJudge("It gave no inlet before the load.", signature="bmc.no_reading")
+                problem = about(str(part), none)
+            if self._is_over(gate, value):
+                readings[f"air in front of {host}"] = value
+            else:
+                readings[part] = problem or value
+        return readings

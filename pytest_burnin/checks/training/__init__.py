@@ -1,0 +1,1 @@
+"""Deterministic training, on each GPU and across the cluster."""

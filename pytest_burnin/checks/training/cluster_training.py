@@ -1,0 +1,97 @@
+"""A training job across the cluster, judged without the servers that spoil it."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
+from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
+from pytest_burnin.checks.collectives.rerun import WholeJob
+from pytest_burnin.diagnosis.measurements.bandwidth_limits import latency_in_a_step
+from pytest_burnin.results.faults import CannotJudge, HardwareFault, NotApplicable
+from pytest_burnin.results.numbers import number
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.spec.profile import Profile
+from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.node import Member
+
+_STRAGGLER = 0.9  # of the median speed alone
+_MOST_NAMED = 8
+
+
+class ClusterTraining(WholeJob):
+    def __init__(self, group: Group) -> None:
+        if not group.is_a_lone_server:
+            group.require_partners()
+        # The ring adds in one order, so a replay can repeat its bits.
+        expected = ExpectedSpeed(group, None, over_nvlink=False)
+        super().__init__(group, "training", "cluster.training.replicas", expected)
+        self._run(group.durations.cluster_training)
+
+    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
+        workload, environment = "training.workload.data_parallel:train", self._expected.environment
+        return run_trials(self._group, subsets, workload, {"seconds": seconds}, environment)
+
+    @property
+    def _results(self) -> dict[str, dict[str, Any]]:
+        return self._trial.results
+
+    def _require_replicas(self) -> None:
+        if len(self._results) < 2:
+            raise NotApplicable("it takes two GPUs")
+
+    @property
+    def differing(self) -> int | Unmeasured:
+        self._require_replicas()
+        if not self.checked:
+            return Unmeasured("no step was taken, so no weights were compared")
+        return self.wrong
+
+    @property
+    def spikes_of_the_data(self) -> list[str]:
+        spikes = next(iter(self._results.values()))["spikes"]
+        return [said for *outcome, said, _ in spikes if outcome == ["data", "skipped"]]
+
+    @property
+    def spikes(self) -> int:
+        """Any that SpikeGuard laid to a rank has set its server aside, and is reported with it."""
+        parts = list(self._results)
+        for cause, action, said, ranks in next(iter(self._results.values()))["spikes"]:
+            if 0 < len(ranks) < len(parts):
+                said += f" ({'; '.join(f'rank {n} is {parts[n]}' for n in ranks[:_MOST_NAMED])})"
+            if cause == "hardware":
+                raise HardwareFault(said, signature="cluster.training.spikes")
+            if (cause, action) != ("data", "skipped"):
+                raise CannotJudge(said, signature="cluster.training.spikes.unexplained")
+        return 0
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        speed = self._trial.speed
+        return speed and speed * len(self._results)
+
+    @property
+    def throughput(self) -> Reading | Unmeasured:
+        """Per cent of what the GPUs would train if none had to wait for another."""
+        self._require_replicas()
+        if self._expected.detours(self._trial):
+            return Unmeasured("the data did not go the way that is under test; see the transport")
+        return share_of_the_speed_alone(self._trial, self._group.profile)
+
+
+def share_of_the_speed_alone(trial: Trial, profile: Profile) -> Reading | Unmeasured:
+    """The ring's latency is taken off the step, so a straggler shows as much in a large job."""
+    if not (together := trial.speed):
+        return Unmeasured("too few steps were taken")
+    alone = {part: result["alone"] for part, result in trial.results.items()}
+    usual, slowest = statistics.median(alone.values()), min(alone, key=alone.__getitem__)
+    said = f"each GPU trained {number(together)} tokens/s in the job, and {number(usual)} alone"
+    tokens = trial.results[slowest]["tokens_in_a_step"]
+    step, step_alone = tokens / together, tokens / usual
+    if (latency := min(latency_in_a_step(profile, len(trial.hosts)), step - step_alone)) > 0:
+        said += f"; {number(1000 * latency)} ms of each step is put down to the ring's latency"
+        step -= latency
+    if alone[slowest] < _STRAGGLER * usual:
+        said += f"; all wait for {slowest}, which trained {number(alone[slowest])} alone"
+    return Reading(100 * step_alone / step, said)

@@ -1,0 +1,140 @@
+"""The same training on each of a server's GPUs, and what comparing the runs showed."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+
+from pytest_burnin.checks.training import divergence
+from pytest_burnin.checks.training.divergence import Ruling, Run, Training
+from pytest_burnin.checks.training.divergence_messages import describe_doubt, describe_failure
+from pytest_burnin.checks.training.run_digest import ballot_of
+from pytest_burnin.results.evidence import DRIFT_FILE, Evidence
+from pytest_burnin.results.faults import CannotJudge, Fault
+from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+from pytest_burnin.targets.workload_run import SET_UP_SECONDS
+
+_MOST_SECONDS_PER_STEP = 30.0  # for three runs; a hang is found long before, by its silence
+_BLAMED = ("outvoted", "unsteady")
+
+
+def _train(gpus: Gpus, repeat: bool) -> PerGpu[Training]:
+    durations = gpus.access.durations
+    return gpus.load(
+        "pytest_burnin.checks.training.workload.replay:train",
+        {"steps": durations.training_steps, "repeat": repeat},
+        timeout=durations.training_steps * _MOST_SECONDS_PER_STEP + SET_UP_SECONDS,
+        hang_after=durations.hang_after,
+    )[0]
+
+
+class Replay:
+    def __init__(self, gpus: Gpus, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._results = results = _train(gpus, repeat=False)
+        # A GPU's partner can be lost after the last step, too late for the workload to know.
+        while unproven := [gpu for runs in self._alike() for gpu in divergence.must_repeat(runs)]:
+            for gpu, again in _train(Gpus(gpus.access, unproven), repeat=True).items():
+                if not isinstance(again, Fault) and not isinstance(first := results[gpu], Fault):
+                    again["runs"] = [*first["runs"], *again["runs"]]
+                    again["partings"] = [*first["partings"], *again["partings"]]
+                results[gpu] = again
+        self._rulings = {
+            gpu: ruling for runs in self._alike() for gpu, ruling in divergence.rule(runs).items()
+        }
+
+    def _alike(self) -> list[dict[Gpu, list[Run]]]:
+        alike: dict[object, dict[Gpu, list[Run]]] = defaultdict(dict)
+        for gpu, result in self._results.without_faults().items():
+            alike[gpu.model, result["work"]][gpu] = result["runs"]
+        return list(alike.values())
+
+    def differing(self) -> PerGpu[Reading]:
+        """1 for each GPU that trained unlike the majority, or unlike itself."""
+        self._attach_curves()
+        return PerGpu(
+            (gpu, result if isinstance(result, Fault) else self._judge(gpu, result))
+            for gpu, result in self._results.items()
+        )
+
+    def _judge(self, gpu: Gpu, result: Training) -> Reading | Fault:
+        ruling = self._rulings[gpu]
+        if ruling.kind == "agrees":
+            return Reading(0)
+        if ruling.kind in _BLAMED:
+            witness = self._witness(ruling)
+            return Reading(1, describe_failure(ruling, result["partings"], witness))
+        alone = any(list(runs) == [gpu] for runs in self._alike())
+        signature, problem = describe_doubt(ruling, result["partings"], alone)
+        return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[str(gpu)])
+
+    def _witness(self, ruling: Ruling) -> str | None:
+        healthy = (
+            gpu.name
+            for gpu, other in self._rulings.items()
+            if other.kind == "agrees" and other.run["digests"] == ruling.reference["digests"]
+        )
+        return next(healthy, None)
+
+    def _attach_curves(self) -> None:
+        """Only of GPUs that differ: a fleet's clean curves would all be the same."""
+        rows = []
+        for gpu, ruling in self._rulings.items():
+            if first := ruling.step:
+                drift, witness = (
+                    divergence.drift(ruling.run, ruling.reference),
+                    self._witness(ruling),
+                )
+                losses = zip(ruling.run["losses"], ruling.reference["losses"], strict=True)
+                rows += [
+                    {
+                        "device": gpu.name,
+                        "reference": witness or "another run",
+                        "step": step,
+                        "differs": int(step >= first),
+                        "loss": own,
+                        "reference_loss": theirs,
+                        "drift": drift.get(step),
+                    }
+                    for step, (own, theirs) in enumerate(losses, 1)
+                ]
+        if rows:
+            self._evidence.table(DRIFT_FILE, rows)
+
+    @property
+    def ballots(self) -> dict[Gpu, tuple[str, str]]:
+        """For the vote among servers, which can also settle a tie within one."""
+        return {
+            gpu: (
+                f"{gpu.model}, {result['work']}, {gpu._access.found['software']['driver']}",
+                ballot_of(self._rulings[gpu].run["digests"]),
+            )
+            for gpu, result in self._results.without_faults().items()
+            if self._rulings[gpu].kind in ("agrees", "tied")
+        }
+
+    @property
+    def loss_left(self) -> PerGpu[Reading | Unmeasured]:
+        """A GPU that trained wrongly answers for that in the vote, and here for the right run."""
+        left: PerGpu[Reading | Unmeasured] = PerGpu()
+        for gpu, result in self._results.items():
+            if isinstance(result, Fault):
+                left[gpu] = result
+            else:
+                ruling = self._rulings[gpu]
+                left[gpu] = _loss_left(ruling.reference if ruling.kind in _BLAMED else ruling.run)
+        return left
+
+
+def _loss_left(run: Run) -> Reading | Unmeasured:
+    losses = [loss for loss in run["losses"] if loss is not None]
+    if len(losses) < len(run["losses"]) or losses[0] <= 0:
+        return Unmeasured("the loss was not a finite, positive number")
+    first, last = losses[0], statistics.median(losses[-max(1, len(losses) // 10) :])
+    return Reading(
+        100 * last / first,
+        f"the loss went only from {number(first)} to {number(last)} in "
+        f"{counted(len(losses), 'step')}, so the replay proved little; raise training_steps",
+    )

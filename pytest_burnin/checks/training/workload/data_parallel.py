@@ -1,0 +1,234 @@
+"""Data-parallel training under SpikeGuard, in a job that has been joined."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter, deque
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from pytest_burnin.checks.training.divergence import NOT_DETERMINISTIC
+from pytest_burnin.checks.training.workload.decoder import (
+    Decoder,
+    loss_of,
+    make_deterministic,
+    size_for,
+)
+from pytest_burnin.checks.training.workload.digests import Digester
+from pytest_burnin.checks.training.workload.training_data import TrainingData
+from pytest_burnin.diagnosis.measurements.bandwidth_limits import bucket_mib
+from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.training import Incident, SpikeGuard, SpikeGuardError
+from pytest_burnin.workloads.device import Stamp
+from pytest_burnin.workloads.job import transport
+from pytest_burnin.workloads.reporter import Reporter
+
+_LEAST_STEPS = 30  # SpikeGuard takes twenty to learn the usual loss
+_STEPS_ALONE = 6  # in each of two runs
+_WARM_UP = 2
+_SPIKES = "cluster.training.spikes"
+
+Spike = tuple[str, str, str, list[int]]  # cause, action, message, ranks
+Batch = tuple[int, torch.Tensor, torch.Tensor]  # its number, tokens and targets
+
+
+class _Opinion(NamedTuple):
+    loss: float
+    norm: float
+
+    def __str__(self) -> str:
+        return f"a loss of {self.loss:.4g} and a gradient norm of {self.norm:.4g}"
+
+    def is_like(self, other: _Opinion) -> bool:
+        """Loosely, since a cluster's GPUs and drivers need not round alike."""
+        return all(
+            math.isclose(a, b, rel_tol=share) or not (math.isfinite(a) or math.isfinite(b))
+            for a, b, share in zip(self, other, (0.1, 0.5), strict=True)
+        )
+
+
+class _Replica:
+    def __init__(self, device: torch.device, seed: int, rank: int) -> None:
+        self.device, self.size = device, size_for(device)
+        self._seed, self._decoder = seed, Decoder(self.size, device, seed)
+        self.model: torch.nn.Module = self._decoder
+        self.optimizer = torch.optim.Adam(self.model.parameters(), self.size.learning_rate)
+        self._data = TrainingData(self.size, device, seed, rank)
+        self._seconds: deque[float] = deque(maxlen=1000)
+
+    def __getitem__(self, number: int) -> Batch:
+        return number, *self._data[number]
+
+    def opinion(self, rank: int, number: int) -> _Opinion:
+        """Of that rank's batch, computed here, with nothing averaged."""
+        tokens, targets = TrainingData(self.size, self.device, self._seed, rank)[number]
+        loss = loss_of(self._decoder(tokens), targets)
+        gradients = torch.autograd.grad(loss, list(self._decoder.parameters()))
+        return _Opinion(loss.item(), torch.nn.utils.get_total_norm(gradients).item())
+
+    def step(self, batch: Batch, guard: SpikeGuard | None) -> bool:
+        started = Stamp(self.device)
+        loss = loss_of(self.model(batch[1]), batch[2])
+        loss.backward()  # type: ignore[no-untyped-call]
+        if is_taken := not guard or guard.check(loss):
+            self.optimizer.step()
+            self._seconds.append(Stamp(self.device).seconds_since(started))
+        self.optimizer.zero_grad()
+        return is_taken
+
+    def digest(self, digester: Digester) -> torch.Tensor:
+        return torch.stack([digester.digest(weight) for weight in self.model.parameters()]).sum()
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        timed = list(self._seconds)[_WARM_UP:]
+        return self.size.batch * self.size.context / statistics.median(timed) if timed else None
+
+
+def train(
+    device: str, seed: int, rank: int, ranks: int, scratch: str, report: Reporter, seconds: float
+) -> dict[str, Any]:
+    """Until `seconds` have passed, the replicas differ, or a spike is not the data's."""
+    on = torch.device(device)
+    make_deterministic()
+    digester = Digester(on, seed)
+    (_, first), (alone, second) = (_train_alone(on, seed, rank, digester) for _ in range(2))
+    replica = _Replica(on, seed, rank)
+    disputed, checked, end = None, 0, time.monotonic() + seconds
+    tempfile.tempdir = scratch  # for SpikeGuard's evidence
+    report.phase("training")
+    with report.in_collective():
+        damage = _blame_the_unsteady(first != second, on, ranks, report)
+        replica.model = DistributedDataParallel(
+            replica.model, broadcast_buffers=False, bucket_cap_mb=bucket_mib(ranks)
+        )
+        own_up = functools.partial(_own_up, rank=rank, ranks=ranks, report=report)
+        guard = SpikeGuard(
+            replica.model,
+            replica.optimizer,
+            replica,
+            max_recoveries=sys.maxsize,  # good hardware spikes too, and a long job more often
+            on_hardware="raise",
+            on_incident=own_up,
+        )
+        try:
+            for batch in guard.batches(steps=sys.maxsize):
+                was_replaying = guard.replaying
+                is_taken = replica.step(batch, guard)
+                report.progress(f"step {guard.step:,}")
+                if guard.replaying and not was_replaying:
+                    disputed = _second_opinion(replica, batch[0], rank, ranks, report)
+                    if disputed:
+                        break
+                if not is_taken or guard.replaying:
+                    continue
+                is_late = guard.step >= _LEAST_STEPS and time.monotonic() >= end
+                digests, is_over = _compare(replica, digester, is_late, ranks)
+                checked += 1
+                if len(set(digests)) > 1:
+                    damage = _blame_the_odd_replica(digests, rank, guard.step, report)
+                if damage or is_over or any(each.cause != "data" for each in guard.incidents):
+                    break
+        except SpikeGuardError as error:
+            if not error.incident:
+                raise
+    spikes: list[Spike] = [(i.cause, i.action, i.message, [*i.ranks]) for i in guard.incidents]
+    return {
+        "checked": checked,
+        "damage": damage,
+        "speed": replica.tokens_per_second,
+        "alone": alone,
+        "tokens_in_a_step": replica.size.batch * replica.size.context,
+        "spikes": [disputed, *spikes] if disputed else spikes,
+        **transport(),
+    }
+
+
+def _train_alone(
+    device: torch.device, seed: int, rank: int, digester: Digester
+) -> tuple[float | None, int]:
+    """Its speed with no traffic, and a digest of the weights that it came to."""
+    replica = _Replica(device, seed, rank)
+    for step in range(_STEPS_ALONE):
+        replica.step(replica[step], None)
+    return replica.tokens_per_second, int(replica.digest(digester))
+
+
+def _blame_the_unsteady(
+    differed: bool, device: torch.device, ranks: int, report: Reporter
+) -> str | None:
+    """If more than one rank in ten does not repeat itself, the software is the likelier cause."""
+    count = torch.tensor(int(differed), device=device)
+    dist.all_reduce(count)
+    if not count:
+        return None
+    said = f"{int(count):,} of {ranks:,} ranks came to other weights in two runs of the same steps"
+    if count > max(1, ranks // 10):
+        raise CannotJudge(f"{said}; look at torch and the driver", signature=NOT_DETERMINISTIC)
+    if differed:
+        report.fault("cluster.training.replicas", f"{said}, this one included")
+    return said
+
+
+def _compare(
+    replica: _Replica, digester: Digester, is_late: bool, ranks: int
+) -> tuple[list[int], bool]:
+    """Every rank's digest of its weights, and whether any has run out of time."""
+    digest = replica.digest(digester)
+    own = torch.stack((digest, digest.new_tensor(int(is_late))))
+    everyones = own.new_empty(2 * ranks)
+    dist.all_gather_into_tensor(everyones, own)
+    values = everyones.tolist()
+    return values[::2], any(values[1::2])
+
+
+def _blame_the_odd_replica(digests: list[int], rank: int, step: int, report: Reporter) -> str:
+    """A ring passes a spoilt sum on, so ranks that are wrong alike may all be good."""
+    counts = Counter(digests)
+    votes = max(counts.values())
+    said = f"after step {step + 1:,}, {votes:,} of {len(digests):,} replicas had the same weights"
+    if 2 * votes > len(digests) and counts[digests[rank]] == 1:
+        report.fault("cluster.training.replicas", f"{said}, and this one had others")
+    return said
+
+
+def _own_up(incident: Incident, rank: int, ranks: int, report: Reporter) -> None:
+    """The loop is deterministic, so replays that differ on one rank show its chip.
+
+    Several ranks that first differ in the same step share a cause, such as a link.
+    """
+    if incident.ranks == (rank,) and (incident.cause == "hardware" or ranks > 2):
+        details = Path(incident.evidence).read_text() if incident.evidence else None
+        report.fault(_SPIKES, f"under SpikeGuard: {incident.message}", details)
+
+
+def _second_opinion(
+    replica: _Replica, number: int, rank: int, ranks: int, report: Reporter
+) -> Spike | None:
+    """Two other ranks compute each rank's batch, from the same weights.
+
+    A chip that is wrong the same way twice looks like data to a replay, but not to them.
+    """
+    own = [replica.opinion((rank + ahead) % ranks, number) for ahead in range(min(ranks, 3))]
+    everyones: list[Any] = [None] * ranks
+    dist.all_gather_object(everyones, own)
+    disputed = {}
+    for owner in range(ranks):
+        its, *others = (everyones[owner - ahead][ahead] for ahead in range(len(own)))
+        if others and not any(its.is_like(other) for other in others):
+            disputed[owner] = said = (
+                f"at a spike, batch {number:,} gave {its} on its own rank, and {others[0]} on "
+                "another with the same weights"
+            )
+            if owner == rank and len(others) > 1 and others[0].is_like(others[1]):
+                report.fault(_SPIKES, said)
+    return ("hardware", "raised", disputed[min(disputed)], [*disputed]) if disputed else None

@@ -1,0 +1,1 @@
+"""Why a load, a job or a server stopped."""

@@ -1,0 +1,195 @@
+"""What to try on a failed part: the cheapest thing that can mend it, and then the next."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from pytest_burnin.diagnosis.hardware.fru import NOT_ISOLATED, Unit
+from pytest_burnin.nvidia import xids
+from pytest_burnin.results.faults import LEAK
+
+Action = Literal["reseat", "reflash", "replace", "return"]
+
+
+class Remedy(NamedTuple):
+    action: Action
+    words: str
+
+
+class Attempt(NamedTuple):
+    """An earlier repair, after which this failed all the same."""
+
+    ticket: int
+    action: str
+    same_part: bool | None  # by its serial number; None if it has none
+    same_slot: bool
+
+
+def _any_xid(*codes: int) -> str:
+    return rf"xid\.({'|'.join(map(str, codes))})$"
+
+
+_INSTALLED = r"firmware\.mismatch\.(driver|kernel)"
+# The first rule that fits any signature wins, so causes come before their symptoms: a GPU that
+# is too hot is also slow. `{unit}` is the unit's name.
+_RULES: list[tuple[str, Action, str]] = [
+    (
+        rf"remap\.failed|ecc\.sram_threshold|{_any_xid(64)}",
+        "return",
+        "It meets NVIDIA's rule for a return. Confirm that with NVIDIA's field diagnostic, and "
+        "return the {unit}.",
+    ),
+    (
+        rf"ecc\.(uncorrected|sram)|census\.(lifetime_ecc|remapped_rows)"
+        rf"|{_any_xid(48, 94, 95, 140, 171, 172)}",
+        "replace",
+        "Replace the {unit}. A reset would remap the bad memory, but the GPU keeps its lifetime "
+        "count of errors. NVIDIA itself takes a return only on the row-remap or SRAM flag, so "
+        "agree this one with the vendor.",
+    ),
+    (
+        rf"gpu\.lost|census\.missing_gpus|host\.part_vanished|{_any_xid(79)}",
+        "reseat",
+        "It is gone from the bus. Power the server off, and reseat the {unit} and its power "
+        "connectors.",
+    ),
+    (
+        r"(fleet\.)?(compute\.(repeat|known_answer|vote)|training\.vote)|soak\.wrong_product"
+        r"|(memory|steps|rack\.load)\.errors|cluster\.training\.(replicas|spikes)",
+        "replace",
+        "It gave wrong results and reported no error, which no reseating mends. Replace the "
+        "{unit}, even if it passes a rerun: such faults come and go.",
+    ),
+    (
+        rf"ecc\.corrected|{_any_xid(92, 157, 161, 168, 175)}",
+        "replace",
+        "The fault is within the GPU. Replace the {unit}, and send the vendor this bundle.",
+    ),
+    (
+        rf"(remap|repair)\.pending|ecc\.remap|gpu\.reset_required|{_any_xid(63, 156, 160)}",
+        "reseat",
+        "Power the server off and on, which resets the GPU and applies its pending repair. "
+        "Nothing needs to be taken out yet.",
+    ),
+    (_INSTALLED, "reflash", "Install the version that the failure names. No part is at fault."),
+    (
+        r"(fleet\.)?firmware\.|setting\.firmware",
+        "reflash",
+        "Reflash it to the version that the failure names. Nothing needs returning.",
+    ),
+    (
+        rf"gpu\.inforom|{_any_xid(119, 120)}",
+        "reflash",
+        "The GPU's firmware failed. Check its driver and firmware against the vendor's versions, "
+        "reflash what differs, and power the server off and on.",
+    ),
+    (
+        r"rack\.supplies",
+        "reseat",
+        "Check the supply's cord and its outlet, and reseat the supply.",
+    ),
+    (r"rack\.fans", "replace", "Look for a cable in the fan's blades. Otherwise replace the fan."),
+    (
+        rf".*\bbrake\b|power\.hardware_slowdown|{_any_xid(54)}",
+        "reseat",
+        "It is short of power. Reseat the server's supplies and cords, and the power connectors "
+        "of the {unit}.",
+    ),
+    (
+        r".*\b(thermal|overheated|inlet)",
+        "reseat",
+        "It runs too hot. Check the fans or coolant lines, the baffles and the blanking panels, "
+        "and have the heat sink or cold plate reseated.",
+    ),
+    (
+        r"(fleet\.)?(pcie|nvlink|pairs|all_reduce|sxid|domain)\.|census\.nvlink|rack\.nvlink"
+        rf"|{_any_xid(*xids.LINK_ERRORS, 121, 167, 173, 176)}",
+        "reseat",
+        "A link is at fault, at either end. Power the server off, look for bent pins, and reseat "
+        "the {unit}.",
+    ),
+    (
+        r"host\.(memory_uncorrected|memory_errors|machine_check)|drive\.medium_error",
+        "replace",
+        "It lost or changed data. Replace the {unit}; the BMC's event log may name the slot.",
+    ),
+    (
+        r"(fleet\.)?(compute\.(worst_)?tflops|memory\.bandwidth)|(rack|cluster)\.speed",
+        "replace",
+        "It is slow, and no gate blames heat or power. If its telemetry shows neither, replace "
+        "the {unit}.",
+    ),
+]
+_COMPILED = [(re.compile(rule), Remedy(action, words)) for rule, action, words in _RULES]
+_OTHERWISE = Remedy("reseat", "Power the server off, and reseat the {unit}.")
+_NOT_ISOLATED = Remedy(
+    "reseat",
+    "No one part is blamed. If the failure does not say what to mend, read the BMC's event log, "
+    "power the server off, and reseat its cables and cards.",
+)
+_NAMED_BY_A_CHECK = Remedy("reseat", "Look at {part}, and reseat it if it can come out.")
+_MISCABLED = Remedy("reseat", "Plug the cable in where the cabling sheet has it.")
+_LEAKING = Remedy(
+    "replace",
+    "Cut its power and close its coolant lines before anything else. Replace the cold plate, hose "
+    "or coupling that is wet; if all is dry, replace the detector.",
+)
+_SHARED = {
+    "cable": "Clean and reseat both ends of the cable, and look for a tight bend.",
+    "switch": "Read the switch's log, and reseat its uplinks. Leave the servers alone.",
+    "power": "Check the rack's breakers, feeds and PDUs or shelves. Leave the servers alone.",
+    "rack": "No server is blamed. Check the rack's cooling, power and switches.",
+    "cluster": "No server is blamed. Check the switches and the links between them.",
+}
+
+
+def remedy(signatures: Sequence[str], unit: Unit, attempts: Sequence[Attempt] = ()) -> Remedy:
+    """`attempts` are those on this part or this slot, the earliest first."""
+    first = _first(signatures, unit)
+    if not attempts or first.action == "return":
+        return first
+    if all(re.match(_INSTALLED, signature) for signature in signatures):
+        return first
+    last = attempts[-1]
+    after = f"It failed again after '{last.action}' on ticket {last.ticket}."
+    if last.same_part and not last.same_slot:
+        words = f"It has failed in another slot too, on ticket {last.ticket}, so the fault travels"
+        return Remedy("return", f"{words} with it. Return the {unit.name}.")
+    if last.action not in ("replace", "return"):
+        if unit.component in ("server", "rack", "cluster"):
+            return Remedy("return", f"{after} Hand the {unit.component} back to its vendor.")
+        return Remedy("replace", f"{after} {_replacing(unit)}")
+    if last.same_part:
+        words = f"Its serial number is unchanged, so it was not replaced. {_replacing(unit)}"
+        return Remedy("replace", f"{after} {words}")
+    if unit.component == "cable":
+        words = "Suspect what the cable joins: try another switch port, then the NIC."
+        return Remedy("replace", f"{after} {words}")
+    if unit.component in _SHARED:
+        return Remedy("return", f"{after} Hand it back to its vendor, with both bundles.")
+    return Remedy("return", f"{after} Suspect the slot, and return the whole server.")
+
+
+def _replacing(unit: Unit) -> str:
+    if unit.component == "firmware":
+        return "Replace the part that does not keep its firmware."
+    if unit.component == "power":
+        return "Replace the PDU or shelf, or move the rack to a stronger feed."
+    return f"Replace the {unit.name}."
+
+
+def _first(signatures: Sequence[str], unit: Unit) -> Remedy:
+    if LEAK in signatures:
+        return _LEAKING
+    if {"cable.swapped", "cable.elsewhere"} & set(signatures):
+        return _MISCABLED
+    if unit.component in _SHARED and not any("firmware." in each for each in signatures):
+        return Remedy("reseat", _SHARED[unit.component])
+    fitting = (found for rule, found in _COMPILED if any(map(rule.match, signatures)))
+    otherwise = _OTHERWISE
+    if unit.component == "server":
+        otherwise = _NOT_ISOLATED if unit.detail == NOT_ISOLATED else _NAMED_BY_A_CHECK
+    action, words = next(fitting, otherwise)
+    return Remedy(action, words.format(unit=unit.name, part=unit.detail))

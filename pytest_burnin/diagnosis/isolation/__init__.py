@@ -1,0 +1,1 @@
+"""Finds guilty parts by testing pairs and subsets."""

@@ -1,0 +1,1 @@
+"""Findings in the saved output of other tools."""

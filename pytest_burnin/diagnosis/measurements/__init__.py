@@ -1,0 +1,1 @@
+"""Limits, votes and statistics over measured values."""

@@ -1,0 +1,1 @@
+"""Samples, counters and kernel events, and the parts that they blame."""

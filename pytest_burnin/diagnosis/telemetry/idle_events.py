@@ -1,0 +1,93 @@
+"""What befell a server while no run was watching it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pytest_burnin.diagnosis.crashes.lost_server import was_shut_down_in_order
+from pytest_burnin.diagnosis.hardware.as_built import Makeup
+from pytest_burnin.diagnosis.telemetry.hardware_events import XIDS, Charge, charges_in
+from pytest_burnin.results.numbers import counted
+
+LIFETIME_ECC = "ecc_uncorrected_ever"
+REBOOTED = "server.rebooted_between_runs"
+MISSED = "an Xid since its last run could have been missed, because "
+
+_BOOTING_SECONDS = 900.0
+_UPTIME = re.compile(r"\[ *(\d+\.\d+)\]")
+_NO_SHUTDOWN = (
+    "it rebooted, and its kernel log shows no orderly shutdown; "
+    "if that was meant, void this ticket, and next time say so first with `burnin repair rebooted`"
+)
+_UNSEEN = (
+    "it rebooted; if that was meant, say so with `burnin repair rebooted`, and if not, look it "
+    "over and use `burnin repair done --server-opened`. Nothing shows which, since {why}"
+)
+_UNPLACED = (
+    "{what}; that was in the boot of its last run, and nothing shows whether before it or after. "
+    "Look it over, and use `burnin repair done --server-opened`"
+)
+
+
+@dataclass
+class Mark:
+    """How far a server has been watched. The next run answers for all that came after."""
+
+    boot: str | None = None
+    logged_to: int | None = None  # the kernel log's last record that was judged
+    time: float = 0  # only to be shown
+    ecc: dict[str, float] = field(default_factory=dict)  # uncorrected errors in its life, by UUID
+    makeup: Makeup = field(default_factory=dict)
+    may_have_rebooted: bool = False  # for a reason that is known
+    voided: list[str] = field(default_factory=list)  # signatures that were the hall's fault
+    corrected: list[str] = field(default_factory=list)  # GPUs that had a corrected error in a run
+    uptime: float | None = None  # of `logged_to`; the first versions kept none
+    unseen: list[str] = field(default_factory=list)  # why the log up to here had gaps
+
+
+def charges_since(
+    mark: Mark,
+    testimony: Mapping[str, Any],
+    gpus: Sequence[Mapping[str, Any]],
+    ecc: Mapping[str, float],
+    judged: Collection[str],
+) -> Iterator[Charge]:
+    """`judged` holds the gates that allow no such event."""
+
+    def condemning(found: list[Charge]) -> list[Charge]:
+        return [each for each in found if each.severity == "fail" and each.gate in judged]
+
+    since, unplaced = testimony.get("since", ""), testimony.get("unplaced", "")
+    between = testimony.get("between", [])
+    later_boots = _charges_in_boots([*between, testimony.get("this_boot", "")], gpus)
+    charges = condemning(charges_in(since, gpus) + later_boots)
+    for uuid, count in ecc.items() if "ecc.uncorrected" in judged else ():
+        if (rise := int(count - mark.ecc.get(uuid, count))) > 0:
+            said = counted(rise, "uncorrected ECC error")
+            charges.append(Charge("ecc.uncorrected", "fail", "ecc.uncorrected", said, uuid, ""))
+    if not charges:
+        charges += [
+            replace(each, severity="error", message=_UNPLACED.format(what=each.message))
+            for each in condemning(_charges_in_boots([unplaced], gpus))
+        ]
+    were_orderly = all(map(was_shut_down_in_order, [since or unplaced, *between]))
+    is_explained = mark.may_have_rebooted or (were_orderly and not testimony.get("ending_unseen"))
+    if testimony.get("rebooted") and not is_explained and not charges:
+        if why := testimony.get("ending_unseen"):
+            charges.append(Charge("", "error", REBOOTED, _UNSEEN.format(why=why), None, ""))
+        else:
+            charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None, ""))
+    standing = (each for each in charges if each.signature not in mark.voided)
+    return (replace(each, message=f"between runs: {each.message}") for each in standing)
+
+
+def _charges_in_boots(logs: Sequence[str], gpus: Sequence[Mapping[str, Any]]) -> list[Charge]:
+    """A sound server logs bus errors while its links come up, so only Xids count from then."""
+    whole = "\n".join(logs)
+    stamped = ((line, _UPTIME.match(line)) for line in whole.splitlines())
+    later = "\n".join(line for line, at in stamped if at and float(at[1]) > _BOOTING_SECONDS)
+    xids = [each for each in charges_in(whole, gpus) if each.gate == XIDS]
+    return xids + [each for each in charges_in(later, gpus) if each.gate != XIDS]

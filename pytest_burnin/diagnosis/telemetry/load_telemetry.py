@@ -1,0 +1,89 @@
+"""The figures that gates judge, from what the watch saw of one GPU during one load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS, Summary
+from pytest_burnin.results.numbers import brief_duration, duration
+from pytest_burnin.results.records import Reading, Unmeasured
+
+_LONGEST_SILENCE_SECONDS = 30.0
+# The totals that later drivers keep, which miss nothing between samples. That of software thermal
+# slowdown rises on a cold GPU too, so the sampler weighs it against the temperature.
+SLOWDOWN_TIMES = {"thermal": "hardware_thermal_s", "brake": "brake_s"}
+
+
+@dataclass(frozen=True)
+class Watched:
+    summary: Summary
+    before: Mapping[str, Any]  # snapshots of this GPU
+    after: Mapping[str, Any]
+
+    def highest(self, key: str) -> float | Unmeasured:
+        span = self._span(key)
+        return span if isinstance(span, Unmeasured) else span[1]
+
+    def lowest(self, key: str, phase: str) -> float | Unmeasured:
+        span = self._span(key, phase)
+        return span if isinstance(span, Unmeasured) else span[0]
+
+    def thermal_slowdown(self) -> Reading | Unmeasured:
+        return self._total("thermal", self.summary.thermal_seconds)
+
+    def power_brake(self) -> Reading | Unmeasured:
+        return self._total("brake", self.summary.brake_seconds)
+
+    def _total(self, kind: str, sampled: float) -> Reading | Unmeasured:
+        seconds = max(sampled, self._rise(SLOWDOWN_TIMES[kind]))
+        return self._slowdown(seconds, SLOWDOWNS[kind][1])
+
+    def hardware_slowdown(self) -> Reading | Unmeasured:
+        text = "hardware slowdown stayed on for {}; check its power and cooling"
+        return self._slowdown(self.summary.longest_hardware_seconds, text)
+
+    def power_reached(self) -> Reading | Unmeasured:
+        """Per cent of the power limit, as the mean of the hungriest phase."""
+        spans = [self._span("power", phase) for phase in self.summary.spans if phase]
+        means = [span[2] / span[3] for span in spans if not isinstance(span, Unmeasured)]
+        if not means:
+            return self._why_not("power")
+        return self._share_of_limit(max(means), "the load drew only {}")
+
+    def power_swing(self, phase: str) -> Reading | Unmeasured:
+        span = self._span("power", phase)
+        if isinstance(span, Unmeasured):
+            return span
+        return self._share_of_limit(span[1] - span[0], "the steps moved its power by only {}")
+
+    def _share_of_limit(self, watts: float, sentence: str) -> Reading | Unmeasured:
+        if not (limit := self.before["state"].get("power_limit")):
+            return self._why_not("power_limit")
+        said = sentence.format(f"{watts:.0f} W of its {limit} W limit")
+        return Reading(100 * watts / limit, f"{said}, which proves little")
+
+    def _slowdown(self, seconds: float, sentence: str) -> Reading | Unmeasured:
+        if not seconds and (self._fell_silent or not self.summary.samples_with_reasons):
+            return self._why_not("clock_reasons")
+        return Reading(seconds, sentence.format(brief_duration(seconds)))
+
+    def _rise(self, counter: str) -> float:
+        before, after = (moment["counters"].get(counter) for moment in (self.before, self.after))
+        return 0 if before is None or after is None else max(0, after - before)
+
+    @property
+    def _fell_silent(self) -> bool:
+        return self.summary.longest_silence > _LONGEST_SILENCE_SECONDS
+
+    def _span(self, key: str, phase: str = "") -> list[float] | Unmeasured:
+        span = self.summary.spans.get(phase, {}).get(key)
+        return span if span and not self._fell_silent else self._why_not(key)
+
+    def _why_not(self, key: str) -> Unmeasured:
+        if self._fell_silent:
+            silence = duration(self.summary.longest_silence)
+            return Unmeasured(f"the driver gave no sample for {silence} of the load")
+        too_short = "no sample fell within the load; lengthen it, or shorten sample_every"
+        return Unmeasured(self.before["unread"].get(key, too_short))

@@ -1,0 +1,173 @@
+"""The `fleet` fixture: one server beside all the others, once their loads are over."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_burnin.diagnosis.measurements.fleet_stats import (
+    LEAST_FOR_A_MEDIAN,
+    LEAST_FOR_A_VOTE,
+    UNCOMPARED,
+    Norm,
+)
+from pytest_burnin.diagnosis.measurements.limits import slow_below
+from pytest_burnin.gates.peers import Kind, Peers
+from pytest_burnin.results.faults import CannotJudge, NotApplicable
+from pytest_burnin.results.numbers import counted, number, with_unit
+from pytest_burnin.results.records import Measurement, Part, Reading
+from pytest_burnin.spec.profile import Profile
+
+_THE_FLEET = Part("the fleet", "")
+_TOO_FEW = NotApplicable("too few like servers to compare with")
+_NOTHING = "the gate that it compares gave it nothing"
+
+
+class Fleet:
+    """Each method takes the name of a gate, and gives what `gate.check` takes."""
+
+    def __init__(self, peers: Peers, server: str, profile: Profile) -> None:
+        self.server = server  # the one under test
+        self.peers = peers
+        self.profile = profile
+
+    def measurements(self, gate: str) -> dict[str, list[Measurement]]:
+        """Every server's, for a comparison of your own."""
+        return {
+            server: [m for result in self.peers.results(server, gate) for m in result.measurements]
+            for server in self.peers.servers
+        }
+
+    def percent_below(self, gate: str) -> Any:
+        """How far each part falls short of the median of those in its place in like servers."""
+
+        def compare(own: Measurement, norm: Norm) -> Reading:
+            spec, slow = self.profile.gates[gate], slow_below(self.profile, gate) or 0
+            is_under = own.value < min(spec.min or 0, slow) and "min" not in spec.limit.provisional
+            # Its firm floor was left to this gate, and the hall has turned out to be sound.
+            if is_under and spec.healthy and slow <= norm.median < spec.healthy:
+                shortfall = 100 * (spec.healthy - own.value) / spec.healthy
+                distance = f"{number(shortfall)}% below a healthy one, under its floor, and behind"
+                return Reading(shortfall, _beside(own, distance, norm))
+            shortfall = 100 * (norm.median - own.value) / norm.median if norm.median > 0 else 0
+            return Reading(shortfall, _beside(own, f"{number(shortfall)}% below", norm))
+
+        return self._against_the_norm(gate, compare)
+
+    def above(self, gate: str) -> Any:
+        """As `percent_below`, but the excess, in the gate's own unit."""
+
+        def compare(own: Measurement, norm: Norm) -> Reading:
+            excess = own.value - norm.median
+            return Reading(excess, _beside(own, f"{number(excess)} {own.unit} above", norm))
+
+        return self._against_the_norm(gate, compare)
+
+    def below_healthy(self) -> Any:
+        """How far the fleet's median falls short of a gate's `healthy` figure, at worst.
+
+        A server that is faster than its fleet answers only for its own shortfall.
+        """
+        readings, is_owed = [], False
+        for gate, healthy in self.profile.healthy_figures.items():
+            medians = self.peers.medians(gate)
+            if not self.peers.took_now(self.server, gate) or self.server not in medians:
+                outcomes = {result.outcome for result in self.peers.results(self.server, gate)}
+                is_owed |= outcomes != {"not_applicable"}
+                continue
+            median = statistics.median(medians.values())
+            own, shared = (100 * (healthy - v) / healthy for v in (medians[self.server], median))
+            shown = with_unit(number(median), self.profile.gates[gate].unit)
+            words = (
+                f"the median of {counted(len(medians), 'server')} in {gate} was {shown}, "
+                f"{number(shared)}% below the {number(healthy)} of a healthy one; no server is "
+                "blamed, so look at power, cooling and settings"
+            )
+            readings.append((shared, Reading(min(own, shared), words)))
+        if not readings and is_owed:
+            pytest.skip(_NOTHING)
+        if not readings:
+            return NotApplicable("the profile has no healthy figure")
+        _, widest = max(readings, key=lambda each: each[0])  # so that all servers say the same
+        worst = max(reading.value for _, reading in readings)
+        return {_THE_FLEET: Reading(worst, widest.explanation)}
+
+    def outvoted(self, gate: str, where: Callable[[str, str], str] | None = None) -> Any:
+        """1 for each part whose digest of that gate's work is not the one of most like servers.
+
+        `where` says, from its digest and theirs, where the two differ.
+        """
+        if excuse := self.excuse(gate, LEAST_FOR_A_VOTE):
+            return excuse
+        readings: dict[str | None, Any] = {}
+        for kind, ballot in self.peers.ballots(self.server, gate):
+            part = self._part(ballot.part)
+            if not (majority := self.peers.majority(gate, kind)):
+                readings[part] = self.too_few(gate, kind, LEAST_FOR_A_VOTE)
+            elif majority.digest is None:
+                problem = f"{gate} had no majority among {majority.servers:,} like servers"
+                return CannotJudge(
+                    f"{self.server}: {problem}, so one is wrong, but which is not isolated",
+                    signature="fleet.vote_tied",
+                    parts=[self.server],
+                )
+            else:
+                share = f"{majority.votes:,} of {majority.servers:,} like servers"
+                words = f"its bits in {gate} differ from those on which {share} agree"
+                if where and ballot.digest != majority.digest:
+                    words += f", {where(ballot.digest, majority.digest)}"
+                readings[part] = Reading(ballot.digest != majority.digest, words)
+        return readings or self._nothing_to_compare(gate)
+
+    def _against_the_norm(self, gate: str, compare: Callable[[Measurement, Norm], Reading]) -> Any:
+        measured = list(self.peers.measurements(self.server, gate))
+        has_missed = any(own.held is False for _, own in measured)
+        if excuse := self.excuse(gate, LEAST_FOR_A_VOTE if has_missed else LEAST_FOR_A_MEDIAN):
+            return excuse
+        readings: dict[str | None, Any] = {}
+        for kind, own in measured:
+            norm, part = self.peers.norm(gate, kind, own.held is False), self._part(own.part)
+            if not norm and own.held is False:  # it is an error already
+                continue
+            reading = compare(own, norm) if norm else self.too_few(gate, kind, LEAST_FOR_A_MEDIAN)
+            # A part that a check measured several times answers for its worst.
+            readings[part] = max(readings.get(part, reading), reading, key=_size)
+        return readings or self._nothing_to_compare(gate)
+
+    def excuse(self, gate: str, least: int = 1) -> NotApplicable | None:
+        if gate not in self.profile.gates:
+            raise CannotJudge(f"the profile has no gate {gate!r} to compare")
+        if self.profile.gates[gate].waived:
+            return NotApplicable("the gate that it compares is waived")
+        if len(self.peers) < least:
+            return _TOO_FEW
+        if not self.peers.took_now(self.server, gate):
+            pytest.skip(_NOTHING)
+        return None
+
+    def too_few(self, gate: str, kind: Kind, least: int) -> NotApplicable:
+        if self.peers.could_be_enough(gate, kind, least):
+            pytest.skip(f"{UNCOMPARED}; run it with the others, or with --burnin-peers")
+        return _TOO_FEW
+
+    def _nothing_to_compare(self, gate: str) -> NotApplicable:
+        results = self.peers.results(self.server, gate)
+        if not results or any(result.outcome != "not_applicable" for result in results):
+            pytest.skip(_NOTHING)
+        return NotApplicable(results[0].reason)
+
+    def _part(self, described: str) -> str | None:
+        return described.removeprefix(self.server).strip() or None
+
+
+def _size(reading: object) -> float:
+    return reading.value if isinstance(reading, Reading) else 0
+
+
+def _beside(own: Measurement, distance: str, norm: Norm) -> str:
+    value, median = (with_unit(number(each), own.unit) for each in (own.value, norm.median))
+    where = f"for its place in {norm.servers:,} like servers"
+    return f"{own.name} was {value}, {distance} the median of {median} {where}"

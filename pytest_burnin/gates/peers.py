@@ -1,0 +1,195 @@
+"""What every server measured, from this run's journal and from an earlier one."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from pytest_burnin.diagnosis.measurements.fleet_stats import (
+    LEAST_FOR_A_MEDIAN,
+    Majority,
+    Norm,
+    Usual,
+    majority_of,
+    norm_of,
+    norm_of_all,
+    usual_of,
+)
+from pytest_burnin.results.records import Ballot, Measurement, Result
+from pytest_burnin.results.run import Brief, Run
+
+Kind = tuple[object, ...]  # parts of one kind should measure alike
+
+
+class _Standards(NamedTuple):
+    """What the servers gave one gate."""
+
+    norms: dict[Kind, Norm | None]
+    norms_of_all: dict[Kind, Norm | None]
+    majorities: dict[Kind, Majority | None]
+    digests: dict[Kind, list[str]]
+    witnesses: dict[Kind, set[str]]  # the servers that gave something sound
+    medians: dict[str, float]
+
+
+def _took(run: Run, server: str, gate: str) -> bool:
+    """What a stopped run owes is unfinished, and blames no part."""
+    return any(
+        brief.test.gate == gate
+        and (not brief.unfinished or brief.proven or any(f.parts for f in brief.findings))
+        for brief in run.briefs(server)
+    )
+
+
+class Peers:
+    def __init__(self, runs: Sequence[Run], delivered: Collection[str] = ()) -> None:
+        """Of the `runs` in which a server took a gate, the last speaks. The last of all is this.
+
+        `delivered` are all the hosts of the inventory, chosen or not.
+        """
+        self._runs, self._delivered = runs, delivered
+        self._run_of: dict[str, list[Run]] = defaultdict(list)
+        for run in runs:
+            for target in run.targets:
+                self._run_of[target].append(run)
+        self._this_run = runs[-1]
+        self._left_out: dict[str, bool] = {}
+        self._everyone = {*self._run_of, *(() if self._this_run.plan.members else delivered)}
+        self._by_gate: dict[str, _Standards] = {}
+        self._usual: dict[tuple[str, Kind], Usual | None] = {}
+
+    @property
+    def servers(self) -> list[str]:
+        return list(self._run_of)
+
+    def __len__(self) -> int:
+        """With the servers that have yet to be run."""
+        return len(self._everyone)
+
+    def took_now(self, server: str, gate: str) -> bool:
+        return _took(self._this_run, server, gate)
+
+    def some_were_left_out(self, gate: str) -> bool:
+        """By a selection or a stop, and not by any fault of theirs."""
+        if gate not in self._left_out:
+            took = (_took(self._run_for(server, gate), server, gate) for server in self._run_of)
+            self._left_out[gate] = not all(took)
+        return self._left_out[gate]
+
+    def members_were_left_out(self, gate: str) -> bool:
+        """As `some_were_left_out`, for the servers of racks."""
+        took = {
+            host
+            for run in self._runs
+            for rack, hosts in run.plan.members.items()
+            if _took(run, rack, gate)
+            for host in hosts
+        }
+        return not took.issuperset(self._delivered)
+
+    def every_result(self, gate: str) -> Iterator[Result]:
+        """Of all the runs, the earliest first."""
+        for run in self._runs:
+            for target in run.targets:
+                yield from run.results(target, gate)
+
+    def _run_for(self, server: str, gate: str) -> Run:
+        first, *later = self._run_of[server]
+        return next((run for run in reversed(later) if _took(run, server, gate)), first)
+
+    def results(self, server: str, gate: str) -> list[Result]:
+        return self._run_for(server, gate).results(server, gate)
+
+    def measurements(self, server: str, gate: str) -> Iterator[tuple[Kind, Measurement]]:
+        """Of the parts that have not already failed that gate."""
+        findings = (f for b in self._briefs(server, gate) for f in b.findings)
+        failed = {part for f in findings if f.severity == "fail" for part in f.parts}
+        for kind, each in self._every_measurement(server, gate):
+            if each.held is not False or each.part not in failed:
+                yield kind, each
+
+    def _briefs(self, server: str, gate: str) -> list[Brief]:
+        return [b for b in self._run_for(server, gate).briefs(server) if b.test.gate == gate]
+
+    def _every_measurement(self, server: str, gate: str) -> Iterator[tuple[Kind, Measurement]]:
+        seen = self._run_for(server, gate).devices.get(server, ())
+        devices = {device.part: device for device in seen}
+        models = frozenset(device.model for device in devices.values())
+        for result in self.results(server, gate):
+            for each in result.measurements:
+                if each.name == gate:
+                    device, name = devices.get(each.part), each.part.removeprefix(server)
+                    yield (device.model, device.position) if device else (models, name), each
+
+    def ballots(self, server: str, gate: str) -> Iterator[tuple[Kind, Ballot]]:
+        seed = self._run_for(server, gate).plan.seed
+        for result in self.results(server, gate):
+            outvoted = {each.part for each in result.measurements if each.held is False}
+            yield from (((seed, b.among), b) for b in result.ballots if b.part not in outvoted)
+
+    def _standards(self, gate: str) -> _Standards:
+        if gate not in self._by_gate:
+            sound: dict[Kind, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+            every: dict[Kind, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+            cast: dict[Kind, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+            whole: dict[str, list[float]] = defaultdict(list)
+            for server in self._run_of:
+                for kind, each in self._every_measurement(server, gate):
+                    whole[server].append(each.value)
+                    every[kind][server].append(each.value)
+                    if each.held is not False:
+                        sound[kind][server].append(each.value)
+                for kind, ballot in self.ballots(server, gate):
+                    cast[kind][server].append(ballot.digest)
+            # Those that missed the gate set no standard for the sound, but a few move no median.
+            norms = {
+                kind: norm_of(sound[kind])
+                or (norm_of(values) if 2 * len(sound[kind]) > len(values) else None)
+                for kind, values in every.items()
+            }
+            self._by_gate[gate] = _Standards(
+                norms,
+                {kind: norm_of_all(values) for kind, values in every.items()},
+                {kind: majority_of(digests) for kind, digests in cast.items()},
+                {kind: [each[0] for each in digests.values()] for kind, digests in cast.items()},
+                {kind: set(servers) for kind, servers in (sound | cast).items()},
+                {server: statistics.median(values) for server, values in whole.items()},
+            )
+        return self._by_gate[gate]
+
+    def norm(self, gate: str, kind: Kind, has_missed: bool) -> Norm | None:
+        """A part that `has_missed` the gate is not blamed for what most servers share."""
+        standards = self._standards(gate)
+        return (standards.norms_of_all if has_missed else standards.norms)[kind]
+
+    def majority(self, gate: str, kind: Kind) -> Majority | None:
+        return self._standards(gate).majorities[kind]
+
+    def usual(self, gate: str, kind: Kind) -> Usual | None:
+        """Of ballots that are amounts."""
+        if (gate, kind) not in self._usual:
+            self._usual[gate, kind] = usual_of(self._standards(gate).digests[kind])
+        return self._usual[gate, kind]
+
+    def medians(self, gate: str) -> dict[str, float]:
+        """By server, of all its parts."""
+        return self._standards(gate).medians
+
+    def could_be_enough(self, gate: str, kind: Kind, least: int) -> bool:
+        """Whether servers that have given that gate nothing sound may yet make up the number.
+
+        One odd server in a measured fleet does not wait for another that may be as odd.
+        """
+        standards = self._standards(gate)
+        gave = set().union(*standards.witnesses.values())
+        if len(gave) >= LEAST_FOR_A_MEDIAN and not self.some_were_left_out(gate):
+            return False
+        has_none = {
+            server
+            for server in self._run_of.keys() - gave
+            if {brief.outcome for brief in self._briefs(server, gate)} == {"not_applicable"}
+        }
+        owing = self._everyone - gave - has_none
+        return len(standards.witnesses.get(kind, ())) + len(owing) >= least

@@ -1,0 +1,140 @@
+"""Whose turn it is at each level, and why not the others'."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+from pytest_burnin.diagnosis.measurements.fleet_stats import LEAST_FOR_A_MEDIAN, UNCOMPARED
+from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.ledger.holds import suspects_of
+from pytest_burnin.ledger.state import RunRecord, Standing
+from pytest_burnin.results.faults import LEAK
+from pytest_burnin.spec.layer import LEVELS, Level
+
+
+@dataclass
+class Turn:
+    hosts: list[str] = field(default_factory=list)
+    others: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
+
+
+def obstacle(campaign: Campaign, server: Standing, level: Level) -> str | None:
+    """Why it cannot take any part in a run of that level."""
+    if not server.is_in_play:
+        return "retired" if server.retired else "in repair"
+    if server.run is not None:
+        return f"in run {server.run}"
+    if len(server.passes) < LEVELS.index(level):
+        return f"not through {server.stage.upper()}"
+    parkers = map(campaign.tickets.__getitem__, server.parked_by)
+    tickets = [each.id for each in parkers if each.level <= level or LEAK in each.signatures]
+    return f"parked by ticket {tickets[0]}" if tickets else None
+
+
+def is_due(campaign: Campaign, server: Standing, level: Level) -> bool:
+    """An error counts for a server that only came along as a partner, too."""
+    last = campaign.runs[server.erred_in] if server.errors else None
+    return server.owes(level) or bool(last and (last.level, last.purpose) == (level, "turn"))
+
+
+def awaits_peers(campaign: Campaign, server: Standing) -> bool:
+    """It could not be compared, and taking L10 again now would end the same way."""
+
+    def is_uncompared(each: Standing) -> bool:
+        return bool(each.errors) and UNCOMPARED in each.error
+
+    if not is_uncompared(server):
+        return False
+    delivered = campaign.unretired.values()
+    measured = sum(bool(each.passes) or is_uncompared(each) for each in delivered)
+    return measured < min(LEAST_FOR_A_MEDIAN, len(delivered))
+
+
+def by_rack(servers: Iterable[Standing]) -> dict[str, list[Standing]]:
+    racks = defaultdict(list)
+    for server in servers:
+        if not server.retired:
+            racks[server.rack].append(server)
+    return racks
+
+
+def turn_at(
+    campaign: Campaign,
+    level: Level,
+    among: Collection[str],
+    is_wanted: Callable[[Standing], bool] | None = None,
+    every_partner: bool = False,
+    again: bool = False,
+) -> Turn:
+    """Those of `among` that are wanted, which by default means that the level is due.
+
+    In a rack or cluster, servers that have passed it come along as their partners. A run
+    that is only taken `again` can promote nobody, and so needs no quorum.
+    """
+    turn, able = Turn(), []
+    for server in map(campaign.servers.__getitem__, among):
+        if why := obstacle(campaign, server, level):
+            turn.others[why].append(server.host)
+        elif not (is_wanted or every_partner) and awaits_peers(campaign, server):
+            turn.others["until like servers have been measured"].append(server.host)
+        else:
+            able.append(server)
+    wanted = {s.host for s in able if (is_wanted(s) if is_wanted else is_due(campaign, s, level))}
+    idle = "with nothing to repeat" if is_wanted else f"through {level.upper()} already"
+    racks = by_rack(campaign.servers.values())
+    for rack, group in by_rack(able).items() if level == "l11" else [("", able)]:
+        due = [server for server in group if server.host in wanted]
+        rest = [server for server in group if server.host not in wanted]
+        partners = [s for s in rest if s.has_passed(level)] if due and level != "l10" else []
+        if level == "l12" and not every_partner:
+            partners = _spread(partners)[: max(0, campaign.rules.partners + 1 - len(due))]
+        taken = {server.host for server in (*due, *partners)}
+        whole = racks[rack] if level == "l11" else [s for each in racks.values() for s in each]
+        is_a_repeat = again and not any(server.owes(level) for server in due)
+        needs_quorum = due and level != "l10" and not is_a_repeat
+        if needs_quorum and (why := _shortfall(campaign, level, len(taken), whole)):
+            turn.others[why] += [server.host for server in due]
+            taken = set()
+        turn.hosts += [server.host for server in group if server.host in taken]
+        turn.others[idle] += [server.host for server in rest if server.host not in taken]
+    turn.others = {why: hosts for why, hosts in turn.others.items() if hosts}
+    return turn
+
+
+def _spread(servers: list[Standing]) -> list[Standing]:
+    """One from each rack in turn, so that the traffic crosses the switches above the leaves."""
+    rounds = itertools.zip_longest(*by_rack(servers).values())
+    return [server for each in rounds for server in each if server]
+
+
+def _shortfall(campaign: Campaign, level: Level, taken: int, whole: list[Standing]) -> str | None:
+    rules = campaign.rules
+    if level == "l11" and taken < (
+        least := min(len(whole), rules.rack_quorum.least_of(len(whole)))
+    ):
+        return f"short of the rack's quorum, with {taken:,} of {least:,} servers"
+    through = sum(server.stage in ("l12", "ready") for server in whole)
+    least = min(len(whole), rules.cluster_quorum.least_of(len(whole)))
+    if level == "l12" and through < least:
+        return f"short of the cluster's quorum, with {through:,} of {least:,} servers through L11"
+    return "without a free partner" if taken < min(2, len(whole)) else None
+
+
+def is_a_suspect(campaign: Campaign, hold: int) -> Callable[[Standing], bool]:
+    hosts = {server.host for server in suspects_of(campaign, campaign.holds[hold])}
+    return lambda server: server.host in hosts
+
+
+def can_go_on_in(campaign: Campaign, run: RunRecord, host: str) -> bool:
+    """Whether a resumed run would find it as it left it."""
+    server = campaign.servers[host]
+    tickets = (campaign.tickets[id] for id in (*server.tickets, *server.parked_by))
+    return (
+        (server.last_run, server.run, server.retired) == (run.id, None, None)
+        and server.fresh_from < run.began
+        and len(server.passes) >= LEVELS.index(run.level)
+        and all(ticket.failures[0].run == run.id for ticket in tickets)
+    )

@@ -1,0 +1,118 @@
+"""Writes what a run found into the ledger, while it goes on or from its journal afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE
+from pytest_burnin.diagnosis.hardware.as_built import firmware_of, traits_of
+from pytest_burnin.diagnosis.hardware.firmware import Image
+from pytest_burnin.diagnosis.telemetry.idle_events import REBOOTED, Mark
+from pytest_burnin.ledger.blame import lift_tickets, open_tickets
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.holds import look_for_clusters
+from pytest_burnin.ledger.parts import record_mark
+from pytest_burnin.ledger.rejudging import by_current_gates
+from pytest_burnin.ledger.report import Report, store
+from pytest_burnin.ledger.verdicts import verdicts_of
+from pytest_burnin.results.run import Run
+from pytest_burnin.results.shipped import CLOSING
+from pytest_burnin.targets.idle_events import mark_after
+from pytest_burnin.targets.monitor import History
+
+_AT_ONCE = 64  # targets in one transaction, so that nobody waits long for the ledger
+
+
+def tell_of_failures(ledger: Ledger, number: int, run: Run, targets: Iterable[str]) -> None:
+    """A technician need not wait for the end of the run."""
+    with ledger.writing() as campaign:
+        record = campaign.runs[number]
+        for target in targets:
+            open_tickets(ledger, record, by_current_gates(campaign, record, Report.of(run, target)))
+
+
+def settle(
+    ledger: Ledger, number: int, run: Run, targets: Collection[str], was_stopped: bool = False
+) -> None:
+    """Their verdicts are final, and their servers are free for other runs."""
+    held = ledger.campaign.runs[number].held
+    owed = [t for t in targets if not held.isdisjoint(run.plan.members.get(t, [t]))]
+    for start in range(0, len(owed), _AT_ONCE):
+        reports = [Report.of(run, target) for target in owed[start : start + _AT_ONCE]]
+        marks = {host: _mark(run, r, host) for r in reports for host in r.servers}
+        record_reports(ledger, number, reports, marks, was_stopped)
+    if owed:
+        with ledger.writing():
+            look_for_clusters(ledger)
+
+
+def record_reports(
+    ledger: Ledger,
+    number: int,
+    reports: Iterable[Report],
+    marks: dict[str, Mark | None],
+    was_stopped: bool = False,
+) -> None:
+    with ledger.writing() as campaign:
+        record, entries = campaign.runs[number], []
+        errors: dict[str, list[str]] = defaultdict(list)
+        traits: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
+        for measured in reports:
+            for host in measured.servers:
+                if mark := marks.get(host):
+                    its = traits_of(record_mark(ledger, record, host, mark))
+                    if its != campaign.servers[host].traits:
+                        traits[tuple(its.items())].append(host)
+            report = by_current_gates(campaign, record, measured)
+            if campaign.amended_at > record.began:  # even if that was undone
+                lift_tickets(ledger, record, report)
+            open_tickets(ledger, record, report)
+            verdicts = verdicts_of(report, record.level, was_stopped)
+            entry: dict[str, Any] = {"id": store(ledger, number, measured), "target": report.target}
+            entries.append(entry | {"results": verdicts.results, "whole": verdicts.is_whole})
+            for host, why in verdicts.errors.items():
+                if not any(
+                    campaign.tickets[t].failures[-1].run == number
+                    for t in campaign.servers[host].parked_by
+                ):
+                    errors[why[:400]].append(host)
+        ledger.add(
+            "settled",
+            run=number,
+            reports=entries,
+            errors=[{"why": why, "hosts": hosts} for why, hosts in errors.items()],
+            traits=[{"traits": dict(its), "hosts": hosts} for its, hosts in traits.items()],
+        )
+
+
+def _mark(run: Run, report: Report, host: str) -> Mark | None:
+    closing = [r for r in report.results if r.test.module in CLOSING]
+    was_closed = any(r.outcome in ("pass", "fail") and host in r.servers for r in closing)
+    times = [result.stop if was_closed else result.start for result in report.results]
+    history = History.unpack(run.histories.get(host, ""))
+    if not (
+        mark := mark_after(history, was_closed, (max if was_closed else min)(times, default=0))
+    ):
+        return None
+    ballots = (b for r in report.results if r.test.gate == "firmware.versions" for b in r.ballots)
+    images = (image for image in map(Image.of, ballots) if image.owner == host)
+    findings = (f for result in report.results for f in result.findings if host in f.parts)
+    # The run has already given its verdict on that loss.
+    was_lost = any(
+        f.signature.startswith("server.") and f.signature not in (UNREACHABLE, REBOOTED)
+        for f in findings
+    )
+    return replace(mark, makeup=mark.makeup | firmware_of(images), may_have_rebooted=was_lost)
+
+
+def end(ledger: Ledger, number: int, run: Run, was_stopped: bool) -> None:
+    # No server may be given back before the ledger knows that its findings are lost.
+    with ledger.writing() if run.loss else contextlib.nullcontext():
+        lost = {"lost": sorted(ledger.campaign.runs[number].held)} if run.loss else {}
+        settle(ledger, number, run, run.targets, was_stopped)
+        can_resume = bool(run.stopped and run.plan.resume_with and not run.loss)
+        ledger.add("ended", run=number, stopped=run.stopped, can_resume=can_resume, **lost)

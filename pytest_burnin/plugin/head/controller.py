@@ -1,0 +1,311 @@
+"""One run on the head, from its folder to its reports."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+
+import pytest
+
+from pytest_burnin.diagnosis.stop_rule import StopCount
+from pytest_burnin.gates.peers import Peers
+from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.multiplexer import make_room_for
+from pytest_burnin.plugin import ordering
+from pytest_burnin.plugin.collection import check_of, parameter
+from pytest_burnin.plugin.head.checkpoint import CarryOver
+from pytest_burnin.plugin.head.fleet_runner import compare_servers, run_here
+from pytest_burnin.plugin.head.ledger_sync import Bookkeeper
+from pytest_burnin.plugin.head.outputs import Outputs, writing_before_the_run
+from pytest_burnin.plugin.head.progress import Progress
+from pytest_burnin.plugin.head.rack_scheduling import Groups
+from pytest_burnin.plugin.head.recorder import Recorder
+from pytest_burnin.plugin.head.report_relay import Replay
+from pytest_burnin.plugin.head.scheduler import Dispatcher, Pace, Phases
+from pytest_burnin.plugin.head.worker_pool import HeadState
+from pytest_burnin.plugin.planning import markers
+from pytest_burnin.plugin.planning.arguments import Shared
+from pytest_burnin.plugin.planning.file_sync import Sending
+from pytest_burnin.plugin.planning.options import LAST_FLEET, PROFILE_FILE
+from pytest_burnin.plugin.planning.plan import Planner
+from pytest_burnin.plugin.planning.selection import write_gpu_list
+from pytest_burnin.plugin.planning.work_split import Assigner
+from pytest_burnin.preflight.time_estimate import seconds_for, seconds_together
+from pytest_burnin.reports.messages import NOUNS
+from pytest_burnin.reports.repro import PARCELS_PROFILE, Repro
+from pytest_burnin.reports.writer import remove_reports, replacing
+from pytest_burnin.results.evidence import link_tree
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.journal import Journal
+from pytest_burnin.results.records import PlannedTest, Result
+from pytest_burnin.results.secrets import INVENTORY_FILE, OPTIONS_FILE
+from pytest_burnin.spec.inventory import LauncherSpec
+
+_RAMP_SECONDS = 0.2  # about 50 kW a second
+# A GPU server can take a quarter of an hour to boot, but nobody waits so long in a trial.
+_DEAD_AFTER_SECONDS = {"smoke": 60.0, "quick": 900.0, "full": 1800.0}
+
+
+class Conductor:
+    def __init__(
+        self,
+        session: pytest.Session,
+        planner: Planner,
+        outputs: Outputs,
+        shared: Shared,
+        side_by_side: int,
+    ) -> None:
+        """Whatever can refuse the run comes before anything is written."""
+        config, options = session.config, planner.options
+        self._session = session
+        self._planner = planner
+        self._outputs = outputs
+        self._side_by_side = side_by_side
+        self._items = {item.nodeid: item for item in session.items}
+        self._comparing = {
+            i: item for i, item in self._items.items() if ordering.compares_servers(item)
+        }
+        self._sending = None
+        if planner.launcher.is_remote:
+            self._sending = Sending(config, planner.profile, options.inventory.launcher.send)
+        self._groups = None
+        if options.members:
+            self._groups = Groups(planner, self._sending, self._dead_after, self._seconds_each())
+            self._sending, self._side_by_side = None, 0  # their workers run here
+        orders_of = self._groups.orders_for if self._groups else None
+        words = [*shared.plain, *shared.own]
+        self._assigner = Assigner(config, planner, self._items, words, self._sending, orders_of)
+        self._units = self._groups.units if self._groups else options.inventory.servers
+        self._pace = self._groups.pace() if self._groups else self._choose_pace()
+        self._reserve_time()
+
+        self.folder = outputs.create(planner.level, options.resumed_folder)
+        repro = self._repro(shared)
+        with writing_before_the_run():
+            journal = self._open_journal(repro, shared)
+        self.run = journal.run
+        self.books = None
+        if options.admission:
+            claim = options.admission.claim(self.run, planner.profile, self.folder)
+            self.books = Bookkeeper(*claim, journal)
+        if len(options.targets) > 1 and hasattr(config, "cache") and not config.getoption("lf"):
+            config.cache.set(LAST_FLEET, str(self.folder))
+        noun = NOUNS[planner.level]
+        self._progress = Progress(config, len(options.targets), max(1, len(self._items)), noun)
+        replay = Replay(
+            session, self._items, self.shown_folder, self._progress, len(options.targets) > 1
+        )
+        config.pluginmanager.register(replay)
+        rule = (planner.profile.stop or {}).get(planner.level)
+        servers, gpus_each = len(options.inventory.servers), planner.profile.device.count or 0
+        self.stop_count = StopCount(rule, planner.level, servers, gpus_each)
+        self._replay = replay
+        self._recorder = Recorder(self.folder, journal, repro, self._show, self._count)
+        if self.books:
+            self.books.brief_the_workers()
+            self.books.count_earlier_failures(self.stop_count)
+        if options.resumed:
+            self._reopen(repro)
+        self._owed: dict[str, list[PlannedTest]] = defaultdict(list)
+        for test in self.run.unreported:
+            if test.id in self._items and test.id not in self._comparing:
+                self._owed[test.target].append(test)
+
+    @property
+    def shown_folder(self) -> Path:
+        here = self._session.config.invocation_params.dir
+        return self.folder.relative_to(here) if self.folder.is_relative_to(here) else self.folder
+
+    @property
+    def _dead_after(self) -> float:
+        options = self._planner.options
+        return options.inventory.launcher.dead_after or _DEAD_AFTER_SECONDS[options.length]
+
+    def _show(self, result: Result) -> None:
+        if self.books:
+            self.books.note(result)
+        self._replay.show(result)
+
+    def _count(self, target: str, finding: Finding) -> None:
+        members = self.run.plan.members.get(target)
+        for server in finding.servers_among(members) if members else [target]:
+            self.stop_count.add(server, finding)
+
+    def _choose_pace(self) -> Pace:
+        inventory, launcher = self._planner.options.inventory, self._planner.launcher
+        lanes = max(1, self._side_by_side * launcher.shares_hosts)
+        lanes = min(lanes, self._planner.profile.device.count or 1)
+        total = min(inventory.max_loaded.total or math.inf, len(self._planner.options.targets))
+        if inventory.simulation:  # their workers run here
+            total = min(total, len(os.sched_getaffinity(0)) + 1)
+        ramp = inventory.ramp or _RAMP_SECONDS * launcher.is_remote
+        total = max(1, make_room_for(int(total) * lanes) // lanes)
+        return Pace(total, inventory.max_loaded.per_feed, ramp, lanes)
+
+    def _seconds_each(self) -> float:
+        planner, gates = self._planner, self._planner.profile.gates
+        selected = {parameter(item, "gate") for item in self._items.values()}
+        judged = [name for name in gates if name in selected and not gates[name].waived]
+        if members := planner.options.members:
+            most = max(map(len, members.values()))
+            return seconds_together(
+                planner.profile, planner.level, planner.options.length, judged, most
+            )
+        return seconds_for(planner.profile, planner.options.length, judged)
+
+    def _reserve_time(self) -> None:
+        planner, pace, each = self._planner, self._pace, self._seconds_each()
+        hosts = set(map(planner.target_of, self._items.values()))
+        feeds = Counter(s.feed for s in self._units if s.host in hosts)
+        turns = math.ceil(len(hosts) / pace.total)
+        if pace.per_feed and feeds:
+            turns = max(turns, math.ceil(max(feeds.values()) / pace.per_feed))
+        if hosts:
+            planner.launcher.reserve(each, turns * each + len(hosts) * pace.ramp)
+
+    def _repro(self, shared: Shared) -> Repro:
+        planner, options = self._planner, self._planner.options
+        words = [f"--burnin-length={options.length}", f"--burnin-seed={options.seed}"]
+        words += shared.plain
+        if planner.gpus is not None:
+            words.append(f"--burnin-gpus={write_gpu_list(planner.gpus)}")
+        return Repro(
+            self._session.config.invocation_params.dir,
+            words + ["--burnin-force-loads"] * options.force_loads,
+            shared.own,
+            self.folder,
+            planner.profile.as_yaml(),
+            None if options.local else options.inventory,
+            options.inventory_file,
+            self._to_reproduce,
+            self._comparing.__contains__,
+            partial(self._sending.parcel_with_profile, PARCELS_PROFILE) if self._sending else None,
+            bool(self._sending and self._sending.has_own_files),
+            options.peers_folder or self.folder,
+            planner.level,
+            options.members,
+        )
+
+    @cached_property
+    def _paths_of_own_files(self) -> dict[str, str]:
+        here = self._session.config.invocation_params.dir.resolve()
+        checks = (check for each in self._planner.profile.checks.values() for check in each)
+        return {str(check.id): os.path.relpath(check.file, here) for check in checks}
+
+    def _to_reproduce(self, test_id: str) -> str:
+        """By its path, from which pytest finds its conftests and their options."""
+        module, colons, name = ordering.to_reproduce(test_id).partition("::")
+        return self._paths_of_own_files.get(module, module) + colons + name
+
+    def _open_journal(self, repro: Repro, shared: Shared) -> Journal:
+        options = self._planner.options
+        if not options.resumed or not options.resumed_folder:
+            typed = [*self._session.config.option.file_or_dir, *shared.plain, *repro.options_file]
+            journal = Journal.begin(
+                self.folder, self._planner.plan(self._session.items, repro, typed)
+            )
+        elif (journal := options.resumed) and self.folder != options.resumed_folder:
+            if (evidence := options.resumed_folder / "evidence").is_dir():
+                link_tree(evidence, self.folder / "evidence")
+            journal.move_to(self.folder)
+        remove_reports(self.folder)
+        with replacing(self.folder / PROFILE_FILE) as file:
+            file.write(repro.profile_yaml)
+        if repro.inventory:
+            with replacing(self.folder / INVENTORY_FILE, 0o600) as file:
+                file.write(repro.inventory.as_yaml())
+        if repro.own_options:
+            with replacing(self.folder / OPTIONS_FILE, 0o600) as file:
+                file.write(repro.own_options_text)
+        journal.flush()
+        return journal
+
+    def _reopen(self, repro: Repro) -> None:
+        self._recorder.keep_unclaimed_faults()
+        again: dict[str, list[PlannedTest]] = defaultdict(list)
+        attempt = self.run.attempt + 1
+        for test in self._planner.tests(self._session.items, repro, attempt):
+            again[test.target].append(test)
+        for target, tests in again.items():
+            self._recorder.journal.reopen(target, tests, attempt)
+
+    def run_in_process(self) -> None:
+        for target, tests in self._owed.items():
+            carry_over = CarryOver(target, self._recorder)
+
+            def on_message(message: Message, carry_over: CarryOver = carry_over) -> None:
+                if message["event"] == "history":
+                    carry_over.take_history(message, side_by_side=False)
+                self._recorder.on_message(message)
+
+            whole = carry_over.brief(self._assigner.whole(target, tests))
+            run_here(self._session, whole, self._items, on_message)
+
+    def run_workers(self, should_abort: Callable[[], object]) -> None:
+        planner = self._planner
+        head = HeadState(
+            Launcher() if self._groups else planner.launcher,
+            LauncherSpec(kind="local") if self._groups else planner.options.inventory.launcher,
+            self._dead_after,
+            self._recorder,
+            self._sending,
+            {} if self._groups else planner.fit.out_of_reach,
+        )
+        servers = [unit for unit in self._units if unit.host in self._owed]
+        dispatcher = Dispatcher(servers, self._phases_of, self._pace, head, self._progress)
+
+        def conclude(targets: list[str]) -> None:
+            self.compare_servers(should_abort, set(targets))
+            self._recorder.record_unclaimed_faults(set(targets))
+
+        # While the head runs a site's comparison it sends no heartbeat, so that waits for the end.
+        can_conclude = all(map(markers.is_shipped, {*map(check_of, self._comparing.values())}))
+
+        def meanwhile(through: set[str]) -> None:
+            if self.books:
+                self.books.keep_up(self.stop_count, through if can_conclude else (), conclude)
+
+        dispatcher.run(should_abort, lambda: self.stop_count.tripped, meanwhile)
+
+    def _phases_of(self, target: str) -> Phases:
+        whole = self._assigner.whole(target, self._owed.pop(target))
+        return self._assigner.split_by_gpu(whole) if self._side_by_side else [[whole]]
+
+    def compare_servers(
+        self, should_abort: Callable[[], object], only: set[str] | None = None
+    ) -> None:
+        options, tests = self._planner.options, self._comparing
+        if only is not None:
+            tests = {id: item for id, item in tests.items() if self.run.tests[id].target in only}
+        if self.books and tests:  # a second look compares the early ones with the later
+            peers = Peers([*self.books.peers(), self.run], self.books.delivered())
+        else:
+            peers = Peers([*filter(None, [options.peers]), self.run], options.inventory.attributes)
+        compare_servers(
+            self._session,
+            tests,
+            self._assigner.whole,
+            peers,
+            self._recorder,
+            should_abort,
+            self._planner.profile.lengths[options.length].check_timeout,
+        )
+
+    def finish(self, stopped: str | None, by_a_signal: bool) -> None:
+        session = self._session
+        try:
+            if not stopped and (why := session.shouldfail or session.shouldstop):
+                self._recorder.leave_out_the_rest(str(why))
+            self._recorder.end(stopped)
+        finally:  # the terminal may be gone, but the reports are still owed
+            try:
+                self.folder = self._outputs.write(self._recorder.journal, self.folder)
+            finally:
+                if self.books:
+                    self.books.finish(self.stop_count, by_a_signal or bool(self.stop_count.tripped))
+                    self._outputs.troubles += self.books.troubles

@@ -1,0 +1,230 @@
+"""The head: the pytest that the user typed. It plans the run, starts workers, and reports."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_burnin.launch.signals import handling
+from pytest_burnin.plugin import ordering
+from pytest_burnin.plugin.head.controller import Conductor
+from pytest_burnin.plugin.head.outputs import DEFAULT_PARENT, Outputs
+from pytest_burnin.plugin.planning.arguments import shared_arguments
+from pytest_burnin.plugin.planning.campaign_claim import NobodysTurn
+from pytest_burnin.plugin.planning.plan import Planner
+from pytest_burnin.plugin.planning.selection import MOST_GPUS
+from pytest_burnin.plugin.worker.runner import set_up_for_checks
+from pytest_burnin.reports.messages import NOUNS, printable
+from pytest_burnin.reports.terminal import closing_lines, describe_devices
+from pytest_burnin.results import journal
+from pytest_burnin.results.faults import Fault
+from pytest_burnin.results.numbers import counted
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.profile import Profile
+
+
+@contextlib.contextmanager
+def _bad_input_is_a_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (SpecError, Fault) as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+class Head:
+    _planner: Planner
+    _outputs: Outputs
+
+    def __init__(self, typed: list[str], conftest_options: list[str]) -> None:
+        self._typed = typed
+        self._conftest_options = conftest_options
+        self._side_by_side = 0
+        self._stopped: str | None = None
+        self._signals = 0
+        self._interrupts_at: int | None = None  # which signal ends a check in this process
+        self._finished: Conductor | None = None
+
+    @property
+    def profile(self) -> Profile:
+        return self._planner.profile
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        """Take -n before xdist does: it would run a module's shared load once in each worker."""
+        option = config.option
+        if option.setuponly or option.setupplan:
+            raise pytest.UsageError("--setup-only and --setup-plan cannot be used in a burn-in")
+        if hasattr(option, "numprocesses"):
+            wanted = option.numprocesses or 0
+            self._side_by_side = wanted if isinstance(wanted, int) else MOST_GPUS  # "auto"
+            option.numprocesses = 0
+        self._outputs = Outputs(config)
+        try:
+            return (yield)
+        except NobodysTurn as nothing_to_do:
+            print(f"burn-in: {nothing_to_do}")
+            return pytest.ExitCode.NO_TESTS_COLLECTED
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        set_up_for_checks(config)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        config = session.config
+        with _bad_input_is_a_usage_error():
+            self._planner = Planner(config)
+        config.pluginmanager.register(self._planner.collection())
+        config.args = self._planner.selection.paths_to_collect()
+        # --lf would skip collecting the files that passed, and with them their gates.
+        if shortcut := config.pluginmanager.get_plugin("lfplugin-collwrapper"):
+            config.pluginmanager.unregister(shortcut)
+
+    def pytest_report_header(self) -> list[str]:
+        planner, options = self._planner, self._planner.options
+        targets, simulated = options.targets, bool(options.inventory.simulation)
+        where = targets[0] if len(targets) == 1 else counted(len(targets), NOUNS[planner.level])
+        if options.members and not options.local:
+            where += f", {counted(len(options.hosts), 'server')}"
+        where += " (SIMULATED)" * simulated
+        where += f" ({describe_devices(planner.devices)})" * bool(planner.fit.found)
+        origin = (
+            "" if options.named else " (detected)" if planner.fit.found else " (a run detects it)"
+        )
+        origin = " (no server answered)" if planner.fit.out_of_reach else origin
+        lines = [
+            f"{planner.level.upper()} on {where}, {options.length} length, "
+            f"profile {planner.draft.name}{origin}, seed {options.seed}",
+            *options.inventory.remarks,
+        ]
+        if options.admission:
+            lines.append(f"campaign {options.admission.path}")
+            lines += [f"left alone, as {line}" for line in options.admission.left_alone]
+        if options.resumed_folder:
+            lines.append(f"resuming {options.resumed_folder}")
+        if "CUDA_VISIBLE_DEVICES" in os.environ and planner.draft.device.kind == "gpu":
+            lines.append("CUDA_VISIBLE_DEVICES is ignored; --burnin-gpus picks GPUs")
+        return [printable(f"burn-in: {line}") for line in lines]
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        if collection_path.name == DEFAULT_PARENT:
+            return True
+        return os.path.exists(collection_path / journal.FILE_NAME) or None
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._planner.collected.append(item)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped and isinstance(report.longrepr, tuple):
+            self._planner.skipped_files[report.nodeid] = report.longrepr[2]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> None:
+        planner = self._planner
+        if session.testsfailed:
+            raise pytest.UsageError("a check file could not be collected; nothing was run")
+        with _bad_input_is_a_usage_error():
+            planner.freeze()
+        items[:] = (item for item in items if item not in planner.of_other_levels)
+        planner.selection.require_every_wish_met(items)
+        if unwanted := [item for item in items if not planner.wants(item)]:
+            session.config.hook.pytest_deselected(items=unwanted)
+            items[:] = filter(planner.wants, items)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """After every plugin that reorders tests, such as --ff."""
+        session.items += self._planner.needed_beside(session.items)
+        session.items.sort(key=ordering.place)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        config, planner = session.config, self._planner
+        if config.option.collectonly or not (session.items or planner.options.resumed):
+            return True
+        in_process = config.option.usepdb or config.option.trace
+        runs_elsewhere = planner.launcher.is_remote and not planner.options.members
+        if in_process and (runs_elsewhere or len(planner.options.targets) > 1):
+            raise pytest.UsageError("--pdb needs the check to run here; run repro.sh on the server")
+        shared = shared_arguments(
+            config, self._typed, self._conftest_options, bool(planner.profile.checks)
+        )
+        with self._catching_signals():
+            with _bad_input_is_a_usage_error():
+                planner.require_enough_for_a_hold(session.items)
+                conductor = Conductor(session, planner, self._outputs, shared, self._side_by_side)
+            try:
+                self._conduct(session, conductor, in_process)
+            except BaseException as error:
+                self._stopped = self._stopped or f"the head stopped on {error!r}"
+                raise
+            finally:
+                self._interrupts_at = None
+                self._stopped = self._stopped or conductor.stop_count.tripped
+                self._finished = conductor
+                conductor.finish(self._stopped, by_a_signal=bool(self._signals))
+        if self._stopped:
+            raise session.Interrupted(self._stopped)
+        return True
+
+    def _conduct(self, session: pytest.Session, conductor: Conductor, in_process: bool) -> None:
+        def should_abort() -> object:
+            return self._stopped or session.shouldfail or session.shouldstop
+
+        self._interrupts_at = 1 if in_process else None
+        if in_process:
+            conductor.run_in_process()
+        else:
+            conductor.run_workers(should_abort)
+        # The first signal is heeded between servers, where nothing is half written.
+        self._interrupts_at = 2
+        if not should_abort():
+            conductor.compare_servers(should_abort)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """A resumed run answers for its earlier results too."""
+        if self._finished and session.exitstatus != pytest.ExitCode.INTERRUPTED:
+            went_wrong = {"fail", "error"} & self._finished.run.by_verdict().keys()
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED if went_wrong else session.exitstatus
+            if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+                session.exitstatus = pytest.ExitCode.OK
+            if self._outputs.troubles and not went_wrong:
+                session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
+
+    def _catching_signals(self) -> contextlib.AbstractContextManager[None]:
+        """Stop the loads and still write the reports."""
+
+        def on_signal(number: int, _frame: object) -> None:
+            self._signals += 1
+            self._stopped = self._stopped or f"interrupted by {signal.Signals(number).name}"
+            if self._signals == self._interrupts_at:
+                raise KeyboardInterrupt
+
+        return handling(on_signal, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
+        yield
+        if self._finished:
+            run, folder = self._finished.run, self._finished.shown_folder
+            plan = run.plan
+            terminalreporter.write_sep(
+                "=",
+                f"burn-in {plan.level.upper()}: {plan.length} length, "
+                f"profile {plan.profile} ({plan.profile_hash[:12]})",
+            )
+            for line in closing_lines(run, folder):
+                terminalreporter.write_line(
+                    line.text, **({line.colour: True} if line.colour else {})
+                )
+            for sentence in self._finished.books.closing_lines() if self._finished.books else ():
+                terminalreporter.write_line(sentence, bold=sentence.startswith("HOLD"))
+            for trouble in self._outputs.troubles:
+                terminalreporter.write_line(printable(trouble), red=True)

@@ -1,0 +1,137 @@
+"""Shows that a long run is alive: live lines on a terminal, periodic plain ones in a log."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_burnin.reports.messages import printable
+from pytest_burnin.results.numbers import duration
+from pytest_burnin.results.records import Result
+from pytest_burnin.spec.host_lists import fold
+
+_QUIET_AT_FIRST_SECONDS = 1.0
+_REDRAW_SECONDS = 0.5
+_LOG_INTERVAL_SECONDS = (10.0, 300.0)  # it grows with the run, so that a night stays readable
+
+
+@dataclass
+class Activity:
+    target: str
+    test: str
+    since: float
+    text: str = ""
+    hottest: float | None = None
+
+    @property
+    def module(self) -> str:
+        return self.test.partition("::")[0].rpartition("/")[2]
+
+    def describe(self) -> str:
+        doing = self.text or self.test.partition("::")[2]
+        return f"{self.target} {self.module} {duration(time.time() - self.since)}: {doing}"
+
+
+class Tallies(NamedTuple):
+    activities: list[Activity]
+    waiting: int
+    running: int
+    lost: list[str]
+
+
+class Progress:
+    def __init__(self, config: pytest.Config, servers: int, tests: int, noun: str) -> None:
+        self._noun = noun
+        self._terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
+        self._live = sys.stdout.isatty() and getattr(self._terminal, "hasmarkup", False)
+        self._drawn: list[str] = []
+        self._began = self._last_shown = time.monotonic()
+        self._servers = servers
+        self._tests = tests
+        self._results = 0
+        self._troubled: dict[str, set[str]] = {"fail": set(), "error": set()}
+
+    def count(self, result: Result) -> None:
+        self._results += 1
+        if result.went_wrong:
+            self._troubled[result.outcome].add(result.test.target)
+
+    def show(self, standing: Callable[[], Tallies]) -> None:
+        now, (shortest, longest) = time.monotonic(), _LOG_INTERVAL_SECONDS
+        in_a_log = min(max((now - self._began) / 10, shortest), longest)
+        if not self._terminal or now - self._last_shown < (
+            _REDRAW_SECONDS if self._live else in_a_log
+        ):
+            return
+        described = self._of_a_fleet(standing()) if self._servers > 1 else self._of_one(standing())
+        if lines := [printable(line).replace("\n", " ") for line in described]:
+            self._last_shown = now
+            if self._live:
+                self._draw(lines)
+            else:
+                self.say(*lines)
+
+    def say(self, *lines: str, **colour: bool) -> None:
+        """Lines that stay."""
+        if self._terminal:
+            self.clear()
+            self._terminal.ensure_newline()
+            if self._terminal._tw.width_of_current_line:
+                self._terminal.line("")
+            for line in lines:
+                self._terminal.line(f"[burn-in] {line}", **colour)
+            self._terminal.flush()
+
+    def _of_one(self, standing: Tallies) -> list[str]:
+        if standing.lost:
+            return [f"{standing.lost[0]} was lost; waiting for it to answer"]
+        activities = standing.activities
+        long_running = [a for a in activities if time.time() - a.since > _QUIET_AT_FIRST_SECONDS]
+        more = f" (and {len(activities) - 1} more)" if len(activities) > 1 else ""
+        return [activity.describe() + more for activity in long_running[:1]]
+
+    def _of_a_fleet(self, standing: Tallies) -> list[str]:
+        failed = self._troubled["fail"]
+        through = self._servers - standing.waiting - standing.running
+        lines = [
+            f"{duration(time.monotonic() - self._began)}, {100 * self._results // self._tests}% "
+            f"of the tests: {standing.waiting:,} {self._noun}s waiting, "
+            f"{standing.running:,} running, "
+            f"{through:,} through; {len(failed):,} failed, "
+            f"{len(self._troubled['error'] - failed):,} with errors"
+        ]
+        places = Counter(
+            module for _, module in {(a.target, a.module) for a in standing.activities}
+        )
+        facts = [", ".join(f"{count:,} in {module}" for module, count in places.most_common(4))]
+        if heat := [(a.hottest, a.target) for a in standing.activities if a.hottest]:
+            facts.append("hottest: {:g} C on {}".format(*max(heat)))
+        if standing.lost:
+            facts.append(f"lost, and being called: {fold(standing.lost)}")
+        return lines + ["  " + "; ".join(filter(None, facts))] * any(facts)
+
+    def _draw(self, lines: list[str]) -> None:
+        """Below pytest's dots; the cursor then goes back to where pytest left it."""
+        if lines != self._drawn:
+            self._drawn = lines
+            writer = self._terminal._tw
+            writer.flush()
+            below = "".join(f"\n{line[: writer.fullwidth - 1]}\x1b[K" for line in lines)
+            back = "\x1b[A" * len(lines) + f"\x1b[{writer.width_of_current_line + 1}G"
+            _write(f"\x1b[J{below}{back}")
+
+    def clear(self) -> None:
+        if self._drawn:
+            self._drawn = []
+            _write("\x1b[J")
+
+
+def _write(text: str) -> None:
+    sys.stdout.write(text)
+    sys.stdout.flush()

@@ -1,0 +1,165 @@
+"""The run's folder: the head writes everything that arrives here, before it shows it."""
+
+from __future__ import annotations
+
+import base64
+import time
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.plugin.head.bug_reports import BugReportFiles
+from pytest_burnin.plugin.head.evidence_folders import EvidenceFolders
+from pytest_burnin.plugin.head.like_crashes import LikeCrashes
+from pytest_burnin.reports.repro import Repro
+from pytest_burnin.results.evidence import Evidence
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.journal import Journal, parse_devices, parse_fault, parse_result
+from pytest_burnin.results.records import PlannedTest, Result, SeenFault
+
+_SYNC_SECONDS = 1.0
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: Path,
+        journal: Journal,
+        repro: Repro,
+        show: Callable[[Result], None],
+        count: Callable[[str, Finding], None],
+    ) -> None:
+        """`count` hears of each finding, with its target, as soon as it is known."""
+        self.journal = journal
+        self.run = journal.run
+        self.repro = repro
+        self.bug_reports = BugReportFiles(folder)
+        self._show = show
+        self._count = count
+        self._is_a_fleet = len(self.run.targets) > 1
+        self._folders = EvidenceFolders(folder, repro)
+        self._like_crashes = LikeCrashes(self.run)
+        self._synced = time.monotonic()
+
+    def on_message(self, message: Message) -> None:
+        event = message.get("event")
+        if event == "attachment":
+            test, content = self.run.tests[message["test"]], base64.b64decode(message["data"])
+            attachment = self._folders.append(
+                test, message["name"], message["path"], message["media_type"], content
+            )
+            if message["first"]:
+                self.journal.add_attachment(test.id, attachment)
+        elif event == "fault":
+            self._record(parse_fault(message))
+        elif event == "bug_report":
+            self.bug_reports.on_message(message)
+        elif event == "devices":
+            self.journal.add_devices(parse_devices(message))
+        elif event == "result":
+            self._record(replace(parse_result(message), attempt=self.run.attempt))
+
+    def evidence_for(self, test: PlannedTest) -> Evidence:
+        """For what the head itself has to add."""
+
+        def store(name: str, media_type: str, chunks: Iterable[bytes]) -> None:
+            attachment = self._folders.add(test, name, media_type, b"".join(chunks))
+            self.journal.add_attachment(test.id, attachment)
+
+        return Evidence(store)
+
+    def record_loss(self, test: PlannedTest, finding: Finding, since: float, log: str) -> None:
+        """The result of a test whose worker cannot give one."""
+        result = self.run.result_from(test, finding, since, time.time())
+        result.output = [("Worker's output", log)] if log.strip() else []
+        self._record(result)
+
+    def record_not_run(self, tests: Sequence[PlannedTest], finding: Finding, log: str = "") -> None:
+        now = time.time()
+        for place, test in enumerate(tests):
+            result = self.run.result_from(test, finding, now, now)
+            if place == 0 and log.strip():
+                result.output = [("Worker's output", log)]
+            self._record(self._sharing_a_folder(result))
+
+    def leave_out_the_rest(self, reason: str) -> None:
+        self._write(self._like_crashes.release())
+        now = time.time()
+        for test in self.run.unreported:
+            result = Result(test, "skipped", now, now, self.run.attempt, [test.target], reason)
+            self.journal.add_result(replace(result, unfinished=True))
+
+    def keep_unclaimed_faults(self) -> None:
+        for result in self.run.unclaimed_faults():
+            self._store(result)
+
+    def record_unclaimed_faults(self, targets: Container[str]) -> None:
+        """Of targets that are through before the run is."""
+        for result in self.run.unclaimed_faults():
+            if result.test.target in targets:
+                self._record(result)
+
+    def sync(self) -> None:
+        if time.monotonic() - self._synced >= _SYNC_SECONDS:
+            self.journal.sync()
+            self._synced = time.monotonic()
+
+    def end(self, stopped: str | None) -> None:
+        """The terminal may be gone, so the journal is made whole whatever `show` does."""
+        failure = None
+        try:
+            self._write(self._like_crashes.release())
+        except OSError as error:
+            failure = error
+        for result in self.run.results_owed(stopped or "no result arrived", time.time()):
+            self._store(result := self._sharing_a_folder(result))
+            try:
+                if not failure:
+                    self._show(result)
+            except OSError as error:
+                failure = error
+        self.journal.end(stopped)
+        if failure:
+            raise failure
+
+    def _sharing_a_folder(self, result: Result) -> Result:
+        """A fleet that is interrupted would otherwise owe a hundred thousand folders."""
+        if self._is_a_fleet and result.outcome == "error" and not result.attachments:
+            folder = f"evidence/{result.test.target}/not-run-{self.run.attempt}"
+            result.test = replace(result.test, folder=folder)
+            self._folders.share(folder)
+        return result
+
+    def _record(self, event: Result | SeenFault) -> None:
+        self._write(self._like_crashes.sift(event))
+
+    def _write(self, events: Sequence[Result | SeenFault]) -> None:
+        """All are journalled before any is shown, since the terminal may be gone."""
+        for event in events:
+            if isinstance(event, Result):
+                self._store(event)
+                for finding in event.findings:
+                    self._count(event.test.target, finding)
+            else:
+                self.journal.add_fault(event)
+                self._count(self.run.tests[event.test].target, event.finding)
+                self._sync_if_alone()
+        for event in events:
+            if isinstance(event, Result):
+                self._show(event)
+
+    def _store(self, result: Result) -> None:
+        if result.went_wrong:
+            self._folders.complete(result)
+        elif not self._is_a_fleet:
+            self._folders.prepare(result.test)
+        result.notes += self._folders.notes_on_what_was_lost(result)
+        self.journal.add_result(result)
+        if result.went_wrong:
+            self._sync_if_alone()
+
+    def _sync_if_alone(self) -> None:
+        """The head may be on the server that has just shown a fault, and is about to go down."""
+        if not self._is_a_fleet:
+            self.journal.sync()

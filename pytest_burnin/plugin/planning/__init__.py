@@ -1,0 +1,1 @@
+"""What the head settles before any load starts."""

@@ -1,0 +1,121 @@
+"""Checks the gate markers against the profile, and freezes the two together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import pytest
+
+from pytest_burnin.plugin.collection import parameter
+from pytest_burnin.plugin.ordering import our_fixtures
+from pytest_burnin.plugin.planning.levels import LEVEL_OF
+from pytest_burnin.plugin.suites import suites_around
+from pytest_burnin.spec import gates
+from pytest_burnin.spec.draft import Draft, shipped_profiles
+from pytest_burnin.spec.errors import SpecError, likely_meant
+from pytest_burnin.spec.gates import GateEntry
+from pytest_burnin.spec.layer import GateLayer, Level, validate
+from pytest_burnin.spec.profile import Profile
+
+
+def declare_marker(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "gate(*names, min=, max=, below_peers=, unit=): make one burn-in test for each gate that "
+        "is named, or that matches a pattern; the keywords are defaults for a gate of your own",
+    )
+
+
+def is_shipped(item: pytest.Item) -> bool:
+    return suites_around(item.path.resolve()) is not None
+
+
+def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
+    """Raises `SpecError` unless every marker has its gate, and every gate its check.
+
+    `items` hold the site's checks of every level, so that all levels freeze the same profile.
+    """
+    defaults: dict[str, GateEntry] = {}
+    for item, level in items.items():
+        for entry in _entries(item, draft, level):
+            earlier = defaults.setdefault(entry.name, entry)
+            if earlier.layer != entry.layer:
+                raise SpecError(
+                    entry.where,
+                    f"gate {entry.name!r} has other defaults at {earlier.where}; give them once",
+                )
+    shipped = {name for known in shipped_profiles() for name in Draft(known, Path()).gate_names}
+    checked = {parameter(item, "gate") for item in items if not is_shipped(item)}
+    profile = draft.freeze(list(defaults.values()))
+
+    for name in profile.gates:
+        if name not in shipped | checked:
+            fix = likely_meant(name, shipped | (checked - {None}), "list its file under 'checks:'")
+            raise SpecError(
+                draft.where_gate_is_defined(name), f"no check takes gate {name!r}; {fix}"
+            )
+    for item, level in items.items():
+        taken = our_fixtures(item)
+        if misplaced := sorted(name for name in taken if LEVEL_OF.get(name, level) != level):
+            its = LEVEL_OF[misplaced[0]]
+            problem = f"{misplaced[0]!r} is a fixture of {its}, and this check is of {level}"
+            raise SpecError(
+                _where(item), f"{problem}; list its file under 'checks: {{{its}: ...}}'"
+            )
+        if "fleet" in taken and (hardware := sorted(taken & LEVEL_OF.keys())):
+            problem = (
+                f"a check that takes 'fleet' runs on the head, and cannot take {hardware[0]!r}"
+            )
+            raise SpecError(
+                _where(item), f"{problem}; measure in one check, and compare in another"
+            )
+        if (name := parameter(item, "gate")) is None:
+            continue
+        if name not in profile.gates:
+            fix = likely_meant(
+                name, profile.gates, "give the marker a limit and a unit, or add it to the profile"
+            )
+            raise SpecError(_where(item), f"the profile has no gate {name!r}; {fix}")
+        gate = profile.gates[name]
+        if gate.below_peers and not gate.waived and parameter(item, "gpu") is not None:
+            raise SpecError(
+                _where(item),
+                f"gate {name!r} has below_peers, but a test of one gpu sees no peers; "
+                "take 'gpus', and check a value for each",
+            )
+        if gate.level != level:
+            raise SpecError(
+                _where(item),
+                f"gate {name!r} belongs to {gate.level}, not to {level}",
+            )
+    return profile
+
+
+def _where(item: pytest.Item) -> str:
+    return f"{item.path}:{(item.location[1] or 0) + 1}"
+
+
+def _entries(item: pytest.Item, draft: Draft, level: Level) -> list[GateEntry]:
+    where = _where(item)
+    markers = list(item.iter_markers("gate"))
+    if not markers and "gate" in getattr(item, "fixturenames", ()):
+        raise SpecError(where, 'the check takes a gate, so mark it: @pytest.mark.gate("its.name")')
+    entries = []
+    for marker in markers:
+        if not marker.args or not all(isinstance(name, str) for name in marker.args):
+            raise SpecError(
+                where, 'a gate marker takes names, as in @pytest.mark.gate("nvme.read")'
+            )
+        for name in marker.args:
+            if gates.is_pattern(name) and marker.kwargs:
+                raise SpecError(where, f"the pattern {name!r} cannot set limits; name the gates")
+            if gates.is_pattern(name) and not gates.matching(name, draft.gate_names):
+                fix = likely_meant(name, draft.gate_names, "add its gates to the profile")
+                raise SpecError(where, f"the profile has no gate that matches {name!r}; {fix}")
+            if marker.kwargs:
+                layer = validate(GateLayer, {"level": level, **marker.kwargs}, lambda _: where)
+                entries.append(
+                    GateEntry(name, layer, where, dict.fromkeys(layer.model_fields_set, where))
+                )
+    return entries

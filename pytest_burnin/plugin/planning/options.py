@@ -1,0 +1,179 @@
+"""What the command line asks for or, in a resumed run, what was settled the first time."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from pathlib import Path
+from typing import Any, cast
+
+import pytest
+
+from pytest_burnin import __version__
+from pytest_burnin.launch.launcher import local_host
+from pytest_burnin.plugin.planning.campaign_claim import Admission
+from pytest_burnin.plugin.planning.levels import groups_of, level_asked_for
+from pytest_burnin.plugin.planning.selection import MOST_GPUS, parse_gpu_list, write_gpu_list
+from pytest_burnin.results.journal import Journal, read_journal, reading
+from pytest_burnin.results.run import Run
+from pytest_burnin.results.secrets import INVENTORY_FILE
+from pytest_burnin.spec.draft import Draft
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.inventory_reader import (
+    inventory_of_hosts,
+    inventory_of_this_machine,
+    read_inventory,
+)
+from pytest_burnin.spec.layer import Length, Level
+
+PROFILE_FILE = "profile.yaml"
+LAST_FLEET = "burnin/last_fleet"  # in pytest's cache
+
+
+class Options:
+    def __init__(self, config: pytest.Config) -> None:
+        option, self._here = config.option, config.invocation_params.dir
+        self.resumed_folder = self._path(option.burnin_resume)
+        self.resumed = _open_to_resume(self.resumed_folder) if self.resumed_folder else None
+        self.admission = self._admission(config)
+        self.length: Length = option.burnin_length or "smoke"
+        self.gpu_list: str | None = option.burnin_gpus
+        self.force_loads = bool(option.burnin_force_loads)
+        self.peers_folder = self._path(option.burnin_peers)
+        if self.resumed and (earlier := self.resumed.run.plan.peers):
+            self.peers_folder = self.peers_folder or Path(earlier)
+        self.peers: Run | None = None
+        if self.peers_folder:
+            with reading(self.peers_folder, SpecError):
+                self.peers = read_journal(self.peers_folder)
+        self.peers_are_asked_for = bool(self.peers)
+        if getattr(option, "lf", False) and not (self.peers or self.resumed or self.admission):
+            self._take_the_last_fleet_as_peers(config)
+        self.seed: int = option.burnin_seed
+        if self.seed is None:  # only runs of one seed can vote together
+            self.seed = self.peers.plan.seed if self.peers else secrets.randbelow(10**9)
+
+        file = self._path(option.burnin_inventory)
+        if self.admission and not self.resumed:
+            file = file or self.admission.known_inventory
+        self.inventory_file = file
+        self.local = file is None and option.burnin_hosts is None
+        self.inventory = self._read_inventory(file, option.burnin_hosts)
+        chosen = self.inventory
+        if option.burnin_hosts is not None:
+            chosen = chosen.only(option.burnin_hosts, "--burnin-hosts")
+        self.hosts = [server.host for server in chosen.servers]
+        self.named = self._named_profile(option.burnin_profile)
+        earlier_level = cast(Level, self.resumed.run.plan.level) if self.resumed else None
+        self.level = level_asked_for(config, self.named, earlier_level)
+        if self.admission:
+            self._enter_the_campaign(self.admission, option, file)
+        self.whole_groups = groups_of(self.level, self.inventory, self.local)
+        wanted = set(self.hosts)
+        members = {n: [h for h in each if h in wanted] for n, each in self.whole_groups.items()}
+        self.members = {name: hosts for name, hosts in members.items() if hosts}
+        self.targets = list(self.members or self.hosts)
+        self.chosen = set(self.targets)  # a resumed run may leave some of its targets alone
+        if self.members and self.gpu_list is not None:
+            raise SpecError("--burnin-gpus", "a rack or a cluster is tested with all of its GPUs")
+        if self.resumed:
+            self._take_over(self.resumed.run, option)
+        if self.admission and self.resumed and self.resumed_folder:
+            run, folder = self.resumed.run, self.resumed_folder
+            self.chosen = self.admission.choose_to_resume(run, folder, self.chosen)
+
+    def _admission(self, config: pytest.Config) -> Admission | None:
+        """A campaign's run is resumed within its campaign, whether or not that is asked for."""
+        option = config.option
+        earlier = self.resumed.run.plan.ledger if self.resumed else None
+        if (path := self._path(option.burnin_ledger or earlier or None)) is not None:
+            return Admission(path, config)
+        if option.burnin_again or option.burnin_hold is not None:
+            asked = "--burnin-again" if option.burnin_again else "--burnin-hold"
+            raise SpecError(asked, "it is for a campaign; name one with --burnin-ledger")
+        return None
+
+    def _enter_the_campaign(self, admission: Admission, option: Any, file: Path | None) -> None:
+        self.length, seed = admission.terms(
+            option.burnin_length, option.burnin_seed, self.inventory
+        )
+        self.seed = self.seed if seed is None else seed
+        if self.resumed and not file:  # the run's own inventory is already the campaign's
+            return
+        is_chosen = option.burnin_profile or self.inventory.profile or not admission.is_open
+        self.named = admission.profile_from(self.named if is_chosen else None)
+        self.inventory = admission.take_delivery(self.inventory, file)
+        if not self.resumed:
+            were_named = option.burnin_hosts is not None
+            self.hosts = admission.choose(self.level, self.inventory, self.hosts, were_named)
+
+    def _take_the_last_fleet_as_peers(self, config: pytest.Config) -> None:
+        """A failure among servers can be judged again only against them."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if folder := config.cache.get(LAST_FLEET, None):
+                self.peers, self.peers_folder = read_journal(Path(folder)), Path(folder)
+
+    def _path(self, written: str | None) -> Path | None:
+        return None if written is None else self._here / Path(written).expanduser()
+
+    def _read_inventory(self, file: Path | None, host_list: str | None) -> Inventory:
+        if file:
+            return read_inventory(file)
+        if self.resumed_folder and self.resumed and not self.resumed.run.plan.local:
+            self.local = False
+            return read_inventory(self.resumed_folder / INVENTORY_FILE)
+        if host_list is not None:
+            return inventory_of_hosts(host_list, "--burnin-hosts")
+        return inventory_of_this_machine(local_host())
+
+    def _named_profile(self, written: str | None) -> Draft | None:
+        if written is not None:
+            return Draft(written, self._here)
+        if self.resumed_folder:
+            return Draft(PROFILE_FILE, self.resumed_folder, "--burnin-resume")
+        simulation = self.inventory.simulation
+        name = self.inventory.profile or (simulation and simulation.system)
+        return Draft(name, self._here, "the inventory's profile") if name else None
+
+    def _take_over(self, run: Run, option: Any) -> None:
+        """The first command line may be typed again, but nothing in it may have changed."""
+        plan = run.plan
+        if not plan.resume_with:
+            problem = "no server answered that run, so its profile is a guess; start a new one"
+            raise SpecError("--burnin-resume", problem)
+        gpu_list = write_gpu_list(plan.gpus) if plan.gpus else None
+        asked = self.gpu_list and write_gpu_list(parse_gpu_list(self.gpu_list, MOST_GPUS))
+        for what, then, now in (
+            ("pytest-burnin", plan.version, __version__),
+            ("--burnin-length", plan.length, option.burnin_length),
+            ("--burnin-seed", plan.seed, option.burnin_seed),
+            ("--burnin-gpus", gpu_list or "all", asked),
+            ("simulation", plan.simulated, bool(self.inventory.simulation)),
+        ):
+            if now is not None and now != then:
+                raise SpecError("--burnin-resume", f"that run had {what} {then}, not {now}")
+        hosts = [host for each in plan.members.values() for host in each] or run.targets
+        if absent := [host for host in hosts if host not in self.inventory.attributes]:
+            where = f"this is {self.hosts[0]}" if self.local else "the inventory lacks it"
+            raise SpecError("--burnin-resume", f"that run tested {absent[0]}, and {where}")
+        self.length, self.seed = cast(Length, plan.length), plan.seed
+        self.gpu_list = gpu_list
+        self.force_loads |= plan.force_loads
+        self.targets, self.hosts, self.members = run.targets, hosts, plan.members
+        self.whole_groups = {n: [*each, *plan.absent[n]] for n, each in plan.members.items()}
+        assert self.named and self.resumed_folder
+        frozen = Draft(PROFILE_FILE, self.resumed_folder, "--burnin-resume")
+        self.named.complete_device(frozen.device)
+
+
+def _open_to_resume(folder: Path) -> Journal:
+    with reading(folder, SpecError):
+        try:
+            journal = Journal.resume(folder)
+        except BlockingIOError:
+            raise SpecError(str(folder), "that run is still going on; stop it first") from None
+    if loss := journal.run.loss:
+        journal.close()
+        raise SpecError(str(folder), f"{loss}; a failure may be missing, so start a new run")
+    return journal

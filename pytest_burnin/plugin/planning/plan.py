@@ -1,0 +1,291 @@
+"""Everything that the head settles before any load starts."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_burnin import __version__
+from pytest_burnin.diagnosis.measurements.fleet_stats import LEAST_FOR_A_VOTE
+from pytest_burnin.launch.launcher import Launcher, launcher_for
+from pytest_burnin.plugin import ordering
+from pytest_burnin.plugin.collection import ANY_SERVER, Collection, check_of, parameter
+from pytest_burnin.plugin.planning import markers, resuming
+from pytest_burnin.plugin.planning.options import Options
+from pytest_burnin.plugin.planning.selection import (
+    MOST_GPUS,
+    Selection,
+    parse_gpu_list,
+    write_gpu_list,
+)
+from pytest_burnin.preflight.profile_detection import Fit, fit_to_fleet, fit_to_server, fit_unseen
+from pytest_burnin.reports.repro import Repro
+from pytest_burnin.results.evidence import unique_file_name
+from pytest_burnin.results.records import Gap, Plan, PlannedTest
+from pytest_burnin.results.shipped import CLOSING, FLEET_SPEED
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.inventory_reader import with_cabling_read
+from pytest_burnin.spec.layer import CheckFile, Level
+
+
+class Planner:
+    def __init__(self, config: pytest.Config) -> None:
+        """Reads the inventory and the profile, and looks at the hardware if it must."""
+        self.options = options = Options(config)
+        self.level = options.level
+        if self.level == "l12":
+            options.inventory = with_cabling_read(options.inventory)
+        self.launcher = Launcher()
+        self.fit = self._fit(only_listing=config.option.collectonly)
+        self.draft = self.fit.draft
+        self._gpu_count = self.draft.device.count or 0
+        self.gpus = None
+        if options.gpu_list is not None:
+            unknown = config.option.collectonly and not options.local
+            self.gpus = parse_gpu_list(options.gpu_list, MOST_GPUS if unknown else self._gpu_count)
+        self._checks = self.draft.checks.get(self.level, [])
+        typed = config.option.file_or_dir
+        arguments = [f"suites/{self.level}"] if options.resumed and not typed else config.args
+        self.selection = Selection(config, self.level, self.draft.checks, arguments)
+        self.collected: list[pytest.Item] = []
+        self.of_other_levels: set[pytest.Item] = set()
+        self.skipped_files: dict[str, str] = {}
+        self._unfinished: set[str] | None = None
+
+    def _fit(self, only_listing: bool) -> Fit:
+        options = self.options
+        if options.resumed and options.named:
+            fit = Fit(options.named)
+        elif options.local:
+            fit = fit_to_server(options.hosts[0], self.launcher, options.named)
+        elif only_listing:
+            fit = fit_unseen(options.named)
+        else:
+            self.launcher = launcher_for(options.inventory)
+            return fit_to_fleet(options.hosts, self.launcher, options.named)
+        self.launcher = self.launcher if only_listing else launcher_for(options.inventory)
+        return fit
+
+    @property
+    def devices(self) -> list[str]:
+        """Of a typical server, if one was looked at."""
+        found = (self.fit.found or {}).get(
+            "processors" if self.draft.device.kind == "cpu" else "gpus"
+        )
+        return [device["name"] or "unreadable GPU" for device in found or ()]
+
+    @property
+    def checks(self) -> list[pytest.Item]:
+        return list(dict.fromkeys(map(check_of, self.collected)))
+
+    def target_of(self, item: pytest.Item) -> str:
+        return getattr(item, "target", self.options.targets[0])
+
+    def collection(self) -> Collection:
+        file_ids = {c.file: str(c.id) for each in self.draft.checks.values() for c in each}
+        targets = self.options.targets
+        return Collection(self.level, targets, self._gpu_count, self.draft.gate_names, file_ids)
+
+    def _levels_of_checks(self) -> dict[pytest.Item, Level]:
+        listed = {c.file: level for level, each in self.draft.checks.items() for c in each}
+        listed |= {check.file: self.level for check in self._checks}
+        return {check: listed.get(str(check.path.resolve()), self.level) for check in self.checks}
+
+    def freeze(self) -> None:
+        levels = self._levels_of_checks()
+        self.of_other_levels = {i for i in self.collected if levels[check_of(i)] != self.level}
+        self.collected = [item for item in self.collected if item not in self.of_other_levels]
+        checks = self.checks
+        own_files = {
+            str(item.path.resolve()): ordering.module_of(item.nodeid)
+            for item in checks
+            if not markers.is_shipped(item)
+        }
+        for check in self._checks:
+            if check.file not in own_files and check.id not in self.skipped_files:
+                raise SpecError(check.file, "this check file holds no test_ function")
+        if len(self.options.targets) > 1 and (
+            odd := [c for c in checks if ANY_SERVER not in c.name]
+        ):
+            raise SpecError(odd[0].nodeid, "only plain test functions can run on a fleet")
+        # Files from the command line are frozen too, so that a repro finds every gate's check.
+        listed = {check.file for check in self._checks}
+        extra = [CheckFile(file=f, id=name) for f, name in own_files.items() if f not in listed]
+        if files := [*self._checks, *extra]:
+            self.draft.checks[self.level] = files
+        self.profile = markers.freeze(self.draft, levels)
+        self._require_the_earlier_runs_gates()
+        if admission := self.options.admission:
+            if not admission.is_open:
+                self._require_what_holds_count()
+            if self.fit.out_of_reach and not admission.is_open:
+                problem = next(iter(self.fit.out_of_reach.values())).message
+                raise SpecError("no server answered, so the profile cannot be frozen", problem)
+            named, length = self.profile, self.options.length
+            self.profile = admission.profile_to_run(named, self.draft.shipped, length)
+            newer = named.gates.keys() - self.profile.gates.keys()
+            self.of_other_levels |= {i for i in self.collected if parameter(i, "gate") in newer}
+            self.collected = [item for item in self.collected if item not in self.of_other_levels]
+        if resumed := self.options.resumed:
+            comparing = {item.nodeid for item in self.collected if ordering.compares_servers(item)}
+            self._unfinished = resuming.unfinished(resumed.run, comparing)
+
+    def _require_what_holds_count(self) -> None:
+        for name in self.profile.campaign.hold_at if self.profile.campaign else ():
+            if name in self.options.inventory.unread:
+                fix = "list it under the inventory's 'attributes'"
+                raise SpecError("campaign.hold_at", f"the column {name!r} is not read; {fix}")
+
+    def _require_the_earlier_runs_gates(self) -> None:
+        options = self.options
+        if options.resumed and options.resumed.run.plan.profile_hash != self.profile.hash:
+            problem = "that run had other gates or checks; put them back, or start a new run"
+            raise SpecError("--burnin-resume", problem)
+        if options.peers:
+            plan, simulated = options.peers.plan, bool(options.inventory.simulation)
+            for what, then, now in (
+                ("level", plan.level, self.level),
+                ("profile", plan.profile_hash, self.profile.hash),
+                ("seed", plan.seed, options.seed),
+                ("length", plan.length, options.length),
+                ("kind of server, real or simulated", plan.simulated, simulated),
+            ):
+                if then != now and not options.peers_are_asked_for:
+                    options.peers = options.peers_folder = None
+                elif then != now:
+                    problem = f"that run had another {what}, so its figures cannot be compared"
+                    raise SpecError("--burnin-peers", problem)
+
+    def wants(self, item: pytest.Item) -> bool:
+        if self._unfinished is not None and not (
+            item.nodeid in self._unfinished and self.target_of(item) in self.options.chosen
+        ):
+            return False
+        on_chosen_gpu = self.gpus is None or parameter(item, "gpu") in (None, *self.gpus)
+        return on_chosen_gpu and self.selection.wants(item)
+
+    def require_enough_for_a_hold(self, items: Sequence[pytest.Item]) -> None:
+        if admission := self.options.admission:
+            selected = set(items) if self.gpus is None else set()
+            left_out = (item for item in self.collected if item not in selected)
+            admission.require_the_holds_checks(ordering.module_of(item.nodeid) for item in left_out)
+
+    def needed_beside(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+        """Tests that were not selected, but without which those that were would mislead."""
+        if self._unfinished is None:
+            return self._sources_for(items)
+        selected, targets = set(items), set(map(self.target_of, items))
+        return [
+            item
+            for item in self.collected
+            if items
+            and item.nodeid in self._unfinished
+            and item not in selected
+            and (
+                ordering.compares_servers(item)
+                or (ordering.module_of(item.nodeid) in CLOSING and self.target_of(item) in targets)
+            )
+        ]
+
+    def _sources_for(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+        """A comparison of servers needs the test that measures what it compares."""
+        peers = {*self.options.targets, *(self.options.peers.targets if self.options.peers else ())}
+        has_more = self.options.members or self.options.admission
+        too_few = len(peers) < LEAST_FOR_A_VOTE and not has_more
+        if len(items) == len(self.collected):
+            return []
+        needed = {
+            (self.target_of(item), source)
+            for item in items
+            if (gate := parameter(item, "gate")) == FLEET_SPEED or not too_few
+            for source in ordering.sources_of(gate, self.profile)
+        }
+        selected = set(items)
+        return [
+            item
+            for item in self.collected
+            if item not in selected
+            and (gate := parameter(item, "gate"))
+            and (self.target_of(item), gate) in needed
+        ]
+
+    def tests(self, items: Sequence[pytest.Item], repro: Repro, attempt: int) -> list[PlannedTest]:
+        folders: set[str] = set()
+        alike: dict[pytest.Item, PlannedTest] = {}
+        tests = []
+        for item in items:
+            if (check := check_of(item)) not in alike:
+                module, _, name = re.sub(f"{ANY_SERVER}-?", "", check.nodeid).partition("::")
+                name = f"{Path(module).stem}.{name}" + f"-attempt-{attempt}" * (attempt > 1)
+                function = getattr(check, "function", None)
+                description = (function and inspect.getdoc(function)) or ""
+                gate, folder = parameter(check, "gate"), unique_file_name(name, folders)
+                alike[check] = PlannedTest("", "", gate, folder, "", description)
+            target, test_id, common = self.target_of(item), item.nodeid, alike[check]
+            folder, command = f"evidence/{target}/{common.folder}", repro.command(test_id, target)
+            tests.append(replace(common, id=test_id, target=target, folder=folder, repro=command))
+        return tests
+
+    def plan(self, items: Sequence[pytest.Item], repro: Repro, typed: list[str]) -> Plan:
+        options = self.options
+        selected: dict[str, set[pytest.Item]] = defaultdict(set)
+        for item in items:
+            selected[self.target_of(item)].add(check_of(item))
+        checks, choices = self.checks, {t: frozenset(selected.pop(t, ())) for t in options.targets}
+        gaps = {choice: self._gaps(choice, checks) for choice in set(choices.values())}
+        return Plan(
+            version=__version__,
+            level=self.level,
+            length=options.length,
+            seed=options.seed,
+            profile=self.profile.name,
+            profile_hash=self.profile.hash,
+            device_kind=str(self.profile.device.kind),
+            started=time.time(),
+            tests=self.tests(items, repro, 1),
+            devices={target: self.devices if options.local else [] for target in options.targets},
+            gaps={target: gaps[choice] for target, choice in choices.items()},
+            simulated=bool(options.inventory.simulation),
+            attributes={host: options.inventory.shown[host] for host in options.hosts},
+            listed=list(options.inventory.listed),
+            gpus=self.gpus,
+            force_loads=options.force_loads,
+            local=options.local,
+            peers=str(options.peers_folder or ""),
+            started_in=str(repro.folder),
+            resume_with=[] if self.fit.out_of_reach else ["pytest", *typed],
+            members=options.members,
+            absent={
+                name: sorted(set(options.whole_groups[name]) - set(hosts))
+                for name, hosts in options.members.items()
+            },
+            ledger=str(options.admission.path if options.admission else ""),
+            hold_at=self.profile.campaign.hold_at if self.profile.campaign else {},
+        )
+
+    def _gaps(self, selected: frozenset[pytest.Item], checks: list[pytest.Item]) -> list[Gap]:
+        if not selected:
+            return [Gap("left_out", "every check", "not selected")]
+        left_out = {parameter(c, "gate") or c.nodeid: None for c in checks if c not in selected}
+        taken = {parameter(check, "gate") for check in selected}
+        gaps = []
+        for name, gate in self.profile.gates.items():
+            deselected = left_out.pop(name, False) is None
+            if gate.level == self.level and gate.waived:
+                gaps.append(Gap("waived", name, gate.waived))
+            elif gate.level == self.level and (deselected or name not in taken):
+                gaps.append(Gap("left_out", name, "not selected"))
+        gaps += [Gap("left_out", name, "not selected") for name in left_out if "::" in name]
+        others = {c.id for k, each in self.draft.checks.items() if k != self.level for c in each}
+        skipped = self.skipped_files.items()
+        gaps += [Gap("left_out", name, why) for name, why in skipped if name not in others]
+        if self.gpus and (rest := sorted(set(range(self._gpu_count)) - set(self.gpus))):
+            gaps.append(Gap("left_out", f"GPU {write_gpu_list(rest)}", "--burnin-gpus"))
+        return gaps

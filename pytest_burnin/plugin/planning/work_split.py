@@ -1,0 +1,112 @@
+"""Shares a run's tests out among workers."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+import pytest
+
+from pytest_burnin.plugin import ordering
+from pytest_burnin.plugin.collection import check_of, parameter
+from pytest_burnin.plugin.planning import markers
+from pytest_burnin.plugin.planning.arguments import worker_arguments
+from pytest_burnin.plugin.planning.file_sync import Sending
+from pytest_burnin.plugin.planning.plan import Planner
+from pytest_burnin.plugin.worker_config import Assignment, GroupOrders
+from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.results.shipped import CLOSING
+
+# Its multiples fall evenly round a cycle, for any run of neighbours such as a rack.
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+class Assigner:
+    def __init__(
+        self,
+        config: pytest.Config,
+        planner: Planner,
+        items: Mapping[str, pytest.Item],
+        shared: Sequence[str],
+        sending: Sending | None,
+        orders_of: Callable[[str], GroupOrders] | None,
+    ) -> None:
+        """`sending` is for a worker on another machine, and `orders_of` for racks or a cluster."""
+        self._orders_of = orders_of
+        self._planner = planner
+        self._items = items
+        self._sending = sending
+        self._places = {target: place for place, target in enumerate(planner.options.targets)}
+        self._file_of = cache(self._find_file)
+        arguments = worker_arguments(config, shared)
+        checks = (check for each in planner.profile.checks.values() for check in each)
+        self._common = Assignment(
+            target="",
+            level=planner.level,
+            tests=[],
+            profile=planner.profile,
+            length=planner.options.length,
+            seed=planner.options.seed,
+            gpus=planner.gpus,
+            max_failures=config.getoption("maxfail") or 0,
+            force_loads=planner.options.force_loads,
+            takes_bug_reports=planner.profile.device.kind == "gpu"
+            and planner.options.inventory.launcher.bug_report
+            and not planner.options.inventory.simulation,
+            # The paths are there to find the same ini file and conftests.
+            pytest_arguments=arguments
+            + (sending.arguments if sending else config.option.file_or_dir),
+            import_path=sending.import_path if sending else sys.path,
+            files=[],
+            shipped_files=[],
+            file_ids={sending.relative(c.file) if sending else c.file: str(c.id) for c in checks},
+            gate_names=planner.draft.gate_names,
+        )
+
+    def whole(self, target: str, tests: list[PlannedTest]) -> Assignment:
+        files = dict.fromkeys(self._file_of(check_of(self._items[test.id])) for test in tests)
+        own = {
+            "target": target,
+            "tests": tests,
+            "terms": {} if self._orders_of else self._planner.launcher.terms(target),
+            "group": self._orders_of and self._orders_of(target),
+            "stagger": self._places[target] * _GOLDEN_RATIO % 1 if len(self._places) > 1 else None,
+            "files": [file for file, is_installed in files if not is_installed],
+            "shipped_files": [file for file, is_installed in files if is_installed],
+        }
+        return self._common.model_copy(update=own)
+
+    def _find_file(self, check: pytest.Item) -> tuple[str, bool]:
+        if not self._sending:
+            return str(check.path), False
+        if markers.is_shipped(check):
+            return ordering.module_of(check.nodeid), True
+        return self._sending.relative(check.path), False
+
+    def split_by_gpu(self, whole: Assignment) -> list[list[Assignment]]:
+        """The tests that need the server to themselves; one for each GPU; the counters."""
+        serial, closing = [], []
+        by_gpu: dict[int, list[PlannedTest]] = defaultdict(list)
+        for test in whole.tests:
+            item = self._items[test.id]
+            gpu = parameter(item, "gpu")
+            if test.module in CLOSING:
+                closing.append(test)
+            elif gpu is None or "gpus" in getattr(item, "fixturenames", ()):
+                serial.append(test)
+            else:
+                by_gpu[gpu].append(test)
+        if not by_gpu:
+            return [[whole]]
+        first, last = (
+            [whole.model_copy(update={"tests": tests})] if tests else []
+            for tests in (serial, closing)
+        )
+        side_by_side = [
+            whole.model_copy(update={"tests": tests, "gpus": [gpu], "side_by_side": True})
+            for gpu, tests in by_gpu.items()
+        ]
+        return [first, side_by_side, last]

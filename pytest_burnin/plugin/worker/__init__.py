@@ -1,0 +1,1 @@
+"""The pytest that runs the checks of one server, rack or cluster."""

@@ -1,0 +1,60 @@
+"""Looks at many servers at once, and loads none."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from pytest_burnin import __version__
+from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE, why_unreached
+from pytest_burnin.diagnosis.server_problems import Problem
+from pytest_burnin.launch.build import build, other_build
+from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import Fault
+from pytest_burnin.spec.layer import Device
+from pytest_burnin.targets.connection import Connection
+from pytest_burnin.targets.group.backend import Site
+from pytest_burnin.targets.server import discover, survey
+
+_AT_ONCE = 64
+
+
+def visit_all(
+    hosts: Sequence[str], launcher: Launcher, device: Device
+) -> dict[str, Message | Problem]:
+    """What each has, with its survey under `survey`; or why it could not be asked."""
+    turnstile = threading.Semaphore()
+
+    def visit(host: str) -> Message | Problem:
+        turnstile.acquire()
+        threading.Timer(Site.seconds_between_logins, turnstile.release).start()
+        return _look_at(host, launcher, device)
+
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        return dict(zip(hosts, pool.map(visit, hosts), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem:
+    if obstacle := launcher.obstacle(host):
+        return Problem(UNREACHABLE, obstacle)
+    with contextlib.closing(Connection(host, launcher)) as connection:
+        try:
+            found = discover(connection, device)
+            theirs = found["software"]["pytest-burnin"]
+            if theirs != __version__ or (theirs := found.get("build", build())) != build():
+                return Problem("setup.wrong_version", other_build(theirs, build()))
+            return {**found, "survey": survey(connection, found)}
+        except Fault as fault:
+            said = str(fault).removeprefix(f"{host}: ").removeprefix("the agent died (")
+            signature, words = why_unreached(launcher.python, said.removesuffix(")"))
+            address = rf"(?<![\w./-])({re.escape(host)}|\d{{1,3}}(\.\d{{1,3}}){{3}})(?![\w-])"
+            return Problem(signature, re.sub(address, "<host>", words, flags=re.IGNORECASE))
+        except OSError as error:
+            return Problem("launcher.broken", f"the launcher cannot be run: {error}")

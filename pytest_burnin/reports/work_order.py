@@ -1,0 +1,254 @@
+"""All that a technician is told of a ticket: where it is, what to take out, and what to do."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from pytest_burnin.diagnosis.hardware.cohorts import family_of
+from pytest_burnin.diagnosis.hardware.fru import Unit, shared_unit, unit_in_a_server
+from pytest_burnin.diagnosis.hardware.repair_actions import Attempt, Remedy, remedy
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.parts import sightings_of
+from pytest_burnin.ledger.state import Closing, Flag, Ticket
+from pytest_burnin.reports.campaign_text import listed
+from pytest_burnin.results.attributes import AROUND_A_RACK, OF_THE_DELIVERY, POSITIONS
+from pytest_burnin.results.clock import timestamp
+
+_PORT = re.compile(r"\S+ port (\S+)")
+_PLUGGED_INTO = re.compile(r"(\S+) port ")
+_LONGEST_REASON = 500
+
+
+class Happening(NamedTuple):
+    time: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Sheet:
+    ticket: Ticket
+    location: dict[str, str]  # from the outside in
+    unit: Unit
+    remedy: Remedy
+    earlier: list[Ticket]  # of the same serial number or the same slot
+    flags: list[Flag]
+    server: dict[str, str]  # as it was delivered, and as it was read
+
+    @property
+    def rack(self) -> str:
+        return self.location.get("rack", "")
+
+    @property
+    def where(self) -> str:
+        said = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in self.location.items())
+        return said or "the inventory gives no rack"
+
+    @property
+    def way_to_the_rack(self) -> str:
+        keys = (key for key in (*AROUND_A_RACK, "rack") if key in self.location)
+        return ", ".join(f"{key.replace('_', ' ')} {self.location[key]}" for key in keys)
+
+    @property
+    def short_part(self) -> str:
+        return self.ticket.part.partition(" (")[0]
+
+    def command(self, ledger: Ledger, verb: str) -> str:
+        return f"burnin repair {verb} {self.ticket.id} --ledger {shlex.quote(str(ledger.path))}"
+
+    @property
+    def what_comes_out(self) -> str:
+        return self.unit.name + (f" ({self.unit.detail})" if self.unit.detail else "")
+
+    @property
+    def state(self) -> str:
+        closing = self.ticket.closing
+        return (
+            f"{closed_words(closing)} on {timestamp(closing.decision.time)}" if closing else "open"
+        )
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """As one walks the hall: U2 comes before U10, and what has no rack comes last."""
+        keys = (*AROUND_A_RACK, "rack", "position", "server")
+        places = (natural_order(self.location.get(key, "")) for key in keys)
+        return not self.rack, *places, self.ticket.id
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        """The head of every page that shows the ticket."""
+        ticket = self.ticket
+        facts = {
+            "Part": ticket.part,
+            "Location": self.where,
+            "Unit": self.what_comes_out,
+            "Serial": ", ".join(ticket.serials),
+            "Signature": ", ".join(families_of(ticket)),
+            "Opened": f"{timestamp(ticket.opened)} at {ticket.level.upper()}",
+            "State": self.state,
+            "Parks": listed(ticket.behind) if ticket.behind else "",
+            "Server": ", ".join(f"{key} {value}" for key, value in self.server.items()),
+        }
+        return [(name, value) for name, value in facts.items() if value]
+
+
+class Sheets:
+    """Makes the sheets of one state of a campaign."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._campaign = ledger, ledger.campaign
+        # Indexed, since thousands of tickets must not each be held against all the others.
+        self._closed: dict[tuple[str, str], list[Ticket]] = defaultdict(list)
+        for ticket in self._campaign.tickets.values():
+            for key in _keys(ticket) if ticket.closing else ():
+                self._closed[key].append(ticket)
+        self._flags: dict[int | None, list[Flag]] = defaultdict(list)
+        for flag in self._campaign.flags:
+            self._flags[flag.ticket].append(flag)
+
+    def in_order(self, tickets: list[Ticket]) -> list[Sheet]:
+        return sorted(map(self.of, tickets), key=lambda sheet: sheet.order)
+
+    def of(self, ticket: Ticket) -> Sheet:
+        alike = {t.id: t for key in _keys(ticket) for t in self._closed.get(key, ())}
+        earlier = [alike[id] for id in sorted(alike) if id < ticket.id]
+        unit = self._unit(ticket)
+        attempts = [
+            Attempt(
+                t.id, t.closing.action, _is_the_same_part(t, ticket), _is_in_its_slot(t, ticket)
+            )
+            for t in earlier
+            # A reflashed VBIOS was no attempt to mend a GPU's memory.
+            if t.closing and t.closing.how == "done" and self._unit(t).component == unit.component
+        ]
+        attributes = self._campaign.servers[ticket.host].attributes if ticket.host else {}
+        delivered = {key: attributes[key] for key in OF_THE_DELIVERY if attributes.get(key)}
+        return Sheet(
+            ticket,
+            self._location(ticket),
+            unit,
+            remedy(ticket.signatures, unit, attempts),
+            earlier,
+            [flag for each in (*earlier, ticket) for flag in self._flags.get(each.id, ())],
+            delivered | ticket.traits,
+        )
+
+    def history(self, sheet: Sheet) -> list[Happening]:
+        ticket, told = sheet.ticket, []
+        for serial in dict.fromkeys(s for t in (*sheet.earlier, ticket) for s in t.serials):
+            if len(places := sightings_of(self._ledger, serial)) > 1 or sheet.earlier:
+                told += [
+                    Happening(time, f"serial {serial} was found in {host} {slot}")
+                    for host, slot, time in places
+                ]
+        for each in (*sheet.earlier, ticket):
+            why = ", ".join(families_of(each))
+            told.append(Happening(each.opened, f"ticket {each.id} opened: {each.part}: {why}"))
+            if closing := each.closing:
+                told.append(
+                    Happening(closing.decision.time, f"ticket {each.id} {closed_words(closing)}")
+                )
+        told += [Happening(flag.time, f"FLAG, {flag.kind}: {flag.message}") for flag in sheet.flags]
+        return sorted(told, key=lambda happening: happening.time)
+
+    def as_data(self, sheet: Sheet, in_full: bool = True) -> dict[str, Any]:
+        ticket, closing = sheet.ticket, sheet.ticket.closing
+        data: dict[str, Any] = {
+            "id": ticket.id,
+            "state": closing.how if closing else "open",
+            "simulated": self._campaign.simulated,
+            "kind": ticket.kind,
+            "part": ticket.part,
+            "host": ticket.host,
+            "location": sheet.location,
+            "unit": sheet.unit._asdict(),
+            "serials": ticket.serials,
+            "signatures": ticket.signatures,
+            "level": ticket.level,
+            "opened": timestamp(ticket.opened),
+            "action": sheet.remedy.action,
+            "advice": sheet.remedy.words,
+            "parks": ticket.behind,
+            "flags": list(dict.fromkeys(flag.kind for flag in sheet.flags)),
+            "earlier_tickets": [each.id for each in sheet.earlier],
+            "closed": closing
+            and {
+                **closing.decision._asdict(),
+                "time": timestamp(closing.decision.time),
+                "action": closing.action,
+            },
+        }
+        if in_full:
+            data["server"] = sheet.server
+            data["failures"] = [asdict(f) | {"time": timestamp(f.time)} for f in ticket.failures]
+            data["history"] = [
+                {"time": timestamp(time), "text": text} for time, text in self.history(sheet)
+            ]
+        return data
+
+    def _unit(self, ticket: Ticket) -> Unit:
+        if ticket.kind != "server":
+            return shared_unit(ticket.kind, ticket.part)
+        device = self._campaign.profile.device
+        model = ticket.traits.get("gpu") or " ".join(device.models or ())
+        messages = " ".join(failure.message for failure in ticket.failures)
+        return unit_in_a_server(ticket.part, ticket.signatures, messages, device, model)
+
+    def _location(self, ticket: Ticket) -> dict[str, str]:
+        servers = self._campaign.servers
+        ends = (host for host in _PLUGGED_INTO.findall(ticket.part) if host in servers)
+        host = ticket.host or next(ends, None)
+        hosts = [host] if host else ticket.behind or ticket.among
+        location = {}
+        for key in (*AROUND_A_RACK, "rack", *["feed"] * (ticket.kind == "power")):
+            values = {servers[each].attributes.get(key, "") for each in hosts}
+            location[key] = values.pop() if len(values) == 1 else ""
+        if host:
+            attributes = servers[host].attributes
+            location["position"] = position_of(attributes)
+            location["server"] = host
+            if port := _PORT.fullmatch(ticket.part):
+                location |= {"port": port[1], "leaf": attributes.get("leaf", "")}
+        return {key: value for key, value in location.items() if value}
+
+
+def families_of(ticket: Ticket) -> list[str]:
+    """Its signatures, with one for all those that differ only in their number type."""
+    alike = defaultdict(list)
+    for signature in ticket.signatures:
+        alike[family_of(signature)].append(signature)
+    return [family if len(each) > 1 else each[0] for family, each in alike.items()]
+
+
+def position_of(attributes: dict[str, str]) -> str:
+    return next(filter(None, map(attributes.get, POSITIONS)), "")
+
+
+def _keys(ticket: Ticket) -> list[tuple[str, str]]:
+    return [("slot", ticket.slot), *(("serial", serial) for serial in ticket.serials)]
+
+
+def _is_the_same_part(before: Ticket, now: Ticket) -> bool | None:
+    """A server keeps its own serial number when a supply or a DIMM is replaced."""
+    if not before.serials or not now.serials or now.part == now.host:
+        return None
+    return set(now.serials) <= set(before.serials) or set(before.serials) <= set(now.serials)
+
+
+def _is_in_its_slot(before: Ticket, now: Ticket) -> bool:
+    """A ticket for all of a server's GPUs covers the slot of each."""
+    is_of_several = len(before.serials) > 1 or len(now.serials) > 1
+    return before.slot == now.slot or (is_of_several and before.host == now.host)
+
+
+def closed_words(closing: Closing) -> str:
+    how = f"closed with '{closing.action}'" if closing.action else f"closed as {closing.how}"
+    reason = closing.decision.reason[:_LONGEST_REASON]
+    return f"{how} by {closing.decision.by}" + (f" ({reason})" if reason else "")
+
+
+def natural_order(text: str) -> list[str]:
+    return [run.zfill(20) if run.isdecimal() else run.lower() for run in re.split(r"(\d+)", text)]

@@ -1,0 +1,110 @@
+"""What the modelled servers of a rack or cluster share: one clock, their jobs and their switches.
+
+Each agent models one server. All that it must know of the others passes through here.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+
+from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.simulation.clock import Clock
+from pytest_burnin.simulation.hardware.out_of_band import ModelledBmc
+from pytest_burnin.simulation.hardware.planted import planted_in
+from pytest_burnin.simulation.hardware.switches import ModelledSwitches
+from pytest_burnin.simulation.hardware.systems import SYSTEMS
+from pytest_burnin.simulation.peers import Company
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.layer import Level
+from pytest_burnin.targets.connection import Connection
+from pytest_burnin.targets.group.backend import Site
+
+_POLLS_FOR_EACH_MADE = 4  # which still leaves no gap that a gate would mind
+
+
+class ModelledSite(Site):
+    seconds_between_logins = 0.0
+
+    def __init__(self, inventory: Inventory, level: Level) -> None:
+        assert inventory.simulation
+        system = SYSTEMS[inventory.simulation.system]
+        self.level, self.clock = level, Clock()
+        models = [inventory.simulation.model_of(*each) for each in inventory.attributes.items()]
+        self.switches = ModelledSwitches(system, models, level, self.clock)
+        self.bmcs = {
+            model["host"]: ModelledBmc(system, planted_in(model, level), self.clock)
+            for model in models
+        }
+        self.companies: dict[str, Company] = {}  # by job
+        self._polls: list[tuple[Callable[[], None], float, threading.Event]] = []
+        self._lock = threading.Lock()
+
+    def connect(
+        self, host: str, launcher: Launcher, on_wait: Callable[[float], None], lost_after: float
+    ) -> Connection:
+        connection = _ModelledConnection(host, launcher, on_wait, lost_after)
+        connection.site = self
+        return connection
+
+    def monotonic(self) -> float:
+        return self.clock.monotonic()
+
+    def time(self) -> float:
+        return self.clock.monotonic()  # which a resumed run goes on with
+
+    def repeat(self, action: Callable[[], None], interval: float, until: threading.Event) -> None:
+        self._polls.append((action, interval * _POLLS_FOR_EACH_MADE, until))
+
+    def join(self, job: str, company: Company) -> None:
+        with self._lock:
+            self.companies[job] = self.companies.get(job, Company()).joined_by(company)
+
+    def catch_up(self) -> None:
+        """Only here does the clock move, so work that is side by side begins at one moment."""
+        clock, then = self.clock, self.clock.elapsed
+        now = max(then, *(bmc.seen_until for bmc in self.bmcs.values()))
+        self._polls = [poll for poll in self._polls if not poll[2].is_set()]
+        for action, interval, _ in self._polls:
+            for tick in range(math.floor(then / interval), math.floor(now / interval)):
+                clock.elapsed = (tick + 1) * interval
+                action()
+        clock.elapsed = now
+        self.companies.clear()
+
+
+class _ModelledConnection(Connection):
+    site: ModelledSite
+    _job = ""  # also for a load that is no job, of which there is one at a time
+
+    def call(
+        self, operation: str, details: Message, on_event: Callable[[Message], None] | None = None
+    ) -> Message:
+        if operation == "discover_fabric":
+            return {"text": self.site.switches.listing}
+        if operation == "switch_counters":
+            return {"counters": self.site.switches.counters(details["wanted"]), "complaint": ""}
+        self._job = (details.get("job") or {}).get("name", "")
+        return super().call(operation, details, on_event)
+
+    def tell(self, event: str, **details: object) -> None:
+        super().tell(event, **details, company=self.site.companies.get(self._job, Company()))
+
+    def _exchange(
+        self, request: Message, on_event: Callable[[Message], None] | None = None
+    ) -> Message:
+        site = self.site
+
+        def hear(event: Message) -> None:
+            if event["event"] == "metered":
+                site.bmcs[self.host].take(event)
+                return
+            if event["event"] == "at_barrier":
+                site.join(self._job, Company(*event["company"]))
+            if on_event:
+                on_event(event)
+
+        request = {**request, "level": site.level, "elapsed": site.clock.elapsed}
+        return super()._exchange(request, hear)

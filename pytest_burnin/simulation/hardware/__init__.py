@@ -1,0 +1,1 @@
+"""Simulated GPUs, hosts, BMCs and switches, with their planted faults."""

@@ -1,0 +1,87 @@
+"""A modelled server's InfiniBand ports, and what `ib_write_bw` would measure on them."""
+
+from __future__ import annotations
+
+import math
+
+from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.simulation.hardware.gpu import ModelledGpu
+from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.hardware.switches import clean_counters, guid_of, rail
+from pytest_burnin.simulation.supervisor import ModelledSupervisor
+
+_SHARE_OF_LINE_RATE = 0.975
+_ERRORS_FOR_EACH_RETRAIN = 1000
+_MOST_SYMBOL_ERRORS, _MOST_RETRAINS = 2**16 - 1, 2**8 - 1  # where the counters stick
+
+
+def nic_firmware(server: ModelledServer) -> Message:
+    versions = {
+        name: "28.36.1010" if slot.has("odd_nic_firmware") else "28.39.3560"
+        for name, slot in _by_rail(server).items()
+    }
+    nic = {"board": "MT_0000000838", "rdma": True}
+    return {"nics": [{"name": name, "version": each, **nic} for name, each in versions.items()]}
+
+
+def read_ports(server: ModelledServer) -> Message:
+    ports = {
+        name: {
+            "kind": "infiniband",
+            "device": name,
+            "port": 1,
+            "up": not slot.has("port_down"),
+            "state": "DOWN, Polling" if slot.has("port_down") else "ACTIVE, LinkUp",
+            "rate_gbit": server.system.port_gbit // (2 if slot.has("half_rate_port") else 1),
+            "port_guid": f"0x{guid_of(f'{server.host} {name}')}",
+            "counters": _counters(slot),
+        }
+        for name, slot in _by_rail(server).items()
+    }
+    return {"ports": ports, "boot": server.boot_id, "lacks": {"lldpctl": "it is not modelled"}}
+
+
+def _by_rail(server: ModelledServer) -> dict[str, ModelledGpu]:
+    return {rail(slot.slot): slot for slot in server.slots}
+
+
+def _counters(slot: ModelledGpu) -> dict[str, int]:
+    errors = slot.accrued("noisy_cable", HOUR)
+    is_severe = slot.size_of("noisy_cable") >= _ERRORS_FOR_EACH_RETRAIN
+    retrains = math.ceil(errors / _ERRORS_FOR_EACH_RETRAIN) if is_severe else 0
+    return clean_counters(slot.system, slot.clock.elapsed) | {
+        "symbol_error": min(errors, _MOST_SYMBOL_ERRORS),
+        "link_error_recovery": min(retrains, _MOST_RETRAINS),
+        "link_downed": slot.count_of("flapping_port"),
+    }
+
+
+def run_traffic(
+    server: ModelledServer,
+    supervisor: ModelledSupervisor,
+    listen: Message,
+    send: Message,
+    orders: Message,
+) -> Message:
+    """As the real agent's. Where that gives a sender an address, this gives it the far end."""
+    slots = _by_rail(server)
+
+    def end(name: str) -> Message:
+        paces = {"pace": slots[name].left_by("slow_cable"), "uplink": server.left_by("slow_switch")}
+        return {"leaf": server.leaf, **paces}
+
+    supervisor.emit({"event": "listening", "places": {name: end(name) for name in listen}})
+    sent: Message = {name: {"trouble": None} for name in send}
+    for name, far in supervisor.hear()["places"].items():
+        near = end(name)
+        limits = ("pace",) if near["leaf"] == far["leaf"] else ("pace", "uplink")
+        pace = min(each[limit] for each in (near, far) for limit in limits)
+        share = _SHARE_OF_LINE_RATE * pace * (1 + slots[name].chance.jitter(0.005))
+        gbit = round(server.system.port_gbit * share, 2)
+        sent[name] |= {"gbit": gbit, "log": f"ib_write_bw (simulated) on {name}: {gbit} Gb/s"}
+    supervisor.sample_every(orders["seconds"])
+    supervisor.wait(orders["seconds"])
+    supervisor.emit({"event": "sent"})
+    supervisor.hear()
+    return {"send": sent, "listen": {name: {"trouble": None} for name in listen}}

@@ -1,0 +1,93 @@
+"""What a modelled workload works with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TypeVar
+
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.simulation.hardware.gpu import ModelledGpu
+from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.peers import KILLED_BY, Company
+
+Result = TypeVar("Result")
+# A workload yields the latest time at which it wants to go on, and is resumed at every tick.
+Steps = Generator[float, None, Result]
+
+
+class CudaError(Exception):
+    pass
+
+
+class NcclError(Exception):
+    pass
+
+
+class Job:
+    """One device's part in a load."""
+
+    def __init__(
+        self,
+        server: ModelledServer,
+        gpu: ModelledGpu | None,
+        visible: Sequence[ModelledGpu],
+        request: Message,
+        say: Callable[[Message], None],
+        company: Company,
+    ) -> None:
+        """`gpu` is None for a process on the host."""
+        self.server = server
+        self.visible = visible
+        self.seed: int = request["seed"]
+        self.rank: int = request["rank"]
+        self.ranks: int = request["ranks"]
+        self.company = company
+        self.orders: Message = request["job"]  # of a job that may span servers
+        self.on_the_host = gpu is None
+        self._gpu = gpu
+        self._say = say
+
+    @property
+    def gpu(self) -> ModelledGpu:
+        if self._gpu is None:
+            raise CudaError("a simulated processor runs only the memory patterns")
+        return self._gpu
+
+    @property
+    def now(self) -> float:
+        return self.server.clock.elapsed
+
+    def work(
+        self, seconds: float, draw: float, speed: Callable[[], float] | None = None, unit: str = ""
+    ) -> Iterator[float]:
+        """`draw` is a share of the power limit."""
+        began, end = self.now, self.now + seconds
+        if self._gpu:
+            self._gpu.draw = draw
+        while self.now < end:
+            yield end
+            yield from self._suffer(began)
+            if speed:
+                self.tell("speed", speed=speed(), unit=unit)
+            else:
+                self.tell("speed")  # a sign of life that, unlike progress, stops at the agent
+
+    def _suffer(self, began: float) -> Iterator[float]:
+        for planted in self._gpu.planted if self._gpu else ():
+            if planted.fault in KILLED_BY and began < planted.at <= self.now:
+                raise CudaError(KILLED_BY[planted.fault])
+        # Partners wait for a GPU that hangs, and so hang with it.
+        while any(gpu.has("hang") for gpu in self.visible):
+            yield math.inf
+
+    def tell(self, event: str, **details: object) -> None:
+        self._say({"event": event, "at": self.server.clock.monotonic(), **details})
+
+    def phase(self, name: str | None) -> None:
+        self.tell("phase", name=name)
+        if name:
+            self.tell("progress", text=name)
+
+    def fault(self, signature: str, message: str) -> None:
+        self.tell("fault", signature=signature, message=message)

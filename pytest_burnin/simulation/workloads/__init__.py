@@ -1,1 +1,0 @@
-"""Models of the shipped workloads. Each reports and returns what the real one would."""

@@ -1,0 +1,142 @@
+"""Decides which device bears each thing that went wrong in a load, and journals it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from enum import Enum, auto
+
+from pytest_burnin.diagnosis.crashes import crash_cause
+from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.targets.identity import describe_device
+from pytest_burnin.targets.server import Access
+
+# A crash is this GPU's own once another GPU has outlived it by this long.
+_OUTLIVED_SECONDS = 10.0
+_AFTERMATH_SECONDS = 60.0
+
+
+class Coupling(Enum):
+    APART = auto()  # each process has its own GPU
+    TOGETHER = auto()  # they wait for each other, so one that hangs stops all
+    ONE_DRIVES_ALL = auto()  # so its death says nothing of its own GPU
+    ACROSS_SERVERS = auto()  # one job with other servers, whose faults may be what ends it
+
+
+class LoadFaults:
+    def __init__(
+        self, access: Access, devices: Mapping[str, Message], coupling: Coupling, hang: float
+    ) -> None:
+        """`hang` is how long a hang takes to be noticed."""
+        self.findings: dict[str, Finding] = {}
+        self._access = access
+        self._devices = devices
+        self._coupling = coupling
+        self._hang = hang
+        self._endings: dict[str, tuple[Finding, float]] = {}  # those still open to doubt
+        self._alarms: list[tuple[Finding, float]] = []
+        self._alarmed: set[str] = set()
+        self._journalled: set[str] = set()
+
+    def about(self, uuid: str | None, finding: Finding) -> Finding:
+        host = self._access.connection.host
+        part = describe_device(host, self._devices[uuid]) if uuid else host
+        return replace(finding, message=f"{part}: {finding.message}", parts=[part])
+
+    def blame(self, uuid: str, finding: Finding) -> None:
+        self._endings.pop(uuid, None)
+        self.findings[uuid] = self.about(uuid, finding)
+        self._journal([uuid])
+
+    def on_alarm(self, charge: Charge) -> None:
+        finding = self._access.watch.finding_for(charge)
+        if not charge.foreign:
+            self._access.observer.fault(finding)
+        if not charge.ends_the_load:
+            return
+        self._alarms.append((finding, time.monotonic()))
+        if charge.uuid and charge.uuid in self._devices and charge.uuid not in self._alarmed:
+            self._alarmed.add(charge.uuid)
+            self._endings.pop(charge.uuid, None)
+            self.findings[charge.uuid] = finding
+
+    def on_ending(self, uuid: str, finding: Finding) -> None:
+        if uuid in self._alarmed:
+            return
+        driven = self._coupling is Coupling.ONE_DRIVES_ALL
+        self.findings[uuid] = self.about(None if driven else uuid, finding)
+        self._endings[uuid] = (finding, time.monotonic())
+        alone = len(self._devices) == 1
+        if self._coupling is Coupling.APART and (
+            alone or not crash_cause.could_be_software(finding)
+        ):
+            self._journal([uuid])
+
+    def while_others_run(self) -> None:
+        if self._coupling is Coupling.APART:
+            long_ago = time.monotonic() - _OUTLIVED_SECONDS
+            self._journal([uuid for uuid, (_, at) in self._endings.items() if at < long_ago])
+
+    def weigh(self, uuid: str, fault: Finding) -> None:
+        """The driver's word that a GPU is broken outranks whatever its workload said."""
+        known = self.findings.get(uuid)
+        if known is None:
+            self.blame(uuid, fault)
+        elif uuid in self._alarmed or known.signature == fault.signature:
+            return
+        elif fault.severity == "fail":
+            earlier = known.message.removeprefix(f"{known.parts[0]}: ")
+            self._journalled.discard(uuid)
+            self.blame(uuid, replace(fault, message=f"{fault.message}; {earlier}"))
+
+    def settle(self) -> None:
+        self._excuse_consequences()
+        failed = {u: f for u, (f, _) in self._endings.items() if f.severity == "fail"}
+        if self._coupling is Coupling.ACROSS_SERVERS:
+            for uuid, finding in failed.items():
+                if crash_cause.could_be_a_consequence(finding):
+                    why = "that may be another rank's doing"
+                    self._amend(uuid, uuid, replace(finding, severity="error"), why)
+        elif self._coupling is Coupling.APART:
+            alike = len({finding.signature for finding in failed.values()}) == 1
+            if alike and len(failed) == len(self._devices) > 1 and not self._journalled:
+                for uuid, finding in failed.items():
+                    why = f"all {len(failed)} devices did the same, so the cause is not isolated"
+                    self._amend(uuid, uuid, finding, why)
+        elif len(failed) > 1 or any(map(self._could_be_a_partners, failed.values())):
+            for uuid, finding in failed.items():
+                self._amend(uuid, None, finding, "which GPU caused it is not isolated")
+        self._journal(self.findings)
+
+    def _could_be_a_partners(self, finding: Finding) -> bool:
+        """NCCL aborts a good rank when another one dies."""
+        return self._coupling is Coupling.ONE_DRIVES_ALL or crash_cause.could_be_software(finding)
+
+    def _amend(self, uuid: str, part: str | None, finding: Finding, why: str) -> None:
+        severity = "error" if crash_cause.could_be_software(finding) else finding.severity
+        amended = Finding(severity, finding.signature, f"{finding.message}; {why}")
+        self.findings[uuid] = self.about(part, amended)
+        del self._endings[uuid]
+
+    def _excuse_consequences(self) -> None:
+        for uuid, (finding, ended) in list(self._endings.items()):
+            if uuid in self._journalled or not crash_cause.could_be_a_consequence(finding):
+                continue
+            since = (
+                ended - _AFTERMATH_SECONDS - self._hang * (finding.signature == crash_cause.HUNG)
+            )
+            for cause, at in self._alarms:
+                if since <= at <= ended + _OUTLIVED_SECONDS:
+                    why = f"that may follow from {cause.signature} on {cause.parts[0]}"
+                    self._amend(uuid, uuid, replace(finding, severity="error"), why)
+                    break
+
+    def _journal(self, uuids: Iterable[str]) -> None:
+        self._excuse_consequences()
+        for uuid in uuids:
+            if uuid not in self._journalled and self.findings[uuid].severity == "fail":
+                self._journalled.add(uuid)
+                self._access.observer.fault(self.findings[uuid])

@@ -1,0 +1,1 @@
+"""The `rack` and `cluster` fixtures: servers that are held and loaded together."""

@@ -1,0 +1,173 @@
+"""Loads that several servers start together, and jobs that span them."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pytest_burnin.diagnosis.crashes import rank_failure
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import Fault, Finding
+from pytest_burnin.results.widespread import widespread
+from pytest_burnin.spec.facility import Wiring
+from pytest_burnin.targets.barrier import Crew
+from pytest_burnin.targets.crash_attribution import Coupling
+from pytest_burnin.targets.gpus import Gpus, PerGpu
+from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.workload_run import Workload
+
+if TYPE_CHECKING:
+    from pytest_burnin.targets.group.fixtures import Group
+
+_Loaded = tuple[PerGpu[Any], PerGpu[Watched]]
+_RANKS_ON_A_LONE_PROCESSOR = 2
+
+
+def _take_part(server: Member, crew: Crew, load: Callable[[], _Loaded]) -> _Loaded:
+    finished, server.under_load = False, True
+    try:
+        loaded = load()
+        finished, server.under_load = len(loaded[0].without_faults()) == len(loaded[0]), False
+        return loaded
+    finally:
+        crew.leave(server.name, finished)
+
+
+def _by_gpu(outcomes: Mapping[Member, _Loaded | Fault], which: int) -> PerGpu[Any]:
+    results: PerGpu[Any] = PerGpu()
+    for server, outcome in outcomes.items():
+        results |= (
+            dict.fromkeys(server.gpus, outcome) if isinstance(outcome, Fault) else outcome[which]
+        )
+    return results
+
+
+def load_together(
+    group: Group,
+    servers: Sequence[Member],
+    workload: Workload,
+    arguments: Mapping[str, Any],
+    timeout: float | None,
+    hang_after: float | None,
+) -> _Loaded:
+    """As `Gpus.load`. Each GPU works alone, so one that dies stops no other."""
+    crew = Crew({server.name: server.access.connection for server in servers if server in group})
+
+    def load(server: Member) -> _Loaded:
+        how = (workload, arguments, timeout, hang_after, Coupling.APART, crew)
+        return _take_part(server, crew, lambda: server.gpus.load(*how))
+
+    outcomes = group.try_each(load, servers)
+    return _by_gpu(outcomes, 0), _by_gpu(outcomes, 1)
+
+
+@dataclass
+class Job:
+    """One torch.distributed job and, after `run_jobs`, what came of it."""
+
+    servers: Sequence[Member]
+    workload: Workload
+    arguments: Mapping[str, Any]
+    timeout: float | None
+    hang_after: float | None
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    values: PerGpu[Any] = field(default_factory=PerGpu)  # in the order of the ranks
+    trouble: str = ""  # how it broke, if it did
+    culprits: dict[str, list[Finding]] = field(default_factory=dict)  # those that showed themselves
+    got_going: bool = False
+
+    def findings(self, group: str) -> list[Finding]:
+        """Of a job that broke."""
+        unexplained = f"{group}: the job broke, and the cause is not isolated; {self.trouble}"
+        named = [finding for findings in self.culprits.values() for finding in findings]
+        return named or [Finding("error", rank_failure.BROKEN, unexplained, [group])]
+
+
+def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
+    """Side by side, so no server may be in two. A server that shows itself guilty is set aside."""
+    job_of = {server: job for job in jobs for server in job.servers}
+    faults_before = {server: len(server.backlog.faults) for server in job_of}
+    interface = group.inventory.network.interface
+    places = group.try_each(lambda server: _prepare(server, job_of[server], interface), job_of)
+    crews: dict[Member, Crew] = {}
+    for job in jobs:
+        ready = {s: place for s in job.servers if isinstance(place := places.get(s), tuple)}
+        # A leak may have set one aside meanwhile, and the others would wait for it.
+        if len(ready) == len(job.servers) and all(server in group for server in ready):
+            connections = {server.name: server.access.connection for server in ready}
+            crews |= dict.fromkeys(
+                ready, Crew(connections, _orders(job, ready, group.inventory.network))
+            )
+
+    def load(server: Member) -> _Loaded:
+        job, crew, place = job_of[server], crews[server], places[server]
+        assert isinstance(place, tuple)
+        how = (job.workload, job.arguments, job.timeout, job.hang_after, Coupling.ACROSS_SERVERS)
+        return _take_part(server, crew, lambda: place[0].load(*how, crew))
+
+    outcomes = {s: place for s, place in places.items() if isinstance(place, Fault)}
+    outcomes_of_loads = group.try_each(load, crews)
+    for job in jobs:
+        own = {s: o for s in job.servers if (o := outcomes_of_loads.get(s) or outcomes.get(s))}
+        seen = [f for s in job.servers for f in s.backlog.faults[faults_before[s] :]]
+        _conclude(job, own, crews.get(job.servers[0]), seen)
+    _set_aside(group, {h: each for job in jobs for h, each in job.culprits.items()}, job_of)
+
+
+def _set_aside(group: Group, culprits: dict[str, list[Finding]], among: Iterable[Member]) -> None:
+    every = [finding for findings in culprits.values() for finding in findings]
+    shared = widespread(every, {server.name for server in among}, group.name)
+    for host, findings in culprits.items():
+        if own := [finding for finding in findings if finding.signature not in shared]:
+            group.set_aside(group[host], own)
+    for finding in shared.values():
+        group.park([group[host] for host in culprits], finding)
+
+
+def _prepare(server: Member, job: Job, interface: str | None) -> tuple[Gpus, Message | None]:
+    """Its ranks' devices, and where it can be met."""
+    if len(job.servers) > 1:
+        return server.gpus, server.access.connection.call("meeting_place", {"interface": interface})
+    if server.access.device.kind == "cpu" and len(server.gpus) == 1:
+        return server.gpus.processors(_RANKS_ON_A_LONE_PROCESSOR), None
+    return server.gpus, None
+
+
+def _orders(
+    job: Job, ready: Mapping[Member, tuple[Gpus, Message | None]], wiring: Wiring
+) -> dict[str, Message]:
+    _, first = next(iter(ready.values()))
+    common = {
+        "name": f"job-{uuid.uuid4().hex}",
+        "ranks": sum(len(gpus) for gpus, _ in ready.values()),
+        "meeting_place": first and [first["address"], first["port"]],
+    }
+    orders, rank = {}, 0
+    for server, (gpus, place) in ready.items():
+        environment = {"GLOO_SOCKET_IFNAME": place["interface"]} if place else {}
+        environment |= wiring.nccl_environment
+        own = {"first_rank": rank, "local_ranks": len(gpus)}
+        orders[server.name] = {**common, **own, "environment": {**environment, **job.environment}}
+        rank += len(gpus)
+    return orders
+
+
+def _conclude(
+    job: Job, outcomes: Mapping[Member, _Loaded | Fault], crew: Crew | None, seen: list[Finding]
+) -> None:
+    job.values = _by_gpu(outcomes, 0)
+    findings = {
+        gpu: value.findings[0] for gpu, value in job.values.items() if isinstance(value, Fault)
+    }
+    endings, job.got_going = (crew.endings, crew.got_going) if crew else ({}, False)
+    ranks = [
+        rank_failure.Rank(gpu.host, str(gpu), findings.get(gpu), endings.get((gpu.host, gpu.uuid)))
+        for gpu in job.values
+    ]
+    job.culprits = rank_failure.culprits(ranks, seen, job.hang_after or job.timeout or 0)
+    if findings or len(outcomes) < len(job.servers):
+        job.trouble = rank_failure.first_symptom(ranks)

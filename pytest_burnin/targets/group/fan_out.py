@@ -1,0 +1,69 @@
+"""Works on many servers at once, with a thread for each."""
+
+from __future__ import annotations
+
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pytest_burnin.results.faults import Fault, HardwareFault, NotApplicable
+from pytest_burnin.targets.gpus import Value
+from pytest_burnin.targets.group.node import Member, PerServer
+
+
+def side_by_side(
+    servers: Sequence[Member],
+    work: Callable[[Member], Value],
+    on_fault: Callable[[Member, Fault], Fault],
+    meanwhile: Callable[[list[Member], float], None],
+) -> PerServer[Value]:
+    """`meanwhile` hears each second of those still busy, and of the time that has passed."""
+    outcomes: dict[Member, Any] = {}
+
+    def attempt(server: Member) -> None:
+        try:
+            outcomes[server] = work(server)
+        except BaseException as error:
+            own = _of_the_server(error, server)
+            outcomes[server] = on_fault(server, own) if isinstance(own, Fault) else own
+
+    threads = [threading.Thread(target=attempt, args=[server], daemon=True) for server in servers]
+    for server, thread in zip(servers, threads, strict=True):
+        server.backlog.doing = ""
+        thread.start()
+    counted_to = time.monotonic()
+    for thread in threads:
+        while thread.is_alive():
+            thread.join(max(0, counted_to + 1 - time.monotonic()))
+            if (now := time.monotonic()) >= counted_to + 1:
+                meanwhile([each for each in servers if each not in outcomes], now - counted_to)
+                counted_to = now
+    for outcome in outcomes.values():
+        if isinstance(outcome, BaseException) and not isinstance(outcome, Fault | NotApplicable):
+            raise outcome
+    return PerServer((server, outcomes[server]) for server in servers)
+
+
+def _of_the_server(error: BaseException, server: Member) -> BaseException:
+    """What goes wrong in one server's share of the work is that server's."""
+    if isinstance(error, AssertionError) and not _is_ours(error):
+        said = str(error).strip().partition("\n")[0] or "an assertion failed"
+        error = HardwareFault(said, signature="assertion")
+    if not isinstance(error, Fault) or all(finding.parts for finding in error.findings):
+        return error
+    findings = [
+        f if f.parts else replace(f, message=f"{server}: {f.message}", parts=[server.name])
+        for f in error.findings
+    ]
+    for finding in findings:
+        server.backlog.fault(finding)
+    return Fault.of(findings)
+
+
+def _is_ours(error: BaseException) -> bool:
+    """An `assert` in a check speaks of the hardware, and one in this package of a bug."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith("pytest_burnin.")

@@ -1,0 +1,364 @@
+"""A rack or a cluster: servers that are held, and worked, together."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import (
+    Fault,
+    Finding,
+    NotApplicable,
+    TooFewServers,
+)
+from pytest_burnin.results.numbers import counted
+from pytest_burnin.simulation.backend import ModelledSite
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.layer import Level
+from pytest_burnin.spec.profile import Durations, Profile
+from pytest_burnin.targets.connection import LOST, close_all
+from pytest_burnin.targets.gpus import PerGpu
+from pytest_burnin.targets.group.backend import Site
+from pytest_burnin.targets.group.checkpoint import Notes
+from pytest_burnin.targets.group.distributed_job import Job, load_together, run_jobs
+from pytest_burnin.targets.group.exclusions import Membership
+from pytest_burnin.targets.group.fan_out import side_by_side
+from pytest_burnin.targets.group.node import Backlog, Member, PerServer
+from pytest_burnin.targets.monitor import History, RunWatch
+from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
+from pytest_burnin.targets.workload_run import Workload
+
+Value = TypeVar("Value")
+
+_MOST_TELLING = 16  # servers whose evidence goes with one result
+_WITNESSES = 4  # of a fault that blames no server
+_STANDING = "standing of "  # in the notes
+
+
+class GroupObserver(Observer, Protocol):
+    def waited(self, seconds: float) -> None: ...
+
+    def remember(self, of: str | None, packed: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class GroupSettings:
+    """What was settled for a group before the run."""
+
+    name: str
+    hosts: Sequence[str]
+    inventory: Inventory  # of this group alone, with the servers that were not chosen
+    launcher: Launcher
+    profile: Profile
+    durations: Durations
+    seed: int
+    stagger: float | None
+    dead_after: float
+    sent: SentFiles | None
+    attempt: int  # more than 1 after a resume
+    level: Level
+
+
+class Group:
+    """Iterating gives the servers that still take part."""
+
+    def __init__(
+        self, settings: GroupSettings, observer: GroupObserver, histories: Mapping[str, str]
+    ) -> None:
+        self.name, self.inventory = settings.name, settings.inventory
+        self.profile, self.durations = settings.profile, settings.durations
+        self.evidence = observer.evidence
+        self.settings = settings
+        self.observer = observer
+        is_real = not self.inventory.simulation
+        self.site = Site() if is_real else ModelledSite(self.inventory, settings.level)
+        self.notes = Notes(self.name, histories, observer.remember)
+        lenient = self.profile.lenient_gates
+        self._membership = Membership(
+            settings.launcher, settings.dead_after, lenient, observer.fault, self._keep
+        )
+        self.was_cut_short = False  # by a check, which a resumed run should take again
+        self._unsaved: dict[str, History] = {}
+        self._halted: dict[str, list[Finding]] = {}
+        self._doing = ""
+        self._is_held = True
+        self._members = {h: self._enlist(h, histories.get(h, "")) for h in settings.hosts}
+
+    def _enlist(self, host: str, packed: str) -> Member:
+        def on_wait(seconds: float) -> None:
+            if host in self._halted and host in self:  # its agent ends, with all that it runs
+                raise Fault.of(self._halted[host])
+            if threading.current_thread() is threading.main_thread():  # else `each` tells of it
+                self.observer.waited(seconds)
+
+        settings, backlog = self.settings, Backlog(self.observer.fault)
+        lost_after = self.inventory.launcher.lost_after
+        connection = self.site.connect(host, settings.launcher, on_wait, lost_after)
+        watch = RunWatch(
+            connection, History.unpack(packed), lambda h: self._unsaved.update({host: h})
+        )
+        access = Access(
+            connection,
+            backlog,
+            watch,
+            self.profile,
+            self.durations,
+            settings.seed,
+            None,
+            settings.stagger,
+            settings.sent,
+        )
+        return Member(access, backlog, self.inventory.attributes[host])
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter([m for host, m in self._members.items() if host not in self._membership.aside])
+
+    def __len__(self) -> int:
+        return len(self._members) - len(self._membership.aside)
+
+    def __getitem__(self, which: str | int) -> Member:
+        """By name, or by place among those that still take part."""
+        return self._members[which] if isinstance(which, str) else list(self)[which]
+
+    def __contains__(self, server: Member | str) -> bool:
+        return str(server) in self._members and str(server) not in self._membership.aside
+
+    def _among(self, on: Iterable[Member | str] | None) -> list[Member]:
+        return list(self) if on is None else [self._members[str(server)] for server in on]
+
+    def each(
+        self, work: Callable[[Member], Value], on: Iterable[Member | str] | None = None
+    ) -> PerServer[Value]:
+        """`work` for every server at once. A fault is reported, even if the check ignores it."""
+        outcomes = self._work_on(work, on)
+        self._report(outcomes.values())
+        return outcomes
+
+    def try_each(
+        self, work: Callable[[Member], Value], on: Iterable[Member | str] | None = None
+    ) -> PerServer[Value]:
+        """As `each`, but the faults are the caller's to weigh. A lost server is still set aside."""
+
+        def attempt(server: Member) -> Value:
+            before = len(server.access.returned)
+            try:
+                return work(server)
+            finally:
+                del server.access.returned[before:]
+
+        return self._work_on(attempt, on)
+
+    def _work_on(
+        self, work: Callable[[Member], Value], on: Iterable[Member | str] | None
+    ) -> PerServer[Value]:
+        servers = list(filter(self.__contains__, self._among(on)))
+        outcomes = side_by_side(servers, work, self._on_fault, self._meanwhile)
+        self.site.catch_up()
+        self.set_aside_the_halted()
+        return outcomes
+
+    def _report(self, outcomes: Iterable[object]) -> None:
+        faults = (each for each in outcomes if isinstance(each, Fault))
+        self.report([finding for fault in faults for finding in fault.findings])
+
+    def report(self, findings: Sequence[Finding]) -> None:
+        """From any thread: with the check that is running, though nobody is set aside for them."""
+        self._membership.report(findings)
+
+    def _on_fault(self, server: Member, fault: Fault) -> Fault:
+        if not self._is_held or fault.findings[0].signature != LOST:
+            return fault
+        self._membership.lose(server, str(fault), lambda: bool(len(self)))
+        return Fault.of(self._membership.aside[server.name][:1])
+
+    def _meanwhile(self, busy: Sequence[Member], seconds: float) -> None:
+        if any(server.access.connection.is_waiting for server in busy):
+            self.observer.waited(seconds)
+        if telling := next((server for server in busy if server.backlog.doing), None):
+            more = f" ({counted(len(busy), 'server')})" * (len(busy) > 1)
+            heat = max((server.backlog.hottest or 0 for server in busy), default=0)
+            vitals: dict[str, list[Any]] = {"hottest GPU": [heat or None, None, None, None, None]}
+            self.observer.progress(f"{self._doing}{telling} {telling.backlog.doing}{more}", vitals)
+
+    def run(
+        self,
+        *argv: str | os.PathLike[str],
+        timeout: float = 60,
+        check: bool = True,
+        on: Iterable[Member | str] | None = None,
+    ) -> PerServer[CommandResult]:
+        """As `server.run`, on every server at once."""
+        results = self.each(lambda server: server.run(*argv, timeout=timeout, check=check), on)
+        printed = (
+            f"== {server}\n{each if isinstance(each, Fault) else each.stdout + each.stderr}\n"
+            for server, each in results.items()
+        )
+        words = [os.fspath(word) for word in argv]
+        self.evidence.text(
+            f"command-{os.path.basename(words[0])}.log",
+            f"$ {shlex.join(words)}\n{''.join(printed)}",
+        )
+        return results
+
+    def load(
+        self,
+        workload: Workload,
+        /,
+        *,
+        timeout: float | None = None,
+        hang_after: float | None = None,
+        on: Iterable[Member | str] | None = None,
+        **arguments: Any,
+    ) -> PerGpu[Any]:
+        """As `gpus.run`, with one barrier for the GPUs of all the servers."""
+        results, _ = load_together(self, self._among(on), workload, arguments, timeout, hang_after)
+        self._report(results.values())
+        return results
+
+    def job(
+        self,
+        workload: Workload,
+        /,
+        *,
+        timeout: float | None = None,
+        hang_after: float | None = None,
+        on: Iterable[Member | str] | None = None,
+        **arguments: Any,
+    ) -> PerGpu[Any]:
+        """One torch.distributed job, with a rank for each GPU. Raises a `Fault` if it breaks."""
+        job = Job(self._among(on), workload, arguments, timeout, hang_after)
+        run_jobs(self, [job])
+        if job.trouble:
+            raise Fault.of(job.findings(self.name))
+        return job.values
+
+    def set_aside(self, server: Member, findings: Sequence[Finding]) -> None:
+        """It takes no further part. The findings are reported with the check that is running."""
+        self._membership.set_aside(server.name, findings)
+        server.backlog.hand_over(server.name, self.evidence)
+
+    def halt(self, host: str, findings: list[Finding]) -> None:
+        """From any thread. Its work ends within a second or so, and it is then set aside."""
+        self._halted[host] = findings
+
+    @property
+    def was_halted(self) -> bool:
+        return bool(self._halted)
+
+    def set_aside_the_halted(self) -> None:
+        """Between pieces of work, as with a lost server, so that no check sees the group shrink."""
+        for host, findings in list(self._halted.items()):
+            if host in self or any(finding.severity == "fail" for finding in findings):
+                self._membership.set_aside(host, findings)
+
+    def failures_of(self, host: str) -> list[Finding]:
+        return [each for each in self._membership.aside.get(host, ()) if each.severity == "fail"]
+
+    def park(self, servers: Sequence[Member], finding: Finding) -> None:
+        """They sit behind a shared part that is at fault. They are neither blamed nor proven."""
+        self._membership.park([server.name for server in servers], finding)
+
+    @contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        """Shown before the servers' own progress."""
+        self._doing = f"{what}; "
+        try:
+            yield
+        finally:
+            self._doing = ""
+
+    @property
+    def is_a_lone_server(self) -> bool:
+        """By its inventory, and not through a loss or a selection."""
+        return len(self.inventory.servers) == 1
+
+    def require_partners(self) -> None:
+        if self.is_a_lone_server:
+            raise NotApplicable("it takes two servers")
+        if len(self) < 2:
+            raise TooFewServers(f"it takes two servers, and {len(self)} could take part")
+
+    def save(self) -> None:
+        for host in list(self._unsaved):
+            self.observer.remember(host, self._unsaved.pop(host).pack())
+        self.notes.save()
+
+    def _keep(self, host: str, standing: Message) -> None:
+        self.notes.leave(_STANDING + host, standing)
+
+    def wait_for_the_lost(self) -> None:
+        while self._membership.is_searching:
+            time.sleep(1)
+            self.observer.waited(1)
+            self.observer.progress("calling the servers that were lost", {})
+
+    # The rest is for the plugin.
+
+    def grab(self) -> None:
+        standings = {s: self.notes.pop(f"{_STANDING}{s}", None) for s in self}
+        known = [server for server in self if standings[server]]
+        self.try_each(lambda server: self._membership.recall(server, standings[server]), known)
+        pauses = {s: turn * self.site.seconds_between_logins for turn, s in enumerate(self)}
+        outcomes = self.try_each(lambda s: s.grab(self.settings.launcher, pauses[s]))
+        for server, outcome in outcomes.items():
+            if isinstance(outcome, Fault):
+                self._membership.set_aside(server.name, outcome.findings)
+        backlogs = [server.backlog for server in self._members.values()]
+        gaps = dict.fromkeys(gap for backlog in backlogs for gap in backlog.gaps)
+        self.observer.devices([seen for b in backlogs for seen in b.seen], list(gaps))
+        self.save()
+
+    def release(self) -> None:
+        self._is_held = False
+        close_all(server.access.connection for server in self._members.values())
+
+    def call_on(self, hosts: Sequence[str], work: Callable[[Member], None]) -> None:
+        """Also on those that were set aside, unless lost. It has no say in their standing."""
+        servers = [self._members[host] for host in hosts if not self._membership.was_lost(host)]
+        side_by_side(servers, work, lambda _, fault: fault, self._meanwhile)
+        if not self._is_held:
+            close_all(server.access.connection for server in servers)
+
+    def take_news(self, later_gates: Collection[str]) -> list[Finding]:
+        """Why servers were set aside since the last check, but for what a later one will tell."""
+        self.set_aside_the_halted()
+        returned = [f for server in self._members.values() for f in server.access.take_returned()]
+        return [*self._membership.take_news(later_gates), *returned]
+
+    @property
+    def has_work_left(self) -> bool:
+        """That a resumed run could do."""
+        aside = list(self._membership.aside.items())
+        return self.was_cut_short or any(why and not self.failures_of(host) for host, why in aside)
+
+    def give_evidence_for(self, findings: Sequence[Finding]) -> list[str]:
+        """Attaches what the servers concerned have left, and returns their names."""
+        worst_first = sorted(findings, key=lambda finding: finding.severity != "fail")
+        blamed = [host for f in worst_first for host in f.servers_among(self._members)]
+        hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
+        self.try_each(Member.ask_nvidia_smi, [self._members[host] for host in hosts])
+        if not all(finding.servers_among(self._members) for finding in findings):
+            parked = [host for host, why in list(self._membership.aside.items()) if not why]
+            hosts += [*parked, *(server.name for server in self)][:_WITNESSES]
+        for host in hosts:
+            self._members[host].backlog.hand_over(host, self.evidence)
+        return hosts
+
+
+class Rack(Group):
+    """The `rack` fixture."""
+
+
+class Cluster(Group):
+    """The `cluster` fixture."""

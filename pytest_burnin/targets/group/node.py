@@ -1,0 +1,149 @@
+"""One server of a rack or cluster."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE
+from pytest_burnin.launch.build import build, other_build
+from pytest_burnin.launch.launcher import RETRY_SECONDS, Launcher
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.evidence import Evidence
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, Severity
+from pytest_burnin.results.records import Gap, SeenDevice
+from pytest_burnin.targets.acquire import grab_gpus, grab_server
+from pytest_burnin.targets.connection import LOST
+from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpus import Gpus, Mapped, Value
+from pytest_burnin.targets.idle_events import look_back
+from pytest_burnin.targets.monitor_evidence import CounterRows
+from pytest_burnin.targets.server import Access, Server
+
+_ATTACHMENTS_HELD = 12  # those of three loads
+_SMI_SECONDS = 30.0
+_LOGIN_SECONDS = 60.0  # a try that took longer was no dropped login
+
+
+class _HeldEvidence(Evidence):
+    def __init__(self) -> None:
+        super().__init__(self._hold)
+        self._held: deque[tuple[str, str, bytes | CounterRows]] = deque(maxlen=_ATTACHMENTS_HELD)
+
+    def _hold(self, name: str, media_type: str, chunks: Iterable[bytes]) -> None:
+        self._held.append((name, media_type, zlib.compress(b"".join(chunks), 1)))
+
+    def table(self, name: str, rows: Iterable[Mapping[str, object]]) -> None:
+        if isinstance(rows, CounterRows):
+            self._held.append((name, "", rows))
+        else:
+            super().table(name, rows)
+
+    def hand_over(self, host: str, evidence: Evidence) -> None:
+        while self._held:
+            name, media_type, held = self._held.popleft()
+            if isinstance(held, CounterRows):
+                evidence.table(f"{host} {name}", held)
+            else:
+                evidence.data(f"{host} {name}", zlib.decompress(held), media_type)
+
+
+class Backlog:
+    """Observes one server. Its latest evidence is held back until somebody needs it, since a
+    thousand healthy servers' would bury the one that matters."""
+
+    def __init__(self, on_fault: Callable[[Finding], None]) -> None:
+        self.evidence = _HeldEvidence()
+        self.faults: list[Finding] = []
+        self.doing = ""
+        self.hottest: float | None = None
+        self.seen: list[SeenDevice] = []
+        self.gaps: list[Gap] = []
+        self._on_fault = on_fault
+
+    def hand_over(self, host: str, evidence: Evidence) -> None:
+        self.evidence.hand_over(host, evidence)
+
+    def fault(self, finding: Finding) -> None:
+        if finding.severity == "fail":
+            self.faults.append(finding)
+        self._on_fault(finding)
+
+    def progress(self, text: str, vitals: dict[str, list[Any]]) -> None:
+        self.doing = text
+        self.hottest = max(filter(None, (each[0] for each in vitals.values())), default=None)
+
+    def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None:
+        self.seen, self.gaps = devices, gaps
+
+
+class PerServer(dict["Member", Value | Fault]):
+    """A value or a fault for each server."""
+
+    def map(self, function: Callable[[Value], Mapped]) -> PerServer[Mapped]:
+        """Apply `function` to the values, and keep the faults."""
+        return PerServer(
+            (server, value if isinstance(value, Fault) else function(value))
+            for server, value in self.items()
+        )
+
+
+class Member(Server):
+    gpus: Gpus
+
+    def __init__(self, access: Access, backlog: Backlog, attributes: dict[str, str]) -> None:
+        super().__init__(access)
+        self.access = access
+        self.backlog = backlog
+        self.attributes = attributes  # the inventory's
+        self.hello: Message | None = None  # its agent's, for asking what happened if it is lost
+        self.under_load = False
+        self._smi_after_reading: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+    def grab(self, launcher: Launcher, pause: float) -> None:
+        """Raises a `Fault` unless it can take its whole part."""
+        if obstacle := launcher.obstacle(self.name):
+            raise CannotJudge(obstacle, signature=UNREACHABLE)
+        time.sleep(pause)
+        began = time.monotonic()
+        try:
+            self._grab()
+        except OSError as error:
+            problem = f"the launcher cannot be run: {error}"
+            raise CannotJudge(problem, signature="launcher.broken") from None
+        except Fault as fault:
+            unheard = fault.findings[0].signature == LOST and not self.access.connection.last_heard
+            if not unheard or time.monotonic() - began > _LOGIN_SECONDS:
+                raise
+            time.sleep(RETRY_SECONDS)  # sshd drops a few logins
+            self._grab()
+
+    def ask_nvidia_smi(self) -> None:
+        """For the evidence, unless nothing has happened since it last did."""
+        watch = self.access.watch
+        if watch.gpus and self._smi_after_reading != watch.readings:
+            self._smi_after_reading = watch.readings
+            self.run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
+
+    def _grab(self) -> None:
+        access = self.access
+        if (theirs := access.found.get("build", build())) != build():
+            raise self._fault("error", "setup.wrong_version", other_build(theirs, build()))
+        grab_server(access, shared=False)
+        self.hello = access.connection.call("hello", {})
+        self.gpus = grab_gpus(access, None, shared=False)
+        if access.device.kind == "gpu" and (missing := self.gpus.missing()).value:
+            raise self._fault("fail", "census.missing_gpus", missing.explanation)
+        if findings := look_back(self.gpus):
+            raise Fault.of(findings)
+        if not access.watch.history.tally.parts:
+            Look(self.gpus)  # the counters that the closing ones are held against
+
+    def _fault(self, severity: Severity, signature: str, problem: str) -> Fault:
+        return Fault.of([Finding(severity, signature, f"{self}: {problem}", [self.name])])

@@ -1,0 +1,196 @@
+"""The BMCs, power feeds and switches of an inventory, read from the head."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, TypeVar, cast
+
+from pytest_burnin.probes.bmc.client import Bmc, Redfish, login_of, open_bmc
+from pytest_burnin.probes.switch_command import switch_version
+from pytest_burnin.results.faults import CannotJudge, NotApplicable
+from pytest_burnin.simulation.backend import ModelledSite
+from pytest_burnin.simulation.hardware.out_of_band import (
+    SWITCH_VERSION,
+    ModelledFeed,
+    ModelledSwitchBmc,
+)
+from pytest_burnin.spec import host_lists
+from pytest_burnin.spec.facility import Login
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.targets.group.fixtures import Group
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+_MOST_AT_ONCE = 128
+_REFUSED = "bmc.login_refused"
+
+
+class Facility:
+    """It keeps one client for each device, so that a refused login is never tried again."""
+
+    def __init__(self, inventory: Inventory, refused: Mapping[str, str] | None = None) -> None:
+        self._inventory = inventory
+        self.refused = dict(refused or {})  # why, by address
+        self.feeds = {feed.address: feed for feed in inventory.feeds}
+        self.switches = {
+            name: spec for spec in inventory.switches for name in host_lists.expand(spec.names)
+        }
+        self._clients: dict[tuple[str, Login], Any] = {}
+
+    def ask_bmc(self, host: str, question: Callable[[Bmc], Value]) -> Value:
+        spec, address = self._inventory.bmc, self._inventory.bmc_address(host)
+        if not spec or not address:
+            raise CannotJudge(
+                "The inventory gives it no address; set `address` under `bmc`, or the server's "
+                "own `bmc`.",
+                signature="bmc.bad_address",
+            )
+        return self._ask(address, spec, open_bmc, question)
+
+    def ask_feed(self, address: str, question: Callable[[Redfish], Value]) -> Value:
+        login = login_of(self.feeds[address], self._inventory.bmc)
+        return self._ask(address, login, Redfish, question)
+
+    def switch_version(self, name: str) -> str:
+        spec = self.switches[name]
+        if not spec.address:
+            return switch_version(name, spec, self._inventory.secret_variables)
+        return self.ask_switch(name, Redfish.switch_version)
+
+    def ask_switch(self, name: str, question: Callable[[Redfish], Value]) -> Value:
+        """One that has an address."""
+        spec = self.switches[name]
+        address = (spec.address or "").replace("{switch}", name)
+        return self._ask(address, login_of(spec, self._inventory.bmc), Redfish, question)
+
+    def _ask(
+        self, address: str, login: Login, connect: Any, question: Callable[[Any], Value]
+    ) -> Value:
+        if address in self.refused:
+            raise CannotJudge(self.refused[address], signature=_REFUSED)
+        key = (address, login)
+        client = self._clients.get(key) or self._clients.setdefault(key, connect(address, login))
+        try:
+            return question(client)
+        except CannotJudge as problem:
+            if problem.findings[0].signature == _REFUSED:
+                self.refused[address] = str(problem)
+            raise
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
+
+
+def at_once(
+    calls: Mapping[Key, Callable[[], Value]], on_wait: Callable[[float], None] | None = None
+) -> dict[Key, Value | CannotJudge]:
+    """Each call has its own deadline. The threads are daemons, so Ctrl-C waits for none."""
+    waiting = iter(list(calls))
+    answers: queue.SimpleQueue[tuple[Key, Any]] = queue.SimpleQueue()
+
+    def work() -> None:
+        for key in waiting:
+            try:
+                answers.put((key, calls[key]()))
+            except Exception as error:
+                answers.put((key, error))
+
+    for _ in range(min(len(calls), _MOST_AT_ONCE)):
+        threading.Thread(target=work, daemon=True).start()
+    found: dict[Key, Any] = {}
+    while len(found) < len(calls):
+        began = time.monotonic()
+        try:
+            key, answer = answers.get(timeout=1)
+            found[key] = answer
+        except queue.Empty:
+            if on_wait:
+                on_wait(time.monotonic() - began)
+    for answer in found.values():
+        if isinstance(answer, Exception) and not isinstance(answer, CannotJudge):
+            raise answer
+    return {key: found[key] for key in calls}
+
+
+def about(part: str, problem: CannotJudge) -> CannotJudge:
+    """A device's problem, which names no device, as that of `part`."""
+    return CannotJudge(f"{part}: {problem}", signature=problem.findings[0].signature, parts=[part])
+
+
+class RackFacility(Facility):
+    """Refusals reach a worker that replaces this one. A resumed run may have a new password."""
+
+    def __init__(self, rack: Group) -> None:
+        self._rack = rack
+        self._attempt = str(rack.settings.attempt)
+        super().__init__(rack.inventory, rack.notes.get("refused", {}).get(self._attempt))
+        self.has_bmcs = rack.inventory.bmc is not None
+        # Only with no inventory is a rack named after its server.
+        self.may_lack_bmcs = rack.profile.device.kind == "cpu" or (
+            rack.name in rack.inventory.attributes
+        )
+
+    def at_once(
+        self, calls: Mapping[Key, Callable[[], Value]], doing: str
+    ) -> dict[Key, Value | CannotJudge]:
+        def on_wait(seconds: float) -> None:
+            self._rack.observer.waited(seconds)
+            self._rack.observer.progress(doing, {})
+            self.save()
+
+        answers = at_once(calls, on_wait)
+        self.save()
+        return answers
+
+    def ask_bmcs(
+        self, hosts: list[str], question: Callable[[Bmc], Value], doing: str
+    ) -> dict[str, Value | CannotJudge]:
+        return self.at_once({host: partial(self.ask_bmc, host, question) for host in hosts}, doing)
+
+    def save(self) -> None:
+        self._rack.notes["refused"] = {self._attempt: dict(self.refused)}
+        self._rack.save()
+
+    def require_bmcs(self, gate: str, declare: str = "`bmc`") -> None:
+        if self.has_bmcs:
+            return
+        if self.may_lack_bmcs:
+            raise NotApplicable("no BMC is declared")
+        raise CannotJudge(
+            f"{gate} needs the BMCs; declare {declare} in the inventory, or waive the gate",
+            signature="bmc.undeclared",
+        )
+
+
+class ModelledFacility(RackFacility):
+    """Every modelled server has a BMC. No address in the inventory is ever contacted."""
+
+    def __init__(self, rack: Group, site: ModelledSite) -> None:
+        super().__init__(rack)
+        self.has_bmcs, self._bmcs = True, site.bmcs
+
+    def ask_bmc(self, host: str, question: Callable[[Bmc], Value]) -> Value:
+        return question(self._bmcs[host])
+
+    def ask_feed(self, address: str, question: Callable[[Redfish], Value]) -> Value:
+        return question(cast(Redfish, ModelledFeed(self._bmcs.values(), len(self.feeds))))
+
+    def switch_version(self, name: str) -> str:
+        return SWITCH_VERSION
+
+    def ask_switch(self, name: str, question: Callable[[Redfish], Value]) -> Value:
+        return question(cast(Redfish, ModelledSwitchBmc()))
+
+
+@cache
+def facility_of(rack: Group) -> RackFacility:
+    """The same one for all of a worker's checks."""
+    if isinstance(rack.site, ModelledSite):
+        return ModelledFacility(rack, rack.site)
+    return RackFacility(rack)

@@ -1,0 +1,60 @@
+"""Polls a rack's BMCs and feeds, each from a thread of its own, so that none holds up another."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.spec.profile import Durations
+from pytest_burnin.targets.group.backend import Site
+
+Value = TypeVar("Value")
+
+_LONGEST_INTERVAL_SECONDS = 5.0
+_LEAST_POLLS_IN_A_HOLD = 10
+
+
+def poll_interval(durations: Durations) -> float:
+    interval = min(_LONGEST_INTERVAL_SECONDS, durations.rack_hold / _LEAST_POLLS_IN_A_HOLD)
+    return max(interval, durations.sample_every)
+
+
+class Poll(Generic[Value]):
+    def __init__(self, read: Callable[[], Value], site: Site) -> None:
+        self._read, self._site = read, site
+        self._samples: list[tuple[float, Value]] = []
+        self.problem: CannotJudge | None = None  # the latest
+        self._stopped = threading.Event()
+
+    @property
+    def samples(self) -> list[tuple[float, Value]]:
+        """With their times on the monotonic clock."""
+        return sorted(self._samples, key=lambda sample: sample[0])
+
+    def once(self) -> Value:
+        asked = self._site.monotonic()
+        try:
+            value = self._read()
+        except CannotJudge as problem:
+            self.problem = problem
+            raise
+        self._samples.append(((asked + self._site.monotonic()) / 2, value))
+        return value
+
+    def start(self, interval: float) -> None:
+        self._site.repeat(self._try, interval, self._stopped)
+
+    def stop(self) -> None:
+        """It does not wait for a request that is on its way."""
+        self._stopped.set()
+
+    def _try(self) -> None:
+        try:
+            self.once()
+        except CannotJudge:
+            return  # the gap shows
+        except Exception as error:
+            problem = f"Reading it raised {type(error).__name__}."
+            self.problem = CannotJudge(problem, signature="check.exception")

@@ -1,0 +1,124 @@
+"""The worker's side of the watch: what it has seen so far in this run."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+
+from pydantic import TypeAdapter
+
+from pytest_burnin.diagnosis.hardware.as_built import Makeup
+from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, Tally
+from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
+from pytest_burnin.diagnosis.telemetry.idle_events import Mark
+from pytest_burnin.formats.kernel_log import KernelEvent
+from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.plain import fields_of
+from pytest_burnin.spec.profile import Profile
+from pytest_burnin.targets.connection import Connection
+from pytest_burnin.targets.identity import describe_device
+
+
+@dataclass
+class History:
+    """Goes to the head after each load, so that the run's next worker starts from it."""
+
+    events: RunEvents = field(default_factory=RunEvents)
+    tally: Tally = field(default_factory=Tally)
+    uuids: list[str] = field(default_factory=list)  # of the GPUs that the run began with
+    makeup: Makeup = field(default_factory=dict)
+    before: Mark | None = None  # in a campaign, until the time since then has been judged
+    corrected_before: list[str] = field(default_factory=list)  # as in its `Mark`
+    gap_before: str = ""  # why the kernel log does not cover all of that time
+
+    def pack(self) -> str:
+        """The head holds a thousand of these, and journals each one many times."""
+        return base64.b64encode(
+            zlib.compress(json.dumps(self, default=fields_of).encode())
+        ).decode()
+
+    @staticmethod
+    def unpack(packed: str) -> History:
+        return _parse(_unpacked(packed))
+
+
+def makeup_in(packed: str) -> Makeup:
+    """Without the cost of checking the rest."""
+    makeup: Makeup = _unpacked(packed).get("makeup", {})
+    return makeup
+
+
+def _unpacked(packed: str) -> Message:
+    return json.loads(zlib.decompress(base64.b64decode(packed))) if packed else {}
+
+
+_parse = TypeAdapter(History).validate_python
+
+
+class RunWatch:
+    def __init__(
+        self, connection: Connection, history: History, on_change: Callable[[History], None]
+    ) -> None:
+        self.history = history
+        self.gpus: dict[str, Message] = {}  # identities, by UUID
+        self.earlier: list[Charge] = []  # from before the run
+        self.readings = 0  # how often the hardware has been read or loaded
+        self._connection = connection
+        self._on_change = on_change
+        self._foreign: list[str] = []
+
+    def start(
+        self,
+        gpus: Sequence[Message],
+        on_bus: Sequence[str],
+        profile: Profile,
+        interval: float,
+        probe_timeout: float,
+    ) -> None:
+        self.gpus = {gpu["uuid"]: gpu for gpu in gpus}
+        self._foreign = sorted(set(on_bus) - {gpu["pci"] for gpu in gpus})
+        self._connection.watch = {
+            "gpus": list(gpus),
+            "foreign": self._foreign,
+            "interval": interval,
+            "probe_timeout": probe_timeout,
+            "condemning": profile.condemning_gates,
+            "events": asdict(self.history.events),
+        }
+
+    def absorb(self, report: Message, *snapshots: Message) -> None:
+        history = self.history
+        events = RunEvents.from_json(report["events"])
+        if events.rebooted and events.boot != history.events.boot:
+            history.tally.count_on_from(HOST, snapshots[0]["host"]["counters"])
+        history.events = history.events.merged(events)
+        self.earlier = self._charges_of(
+            RunEvents(logged=[KernelEvent(**e) for e in report["earlier"]])
+        )
+        self.readings += 1
+        for snapshot in snapshots:
+            for part, found in {HOST: snapshot["host"], **snapshot["gpus"]}.items():
+                history.tally.add(part, found["counters"], snapshot["at"])
+        history.tally.raise_peaks(report["peaks"])
+        self._connection.watch["events"] = asdict(history.events)
+        self.save()
+
+    def save(self) -> None:
+        self._on_change(self.history)
+
+    def charges(self) -> list[Charge]:
+        return self._charges_of(self.history.events)
+
+    def _charges_of(self, events: RunEvents) -> list[Charge]:
+        return events.charges(list(self.gpus.values()), self._foreign)
+
+    def finding_for(self, charge: Charge) -> Finding:
+        host = self._connection.host
+        part = f"{host} {charge.part}".strip()
+        if charge.uuid:
+            part = describe_device(host, self.gpus[charge.uuid])
+        return Finding(charge.severity, charge.signature, f"{part}: {charge.message}", [part])

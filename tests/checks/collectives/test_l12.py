@@ -1,0 +1,305 @@
+"""Collectives over racks and the cluster, the search for who spoils them, and the soak."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from machine import LAB, wait_until
+from servers import Servers
+
+from pytest_burnin.diagnosis.measurements.bandwidth_limits import ring_bound
+from pytest_burnin.results.journal import read_journal
+from pytest_burnin.spec.draft import Draft
+from pytest_burnin.workloads.exchanges import Parcels
+
+ALL_REDUCE, SOAK = "suites/l12/test_all_reduce.py", "suites/l12/test_soak.py"
+TRAINING = "suites/l12/test_training.py"
+LAB_NETWORK = {"ports": 1, "rate": "100Gb/s"}
+
+
+def only(servers, module, gates=None, **rest):
+    """With the other gates waived, so that a server can pass."""
+    others = {
+        ALL_REDUCE: ["soak.*", "cluster.training.*"],
+        SOAK: ["cluster.*"],
+        TRAINING: ["soak.*", "cluster.all_reduce.*", "cluster.transport"],
+    }[module]
+    waived = {name: {"waived": "tested apart"} for name in (*others, "links.*", "cluster.counters")}
+    servers.machine.profile(gates={**waived, **(gates or {})}, **rest)
+
+
+def in_jobs(servers, name, *whats):
+    """What happens to one sum in each of that server's first jobs."""
+    faults = [what and ("once_in_a_sum", {"what": what}) for what in whats]
+    return {"fault": "in_turn", "marker": str(servers.base / name / "jobs"), "faults": faults}
+
+
+def test_a_healthy_lab_passes_the_whole_level(lab, need):
+    need("iperf3")
+    lab.inventory(network={"rails": "eth0"})
+    network, gates = {"ports": 1, "rate": "0.1Gb/s"}, {"links.throughput": {"min": 50}}
+    lab.machine.profile(network=network, gates=gates, lengths={"soak": "1s"})
+    run = lab.run("suites/l12")
+    assert (run.code, run.verdicts, set(run.servers.values())) == (0, {"cluster": "pass"}, {"pass"})
+    passed = {gate for gate, outcome in run.by_gate("cluster").items() if outcome == "pass"}
+    assert passed >= {"links.throughput", "soak.clean_hours", "cluster.training.replicas"}
+    lab.assert_nothing_is_left()
+
+
+def test_a_throttled_server_is_found_and_the_rest_are_judged_without_it(lab):
+    only(lab, ALL_REDUCE, {"cluster.all_reduce.efficiency": {"min": 0.2}}, network=LAB_NETWORK)
+    throttle = "qdisc add dev to-n2 root tbf rate 120mbit burst 256kb latency 50ms"
+    subprocess.run(["tc", "-n", lab.lab[0], *throttle.split()], check=True)
+    run = lab.run(ALL_REDUCE)
+    assert run.findings() == {("fail", "cluster.all_reduce.efficiency", "n2")}
+    assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
+    assert run.by_gate("cluster")["cluster.all_reduce.errors"] == "pass"
+    assert "the bound is 1 port x 100 Gb/s / 8 = 12.5 GB/s" in run.text
+    lab.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "signature"),
+    [
+        ("SIGKILL", "error", "load.killed"),
+        ("SIGSTOP", "fail", "load.hung"),
+        (None, "fail", "soak.errors"),
+    ],
+    ids=["killed", "frozen", "corrupting"],
+)
+def test_the_soak_names_a_bad_rank_and_finishes_without_it(lab, fault, verdict, signature):
+    only(lab, SOAK, lengths={"hang_after": "8s", "soak": "1s"})
+    lab.plant("n3", in_jobs(lab, "n3", fault) if fault else {"fault": "spoil_every_sum"})
+    run = lab.run(SOAK)
+    assert {(*cause[:2], cause[2].split()[0]) for cause in run.findings()} == {
+        (verdict, signature, "n3")
+    }
+    assert run.servers == {"n1": "pass", "n2": "pass", "n3": verdict}
+    earned = {row["part"]: float(row["value"]) for row in run.measurements("soak.clean_hours")}
+    assert earned == {"n1": 100, "n2": 100}
+    lab.assert_nothing_is_left()
+
+
+def test_ranks_that_do_not_repeat_themselves_are_neither_passed_nor_condemned(machine):
+    pair = Servers(machine, ["n1", "n2"])
+    only(pair, TRAINING)
+    for name in pair.names:
+        pair.plant(name, {"fault": "training_noise", "size": 1e-3})
+    run = pair.run(TRAINING)
+    assert run.servers == {"n1": "error", "n2": "error"}
+    assert "2 of 2 ranks came to other weights" in run.text
+
+
+def test_a_wrong_sum_that_never_comes_back_passes_nobody(machine):
+    pair = Servers(machine, ["n1", "n2"])
+    only(pair, SOAK, lengths={"soak": "1s"})
+    pair.plant("n2", in_jobs(pair, "n2", "spoilt"))
+    run = pair.run(SOAK)
+    assert run.findings() == {("fail", "soak.errors", "cluster")}
+    assert run.servers == {"n1": "incomplete", "n2": "incomplete"}
+    assert "not isolated" in run.text
+
+
+def test_a_resumed_soak_keeps_its_hours_and_its_failures(servers):
+    only(servers, SOAK, lengths={"soak": "3s", "soak_segment": "2s"})
+    servers.plant("n1", in_jobs(servers, "n1", "SIGSEGV"))
+    process = servers.start(SOAK)
+
+    def soak_notes():
+        if not (process.folder / "profile.yaml").exists():
+            return {}
+        return json.loads(read_journal(process.folder).histories.get("cluster notes: soak", "{}"))
+
+    wait_until(lambda: soak_notes().get("earned"), 120)
+    process.kill()
+    earned = soak_notes()["earned"]["n2"]
+    servers.assert_nothing_is_left()
+    servers.machine.plain_pytest(f"--burnin-resume={process.folder}")
+    run = servers.machine.finish(process)
+    assert run.servers == {"n1": "fail", "n2": "pass", "n3": "pass"}
+    assert ("fail", "load.crashed", "n1 CPU 0") in run.findings()
+    record = soak_notes()
+    assert record["segments"] == 3, "the lost one, the one before the kill, and what was still owed"
+    assert earned < 3 <= record["earned"]["n2"]
+
+
+def test_a_check_that_failed_for_one_server_judges_the_others_again_in_a_resumed_run(servers):
+    only(servers, SOAK, lengths={"soak": "1s"})
+    servers.plant("n1", in_jobs(servers, "n1", "SIGSEGV"))
+    servers.plant("n2", in_jobs(servers, "n2", None, "spoilt"))
+    servers.export("n3", PYTHONHOME="/nowhere")
+    run = servers.run(SOAK)
+    assert run.servers == {"n1": "fail", "n2": "error", "n3": "error"}
+
+    servers.export("n3", PYTHONHOME="")
+    servers.machine.plain_pytest(f"--burnin-resume={run.folder}")
+    assert run.findings() == {
+        ("fail", "load.crashed", "n1 CPU 0"),
+        ("fail", "soak.errors", "cluster"),
+    }
+    assert run.servers == {"n1": "fail", "n2": "incomplete", "n3": "incomplete"}
+    before = run.summary
+    run.assert_each_result_is_there_once(5)
+    servers.machine.burnin("report", run.folder)
+    assert run.summary == before
+
+
+def test_heat_in_most_servers_fails_the_cluster_and_sends_none_to_repair(servers, nvml):
+    for name in servers.names:
+        servers.fit_gpus(name, nvml, 1)
+    for name in ("n1", "n2"):
+        hot = servers.hardware[name].files({"reasons": 0x20, "temperature": 85})
+        servers.plant(name, {"fault": "pretend_cuda"}, {"fault": "under_load", "files": hot})
+    servers.machine.gpu_profile(count=1, network={"transport": "tcp"}, lengths={"soak": "1s"})
+    run = servers.run(SOAK, "-k", "no_server_fails")
+    assert run.findings() == {("fail", "slowdown.thermal", "cluster")}
+    assert set(run.servers.values()) == {"incomplete"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "gate", "words"),
+    [  # twelve steps are taken alone first
+        (("bad_update", {"step": 2}), "cluster.training.replicas", "1 of 3 ranks came to other"),
+        (
+            ("bad_update", {"step": 20}),
+            "cluster.training.replicas",
+            "after step 8, 2 of 3 replicas",
+        ),
+        (
+            ("training_noise", {"size": 1e6, "backward": True, "seed": 1, "first": 40, "last": 40}),
+            "cluster.training.spikes",
+            "Cause: hardware",
+        ),
+        (
+            ("wrong_on_one_batch", {"seed": 3, "rank": 1, "number": 25}),
+            "cluster.training.spikes",
+            "on another with the same weights",
+        ),
+    ],
+    ids=["alone", "replica", "spike", "a spike that repeats"],
+)
+def test_training_names_a_rank_that_erred_once_and_goes_on_without_it(servers, fault, gate, words):
+    only(servers, TRAINING)
+    marker = str(servers.base / "jobs")
+    servers.plant("n2", {"fault": "in_turn", "marker": marker, "faults": [fault]})
+    run = servers.run(TRAINING, "--burnin-seed=3")
+    assert run.findings() == {("fail", gate, "n2 CPU 0")}
+    assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
+    assert [name for name, outcome in run.by_gate("cluster").items() if outcome == "fail"] == [gate]
+    assert words in run.text
+    assert float(run.measurements("cluster.training.throughput.in_all")[0]["value"]) > 0
+
+
+def test_a_rack_is_reached_through_slurm(lab, slurm):
+    lab.inventory({"kind": "slurm", "partition": "gpu"})
+    run = lab.run("suites/l11/test_fabric.py", "-k", "all_to_all")
+    assert (run.code, run.by_gate("r1")["rack.all_to_all.errors"]) == (0, "pass")
+    wait_until(lambda: not slurm("squeue", "-h").strip())
+
+
+def under_nccl_tests(servers, **network):
+    (servers.base / "network.json").write_text(json.dumps({"healthy": 48, **network}))
+    mpirun = f"{sys.executable} {LAB / 'mpirun.py'}"
+    return {"ports": 1, "rate": "400G", "nccl_tests": "all_reduce_perf", "mpirun": mpirun}
+
+
+@pytest.mark.parametrize(
+    ("model", "findings", "passing", "failing"),
+    [
+        ({"n4": 30}, {("fail", "cluster.all_reduce.efficiency", "n4")}, "12356789", "4"),
+        (
+            {"behind_a_bad_uplink": ["n7", "n8", "n9"]},
+            {("fail", "cluster.all_reduce.efficiency.leaf", "cluster leaf leaf2")},
+            "123456",
+            "",
+        ),
+        ({"healthy": 40}, {("fail", "cluster.all_reduce.efficiency", "cluster")}, "", ""),
+        (
+            {"healthy": 45.1, "n4": 44.9},
+            {("fail", "cluster.all_reduce.efficiency", "cluster")},
+            "",
+            "",
+        ),
+    ],
+    ids=["one server", "one leaf", "everywhere", "within the noise"],
+)
+def test_a_slow_all_reduce_blames_what_the_subsets_show(machine, model, findings, passing, failing):
+    fleet = Servers(machine, [f"n{number}" for number in range(1, 10)])
+    fleet.inventory(
+        servers=[{"host": h, "leaf": f"leaf{n // 3}"} for n, h in enumerate(fleet.names)]
+    )
+    gates = {"cluster.all_reduce.efficiency": {"min": 90}}
+    only(fleet, ALL_REDUCE, gates, network=under_nccl_tests(fleet, **model))
+    run = fleet.run(ALL_REDUCE)
+    assert run.findings() == findings
+    assert run.servers == {
+        name: "pass" if name[1] in passing else "fail" if name[1] in failing else "incomplete"
+        for name in fleet.names
+    }
+
+
+def test_a_fall_back_to_tcp_is_caught_and_condemns_nothing(servers, nvml):
+    for name in servers.names:
+        servers.fit_gpus(name, nvml, 2)
+    network = under_nccl_tests(servers, healthy=2, transport="Socket")
+    servers.machine.gpu_profile(count=2, network=network)
+    run = servers.run(ALL_REDUCE)
+    assert set(run.servers.values()) == {"error"}
+    assert {("error", "transport.fell_back", name) for name in servers.names} <= run.findings()
+    assert "fail" not in {verdict for verdict, _, _ in run.findings()}
+
+
+def test_gpus_outside_the_racks_nvlink_domain_are_named(machine, nvml):
+    rack = Servers(machine, ["n1", "n2", "n3", "n4"])
+    for name in rack.names:
+        rack.fit_gpus(name, nvml, 2)
+        rack.hardware[name].set(fabric_cluster=7, fabric_clique=1)
+    rack.hardware["n3"].set(**{"fabric_clique.1": 2})
+    rack.hardware["n4"].set(**{"fabric_health.0": 0x11A9, "fabric_health.1": 0x12AA})
+    machine.gpu_profile(count=2, device={"nvlink_domain": 8})
+    run = rack.run("suites/l11/test_fabric.py", "-k", "domain or all_reduce_is_exact or transport")
+    assert run.findings() == {
+        ("error", "domain.other_clique", "n3 GPU 1"),
+        ("fail", "domain.unhealthy", "n4 GPU 0"),
+        ("error", "domain.misconfigured", "n4 GPU 1"),
+        # The stand-in's ranks speak gloo, and so use no NVLink.
+        ("error", "transport.fell_back", "n1"),
+        ("error", "transport.fell_back", "n2"),
+    }
+    assert run.by_gate("r1")["rack.all_reduce.errors"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("profile", "crosses", "speed", "words"),
+    [
+        ("extends: hgx-h100", True, 400, "8 ports x 400 Gb/s / 8 = 400 GB/s and 18 NVLinks x 25"),
+        ("extends: hgx-h100\nnetwork: {rate: 800G}", True, 450, "= 800 GB/s"),
+        ("extends: hgx-h100\nnetwork: {oversubscription: '2:1'}", True, 200, "/ 2 for oversub"),
+        ("extends: hgx-h100\nnetwork: {oversubscription: 2}", False, 400, "/ 8 = 400"),
+        ("extends: gb200-nvl72", True, 200, "4 ports"),
+    ],
+)
+def test_the_bound_follows_from_the_profile(machine, profile, crosses, speed, words):
+    frozen = Draft(machine.write("site.yaml", profile).name, machine.path).freeze()
+    bound = ring_bound(frozen, crosses)
+    assert bound.speed == speed
+    assert words in bound.arithmetic
+
+
+def test_an_all_to_all_shows_a_flip_a_swap_and_an_old_result():
+    ranks = [Parcels(torch.device("cpu"), 2**12, 4, seed=1) for _ in range(4)]
+
+    def delivered_to_rank_2(iteration):
+        for rank, parcels in enumerate(ranks):
+            parcels.refill(rank, iteration)
+        return torch.stack([parcels._outgoing[2] for parcels in ranks])
+
+    stale, right = delivered_to_rank_2(0), delivered_to_rank_2(1)
+    flipped = right.clone()
+    flipped[3, 5] ^= 1 << 40
+    for values, damage in ((right, None), (flipped, 3), (right[[0, 2, 1, 3]], 1), (stale, 0)):
+        ranks[2].values.copy_(values)
+        found = ranks[2].damage()
+        assert found is None if damage is None else f"from rank {damage}," in found

@@ -1,0 +1,228 @@
+"""The CUDA branches without a GPU: fake tensors check every layout, type and device."""
+
+import ctypes
+import subprocess
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+from pytest_burnin import CannotJudge
+from pytest_burnin.checks.memory.workload import PatternTest, choose_sweeper
+from pytest_burnin.checks.pcie import workload as copies
+from pytest_burnin.checks.training.workload.decoder import Decoder, loss_of, size_for
+from pytest_burnin.checks.training.workload.digests import Digester
+from pytest_burnin.checks.training.workload.training_data import TrainingData
+from pytest_burnin.workloads import bits, memory_region
+from pytest_burnin.workloads.device import share_of_memory, software
+from pytest_burnin.workloads.exchanges import Sums
+from pytest_burnin.workloads.known_answer import KnownAnswer
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply
+from pytest_burnin.workloads.patterns import TorchSweeper
+from pytest_burnin.workloads.reporter import Reporter
+from pytest_burnin.workloads.shapes import shape_for
+from pytest_burnin.workloads.verified_load import VerifiedLoad
+
+aten = torch.ops.aten
+CUDA = torch.device("cuda:0")
+GIB = 2**30
+H100 = SimpleNamespace(total_memory=80 * GIB, major=9, minor=0, is_integrated=0)
+SILENT = Reporter(lambda _: None)
+
+
+class NoFaults(FakeTensorMode):
+    """Fake tensors have no values, so every flag that the host reads is clear."""
+
+    def dispatch(self, func, types, args=(), kwargs=None):
+        if func is aten._local_scalar_dense.default:
+            return False
+        if func is aten.equal.default:
+            assert len({(tensor.device, tensor.shape) for tensor in args}) == 1
+            return True
+        if func is aten._scaled_mm.out:  # only the form without `out` has a fake kernel
+            kwargs = dict(kwargs)
+            out = kwargs.pop("out")
+            made = self.dispatch(aten._scaled_mm.default, types, args, kwargs)
+            assert (made.shape, made.dtype, made.device) == (out.shape, out.dtype, out.device)
+            return out
+        return super().dispatch(func, types, args, kwargs)
+
+
+class WithoutDeviceGuard(TorchFunctionMode):
+    """These methods select the CUDA device in C++, which fails in a CPU build. Operators do not."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__:
+            tensor, where = args
+            for index in where if isinstance(where, tuple) else [where]:
+                if isinstance(index, slice):
+                    tensor = aten.slice(tensor, 0, index.start, index.stop)
+                else:
+                    tensor = aten.select(tensor, 0, index)
+            return tensor
+        func = {torch.Tensor.__invert__: aten.bitwise_not, torch.Tensor.copy_: aten.copy_}.get(
+            func, func
+        )
+        return func(*args, **(kwargs or {}))
+
+
+class Event:
+    def __init__(self, enable_timing):
+        self.record = self.synchronize = lambda: None
+        self.elapsed_time = lambda _: 1.0
+
+
+@pytest.fixture
+def fake_h100(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: H100)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
+    _unit_scale.cache_clear()
+    with NoFaults(allow_non_fake_inputs=True), WithoutDeviceGuard():
+        generator = torch.Generator
+        monkeypatch.setattr(torch, "Generator", lambda _=None: generator())
+        yield
+    _unit_scale.cache_clear()
+
+
+@pytest.mark.parametrize("name", NUMBER_TYPES)
+def test_a_round_at_full_size(fake_h100, monkeypatch, name):
+    monkeypatch.setattr(bits, "bits_of", lambda _: np.zeros(1))
+    monkeypatch.setattr(bits, "non_finite", lambda _: None)
+    monkeypatch.setattr(KnownAnswer, "correct", lambda _, product: product)
+    load = VerifiedLoad(NUMBER_TYPES[name], shape_for(name, CUDA), CUDA, 1, 1, SILENT)
+    load.renew_known_answers()
+    load.run_round(0)
+    has_a_wide_output = name == "fp8" or (name.endswith("16") and torch.__version__ >= "2.8")
+    assert load.checked["repeat"] == 4
+    assert load.checked["known_answer"] >= (6 if has_a_wide_output else 3)
+
+
+def test_fake_tensors_do_catch_a_wrong_layout_and_mixed_devices(fake_h100):
+    a = torch.empty(64, 64, dtype=torch.float8_e4m3fn, device=CUDA)
+    out = torch.empty(64, 64, dtype=torch.bfloat16, device=CUDA)
+    with pytest.raises(RuntimeError, match="col_major"):
+        multiply(a, a.t(), out)
+    with pytest.raises(RuntimeError, match="device"):
+        multiply(out, torch.empty(64, 64, dtype=torch.bfloat16), out)
+
+
+def test_memory_falls_back_to_torch_when_triton_cannot_run(fake_h100):
+    sweeper, note = choose_sweeper(CUDA)
+    assert note.startswith("torch, because Triton failed")
+    test = PatternTest(memory_region.allocate(CUDA, 2**23, GIB), sweeper, 1, SILENT)
+    for run_pattern in test.patterns().values():
+        run_pattern(0)
+    assert test.copy_bandwidth() == 2**23 / 1e-3 / 1e9
+    assert len(test.words_checked) == 5
+
+
+def test_copies_at_full_size(fake_h100, monkeypatch):
+    selected = []
+    monkeypatch.setattr(torch.cuda, "set_device", selected.append)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: True)
+    monkeypatch.setattr(TorchSweeper, "sweep", lambda *_: None)  # tested above, and slow here
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,GPU-b")
+    ways = copies.host_copies("cuda:0", 1, 0, 1, SILENT, 0)
+    assert {way["speed"] for way in ways.values()} == {2**28 / 1e-3 / 1e9}
+    selected.clear()
+    routes = copies.pair_copies(["cuda:0", "cuda:1"], 1, 0, SILENT, 1e-9)
+    assert [(r["from"], r["to"], r["speed"]) for r in routes] == [
+        ("GPU-a", "GPU-b", 2**30 / 1e-3 / 1e9),
+        ("GPU-b", "GPU-a", 2**30 / 1e-3 / 1e9),
+    ]
+    assert selected[-1] == torch.device("cuda:1"), "a copy is timed on its source"
+
+
+def test_sums_at_full_size(fake_h100):
+    sums = Sums(CUDA, share_of_memory(CUDA, 8 * GIB, 3), 8, 1)
+    sums.refill(3, 0)
+    assert (sums.values.shape.numel(), sums.values.device, sums.damage()) == (2 * GIB, CUDA, None)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its fake tensors cannot look up embeddings")
+def test_the_decoder_and_its_digests_at_full_size(fake_h100, monkeypatch):
+    """Forward and in fp32 only: autograd and autocast need a CUDA build."""
+    monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", lambda *_, **__: None)
+    monkeypatch.setattr(torch.nn.init, "normal_", lambda *_, **__: None)
+    monkeypatch.setattr(torch.Tensor, "normal_", lambda *_, **__: None)
+    size = size_for(CUDA)
+    assert size.bf16
+    with torch.no_grad():
+        model, digester = Decoder(size._replace(bf16=False), CUDA, 1), Digester(CUDA, 1)
+        tokens, targets = TrainingData(size, CUDA, 1)[0]
+        logits = model(tokens)
+        made = [loss_of(logits, targets), digester.sketch(model.parameters())]
+        made += map(digester.digest, (logits.bfloat16(), *model.parameters()))
+    assert {tensor.device for tensor in made} == {CUDA}
+
+
+def test_97_percent_of_a_gpu_is_taken(fake_h100):
+    free = 79 * GIB + 12345
+    chunks = memory_region.allocate(CUDA, memory_region.bytes_wanted(CUDA, 0.97, free), free)
+    assert {chunk.device for chunk in chunks} == {CUDA}
+    assert 0.97 * free <= sum(8 * len(chunk) for chunk in chunks) < 0.971 * free
+
+
+class GraceMemory:
+    """As in the driver's os_alloc_pages_node: the page cache counts as used, and an allocation
+    reclaims it, but not once the driver itself has given out all but 4%."""
+
+    def __init__(self, monkeypatch, cached, pinned=0, is_integrated=0):
+        self.total, self.cached, self.pinned, self.held = 184 * GIB, cached, pinned + GIB // 2, 0
+        part = SimpleNamespace(is_integrated=is_integrated)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: part)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (self.free, self.total))
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(self, "held", 0))
+        monkeypatch.setattr(torch, "empty", self.empty)
+
+    @property
+    def free(self):
+        return self.total - self.cached - self.pinned - self.held
+
+    def empty(self, count, dtype, device):
+        wanted = count * dtype.itemsize
+        if self.held < 0.96 * self.total:
+            self.cached -= min(self.cached, max(0, wanted - self.free))
+        if wanted > self.free:
+            raise torch.OutOfMemoryError
+        self.held += wanted
+        return range(count)
+
+
+@pytest.mark.parametrize("cached", [30 * GIB, 120 * GIB])
+def test_memory_that_holds_the_page_cache_is_tested_too(monkeypatch, cached):
+    memory = GraceMemory(monkeypatch, cached)
+    free = memory_region.free_bytes(CUDA)
+    memory_region.allocate(CUDA, memory_region.bytes_wanted(CUDA, 0.97, free), free)
+    assert memory.held > 0.93 * memory.total
+
+
+def test_a_gpu_whose_memory_is_taken_cannot_be_judged(monkeypatch):
+    GraceMemory(monkeypatch, cached=0, pinned=20 * GIB)
+    with pytest.raises(CannotJudge, match=r"only 16\d GiB of 184 GiB"):
+        memory_region.free_bytes(CUDA)
+
+
+def test_an_integrated_gpu_leaves_the_host_room_to_live(monkeypatch):
+    memory = GraceMemory(monkeypatch, cached=100 * GIB, is_integrated=1)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=120 * GIB))
+    free = memory_region.free_bytes(CUDA)
+    memory_region.allocate(CUDA, memory_region.bytes_wanted(CUDA, 0.97, free), free)
+    assert memory.held == 90 * GIB
+
+
+def test_the_cublas_that_is_loaded_is_in_the_votes_key(need, tmp_path):
+    source = "int cublasLtGetProperty(int part, int *value) { *value = 12 - 4 * part; return 0; }"
+    library = tmp_path / "libcublasLt.so.12.8.4.1"
+    build = [need("gcc"), "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(build, input=source, text=True, check=True)
+    ctypes.CDLL(str(library))
+    part = SimpleNamespace(multi_processor_count=132)
+    with mock.patch.object(torch.cuda, "get_device_properties", lambda _: part):
+        assert "cublasLt 12.8.4, " in software(CUDA)

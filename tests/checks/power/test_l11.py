@@ -1,0 +1,523 @@
+"""A rack's firmware, power and heat, through real runs against BMCs on the loopback."""
+
+import csv
+import json
+import sys
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from bmcs import CapturedBmc, IpmiSim, RedfishServer
+from machine import wait_until
+from servers import Servers
+
+from pytest_burnin.checks.power import bmc_changes
+from pytest_burnin.checks.power.bmc_changes import Change
+from pytest_burnin.checks.power.meter_series import Timetable, added_up
+from pytest_burnin.diagnosis.hardware.firmware import Election, Image, Sort
+from pytest_burnin.formats.bmc import Event
+from pytest_burnin.gates.rack_faults import blame
+from pytest_burnin.preflight.bmc_login import login_problems
+from pytest_burnin.probes import switch_command
+from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.records import Part, Reading
+from pytest_burnin.spec.facility import SwitchSpec
+from pytest_burnin.spec.inventory_reader import read_inventory
+from pytest_burnin.targets.gpus import PerGpu
+
+FIRMWARE = ("suites/l11/test_firmware.py", "suites/l11/test_fleet.py")
+POWER = "suites/l11/test_power.py"
+OURS = (*FIRMWARE, POWER, "suites/l11/test_counters.py")
+# So that the firmware files alone can pass a server.
+ELSEWHERE = {"rack.*": {"waived": "not the subject"}}
+ONE_STEP = {"rack_steps": "0.2s", "power_step": "0.2s"}
+PASSWORD = "lab-s3cret"
+LOGIN = {"user": "admin", "password_env": "LAB_BMC_PASSWORD"}
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def serve(need, tmp_path, stack, machine):
+    need("openssl")
+    machine.env["LAB_BMC_PASSWORD"] = PASSWORD
+    return lambda *args, **more: stack.enter_context(RedfishServer(tmp_path, *args, **more))
+
+
+def declare(servers, bmcs, racks=None, login=None, **rest):
+    listed = [
+        {"host": host, "rack": (racks or {}).get(host, "r1"), "bmc": bmc.address}
+        for host, bmc in bmcs.items()
+    ]
+    login = login or {**LOGIN, "ca_file": next(iter(bmcs.values())).ca_file}
+    servers.inventory(servers=listed, bmc=login, ramp="0.01s", **rest)
+
+
+def fit_nic(hardware, version):
+    hardware.pci_device("0000:18:00.0", "0x15b3", "0x020700")
+    for name, text in {"fw_ver": version, "board_id": "MT_1", "ports/1/state": "4: ACTIVE"}.items():
+        hardware.put(f"sys/class/infiniband/mlx5_0/{name}", text)
+    card = hardware.root / "sys/bus/pci/devices/0000:18:00.0"
+    (hardware.root / "sys/class/infiniband/mlx5_0/device").symlink_to(card)
+
+
+def sheet(run, name):
+    with next(run.folder.glob(f"evidence/**/{name}.csv")).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def once_the_baseline_is_taken(process):
+    journal = process.folder / "journal.jsonl"
+
+    def is_loaded():
+        assert process.poll() is None, process.stdout.read()
+        children = psutil.Process(process.pid).children(recursive=True)
+        return journal.exists() and "pytest_burnin.workloads" in command_lines(children)
+
+    wait_until(is_loaded, 120)
+
+
+def command_lines(processes):
+    words = []
+    for process in processes:
+        with suppress(psutil.Error):
+            words += process.cmdline()
+    return " ".join(words)
+
+
+def finish_keeping_the_secret(machine, process):
+    def is_over():
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(process.pid).children(recursive=True)
+            assert PASSWORD not in command_lines(children)
+        return process.poll() is not None or (process.folder / "summary.json").exists()
+
+    wait_until(is_over, 300)
+    run = machine.finish(process)
+    assert PASSWORD not in run.text
+    files = [file for file in run.folder.rglob("*") if file.is_file()]
+    assert not [file for file in files if PASSWORD.encode() in file.read_bytes()]
+    return run
+
+
+def test_with_no_inventory_it_passes_and_says_what_had_nothing_to_test(machine):
+    machine.profile(lengths=ONE_STEP)
+    run = machine.run(*OURS)
+    assert run.code == 0
+    judged = {gate for gate, outcome in run.by_gate(*run.verdicts).items() if outcome == "pass"}
+    assert judged == {"firmware.versions", "rack.load.errors", "rack.counters"}
+    assert "rack.{power,inlet,inlet_rise,supplies,fans,event_log} (no BMC is declared)" in run.text
+
+
+@pytest.mark.cold
+def test_firmware_is_held_against_like_parts_in_all_racks(machine, serve, stack):
+    servers = Servers(machine, [f"n{number}" for number in range(1, 8)])
+    stack.callback(servers.clean_up)
+    bmcs = {name: serve() for name in servers.names}
+    for name, hardware in servers.hardware.items():
+        hardware.put("sys/class/dmi/id/bios_version", "1.0" if name in ("n1", "n2") else "2.0")
+        bmcs[name].firmware["CPLD_0"] = None
+        fit_nic(hardware, "28.1" if name == "n6" else "28.2")
+    del bmcs["n4"].firmware["NIC_0"]
+    bmcs["n5"].password = "another"
+    bmcs["n6"].firmware["BMC"] = "0.9"
+    show = 'test -z "$LAB_BMC_PASSWORD" && test $0 != sw4 && echo "NOS 5.$(test $0 = sw3; echo $?)"'
+    switches = [
+        {"names": "sw[1-4]", "rack": "r1", "command": ["sh", "-c", show, "{switch}"]},
+        {"names": "tray", "rack": "r2", "kind": "nvlink", "address": serve(mode="switch").address},
+    ]
+    declare(servers, bmcs, dict.fromkeys(servers.names[3:], "r2"), switches=switches)
+    machine.profile(gates=ELSEWHERE, firmware={"bmc": "1.10"})
+
+    run = finish_keeping_the_secret(machine, servers.start(*FIRMWARE))
+    assert run.findings() == {
+        ("fail", "firmware.mismatch.bios", "n1 BIOS"),
+        ("fail", "firmware.mismatch.bios", "n2 BIOS"),
+        ("fail", "firmware.mismatch.switch", "r1 switch sw3"),
+        ("error", "switch.command", "r1 switch sw4"),
+        ("error", "firmware.unlisted.nic", "n4 unlisted NIC_0"),
+        ("error", "bmc.login_refused", "n5 BMC"),
+        ("error", "firmware.unread.bmc", "n5 bmc"),
+        ("fail", "firmware.mismatch.bmc", "n6 BMC"),
+        ("fail", "firmware.mismatch.nic", "n6 NIC mlx5_0"),
+    }
+    assert [host for host, verdict in run.servers.items() if verdict == "pass"] == ["n3", "n7"]
+    assert "5 of 7 like servers have 2.0; reflash it; nothing needs returning" in run.text
+    assert bmcs["n5"].logins_refused == 1
+    table = run.folder.glob("evidence/r1/**/firmware-compared.csv")
+    assert next(table).read_text().splitlines()[1].startswith("ODD,")
+
+    assert servers.run(*FIRMWARE, "--burnin-hosts=n7").servers == {"n7": "incomplete"}
+    servers.hardware["n7"].put("sys/class/dmi/id/bios_version", "1.0")
+    again = servers.run(*FIRMWARE, "--burnin-hosts=n7", f"--burnin-peers={run.folder}")
+    assert again.findings() == {("fail", "firmware.mismatch.bios", "n7 BIOS")}
+
+
+@pytest.mark.cold
+def test_each_fault_under_load_is_blamed_on_its_part(servers, serve):
+    machine = servers.machine
+    bmcs = {"n1": serve(), "n2": serve("old"), "n3": serve()}
+    feeds = [serve(mode="pdu"), serve(mode="shelf")]
+    bmcs["n3"].add_event("An old fault")
+    bmcs["n2"].fans["FAN2"] = "failed"
+    del bmcs["n3"].fans["FAN1"]
+    declare(servers, bmcs, feeds=[{"rack": "r1", "address": feed.address} for feed in feeds])
+    gates = {"rack.power": {"max": 10}, "rack.inlet": {"max": 30}}
+    machine.profile(gates=gates, lengths={"rack_hold": "2s", "rack_steps": "3s"})
+    servers.plant("n2", {"fault": "starts_late", "seconds": 2})
+    servers.plant("n1", {"fault": "flip", "nth": 4})
+
+    process = servers.start(POWER)
+    once_the_baseline_is_taken(process)
+    bmcs["n1"].supplies["PSU2"] = "failed"
+    bmcs["n2"].add_event("CPU 1 has a thermal trip")
+    bmcs["n3"].inlet = 33
+    bmcs["n3"].add_event("Inlet Temp is above its critical threshold")
+    run = finish_keeping_the_secret(machine, process)
+    assert run.findings() == {
+        ("fail", "rack.load.errors", "n1 CPU 0"),
+        ("fail", "rack.power", "r1"),
+        ("fail", "rack.supplies", "n1"),
+        ("fail", "rack.event_log", "n2"),
+        ("fail", "rack.fans", "n2"),
+        ("error", "rack.fans.in_doubt", "n3"),
+        ("fail", "rack.inlet", "r1 air in front of n3"),
+        ("error", "rack.event_log.inlet", "n3"),
+    }
+    assert run.servers == {"n1": "fail", "n2": "fail", "n3": "error"}
+    assert "10.4 kW at its peak, gate is at most 10" in run.text
+    assert {row["C"] for row in sheet(run, "rack-inlet") if row["of"] == "n3"} == {"24.0", "33.0"}
+    assert list(run.folder.glob("evidence/r1/*/n1-hold_and_step-workload.log"))
+    for moment in ("hold began", "first step", "last step"):
+        times = [float(row[moment]) for row in sheet(run, "rack-load")]
+        assert len(times) == 3 and max(times) - min(times) < 0.75, moment
+
+
+@pytest.mark.cold
+def test_over_ipmi_a_lost_feed_is_the_racks_and_a_dead_bmc_is_no_pass(
+    servers, need, stack, tmp_path
+):
+    machine = servers.machine
+    need("ipmitool"), need("ipmi_sim")
+    machine.env["LAB_BMC_PASSWORD"] = PASSWORD
+    bmcs = {name: stack.enter_context(IpmiSim(tmp_path)) for name in servers.names}
+    declare(servers, bmcs, login={**LOGIN, "protocol": "ipmi", "cipher_suite": 3})
+    machine.profile(gates={"rack.power": {"max": 20}}, lengths={**ONE_STEP, "rack_hold": "3s"})
+
+    process = servers.start(POWER)
+    once_the_baseline_is_taken(process)
+    for name in ("n1", "n2"):
+        bmcs[name].set_supply(1, "no_input")
+    bmcs["n3"].stop()
+    run = finish_keeping_the_secret(machine, process)
+    assert {finding for finding in run.findings() if finding[0] == "fail"} == {
+        ("fail", "rack.supplies.shared", "r1"),
+        ("fail", "rack.event_log.shared", "r1"),
+    }
+    assert ("error", "bmc.unreachable", "n3 BMC") in run.findings()
+    assert "no reading while the load was held from the BMC of n3" in run.text
+    assert not {"pass", "fail"} & set(run.servers.values())
+
+
+def test_healthy_servers_pass_and_their_bmcs_are_added_up(machine, serve, stack):
+    servers = Servers(machine, ["n1", "n2"])
+    stack.callback(servers.clean_up)
+    declare(servers, {"n1": serve(), "n2": serve("old")})
+    machine.profile(gates={"rack.power": {"max": 11}}, lengths={**ONE_STEP, "rack_hold": "2s"})
+    run = servers.run("suites/l11")
+    assert (run.code, run.servers) == (0, {"n1": "pass", "n2": "pass"})
+    assert [float(row["value"]) for row in run.measurements("rack.power")] == [10.4]
+
+
+def test_real_dgx_bmcs_pass_with_no_waiver_and_a_real_trays_leak_is_never_loaded(
+    servers, serve, stack, captures, tmp_path
+):
+    def replay(name):
+        return stack.enter_context(CapturedBmc(tmp_path, captures / f"redfish/{name}.json.gz"))
+
+    bmcs = {"n1": replay("dgx-h100"), "n2": replay("dgx-h100"), "n3": replay("gb200-tray")}
+    declare(servers, bmcs, {"n3": "r2"})
+    lengths = {**ONE_STEP, "rack_hold": "4s", "sample_every": "1s"}
+    servers.machine.profile(gates={"rack.power": {"max": 11}}, lengths=lengths)
+    run = servers.run("suites/l11")
+    detector = "n3 leak detector Chassis_0_LeakDetector_1_ColdPlate"
+    assert run.findings() == {("fail", "rack.leak", detector)}
+    assert run.servers == {"n1": "pass", "n2": "pass", "n3": "fail"}
+    assert [float(row["value"]) for row in run.measurements("rack.power")] == [3.9]
+    assert not list(run.folder.glob("evidence/r2/**/*workload.log"))
+
+
+@pytest.mark.cold
+def test_a_leak_ends_the_racks_load_whatever_is_waived(machine, serve, stack):
+    servers = Servers(machine, ["n1", "n2"])
+    stack.callback(servers.clean_up)
+    bmcs = {name: serve() for name in servers.names}
+    bmcs["n2"].detectors = {"Manifold": "OK", "ColdPlate": "OK"}
+    declare(servers, bmcs)
+    unwatched = ("firmware.*", "rack.fans", "rack.event_log", "rack.load.slower")
+    gates = {name: {"waived": "no access"} for name in unwatched}
+    machine.profile(gates=gates, lengths={"rack_hold": "1h"})
+
+    process = servers.start(POWER)
+    once_the_baseline_is_taken(process)
+    bmcs["n2"].detectors["ColdPlate"] = "Critical"
+    run = finish_keeping_the_secret(machine, process)
+    assert run.findings() == {
+        ("fail", "rack.leak", "n2 leak detector ColdPlate"),
+        ("error", "rack.leak.stopped", "n1"),
+    }
+    assert run.servers == {"n1": "error", "n2": "fail"}
+    servers.assert_nothing_is_left()
+
+
+@pytest.mark.cold
+def test_a_switchs_leak_ends_the_soak_of_its_rack_and_the_rest_go_on(servers, serve):
+    switch = serve()
+    switch.detectors = {"leakage1": "OK"}
+    switches = [{"names": "tray", "rack": "r2", "kind": "nvlink", "address": switch.address}]
+    declare(servers, {name: serve() for name in servers.names}, {"n3": "r2"}, switches=switches)
+    gates = {name: {"waived": "tested apart"} for name in ("cluster.*", "links.*")}
+    servers.machine.profile(gates=gates, lengths={"soak": "3s", "soak_segment": "3s"})
+
+    process = servers.start("suites/l12/test_soak.py")
+    once_the_baseline_is_taken(process)
+    switch.detectors["leakage1"] = "Warning"
+    run = finish_keeping_the_secret(servers.machine, process)
+    assert run.findings() == {
+        ("fail", "rack.leak", "cluster switch tray leak detector leakage1"),
+        ("error", "rack.leak.stopped", "n3"),
+    }
+    assert run.servers == {"n1": "pass", "n2": "pass", "n3": "error"}
+
+
+def test_gpus_that_are_slowed_are_blamed_alone_or_as_a_rack(servers, nvml):
+    for name in servers.names:
+        servers.fit_gpus(name, nvml, 1)
+    for name in ("n2", "n3"):
+        servers.hardware[name].set(reasons=0x80)
+    servers.hardware["n1"].set(reasons=0x20, temperature=85, vbios=75, power=300)
+    servers.hardware["n3"].set(power=300)
+    # Once the last server has begun alone, the first is only ever loaded with the others.
+    in_company = str(servers.hardware["n3"].driver / "holder.0")
+    slow = {"fault": "slow_when", "file": in_company, "seconds": 1}
+    servers.plant("n1", slow, {"fault": "pretend_cuda"})
+    gates = {"rack.load.slower": {"max": 90}}
+    servers.machine.gpu_profile(count=1, gates=gates, lengths={**ONE_STEP, "rack_hold": "2s"})
+
+    run = servers.run(*OURS)
+    assert {finding for finding in run.findings() if finding[0] == "fail"} == {
+        ("fail", "slowdown.brake", "r1"),
+        ("fail", "slowdown.thermal", "n1 GPU 0"),
+        ("fail", "rack.load.slower", "n1 GPU 0"),
+        ("fail", "firmware.mismatch.vbios", "n1 VBIOS of GPU 0"),
+    }
+    # The brake explains why n3 drew little.
+    assert {part for _, s, part in run.findings() if s == "rack.load.reached"} == {"n1 GPU 0"}
+    assert run.servers == {"n1": "fail", "n2": "error", "n3": "error"}
+    undeclared = ("power", "inlet", "inlet_rise", "supplies", "event_log")
+    for gate in ("firmware.bmc", "firmware.switches", *(f"rack.{name}" for name in undeclared)):
+        assert run.by_gate("r1")[gate] == "error"
+
+
+def test_a_worker_that_replaces_another_does_not_log_in_again(servers, serve):
+    bmc = serve(password="another")
+    declare(servers, {"n1": bmc})
+    servers.checks(
+        """
+    from pytest_burnin.targets.group.out_of_band import facility_of
+
+    @pytest.mark.parametrize("dies", [True, False])
+    def test_log_in(rack, dies):
+        answer = facility_of(rack).ask_bmcs(["n1"], lambda bmc: bmc.log_in(), "")["n1"]
+        if dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise answer
+    """
+    )
+    assert ("error", "bmc.login_refused", "r1") in servers.run("test_site.py").findings()
+    assert bmc.logins_refused == 1
+
+
+class Rack(dict):
+    """What `blame` needs of one."""
+
+    profile = SimpleNamespace(gates=defaultdict(lambda: SimpleNamespace(max=0)))
+
+    def __init__(self):
+        super().__init__(n0="n0", n1="n1", n2="n2")
+        self.notes = {}
+
+
+@pytest.mark.parametrize(
+    ("gate", "values", "hot", "expected"),
+    [
+        ("brake", "10 00 00", [], {"n0 0"}),
+        ("brake", "11 00 00", [], {"n0"}),
+        ("brake", "10 01 00", [], {"None"}),
+        ("slower", "10 01 00", [], {"n0 0", "n1 1"}),
+        ("slower", "11 11 00", [], {"None"}),
+        ("thermal", "11 00 00", ["n0"], {"None"}),
+        ("thermal", "11 00 00", ["n1"], {"n0"}),
+        ("thermal", "000111 0 0", [], {"n0"}),
+        ("thermal", "000011 0 0", [], {"n0 4", "n0 5"}),
+    ],
+)
+def test_a_slowdown_is_of_the_gpu_the_server_or_the_rack(gate, values, hot, expected):
+    readings = PerGpu(
+        (Part(f"n{server}", str(gpu)), Reading(int(value)))
+        for server, word in enumerate(values.split())
+        for gpu, value in enumerate(word)
+    )
+    blamed = blame(Rack(), f"rack.load.{gate}", readings, hot)
+    assert {str(part) for part, reading in blamed.items() if reading.value} == expected
+
+
+def test_doctor_logs_in_once_to_each_device(servers, serve):
+    bmcs = {name: serve() for name in servers.names}
+    feed = serve(mode="pdu", password="another")
+    bmcs["n1"].password = bmcs["n2"].password = "another"
+    switches = [{"names": "sw[1-2]", "command": "no-such-program {switch}"}]
+    declare(servers, bmcs, feeds=[{"rack": "r1", "address": feed.address}], switches=switches)
+    said = servers.machine.burnin("doctor", "c.yaml", "--profile=cpu", "--json")
+    problems = {p["message"].partition(": ")[0]: p for p in json.loads(said.text)["problems"]}
+    assert (problems["BMC"]["signature"], problems["BMC"]["hosts"]) == (
+        "bmc.login_refused",
+        ["n1", "n2"],
+    )
+    assert problems[f"feed {feed.address}"]["signature"] == "bmc.login_refused"
+    assert problems["switch sw[1-2]"]["signature"] == "switch.command"
+    assert [each.logins_refused for each in (*bmcs.values(), feed)] == [1, 1, 0, 1]
+    assert said.code == 1 and PASSWORD not in said.text
+
+
+def test_doctor_finds_no_server_of_a_leaking_rack_ready(servers, serve, monkeypatch):
+    monkeypatch.setenv("LAB_BMC_PASSWORD", PASSWORD)
+    bmcs = {name: serve() for name in servers.names}
+    switch = serve()
+    switches = [{"names": "sw", "rack": "r2", "address": switch.address}]
+    declare(servers, bmcs, {"n3": "r2"}, switches=switches)
+
+    def leaks():
+        problems = login_problems(read_inventory(servers.machine.path / "c.yaml"))
+        return {(p.signature, p.message.split(" reports")[0], *h) for p, h in problems.items()}
+
+    bmcs["n2"].detectors, switch.detectors = {"Plate": "OK"}, {"Hose": "OK"}
+    assert leaks() == set()
+    bmcs["n2"].detectors["Plate"] = switch.detectors["Hose"] = "Critical"
+    assert leaks() == {
+        ("rack.leak", "leak detector Plate of n2", "n1", "n2"),
+        ("rack.leak", "leak detector Hose of switch sw", "n3"),
+    }
+
+
+def standings(versions, optional=False):
+    """`versions` has a word for each server, with a letter for each part. A dash is unread."""
+    sort = Sort("host", "vbios", "VBIOS", "H100")
+    hosts = {f"n{place}": word for place, word in enumerate(versions.split())}
+    election = Election(
+        Image(host, f"GPU {place}", sort, letter.strip("-") or None, optional=optional)
+        for host, word in hosts.items()
+        for place, letter in enumerate(word)
+    )
+    return " ".join("+".join(r.standing for r in election.rulings(host)) for host in hosts)
+
+
+@pytest.mark.parametrize(
+    ("versions", "optional", "expected"),
+    [
+        ("a", False, "lone"),
+        ("a b", False, "tied tied"),
+        ("a a b c", False, "tied tied tied tied"),
+        ("a a bbb", False, "match match odd+odd+odd"),
+        ("aab", False, "match+match+odd"),
+        ("aa aa a", False, "match+match match+match match+unlisted"),
+        ("- -", False, "unread unread"),
+        ("- -", True, "unreported unreported"),
+        ("a a -", True, "match match unread"),
+    ],
+)
+def test_the_vote(versions, optional, expected):
+    assert standings(versions, optional) == expected
+
+
+def test_readings_must_cover_the_load():
+    timetable = Timetable(100, 400, 500)
+    assert timetable.shortfall(range(90, 510, 30)) is None
+    assert "while the load was held" in timetable.shortfall([90, 410, 440])
+    assert "3m20s" in timetable.shortfall(range(100, 301, 10))
+
+
+def test_power_is_added_up_only_when_every_meter_answered():
+    whole, gappy = [(0, 1), (5, 2), (10, 3)], [(0.5, 10), (10.5, 30), (20, 99)]
+    assert added_up([whole, gappy], within=1) == [(0, 11), (10, 33)]
+    assert added_up([whole, []], within=1) == []
+
+
+def test_losses_far_apart_are_not_a_feed():
+    def lost(*times):
+        return {f"n{place}": [Change("PSU1", "", at)] for place, at in enumerate(times)}
+
+    assert bmc_changes.shared(lost(0, 5), 3)
+    assert not bmc_changes.shared(lost(0, 900), 3)
+    assert not bmc_changes.shared(lost(0, 5), 4)
+    assert not bmc_changes.shared(lost(0), 1)
+
+
+def entries(log, keys, message="", **more):
+    return [Event(f"{log}{key}", "ok", message, log, **more) for key in keys]
+
+
+def test_each_log_that_was_emptied_is_noticed():
+    sel, other = entries("SEL", range(10)), entries("HMC", range(10))
+    logins = entries("IEL", range(3), of_the_bmc=True)
+    baseline = json.loads(json.dumps(bmc_changes.log_baseline([*sel, *other, *logins])))
+
+    def emptied(*events):
+        return bmc_changes.emptied_logs(baseline, events)
+
+    assert emptied(*sel[5:], *other, *logins) == []
+    assert emptied(*other, *logins) == ["SEL"]
+    assert emptied(*sel, *entries("HMC", range(10, 20)), *logins) == ["HMC"]
+    assert emptied(*sel, *other, *entries("IEL", range(3, 6), of_the_bmc=True)) == []
+    assert emptied(*sel, *other) == ["IEL"]
+    cleared = entries("was empty", [1], "Log area reset/cleared")
+    assert emptied(*sel, *other, *logins, *cleared) == ["was empty"]
+    assert bmc_changes.emptied_logs(bmc_changes.log_baseline(cleared), cleared) == []
+
+
+def test_a_baseline_with_landmarks_for_all_logs_as_one_is_still_used():
+    stored = {"critical": ["5feceb66ffc86f38"], "landmarks": ["5feceb66ffc86f38"]}
+    old, new = Event("0", "critical", "", "SEL"), Event("1", "critical", "", "SEL")
+    assert bmc_changes.new_critical(stored, [old, new]) == [new]
+    assert not bmc_changes.emptied_logs(stored, [old, new])
+    assert bmc_changes.emptied_logs(stored, [new])
+
+
+@pytest.mark.parametrize(
+    ("code", "complaint"),
+    [
+        ("import time; time.sleep(60)", "did not finish"),
+        ("print('N/A')", "printed no version"),
+        ("while True: print('x' * 999)", "more than a version"),
+        ("import os, sys; sys.exit(os.environ['OWN'])", r"status 1 \(<hidden>\)"),
+    ],
+)
+def test_a_switchs_command_is_not_trusted(monkeypatch, code, complaint):
+    monkeypatch.setattr(switch_command, "SECONDS", 1 if "sleep" in code else 60)
+    monkeypatch.setenv("OWN", PASSWORD)
+    spec = SwitchSpec(names="sw", command=[sys.executable, "-c", code], password_env="OWN")
+    with pytest.raises(CannotJudge, match=complaint):
+        switch_command.switch_version("sw", spec, {"OWN"})
+
+
+def test_the_manuals_inventory_is_accepted(machine):
+    page = (Path(__file__).parents[3] / "docs/reference/racks.md").read_text()
+    example = page.partition("```yaml\n")[2].partition("```")[0]
+    assert read_inventory(machine.write("c.yaml", example)).bmc_address("gpu001") == "gpu001-bmc"
