@@ -108,7 +108,7 @@ def _run_together(
         alarms.sound(clock.seconds())  # first, so that a cause is told before its consequences
         for rank in running:
             rank.update(clock.seconds())
-        if as_one_job and any(r.ending and r.ending["kind"] != "returned" for r in ranks):
+        if as_one_job and any(r.ending and r.ending.cause != "returned" for r in ranks):
             broken_at = broken_at or clock.seconds()
             if clock.seconds() - broken_at > _PARTNERS_GRACE_SECONDS:
                 for rank in running:

@@ -6,10 +6,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_burnin.agent.monitor import Watch
 from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.child import wait_for
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes import host
@@ -80,7 +82,7 @@ class Rank:
         self.uuid: str = device["uuid"]
         self.waiting = False  # at the barrier
         self.faults = 0  # those that it reported, and an ending without a result
-        self.ending: Message | None = None
+        self.ending: Ending | None = None
         self._supervisor = supervisor
         self._watch = watch
         self._request = request
@@ -126,7 +128,7 @@ class Rank:
     def stop(self, why: str, now: float) -> None:
         if not self.ending:
             self.child.kill()
-            self._end({"kind": "stopped", "message": why}, now)
+            self._end(Ending("stopped", why), now)
 
     def update(self, now: float) -> None:
         while self.child.messages and not self.ending:
@@ -143,19 +145,19 @@ class Rank:
             elif message["event"] == "speed":
                 self._watch.add_sample(self.uuid, message["at"], message)
             elif message["event"] == "ended":
-                self._end(message["ending"], now)
+                self._end(Ending(**message["ending"]), now)
             else:
                 self.faults += message["event"] == "fault"
                 self._supervisor.emit({**message, "uuid": self.uuid})
         if self.ending:
             return
         if self.child.returncode is not None:
-            self._end({"kind": "exited", "returncode": self.child.returncode}, now)
+            self._end(Ending.exited(self.child.returncode), now)
         elif overdue := self._overdue(now):
             self.child.signal(signal.SIGUSR1)  # prints its stack to its log
             wait_for([self.child], 0.2)
             self.child.kill()
-            self._end({"kind": "hung", "message": overdue}, now)
+            self._end(Ending("hung", overdue), now)
 
     def _overdue(self, now: float) -> str | None:
         request = self._request
@@ -173,13 +175,16 @@ class Rank:
             )
         return None
 
-    def _end(self, ending: Message, now: float) -> None:
-        self.faults += ending["kind"] != "returned"
+    def _end(self, ending: Ending, now: float) -> None:
+        self.faults += ending.cause != "returned"
         self._watch.set_phase(self.uuid, None, 0)
         started = self._released_at is not None
         seconds = 0 if self._released_at is None else now - self._released_at
-        self.ending = {**ending, "started": started, "seconds": seconds}
+        self.ending = replace(ending, started=started, seconds=seconds)
         if started and self._request.get("job") and not self.waiting:
-            self.ending["frozen_for"] = now - max(self._last_pulse, self._last_heard)
-            self.ending["stuck_alone_for"] = now - max(self._last_in_collective, self._last_heard)
+            self.ending = replace(
+                self.ending,
+                frozen_for=now - max(self._last_pulse, self._last_heard),
+                stuck_alone_for=now - max(self._last_in_collective, self._last_heard),
+            )
         self._supervisor.emit({"event": "ended", "uuid": self.uuid, "ending": self.ending})

@@ -7,8 +7,10 @@ import signal
 from collections import deque
 from collections.abc import Callable, Mapping
 
+from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.plain import fields_of
 from pytest_burnin.simulation.catalogue import modelled
 from pytest_burnin.simulation.hardware import nvml
 from pytest_burnin.simulation.hardware.gpu import IDLE
@@ -76,11 +78,11 @@ class Workload(_Process):
         try:
             self.due = next(self._steps)
         except StopIteration as stop:
-            self._end({"kind": "returned", "value": stop.value})
+            self._end(Ending("returned", value=stop.value))
         except CudaError as error:
-            self._end({"kind": "raised", "message": f"AcceleratorError: CUDA error: {error}"})
+            self._end(Ending.raised(f"AcceleratorError: CUDA error: {error}"))
         except NcclError as error:
-            self._end({"kind": "raised", "message": f"DistBackendError: NCCL error: {error}"})
+            self._end(Ending.raised(f"DistBackendError: NCCL error: {error}"))
 
     def kill(self) -> None:
         super().kill()
@@ -93,7 +95,7 @@ class Workload(_Process):
         if message["event"] == "fault":
             self._log += f"{message['message']}\n".encode()
 
-    def _end(self, ending: Message) -> None:
+    def _end(self, ending: Ending) -> None:
         unread, self._status = list(self.messages), 0
         self.kill()
-        self.messages.extend([*unread, {"event": "ended", "ending": ending}])
+        self.messages.extend([*unread, {"event": "ended", "ending": fields_of(ending)}])

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Mapping
 
+from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.targets.connection import Connection
 
@@ -18,7 +19,7 @@ class Crew:
     def __init__(
         self, connections: Mapping[str, Connection], jobs: Mapping[str, Message] | None = None
     ) -> None:
-        self.endings: dict[tuple[str, str], Message] = {}  # by host and device
+        self.endings: dict[tuple[str, str], Ending] = {}  # by host and device
         self.got_going = False  # some rank made progress, so the job could at least be set up
         self._connections = connections
         self._jobs = jobs
@@ -38,8 +39,8 @@ class Crew:
             elif event["event"] == "progress":
                 self.got_going = True
             elif event["event"] == "ended":
-                self.endings[host, event["uuid"]] = event["ending"]
-                if event["ending"]["kind"] != "returned":
+                self.endings[host, event["uuid"]] = ending = Ending(**event["ending"])
+                if ending.cause != "returned":
                     self._break()
             if self._broken_at and time.monotonic() - self._broken_at > _PARTNERS_GRACE_SECONDS:
                 self._connections[host].tell("stop")

@@ -40,6 +40,7 @@ class LoadFaults:
         self._alarms: list[tuple[Finding, float]] = []
         self._alarmed: set[str] = set()
         self._journalled: set[str] = set()
+        self._said: dict[str, str] = {}  # each finding's message, without its device's name
 
     def about(self, uuid: str | None, finding: Finding) -> Finding:
         host = self._access.connection.host
@@ -48,7 +49,7 @@ class LoadFaults:
 
     def blame(self, uuid: str, finding: Finding) -> None:
         self._endings.pop(uuid, None)
-        self.findings[uuid] = self.about(uuid, finding)
+        self.findings[uuid], self._said[uuid] = self.about(uuid, finding), finding.message
         self._journal([uuid])
 
     def on_alarm(self, charge: Charge) -> None:
@@ -68,7 +69,7 @@ class LoadFaults:
             return
         driven = self._coupling is Coupling.ONE_DRIVES_ALL
         self.findings[uuid] = self.about(None if driven else uuid, finding)
-        self._endings[uuid] = (finding, time.monotonic())
+        self._endings[uuid], self._said[uuid] = (finding, time.monotonic()), finding.message
         alone = len(self._devices) == 1
         if self._coupling is Coupling.APART and (
             alone or not crash_cause.could_be_software(finding)
@@ -88,9 +89,8 @@ class LoadFaults:
         elif uuid in self._alarmed or known.signature == fault.signature:
             return
         elif fault.severity == "fail":
-            earlier = known.message.removeprefix(f"{known.parts[0]}: ")
             self._journalled.discard(uuid)
-            self.blame(uuid, replace(fault, message=f"{fault.message}; {earlier}"))
+            self.blame(uuid, replace(fault, message=f"{fault.message}; {self._said[uuid]}"))
 
     def settle(self) -> None:
         self._excuse_consequences()
@@ -118,7 +118,7 @@ class LoadFaults:
     def _amend(self, uuid: str, part: str | None, finding: Finding, why: str) -> None:
         severity = "error" if crash_cause.could_be_software(finding) else finding.severity
         amended = Finding(severity, finding.signature, f"{finding.message}; {why}")
-        self.findings[uuid] = self.about(part, amended)
+        self.findings[uuid], self._said[uuid] = self.about(part, amended), amended.message
         del self._endings[uuid]
 
     def _excuse_consequences(self) -> None:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_burnin.diagnosis.crashes import crash_cause
+from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
 from pytest_burnin.diagnosis.telemetry.series import Summary
@@ -142,7 +143,7 @@ class Load:
         elif event["event"] == "evidence":
             self._seen = event
         elif event["event"] == "ended":
-            self._on_ending(uuid, event["ending"])
+            self._on_ending(uuid, Ending(**event["ending"]))
         else:
             vitals = {
                 device_name(self._access.watch.gpus[uuid]): [sample.get(key) for key in VITALS]
@@ -152,15 +153,15 @@ class Load:
             if len(self._ended) < len(self._devices):
                 self._faults.while_others_run()
 
-    def _on_ending(self, uuid: str, ending: Message) -> None:
+    def _on_ending(self, uuid: str, ending: Ending) -> None:
         self._ended.add(uuid)
         doing = self._status.pop(uuid, None)
-        if ending["kind"] == "returned":
-            self._values[uuid] = ending["value"]
+        if ending.cause == "returned":
+            self._values[uuid] = ending.value
         else:
             shipped = self._address["module"].startswith("pytest_burnin.checks.")
             finding = crash_cause.explain(ending, shipped)
-            if doing and ending["kind"] not in ("fault", "stopped"):
+            if doing and ending.cause not in ("fault", "stopped"):
                 finding = replace(finding, message=f"{finding.message}; it was at: {doing}")
             self._faults.on_ending(uuid, finding)
 

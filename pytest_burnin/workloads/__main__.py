@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.messages import Message, Parent, encode
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.workloads.reporter import Reporter
@@ -32,7 +33,7 @@ def _find_workload(address: dict[str, Any]) -> Callable[..., Any]:
     return workload
 
 
-def _run(parent: Parent, request: Message) -> Message:
+def _run(parent: Parent, request: Message) -> Ending:
     gc.disable()  # a seventh of torch's import would go on looking for garbage
     from pytest_burnin.workloads.device import name_of, prepare  # here, since torch may not import
 
@@ -68,28 +69,23 @@ def _run(parent: Parent, request: Message) -> Message:
         from pytest_burnin.workloads.job import join
 
         join(job, device, offered["rank"], request["scratch"], report)
-    ending = {"kind": "returned", "value": workload(**{**arguments, **request["arguments"]})}
-    encode(ending)  # so that a result that is not JSON is reported as the workload's mistake
+    value = workload(**{**arguments, **request["arguments"]})
+    encode({"value": value})  # so that a result that is not JSON is the workload's mistake
     if job:
         barrier()  # a rank that left early would break the others' connections
-    return ending
+    return Ending("returned", value=value)
 
 
-def _describe(error: BaseException, check_file: str | None) -> Message:
+def _describe(error: BaseException, check_file: str | None) -> Ending:
     if isinstance(error, Fault):
         signature = error.findings[0].signature
-        return {
-            "kind": "fault",
-            "severity": error.severity,
-            "signature": signature,
-            "message": str(error),
-        }
+        return Ending("fault", str(error), severity=error.severity, signature=signature)
     last_frame = traceback.extract_tb(error.__traceback__)[-1]
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, AssertionError) and last_frame.filename == check_file:
         message = first_line or str(last_frame.line)
-        return {"kind": "fault", "severity": "fail", "signature": "assertion", "message": message}
-    return {"kind": "raised", "message": f"{type(error).__name__}: {first_line}"}
+        return Ending("fault", message, severity="fail", signature="assertion")
+    return Ending.raised(f"{type(error).__name__}: {first_line}")
 
 
 def main() -> None:

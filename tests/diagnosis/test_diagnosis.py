@@ -1,8 +1,11 @@
 """The pure rules."""
 
+from dataclasses import replace
+
 import pytest
 
 from pytest_burnin.diagnosis.crashes.crash_cause import explain
+from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.diagnosis.measurements.limits import judge
 from pytest_burnin.diagnosis.measurements.tflops import Window, steady_tflops, worst_tflops
 from pytest_burnin.diagnosis.measurements.vote import vote
@@ -65,5 +68,5 @@ def test_votes():
     ],
 )
 def test_which_cuda_errors_condemn_a_gpu(text, started, shipped, severity):
-    ending = {"kind": "raised", "message": text, "started": started, "seconds": 3}
+    ending = replace(Ending.raised(text), started=started, seconds=3)
     assert explain(ending, shipped).severity == severity

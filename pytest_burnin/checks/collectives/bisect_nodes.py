@@ -22,10 +22,6 @@ Symptom = Literal["wrong", "broke", "slow"]
 
 _LONGEST_TRIAL_SECONDS = 20.0
 _CLEARLY_SLOWER = 0.95  # of the good subsets; near the gate, noise alone would split them
-# A job that ends in any other way, or before it got going, may have met a wrong setting.
-_OF_THE_HARDWARE = re.compile(
-    "hung under load|crashed|died|remote (process|error)|connection (closed|reset)", re.IGNORECASE
-)
 _SPOILS_DATA = re.compile(
     r".*(wrong_product|replicas)|(ecc|nvlink)\.uncorrected|xid\.(48|94|95|140)"
 )
@@ -179,12 +175,8 @@ class CulpritSearch:
                 expected.gate,
                 f"were slow in the {what} (at best {expected.describe(best)})",
             )
-        is_hardware = all(each.got_going and _OF_THE_HARDWARE.search(each.broke) for each in bad)
-        return (
-            "fail" if is_hardware else "error",
-            BROKEN,
-            f"broke off in the {what} ({bad[0].broke})",
-        )
+        severity: Severity = "fail" if all(each.may_be_hardware for each in bad) else "error"
+        return severity, BROKEN, f"broke off in the {what} ({bad[0].broke})"
 
     def _blame_a_lone_witness(self, whole: Trial) -> None:
         """A spoilt input reaches every rank, so a result that one alone saw was spoilt there."""

@@ -35,7 +35,7 @@ class Trial:
     wrong: str = ""  # what a rank got
     witnesses: list[str] = field(default_factory=list)  # the devices that got a wrong result
     broke: str = ""
-    got_going: bool = False  # before it broke
+    may_be_hardware: bool = False  # by the way in which it broke
     culprits: list[str] = field(default_factory=list)  # that showed themselves, and are set aside
     results: dict[str, dict[str, Any]] = field(default_factory=dict)  # by device, if it ended
     transports: dict[str, Transport] = field(default_factory=dict)
@@ -57,7 +57,7 @@ def run_trials(
 
 def _trial_of(job: Job) -> Trial:
     trial = Trial(tuple(server.name for server in job.servers), broke=job.trouble)
-    trial.culprits, trial.got_going = list(job.culprits), job.got_going
+    trial.culprits, trial.may_be_hardware = list(job.culprits), job.may_be_hardware
     results = job.values.without_faults()
     if damaged := {str(gpu): each["damage"] for gpu, each in results.items() if each["damage"]}:
         trial.witnesses = list(damaged)

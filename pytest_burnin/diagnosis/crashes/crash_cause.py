@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Mapping
-from typing import Any
 
+from pytest_burnin.diagnosis.crashes.ending import Cause, Ending
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
 
@@ -13,61 +12,45 @@ CRASHED = "load.crashed"
 HUNG = "load.hung"
 STOPPED = "load.stopped"
 
-# The texts of cudaGetErrorString and of cuBLAS statuses, in lower case.
-_HARDWARE_ERRORS = {
-    "uncorrectable ecc error": "ecc.uncorrected",
-    "uncorrectable nvlink error": "nvlink.uncorrected",
-    "unspecified launch failure": CRASHED,
-    "cuda error: unknown error": CRASHED,
-    "the launch timed out": HUNG,
+_HARDWARE_ERRORS: dict[Cause, str] = {
+    "ecc_error": "ecc.uncorrected",
+    "nvlink_error": "nvlink.uncorrected",
+    "launch_failure": CRASHED,
+    "launch_timeout": HUNG,
 }
-# A bad kernel raises these too, so they count against the GPU only in a shipped workload.
-_KERNEL_ERRORS = (
-    "illegal memory access",
-    "illegal instruction",
-    "misaligned address",
-    "hardware stack error",
-    "invalid program counter",
-    "cublas_status_execution_failed",
-)
-# Any other signal was sent by a person, or by the kernel for want of memory.
-_FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 
 
-def explain(ending: Mapping[str, Any], shipped: bool) -> Finding:
-    """`ending` is the agent's account of how a workload's process ended."""
-    under_load = ending["started"]
-    when = f"{duration(ending['seconds'])} into the load" if under_load else "before the load"
-    if ending["kind"] == "fault":
-        return Finding(ending["severity"], ending["signature"], ending["message"])
-    if ending["kind"] == "raised":
-        return _explain_exception(ending["message"], when, under_load, shipped)
-    if ending["kind"] == "stopped":
-        return Finding("error", STOPPED, f"its load was stopped {when}, {ending['message']}")
-    if ending["kind"] == "hung":
+def explain(ending: Ending, shipped: bool) -> Finding:
+    """A kernel error counts against the GPU only in a `shipped` workload, whose code is known."""
+    cause, message, under_load = ending.cause, ending.message, ending.started
+    when = f"{duration(ending.seconds)} into the load" if under_load else "before the load"
+    if cause == "fault":
+        return Finding(ending.severity, ending.signature, message)
+    if cause == "stopped":
+        return Finding("error", STOPPED, f"its load was stopped {when}, {message}")
+    if cause == "hung":
         if under_load:
-            return Finding("fail", HUNG, f"hung under load: {ending['message']}")
-        return Finding("error", "load.not_started", ending["message"])
-    code = ending["returncode"]
-    if code >= 0:
-        return Finding("error", "load.exited", f"the workload exited with status {code} {when}")
-    name = signal.strsignal(-code) or "unknown signal"
-    if -code in _FAULT_SIGNALS and under_load:
-        return Finding("fail", CRASHED, f"crashed {when} (signal {-code}, {name})")
-    hint = "; the host may have run out of memory" if -code == signal.SIGKILL else ""
-    return Finding("error", "load.killed", f"the workload got signal {-code} ({name}) {when}{hint}")
-
-
-def _explain_exception(message: str, when: str, under_load: bool, shipped: bool) -> Finding:
-    lowered = message.lower()
-    signature = next((name for text, name in _HARDWARE_ERRORS.items() if text in lowered), None)
-    if shipped and any(text in lowered for text in _KERNEL_ERRORS):
-        signature = CRASHED
+            return Finding("fail", HUNG, f"hung under load: {message}")
+        return Finding("error", "load.not_started", message)
+    if cause in ("exited", "crashed", "killed"):
+        return _explain_exit(ending, when)
+    signature = CRASHED if shipped and cause == "kernel_error" else _HARDWARE_ERRORS.get(cause)
     # Before the load, the vaguer errors are more often a driver that is not set up.
     if signature and (under_load or signature not in (CRASHED, HUNG)):
         return Finding("fail", signature, f"died {when}: {message}")
-    advice = "; look at `nvidia-smi -q -d COMPUTE`" * ("busy or unavailable" in lowered)
+    advice = "; look at `nvidia-smi -q -d COMPUTE`" if cause == "gpu_busy" else ""
     return Finding("error", "load.exception", f"the workload raised {when}: {message}{advice}")
+
+
+def _explain_exit(ending: Ending, when: str) -> Finding:
+    code = ending.returncode
+    if ending.cause == "exited":
+        return Finding("error", "load.exited", f"the workload exited with status {code} {when}")
+    name = signal.strsignal(-code) or "unknown signal"
+    if ending.cause == "crashed" and ending.started:
+        return Finding("fail", CRASHED, f"crashed {when} (signal {-code}, {name})")
+    hint = "; the host may have run out of memory" if -code == signal.SIGKILL else ""
+    return Finding("error", "load.killed", f"the workload got signal {-code} ({name}) {when}{hint}")
 
 
 def could_be_a_consequence(finding: Finding) -> bool:

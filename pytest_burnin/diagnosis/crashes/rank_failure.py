@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import signal
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pytest_burnin.diagnosis.crashes import crash_cause
+from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
 
@@ -24,7 +25,14 @@ class Rank(NamedTuple):
     host: str
     part: str
     finding: Finding | None  # None: it finished
-    ending: Mapping[str, Any] | None  # the agent's account, if its process was started
+    ending: Ending | None  # None: its process was never started
+
+    @property
+    def points_to_hardware(self) -> bool:
+        """A rank that ends in any other way may have met a wrong setting."""
+        if self.finding and crash_cause.could_be_a_consequence(self.finding):
+            return True
+        return bool(self.ending and self.ending.cause == "peer_lost")
 
 
 def culprits(
@@ -40,10 +48,10 @@ def culprits(
     if guilty:
         return {host: list(findings.values()) for host, findings in guilty.items()}
 
-    tells: list[Callable[[Mapping[str, Any]], tuple[str, str] | None]] = [
-        lambda ending: _stalled(ending, "frozen_for", hang_after, "its process was frozen"),
+    tells: list[Callable[[Ending], tuple[str, str] | None]] = [
+        lambda end: _stalled(end, end.frozen_for, hang_after, "its process was frozen"),
         _crashed,
-        lambda ending: _stalled(ending, "stuck_alone_for", hang_after, "it hung in its own work"),
+        lambda end: _stalled(end, end.stuck_alone_for, hang_after, "it hung in its own work"),
     ]
     for tell in tells:
         told = [(rank, said) for rank in ranks if rank.ending and (said := tell(rank.ending))]
@@ -57,18 +65,16 @@ def culprits(
     return {}
 
 
-def _stalled(
-    ending: Mapping[str, Any], key: str, hang_after: float, what: str
-) -> tuple[str, str] | None:
-    if ending["kind"] not in ("hung", "stopped") or not 0 < hang_after / 2 <= ending.get(key, 0):
+def _stalled(ending: Ending, stall: float, hang_after: float, what: str) -> tuple[str, str] | None:
+    if ending.cause not in ("hung", "stopped") or not 0 < hang_after / 2 <= stall:
         return None
-    when = f"{duration(ending['seconds'] - ending[key])} into the job"
+    when = f"{duration(ending.seconds - stall)} into the job"
     return crash_cause.HUNG, f"{what} from {when}, while the other ranks waited for it"
 
 
-def _crashed(ending: Mapping[str, Any]) -> tuple[str, str] | None:
+def _crashed(ending: Ending) -> tuple[str, str] | None:
     """Not by an abort, which is what NCCL does to a good rank whose partner's link has failed."""
-    if ending["kind"] == "returned" or ending.get("returncode") == -signal.SIGABRT:
+    if ending.returncode == -signal.SIGABRT:
         return None
     finding = crash_cause.explain(ending, shipped=False)
     if finding.signature != crash_cause.CRASHED:
@@ -83,11 +89,11 @@ def _are_few(suspects: Sequence[Rank], ranks: Sequence[Rank]) -> bool:
     return len(hosts) <= max(1, _MOST_AT_ONCE * len(everyone))
 
 
-def first_symptom(ranks: Sequence[Rank]) -> str:
-    troubled = [
-        (rank.finding, (rank.ending or {}).get("seconds", 0)) for rank in ranks if rank.finding
-    ]
-    if not troubled:
-        return "one of its servers had been set aside"
-    first, _ = min(troubled, key=lambda each: (each[0].signature == crash_cause.STOPPED, each[1]))
-    return first.message
+def first_to_fail(ranks: Sequence[Rank]) -> Rank | None:
+    """A rank that the agent stopped comes last, since it only followed another."""
+
+    def order(rank: Rank) -> tuple[bool, float]:
+        was_stopped = bool(rank.finding and rank.finding.signature == crash_cause.STOPPED)
+        return was_stopped, rank.ending.seconds if rank.ending else 0
+
+    return min((rank for rank in ranks if rank.finding), key=order, default=None)

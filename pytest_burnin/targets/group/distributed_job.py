@@ -78,7 +78,7 @@ class Job:
     values: PerGpu[Any] = field(default_factory=PerGpu)  # in the order of the ranks
     trouble: str = ""  # how it broke, if it did
     culprits: dict[str, list[Finding]] = field(default_factory=dict)  # those that showed themselves
-    got_going: bool = False
+    may_be_hardware: bool = False  # it got going, and then broke as bad hardware would break it
 
     def findings(self, group: str) -> list[Finding]:
         """Of a job that broke."""
@@ -163,11 +163,14 @@ def _conclude(
     findings = {
         gpu: value.findings[0] for gpu, value in job.values.items() if isinstance(value, Fault)
     }
-    endings, job.got_going = (crew.endings, crew.got_going) if crew else ({}, False)
+    endings, got_going = (crew.endings, crew.got_going) if crew else ({}, False)
     ranks = [
         rank_failure.Rank(gpu.host, str(gpu), findings.get(gpu), endings.get((gpu.host, gpu.uuid)))
         for gpu in job.values
     ]
     job.culprits = rank_failure.culprits(ranks, seen, job.hang_after or job.timeout or 0)
-    if findings or len(outcomes) < len(job.servers):
-        job.trouble = rank_failure.first_symptom(ranks)
+    if (first := rank_failure.first_to_fail(ranks)) and first.finding:
+        job.trouble = first.finding.message
+        job.may_be_hardware = got_going and first.points_to_hardware
+    elif len(outcomes) < len(job.servers):
+        job.trouble = "one of its servers had been set aside"
