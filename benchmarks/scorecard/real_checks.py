@@ -7,6 +7,7 @@ import runpy
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
+from unittest import SkipTest
 
 import pytest
 
@@ -72,7 +73,7 @@ def _judge(check: Check, host: str, profile: Profile, fixtures: dict[str, Any]) 
         findings = fault.findings
     except NotApplicable:
         outcome = "not_applicable"
-    except pytest.skip.Exception:
+    except (pytest.skip.Exception, SkipTest):
         outcome = "skipped"
     findings = [*findings, *gate.conclude()]
     if not findings and outcome == "pass":

@@ -9,10 +9,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import SkipTest
 
-import pytest
-
-from pytest_burnin.diagnosis.hardware.firmware import Election, Image
+from pytest_burnin.diagnosis.hardware.firmware import FirmwareVote, Image
 from pytest_burnin.gates.fleet import Fleet
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.host_parts import HOST_PARTS, check_host_parts
@@ -104,7 +103,7 @@ def _at_l10(ledger: Ledger) -> Iterator[tuple[str, int, str]]:
 
 def _miss(fleet: Fleet, name: str, check: _Check) -> str | None:
     try:
-        with contextlib.suppress(pytest.skip.Exception, NotApplicable):
+        with contextlib.suppress(SkipTest, NotApplicable):
             check(fleet, Gate(name, fleet.profile.gates[name], fleet.server, lambda _: None))
     except Fault as fault:
         return fault.findings[0].message
@@ -118,7 +117,7 @@ def _at_l11(ledger: Ledger) -> Iterator[tuple[str, int, str]]:
     source = ordering.source_of(_FIRMWARE)
     runs = stored_peers(ledger, "l11", ())
     results = [r for run in runs for target in run.targets for r in run.results(target, source)]
-    election = Election(Image.of(ballot) for result in results for ballot in result.ballots)
+    vote = FirmwareVote(Image.of(ballot) for result in results for ballot in result.ballots)
     for host, report in latest_reports(ledger.campaign, "l11").items():
-        if odd := [ruling for ruling in election.rulings(host) if ruling.finding]:
+        if odd := [ruling for ruling in vote.rulings(host) if ruling.finding]:
             yield host, report, f"{odd[0].image.part}: {odd[0].finding and odd[0].finding.message}"

@@ -5,16 +5,15 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable
 from typing import Any
-
-import pytest
+from unittest import SkipTest  # pytest takes it as a skip
 
 from pytest_burnin.diagnosis.measurements.fleet_stats import (
     LEAST_FOR_A_MEDIAN,
-    LEAST_FOR_A_VOTE,
     UNCOMPARED,
     Norm,
 )
 from pytest_burnin.diagnosis.measurements.limits import slow_below
+from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.gates.peers import Kind, Peers
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
 from pytest_burnin.results.numbers import counted, number, with_unit
@@ -23,7 +22,7 @@ from pytest_burnin.spec.profile import Profile
 
 _THE_FLEET = Part("the fleet", "")
 _TOO_FEW = NotApplicable("too few like servers to compare with")
-_NOTHING = "the gate that it compares gave it nothing"
+_NOTHING = "the gate that it compares has no measurement of this server"
 
 
 class Fleet:
@@ -88,7 +87,7 @@ class Fleet:
             )
             readings.append((shared, Reading(min(own, shared), words)))
         if not readings and is_owed:
-            pytest.skip(_NOTHING)
+            raise SkipTest(_NOTHING)
         if not readings:
             return NotApplicable("the profile has no healthy figure")
         _, widest = max(readings, key=lambda each: each[0])  # so that all servers say the same
@@ -107,19 +106,19 @@ class Fleet:
             part = self._part(ballot.part)
             if not (majority := self.peers.majority(gate, kind)):
                 readings[part] = self.too_few(gate, kind, LEAST_FOR_A_VOTE)
-            elif majority.digest is None:
-                problem = f"{gate} had no majority among {majority.servers:,} like servers"
+            elif majority.winner is None:
+                problem = f"{gate} had no majority among {majority.voters:,} like servers"
                 return CannotJudge(
                     f"{self.server}: {problem}, so one is wrong, but which is not isolated",
                     signature="fleet.vote_tied",
                     parts=[self.server],
                 )
             else:
-                share = f"{majority.votes:,} of {majority.servers:,} like servers"
+                share = f"{majority.votes:,} of {majority.voters:,} like servers"
                 words = f"its bits in {gate} differ from those on which {share} agree"
-                if where and ballot.digest != majority.digest:
-                    words += f", {where(ballot.digest, majority.digest)}"
-                readings[part] = Reading(ballot.digest != majority.digest, words)
+                if where and ballot.digest != majority.winner:
+                    words += f", {where(ballot.digest, majority.winner)}"
+                readings[part] = Reading(ballot.digest != majority.winner, words)
         return readings or self._nothing_to_compare(gate)
 
     def _against_the_norm(self, gate: str, compare: Callable[[Measurement, Norm], Reading]) -> Any:
@@ -145,18 +144,18 @@ class Fleet:
         if len(self.peers) < least:
             return _TOO_FEW
         if not self.peers.took_now(self.server, gate):
-            pytest.skip(_NOTHING)
+            raise SkipTest(_NOTHING)
         return None
 
     def too_few(self, gate: str, kind: Kind, least: int) -> NotApplicable:
         if self.peers.could_be_enough(gate, kind, least):
-            pytest.skip(f"{UNCOMPARED}; run it with the others, or with --burnin-peers")
+            raise SkipTest(f"{UNCOMPARED}; run it with the others, or with --burnin-peers")
         return _TOO_FEW
 
     def _nothing_to_compare(self, gate: str) -> NotApplicable:
         results = self.peers.results(self.server, gate)
         if not results or any(result.outcome != "not_applicable" for result in results):
-            pytest.skip(_NOTHING)
+            raise SkipTest(_NOTHING)
         return NotApplicable(results[0].reason)
 
     def _part(self, described: str) -> str | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from pytest_burnin.diagnosis.measurements.fleet_stats import LEAST_FOR_A_VOTE, stock_of
+from pytest_burnin.diagnosis.measurements.fleet_stats import stock_of
+from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.gates.fleet import Fleet
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.results.faults import NotApplicable

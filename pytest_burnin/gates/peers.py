@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from pytest_burnin.diagnosis.measurements.fleet_stats import (
     LEAST_FOR_A_MEDIAN,
-    Majority,
     Norm,
     Usual,
-    majority_of,
     norm_of,
     norm_of_all,
     usual_of,
 )
+from pytest_burnin.diagnosis.measurements.vote import Majority, majority_of
 from pytest_burnin.results.records import Ballot, Measurement, Result
 from pytest_burnin.results.run import Brief, Run
 
@@ -30,7 +29,7 @@ class _Standards(NamedTuple):
     norms_of_all: dict[Kind, Norm | None]
     majorities: dict[Kind, Majority | None]
     digests: dict[Kind, list[str]]
-    witnesses: dict[Kind, set[str]]  # the servers that gave something sound
+    sound_servers: dict[Kind, set[str]]  # the servers that gave something sound
     medians: dict[str, float]
 
 
@@ -183,7 +182,7 @@ class Peers:
         One odd server in a measured fleet does not wait for another that may be as odd.
         """
         standards = self._standards(gate)
-        gave = set().union(*standards.witnesses.values())
+        gave = set().union(*standards.sound_servers.values())
         if len(gave) >= LEAST_FOR_A_MEDIAN and not self.some_were_left_out(gate):
             return False
         has_none = {
@@ -192,4 +191,4 @@ class Peers:
             if {brief.outcome for brief in self._briefs(server, gate)} == {"not_applicable"}
         }
         owing = self._everyone - gave - has_none
-        return len(standards.witnesses.get(kind, ())) + len(owing) >= least
+        return len(standards.sound_servers.get(kind, ())) + len(owing) >= least

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import SkipTest
 
 import pytest
 import yaml
@@ -40,7 +41,7 @@ def judged(profile, name, host, check):
         findings, outcome = fault.findings, outcome_of(fault.findings)
     except NotApplicable:
         outcome = "not_applicable"
-    except pytest.skip.Exception:
+    except (pytest.skip.Exception, SkipTest):
         outcome = "skipped"
     result = Result(PlannedTest(f"{name}[{host}]", host, name, "", ""), outcome, 0, 0)
     result.findings, result.notes = findings, gate.notes

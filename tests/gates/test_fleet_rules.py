@@ -9,7 +9,8 @@ from on_paper import profile_with
 from pytest_burnin.checks.compute import workload as compute
 from pytest_burnin.demo.delivery import plan
 from pytest_burnin.diagnosis.crashes.lost_server import Loss, judge_loss
-from pytest_burnin.diagnosis.measurements.fleet_stats import majority_of, norm_of
+from pytest_burnin.diagnosis.measurements.fleet_stats import norm_of
+from pytest_burnin.diagnosis.measurements.vote import majority_of
 from pytest_burnin.diagnosis.stop_rule import StopCount
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.spec.draft import Draft
@@ -106,8 +107,8 @@ def test_outliers_do_not_move_the_norm_and_two_servers_have_none():
 
 
 def test_each_server_has_one_vote_and_a_tie_has_no_winner():
-    assert majority_of({"a": ["x"] * 8, "b": ["y"] * 7}).digest is None
-    assert majority_of({"a": ["x"] * 8, "b": ["y"], "c": ["y"]}).digest == "y"
+    assert majority_of({"a": ["x"] * 8, "b": ["y"] * 7}).winner is None
+    assert majority_of({"a": ["x"] * 8, "b": ["y"], "c": ["y"]}).winner == "y"
     assert majority_of({"a": ["x"] * 8}) is None
 
 

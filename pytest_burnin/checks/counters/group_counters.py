@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection
 from typing import Any
-
-import pytest
+from unittest import SkipTest
 
 from pytest_burnin.checks.counters.error_counters import Closing
 from pytest_burnin.gates.gate import Gate
@@ -66,7 +65,7 @@ class GroupCounters:
         )
         closings = (each for each in self._closings.values() if isinstance(each, Closing))
         if not any(closing.followed_a_load for closing in closings):
-            pytest.skip("no load ran before it, so a count of zero proves nothing")
+            raise SkipTest("no load ran before it, so a count of zero proves nothing")
 
     def _with_the_shared_apart(self, missed: dict[Any, Any]) -> dict[Any, Any]:
         faults = {server: each for server, each in missed.items() if isinstance(each, Fault)}

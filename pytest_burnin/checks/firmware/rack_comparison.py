@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from functools import lru_cache
 from typing import Any
-
-import pytest
+from unittest import SkipTest
 
 from pytest_burnin.checks.firmware.versions import key_of, reading_of
-from pytest_burnin.diagnosis.hardware.firmware import Election, Image, table
-from pytest_burnin.diagnosis.measurements.fleet_stats import LEAST_FOR_A_VOTE
+from pytest_burnin.diagnosis.hardware.firmware import FirmwareVote, Image, table
+from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.gates.fleet import Fleet
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.peers import Peers
@@ -25,7 +24,7 @@ _EXCUSES = {
 
 
 @lru_cache(maxsize=1)
-def _election(peers: Peers) -> Election:
+def _vote_among(peers: Peers) -> FirmwareVote:
     """By server and not by rack, since a later run may have taken only some of a rack."""
     latest: dict[str, list[Image]] = {}
     for result in peers.every_result(_SOURCE):
@@ -33,18 +32,18 @@ def _election(peers: Peers) -> Election:
         for image in map(Image.of, result.ballots):
             owned.setdefault(image.owner, []).append(image)
         latest |= owned
-    return Election(image for images in latest.values() for image in images)
+    return FirmwareVote(image for images in latest.values() for image in images)
 
 
 def check_firmware(fleet: Fleet, gate: Gate, evidence: Evidence) -> None:
     if excuse := fleet.excuse(_SOURCE):
         raise excuse
-    peers, election = fleet.peers, _election(fleet.peers)
+    peers, vote = fleet.peers, _vote_among(fleet.peers)
     results = peers.results(fleet.server, _SOURCE)
     owners = dict.fromkeys(Image.of(b).owner for result in results for b in result.ballots)
     if not owners:
-        pytest.skip("no firmware was read")
-    rulings = [ruling for owner in owners for ruling in election.rulings(owner)]
+        raise SkipTest("no firmware was read")
+    rulings = [ruling for owner in owners for ruling in vote.rulings(owner)]
     evidence.table("firmware-compared", table(rulings))
 
     readings: dict[object, Any] = {}
@@ -63,6 +62,6 @@ def check_firmware(fleet: Fleet, gate: Gate, evidence: Evidence) -> None:
     gate.check(readings)
 
     voted = (r.image.sort for r in rulings if r.standing in ("lone", "match"))
-    too_few = any(election.voters(sort) < LEAST_FOR_A_VOTE for sort in voted)
+    too_few = any(vote.voters(sort) < LEAST_FOR_A_VOTE for sort in voted)
     if too_few and peers.members_were_left_out(_SOURCE):
-        pytest.skip(_TOO_FEW_WERE_RUN)
+        raise SkipTest(_TOO_FEW_WERE_RUN)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
+from pytest_burnin.diagnosis.measurements.vote import majority
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.nvidia import settings
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
@@ -33,9 +33,7 @@ def outside_the_domain(rack: Group) -> dict[Any, Any]:
             else:
                 fabrics[gpu] = state["state"]["fabric"] or {"state": 0, "status": 0, "health": 0}
     rack.evidence.table("nvlink-domain", ({"GPU": str(g), **f} for g, f in fabrics.items()))
-    cliques = Counter(_clique(f) for f in fabrics.values() if not settings.unregistered(f))
-    commonest, votes = next(iter(cliques.most_common(1)), (None, 0))
-    usual = commonest if 2 * votes > cliques.total() else None
+    usual = majority(_clique(f) for f in fabrics.values() if not settings.unregistered(f)).winner
     unhealthy = {gpu.host for gpu, fabric in fabrics.items() if settings.unhealthy(fabric)}
     is_widespread = 2 * len(unhealthy) > len({gpu.host for gpu in fabrics})
     for gpu, fabric in fabrics.items():

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from pytest_burnin.diagnosis.measurements.fleet_stats import Majority, majority_of
+from pytest_burnin.diagnosis.measurements.vote import Majority, majority_of
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Ballot
 
@@ -68,7 +68,7 @@ def unread(image: Image, why: str = "") -> Finding:
     return Finding("error", f"firmware.unread.{image.sort.kind}", message)
 
 
-class Election:
+class FirmwareVote:
     """Each server or switch has one vote for each sort of part."""
 
     def __init__(self, images: Iterable[Image]) -> None:
@@ -105,18 +105,18 @@ class Election:
         if not majority:
             return Ruling(image, "lone")
         noun = "switches" if image.sort.source == "switch" else "servers"
-        likes = f"{majority.servers:,} like {noun if voters > 1 else 'parts'}"
-        if majority.digest is None:
+        likes = f"{majority.voters:,} like {noun if voters > 1 else 'parts'}"
+        if majority.winner is None:
             message = (
                 f"it has {image.version}, and no version has a majority among {likes}; "
                 "pin the right one under `firmware` in the profile, or make them alike"
             )
             tie = Finding("error", f"firmware.no_majority.{image.sort.kind}", message)
             return Ruling(image, "tied", finding=tie)
-        if image.version == majority.digest:
-            return Ruling(image, "match", majority.digest)
-        standard = f"{majority.votes:,} of {likes} have {majority.digest}"
-        return Ruling(image, "odd", majority.digest, mismatch(image, standard))
+        if image.version == majority.winner:
+            return Ruling(image, "match", majority.winner)
+        standard = f"{majority.votes:,} of {likes} have {majority.winner}"
+        return Ruling(image, "odd", majority.winner, mismatch(image, standard))
 
     def _unlisted(self, images: Sequence[Image]) -> Iterator[Ruling]:
         """Only of the sources that answered. It may be missing or silent, so it is no failure."""

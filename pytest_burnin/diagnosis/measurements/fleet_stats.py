@@ -1,15 +1,14 @@
-"""Compares like parts of different servers. Medians and majorities, so that the odd ones out do
-not move the standard."""
+"""Compares like parts of different servers by medians, which outliers do not move."""
 
 from __future__ import annotations
 
 import statistics
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
+
 LEAST_FOR_A_MEDIAN = 3  # of two that differ, either could be the odd one
-LEAST_FOR_A_VOTE = 2
 UNCOMPARED = "too few like servers have been measured to compare it with"
 
 
@@ -53,18 +52,3 @@ def usual_of(digests: Sequence[str]) -> Usual | None:
     amount = statistics.median_high(each for each, _ in stocks)
     places = statistics.mode(its for each, its in stocks if each == amount)
     return Usual(amount, sum(each >= 0.99 * amount for each, _ in stocks), len(stocks), places)
-
-
-class Majority(NamedTuple):
-    digest: str | None  # None: no digest has more than half of the servers
-    votes: int
-    servers: int
-
-
-def majority_of(by_server: Mapping[str, Sequence[str]]) -> Majority | None:
-    """Each server has one vote, since its GPUs share a batch, a driver and a power supply."""
-    if len(by_server) < LEAST_FOR_A_VOTE:
-        return None
-    votes = Counter(Counter(digests).most_common(1)[0][0] for digests in by_server.values())
-    digest, count = votes.most_common(1)[0]
-    return Majority(digest if 2 * count > len(by_server) else None, count, len(by_server))

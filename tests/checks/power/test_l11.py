@@ -17,7 +17,7 @@ from servers import Servers
 from pytest_burnin.checks.power import bmc_changes
 from pytest_burnin.checks.power.bmc_changes import Change
 from pytest_burnin.checks.power.meter_series import Timetable, added_up
-from pytest_burnin.diagnosis.hardware.firmware import Election, Image, Sort
+from pytest_burnin.diagnosis.hardware.firmware import FirmwareVote, Image, Sort
 from pytest_burnin.formats.bmc import Event
 from pytest_burnin.gates.rack_faults import blame
 from pytest_burnin.preflight.bmc_login import login_problems
@@ -421,7 +421,7 @@ def standings(versions, optional=False):
     """`versions` has a word for each server, with a letter for each part. A dash is unread."""
     sort = Sort("host", "vbios", "VBIOS", "H100")
     hosts = {f"n{place}": word for place, word in enumerate(versions.split())}
-    election = Election(
+    election = FirmwareVote(
         Image(host, f"GPU {place}", sort, letter.strip("-") or None, optional=optional)
         for host, word in hosts.items()
         for place, letter in enumerate(word)
