@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import ast
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
     from pytest_burnin.gates.fleet import Fleet
     from pytest_burnin.gates.gate import Gate
     from pytest_burnin.plugin.run_config import Burnin
     from pytest_burnin.results.evidence import Evidence
     from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault, NotApplicable
     from pytest_burnin.results.records import Part, Reading, Unmeasured
-    from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+    from pytest_burnin.targets.gpus import Gpu, Gpus, LoadResults, PerGpu
     from pytest_burnin.targets.group.fixtures import Cluster, Rack
     from pytest_burnin.targets.server import CommandResult, Server
+    from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "SET_UP_SECONDS",
     "Burnin",
     "CannotJudge",
     "Cluster",
@@ -30,39 +37,35 @@ __all__ = [
     "Gpu",
     "Gpus",
     "HardwareFault",
+    "LoadResults",
     "NotApplicable",
     "Part",
     "PerGpu",
     "Rack",
     "Reading",
     "Server",
+    "Telemetry",
     "Unmeasured",
 ]
 
-# Every pytest run imports this file, so each name is loaded on first use.
-_MODULE_OF = {
-    "Burnin": "plugin.run_config",
-    "CannotJudge": "results.faults",
-    "Cluster": "targets.group.fixtures",
-    "CommandResult": "targets.server",
-    "Evidence": "results.evidence",
-    "Fault": "results.faults",
-    "Fleet": "gates.fleet",
-    "Gate": "gates.gate",
-    "Gpu": "targets.gpus",
-    "Gpus": "targets.gpus",
-    "HardwareFault": "results.faults",
-    "NotApplicable": "results.faults",
-    "Part": "results.records",
-    "PerGpu": "targets.gpus",
-    "Rack": "targets.group.fixtures",
-    "Reading": "results.records",
-    "Server": "targets.server",
-    "Unmeasured": "results.records",
-}
+
+def _import_on_first_use(package: str) -> Callable[[str], Any]:
+    """A `__getattr__` for the names that `package` imports under `TYPE_CHECKING`.
+
+    Every pytest run imports this package, and every workload its subject's, so neither may load
+    the head's modules until they are asked for.
+    """
+
+    @cache
+    def find(name: str) -> Any:
+        module = import_module(package)
+        if name in module.__all__:
+            for node in ast.walk(ast.parse(Path(module.__path__[0], "__init__.py").read_bytes())):
+                if isinstance(node, ast.ImportFrom) and name in (each.name for each in node.names):
+                    return getattr(import_module(f"{'.' * node.level}{node.module}", package), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+__getattr__ = _import_on_first_use(__name__)

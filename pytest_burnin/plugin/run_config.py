@@ -16,6 +16,7 @@ class Burnin:
     length: Length
     seed: int
     selected_gates: tuple[str, ...]  # those that will be judged: not left out, and not waived
+    stagger: float | None = None  # the share of a cycle by which its power steps are put off
 
     @property
     def durations(self) -> Durations:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.nvidia.settings import part_of_a_board
 from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault
@@ -90,6 +90,17 @@ class PerGpu(dict[Gpu, Value | Fault]):
         return {gpu: value for gpu, value in self.items() if not isinstance(value, Fault)}
 
 
+class LoadResults(PerGpu[Any]):
+    """What a workload returned on each GPU, and each GPU's `telemetry` while it ran."""
+
+    def __init__(self) -> None:
+        self.telemetry: PerGpu[Telemetry] = PerGpu()
+
+    def merge(self, other: LoadResults) -> None:
+        self.update(other)
+        self.telemetry.update(other.telemetry)
+
+
 class Gpus:
     def __init__(self, access: Access, gpus: Sequence[Gpu]) -> None:
         self.access = access
@@ -113,7 +124,7 @@ class Gpus:
         hang_after: float | None = None,
         together: bool = False,
         **arguments: Any,
-    ) -> PerGpu[Any]:
+    ) -> LoadResults:
         """Run a top-level function in one process for each GPU, all started together.
 
         A GPU has hung if it gives no result in `timeout` seconds (default: the profile's
@@ -135,18 +146,17 @@ class Gpus:
         hang_after: float | None = None,
         coupling: Coupling = Coupling.APART,
         crew: Crew | None = None,
-    ) -> tuple[PerGpu[Any], PerGpu[Watched]]:
+    ) -> tuple[LoadResults, PerGpu[Telemetry]]:
         """As `run`, with what the watch saw of each GPU. The faults are the caller's to weigh."""
         timeout = timeout or self.access.durations.check_timeout
         identities = [gpu._identity for gpu in self]
         load = Load(self.access, identities, workload, timeout, hang_after, coupling, crew)
         by_uuid = load.run(arguments)
-        results: PerGpu[Any] = PerGpu((gpu, by_uuid[gpu.uuid]) for gpu in self)
-        watched: PerGpu[Watched] = PerGpu(
-            (gpu, result if isinstance(result, Fault) else load.watched(gpu.uuid))
-            for gpu, result in results.items()
-        )
-        return results, watched
+        results = LoadResults()
+        for gpu in self:
+            results[gpu] = result = by_uuid[gpu.uuid]
+            results.telemetry[gpu] = result if isinstance(result, Fault) else load.watched(gpu.uuid)
+        return results, results.telemetry
 
     def processors(self, count: int) -> Gpus:
         """The host's processor, as `count` devices."""

@@ -3,12 +3,12 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.checks.census.config_audit import Census
+from pytest_burnin.checks.census import Census, take_census
 
 
 @pytest.fixture(scope="module")
 def census(gpus: Gpus) -> Census:
-    return Census(gpus)
+    return take_census(gpus)
 
 
 @pytest.mark.gate("census.missing_gpus")
@@ -80,7 +80,7 @@ def test_mig_is_off(census: Census, gate: Gate) -> None:
 
 @pytest.mark.gate("setting.power_limit")
 def test_power_limit_is_unchanged(census: Census, gate: Gate) -> None:
-    """A GPU that is capped runs slow, and strains neither cooling nor supplies."""
+    """A GPU that is capped runs slow, and strains neither cooling nor PSUs."""
     gate.check(census.power_limit_changed)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Fleet, Gate
-from pytest_burnin.checks.training.run_digest import where_they_part
+from pytest_burnin.checks.training import where_they_part
 from pytest_burnin.gates.host_parts import check_host_parts
 
 

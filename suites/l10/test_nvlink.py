@@ -3,17 +3,22 @@
 import pytest
 
 from pytest_burnin import Gate, Gpus
-from pytest_burnin.checks.nvlink.p2p import AllReduce, PairCopies
+from pytest_burnin.checks.nvlink import (
+    AllReduceResults,
+    PairCopies,
+    run_all_reduce,
+    run_pair_copies,
+)
 
 
 @pytest.fixture(scope="module")
 def pairs(gpus: Gpus) -> PairCopies:
-    return PairCopies(gpus)
+    return run_pair_copies(gpus)
 
 
 @pytest.fixture(scope="module")
-def all_reduce(gpus: Gpus) -> AllReduce:
-    return AllReduce(gpus)
+def all_reduce(gpus: Gpus) -> AllReduceResults:
+    return run_all_reduce(gpus)
 
 
 @pytest.mark.gate("pairs.errors")
@@ -29,13 +34,13 @@ def test_pair_copy_speed(pairs: PairCopies, gate: Gate) -> None:
 
 
 @pytest.mark.gate("all_reduce.errors")
-def test_all_reduce_is_exact(all_reduce: AllReduce, gate: Gate) -> None:
+def test_all_reduce_is_exact(all_reduce: AllReduceResults, gate: Gate) -> None:
     """Sums of integers, renewed every time, come out exactly right on every rank."""
     gate.record("checked", all_reduce.checked, "sums")
     gate.check(all_reduce.wrong)
 
 
 @pytest.mark.gate("all_reduce.bandwidth")
-def test_all_reduce_speed(all_reduce: AllReduce, gate: Gate) -> None:
+def test_all_reduce_speed(all_reduce: AllReduceResults, gate: Gate) -> None:
     """Bus bandwidth, as nccl-tests defines it."""
     gate.check(all_reduce.bus_bandwidth, what="of all-reduce bus bandwidth")

@@ -2,13 +2,17 @@
 
 import pytest
 
-from pytest_burnin import Gate, Gpus
-from pytest_burnin.checks.pcie.bandwidth import HostCopies
+from pytest_burnin import SET_UP_SECONDS, Burnin, Gate, Gpus
+from pytest_burnin.checks.pcie import HOST_COPIES, HostCopies
 
 
 @pytest.fixture(scope="module")
-def copies(gpus: Gpus) -> HostCopies:
-    return HostCopies(gpus)
+def copies(gpus: Gpus, burnin: Burnin) -> HostCopies:
+    seconds, hang_after = burnin.durations.pcie_copies, burnin.durations.hang_after
+    results = gpus.run(
+        HOST_COPIES, seconds=seconds, timeout=seconds + SET_UP_SECONDS, hang_after=hang_after
+    )
+    return HostCopies(gpus, results)
 
 
 @pytest.mark.gate("pcie.copy_errors")

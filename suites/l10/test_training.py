@@ -2,23 +2,23 @@
 
 import pytest
 
-from pytest_burnin import Evidence, Gate, Gpus
-from pytest_burnin.checks.training.determinism import Replay
+from pytest_burnin import Gate, Gpus
+from pytest_burnin.checks.training import TrainingResults, run_training
 
 
 @pytest.fixture(scope="module")
-def replay(gpus: Gpus, evidence: Evidence) -> Replay:
-    return Replay(gpus, evidence)
+def training(gpus: Gpus) -> TrainingResults:
+    return run_training(gpus)
 
 
 @pytest.mark.gate("training.vote")
-def test_devices_train_alike(replay: Replay, gate: Gate) -> None:
+def test_devices_train_alike(training: TrainingResults, gate: Gate) -> None:
     """Outputs, gradients and weights match at every step. Catches what the loss never shows."""
-    gate.cast(replay.ballots)
-    gate.check(replay.differing())
+    gate.cast(training.ballots)
+    gate.check(training.differing())
 
 
 @pytest.mark.gate("training.loss_left")
-def test_the_model_learnt(replay: Replay, gate: Gate) -> None:
+def test_the_model_learnt(training: TrainingResults, gate: Gate) -> None:
     """The last loss, as a share of the first. A model that learns nothing proves little."""
-    gate.check(replay.loss_left)
+    gate.check(training.loss_left)

@@ -1,1 +1,11 @@
 """Parts and settings, against what was ordered."""
+
+from typing import TYPE_CHECKING
+
+from pytest_burnin import _import_on_first_use
+
+if TYPE_CHECKING:
+    from .config_audit import Census, take_census
+
+__all__ = ["Census", "take_census"]
+__getattr__ = _import_on_first_use(__name__)

@@ -19,6 +19,7 @@ from pytest_burnin.targets.gpus import Gpus, PerGpu
 from pytest_burnin.targets.shared_faults import SWITCHES, as_one_if_shared
 
 _CUDA_SYSTEM_NOT_READY = 802
+_NO_BRIDGE = "if it has no bridge, set device.nvlinks to 0"
 
 
 def _wrong_if(problem: str | None) -> Reading:
@@ -35,13 +36,17 @@ def host_figures(host: Message) -> dict[str, float | None]:
     }
 
 
+def take_census(gpus: Gpus) -> Census:
+    """Read every GPU's state while it is idle, and attach all that was found."""
+    look = Look(gpus)
+    record = {**gpus.access.found, "snapshot": look.snapshot["gpus"]}
+    gpus.access.observer.evidence.json(CENSUS_FILE, record)
+    return Census(look)
+
+
 class Census:
-    def __init__(self, gpus: Gpus) -> None:
-        self._gpus = gpus
-        self._access = gpus.access
-        self._look = Look(gpus)
-        record = {**self._access.found, "snapshot": self._look.snapshot["gpus"]}
-        self._access.observer.evidence.json(CENSUS_FILE, record)
+    def __init__(self, look: Look) -> None:
+        self._look, self._gpus, self._access = look, look.gpus, look.gpus.access
 
     @property
     def missing(self) -> Reading | dict[str, Reading]:
@@ -116,7 +121,7 @@ class Census:
             missing = ", ".join(str(link) for link in range(expected) if link not in up)
             message = f"{len(up)} of its {expected} NVLinks are up; down: {missing}; "
             may_lack_a_bridge = not up and not self._access.device.fabric
-            excuse = doubt or may_lack_a_bridge * "if it has no bridge, set device.nvlinks to 0"
+            excuse = doubt or (_NO_BRIDGE if may_lack_a_bridge else "")
             message += excuse or "reseat it, and look at the far end"
             finding = Finding("error" if excuse else "fail", "census.nvlinks_down", message)
             return Reading(max(0, expected - len(up)), findings=(finding,))

@@ -1,1 +1,11 @@
 """Verified matmuls: wrong answers, speed and temperature."""
+
+from typing import TYPE_CHECKING
+
+from pytest_burnin import _import_on_first_use
+
+if TYPE_CHECKING:
+    from .matmul import MatmulResults, run_matmuls
+
+__all__ = ["MatmulResults", "run_matmuls"]
+__getattr__ = _import_on_first_use(__name__)

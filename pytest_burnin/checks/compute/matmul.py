@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pytest_burnin.checks.compute.temperature import degrees_above_peers
 from pytest_burnin.diagnosis.measurements import tflops as speed
+from pytest_burnin.diagnosis.measurements.limits import slow_below
 from pytest_burnin.diagnosis.measurements.mismatches import Mismatch, Way, describe_mismatch
 from pytest_burnin.diagnosis.measurements.vote import Tally, vote
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.records import Reading, Unmeasured
-from pytest_burnin.spec.profile import Durations
-from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+from pytest_burnin.spec.profile import Profile
+from pytest_burnin.targets.gpus import Gpu, Gpus, LoadResults, PerGpu
 from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, as_one_if_shared
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
 _WORKLOADS = "pytest_burnin.checks.compute.workload"
-_HOLDS_DOWN = (
-    ("power.brake", Watched.power_brake, SUPPLIES),
-    ("thermal.slowdown", Watched.thermal_slowdown, COOLING),
+_THROTTLING = (
+    ("power.brake", Telemetry.power_brake, SUPPLIES),
+    ("thermal.slowdown", Telemetry.thermal_slowdown, COOLING),
 )
 
 
@@ -39,7 +41,7 @@ def _attach_mismatches(evidence: Evidence, found: Sequence[tuple[Gpu, Mismatch]]
         evidence.table("wrong-elements", rows)
 
 
-class TypeBurn:
+class TypeResults:
     """One number type's results on every GPU."""
 
     def __init__(self, name: str, results: PerGpu[dict[str, Any]], evidence: Evidence) -> None:
@@ -74,7 +76,7 @@ class TypeBurn:
         return self._results.map(lambda result: int(result["checked"][way]))
 
     def wrong(self, way: Way) -> PerGpu[Reading]:
-        """The products that differed from their repeat, or from the known answer."""
+        """The matmuls that differed from their repeat, or from the known answer."""
 
         def mismatches(result: dict[str, Any]) -> list[Mismatch]:
             return [mismatch for mismatch in result["mismatches"] if mismatch["way"] == way]
@@ -142,10 +144,10 @@ class TypeBurn:
             signature = "compute.no_vote"
         return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[str(gpu)])
 
-    def _replay(self, gpu: Gpu, round_index: int, witness: Gpu) -> str:
+    def _replay(self, gpu: Gpu, round_index: int, healthy: Gpu) -> str:
         which: dict[str, Any] = {"type_name": self._name, "round_index": round_index}
         try:
-            witness.run(f"{_WORKLOADS}:save_product", **which)
+            healthy.run(f"{_WORKLOADS}:save_product", **which)
             mismatch = gpu.run(f"{_WORKLOADS}:compare_product", **which)
         except Fault as fault:
             return (
@@ -166,36 +168,44 @@ def _of_type(results: PerGpu[dict[str, Any]], name: str, last: bool) -> PerGpu[d
     )
 
 
-class Burn:
-    """Loads all of `gpus` in each of `types` in turn. `burn["bf16"]` has that type's results."""
-
-    def __init__(
-        self, gpus: Gpus, types: Sequence[str], durations: Durations, evidence: Evidence
-    ) -> None:
-        self._types: dict[str, TypeBurn] = {}
-        self._watched: PerGpu[Watched] = PerGpu()
-        self._device, self._gates = gpus.access.device, gpus.access.profile.gates
-        if not types:
-            return
-        seconds = durations.compute_per_type
-        results, self._watched = gpus.load(
+def run_matmuls(gpus: Gpus, types: Sequence[str]) -> MatmulResults:
+    """Load all of `gpus` in each of the number `types` in turn."""
+    durations, evidence = gpus.access.durations, gpus.access.observer.evidence
+    seconds, results = durations.compute_per_type, LoadResults()
+    if types:
+        results, _ = gpus.load(
             f"{_WORKLOADS}:burn",
             {"types": list(types), "seconds": seconds, "window": durations.speed_window},
             timeout=len(types) * (2 * seconds + SET_UP_SECONDS),
             hang_after=durations.hang_after,
         )
-        for name in types:
-            self._types[name] = TypeBurn(name, _of_type(results, name, name == types[-1]), evidence)
-        if rows := [row for burn in self._types.values() for row in burn.speed_rows()]:
-            evidence.table("burn-speed", rows)
+    by_type = {
+        name: TypeResults(name, _of_type(results, name, name == types[-1]), evidence)
+        for name in types
+    }
+    if rows := [row for each in by_type.values() for row in each.speed_rows()]:
+        evidence.table("burn-speed", rows)
+    return MatmulResults(by_type, results.telemetry, gpus.access.profile)
 
-    def watched(self, read: Callable[[Watched], Any]) -> PerGpu[Any]:
-        return self._watched.map(read)
 
-    def unless_held_down(self, speeds: PerGpu[float]) -> PerGpu[float] | Unmeasured:
-        """Speeds say nothing of the GPUs of a server that fails for its supplies or its cooling."""
-        for name, read, suspects in _HOLDS_DOWN:
-            gate, shared = self._gates.get(name), as_one_if_shared(self.watched(read), suspects)
+@dataclass(frozen=True)
+class MatmulResults:
+    """`results["bf16"]` has that number type's."""
+
+    _types: dict[str, TypeResults]
+    telemetry: PerGpu[Telemetry]
+    _profile: Profile
+
+    def slow_below(self, gate: str) -> float | None:
+        """For `gate.slow_below`, by the sustained speeds in that gate's number type."""
+        sustained = self[gate.rpartition(".")[2]].tflops.without_faults()
+        return slow_below(self._profile, gate, list(sustained.values()))
+
+    def unless_throttled(self, speeds: PerGpu[float]) -> PerGpu[float] | Unmeasured:
+        """Speeds say nothing of the GPUs of a server that fails for its PSUs or its cooling."""
+        for name, read, suspects in _THROTTLING:
+            gate = self._profile.gates.get(name)
+            shared = as_one_if_shared(self.telemetry.map(read), suspects)
             limit = gate.max if gate and not gate.waived else None
             if isinstance(shared, Reading) and limit is not None and shared.value > limit:
                 return Unmeasured(f"the whole server was slowed; see {name}")
@@ -203,9 +213,9 @@ class Burn:
 
     @property
     def degrees_above_peers(self) -> PerGpu[Any]:
-        return degrees_above_peers(self._watched, self._device)
+        return degrees_above_peers(self.telemetry, self._profile.device)
 
-    def __getitem__(self, type_name: str) -> TypeBurn:
+    def __getitem__(self, type_name: str) -> TypeResults:
         if type_name not in self._types:
             raise NotApplicable(f"the profile's device.types has no {type_name}")
         return self._types[type_name]

@@ -1,19 +1,19 @@
-"""Temperature and power, as the watch saw them during a load."""
+"""Temperature and power, as the monitor saw them during a load."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from pytest_burnin.checks.compute.thermal_peers import above_peers
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.results.faults import NotApplicable
 from pytest_burnin.results.records import Unmeasured
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.gpus import PerGpu
 
 
-def degrees_above_peers(watched: PerGpu[Watched], device: Device) -> PerGpu[Any]:
-    readings: PerGpu[Any] = watched.map(lambda seen: seen.highest("temperature"))
+def degrees_above_peers(telemetry: PerGpu[Telemetry], device: Device) -> PerGpu[Any]:
+    readings: PerGpu[Any] = telemetry.map(lambda seen: seen.highest("temperature"))
     known = {g: t for g, t in readings.without_faults().items() if not isinstance(t, Unmeasured)}
     for gpu, temperature in known.items():
         if device.positions and not any(gpu.module in row for row in device.positions.values()):

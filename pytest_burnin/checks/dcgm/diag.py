@@ -1,10 +1,10 @@
-"""NVIDIA's own diagnostic, whose output vendors want with a return."""
+"""NVIDIA's own diagnostic, whose output vendors want with an RMA."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_burnin.nvidia.dcgm_findings import diagnose_dcgm
@@ -14,20 +14,16 @@ from pytest_burnin.results.faults import CannotJudge, Fault, Finding
 from pytest_burnin.results.records import Reading
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpu, Gpus, share_a_board
-from pytest_burnin.targets.server import Server
+from pytest_burnin.targets.server import CommandResult, Server
 
 _NOT_RUN = ("dcgm.not_run", "output.incomplete")
-_SECONDS_BY_LEVEL = {1: 600, 2: 1800, 3: 2 * 3600, 4: 6 * 3600}
 
 
-def failed_dcgm_tests(gpus: Gpus, note: Callable[..., None]) -> dict[Any, Any]:
-    """By GPU; those that name no GPU are under None."""
-    server, level = Server(gpus.access), gpus.access.durations.dcgm_level
-    readings: dict[Any, Any] = dict(Look(gpus).other_users())
-    fit = {gpu.uuid: gpu for gpu, reading in readings.items() if not isinstance(reading, Fault)}
-    if not fit:
-        return readings
-    # DCGM numbers the GPUs in its own way.
+def prepare_diagnostic(server: Server, gpus: Gpus) -> Diagnostic:
+    """Find the GPUs that nobody else is using, as DCGM numbers them."""
+    readings = Look(gpus).other_users()
+    if not (fit := {gpu.uuid: gpu for gpu in readings.without_faults()}):
+        raise Fault.of([f for r in readings.values() if isinstance(r, Fault) for f in r.findings])
     listing = server.run("dcgmi", "discovery", "-l", check=False)
     if listing.returncode:
         problem = no_host_engine(listing.stdout + listing.stderr)
@@ -36,29 +32,38 @@ def failed_dcgm_tests(gpus: Gpus, note: Callable[..., None]) -> dict[Any, Any]:
     by_id = {number: fit[uuid] for number, uuid in listed.items() if uuid in fit}
     if unlisted := [gpu.name for gpu in fit.values() if gpu not in by_id.values()]:
         raise CannotJudge(f"DCGM does not list {', '.join(unlisted)}", signature="dcgm.not_run")
-    command = ("dcgmi", "diag", "-r", str(level), "-i", ",".join(map(str, by_id)), "-j")
-    ran = server.run(*command, timeout=_SECONDS_BY_LEVEL[level], check=False)
-    Look(gpus, history_as="run")
+    return Diagnostic(by_id, gpus, readings)
 
-    output = DcgmDiag()
-    for line in f"{ran.stdout}\n{ran.stderr}".splitlines():
-        output.feed(line)
-    output.close()
-    found: dict[Any, list[Finding]] = defaultdict(list)
-    diagnosis = diagnose_dcgm(output, share_a_board(gpus.access))
-    note(*(f"in DCGM's numbering, {line}" for line in diagnosis.notes))
-    for finding in diagnosis.findings:
-        gpu = next((g for n, g in by_id.items() if finding.parts == [f"GPU {n}"]), None)
-        message = finding.message.partition(": ")[2] if gpu else finding.message
-        found[gpu].append(replace(finding, message=message))
-    if ran.returncode and not found:
-        problem = f"dcgmi exited with status {ran.returncode}, but named no failed test"
-        found[None].append(Finding("error", "dcgm.not_run", problem))
-    if None not in found:
-        for number, gpu in by_id.items():
-            if gpu not in found and not output.passed_a_test(number, of_hardware=level > 1):
+
+@dataclass(frozen=True)
+class Diagnostic:
+    by_id: dict[int, Gpu]
+    _gpus: Gpus
+    _readings: dict[Any, Any]  # a fault for each GPU that is left out
+
+    def failed_tests(self, ran: CommandResult, note: Callable[..., None]) -> dict[Any, Any]:
+        """By GPU, from the output of `dcgmi diag -j`. Those that name no GPU are under None."""
+        access, by_id = self._gpus.access, self.by_id
+        Look(self._gpus, history_as="run")
+        output = DcgmDiag()
+        for line in f"{ran.stdout}\n{ran.stderr}".splitlines():
+            output.feed(line)
+        output.close()
+        found: dict[Any, list[Finding]] = defaultdict(list)
+        diagnosis = diagnose_dcgm(output, share_a_board(access))
+        note(*(f"in DCGM's numbering, {line}" for line in diagnosis.notes))
+        for finding in diagnosis.findings:
+            gpu = next((g for n, g in by_id.items() if finding.parts == [f"GPU {n}"]), None)
+            message = finding.message.partition(": ")[2] if gpu else finding.message
+            found[gpu].append(replace(finding, message=message))
+        if ran.returncode and not found:
+            problem = f"dcgmi exited with status {ran.returncode}, but named no failed test"
+            found[None].append(Finding("error", "dcgm.not_run", problem))
+        of_hardware = access.durations.dcgm_level > 1
+        for number, gpu in by_id.items() if None not in found else ():
+            if gpu not in found and not output.passed_a_test(number, of_hardware=of_hardware):
                 found[gpu].append(Finding("error", "dcgm.not_run", "DCGM skipped its tests"))
-    return readings | {part: _judged(part, findings) for part, findings in found.items()}
+        return self._readings | {part: _judged(part, each) for part, each in found.items()}
 
 
 def _judged(gpu: Gpu | None, findings: list[Finding]) -> Reading | Fault:

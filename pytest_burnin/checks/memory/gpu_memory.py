@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from pytest_burnin.diagnosis.measurements.mismatches import describe_bad_sweep
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.numbers import counted, size
 from pytest_burnin.results.records import Reading
-from pytest_burnin.spec.profile import Durations
-from pytest_burnin.targets.gpus import Gpus, PerGpu
+from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
 
 _LONGEST_PASS_SECONDS = 3600.0
 
 
-class MemoryTest:
-    def __init__(
-        self, gpus: Gpus, durations: Durations, evidence: Evidence, signature: str = "memory.errors"
-    ) -> None:
-        seconds, pause = durations.memory_patterns, durations.retention_pause
-        self._results: PerGpu[dict[str, Any]] = gpus.load(
-            "pytest_burnin.checks.memory.workload:check_memory",
-            {
-                "amount": durations.memory_size,
-                "seconds": seconds,
-                "retention": pause,
-                "signature": signature,
-            },
-            timeout=seconds + 2 * pause + _LONGEST_PASS_SECONDS,
-            hang_after=durations.hang_after,
-        )[0]
-        self._attach(evidence)
+def run_patterns(gpus: Gpus, amount: float, signature: str = "memory.errors") -> MemoryResults:
+    """On `amount` bytes of each GPU's memory or, if that is at most 1, that share of the free."""
+    durations = gpus.access.durations
+    seconds, pause = durations.memory_patterns, durations.retention_pause
+    results, _ = gpus.load(
+        "pytest_burnin.checks.memory.workload:check_memory",
+        {"amount": amount, "seconds": seconds, "retention": pause, "signature": signature},
+        timeout=seconds + 2 * pause + _LONGEST_PASS_SECONDS,
+        hang_after=durations.hang_after,
+    )
+    _attach(gpus.access.observer.evidence, results.without_faults())
+    return MemoryResults(results)
+
+
+@dataclass(frozen=True)
+class MemoryResults:
+    _results: PerGpu[dict[str, Any]]
 
     @property
     def bytes_covered(self) -> PerGpu[int]:
@@ -49,29 +49,29 @@ class MemoryTest:
     def wrong_words(self) -> PerGpu[Reading]:
         return self._results.map(_wrong_words)
 
-    def _attach(self, evidence: Evidence) -> None:
-        results = self._results.without_faults()
-        patterns = [
-            {
-                "device": gpu.name,
-                "pattern": pattern,
-                "bytes covered": result["bytes"],
-                "words checked": checked,
-                "words wrong": result["words_wrong"][pattern],
-                "kernels": result["kernels"],
-            }
-            for gpu, result in results.items()
-            for pattern, checked in result["words_checked"].items()
-        ]
-        words = [
-            {"device": gpu.name, "pattern": sweep["pattern"], "time": sweep["time"], **word}
-            for gpu, result in results.items()
-            for sweep in result["bad_sweeps"]
-            for word in sweep["samples"]
-        ]
-        for name, rows in (("wrong-words", words), ("patterns", patterns)):
-            if rows:
-                evidence.table(name, rows)
+
+def _attach(evidence: Evidence, results: dict[Gpu, dict[str, Any]]) -> None:
+    patterns = [
+        {
+            "device": gpu.name,
+            "pattern": pattern,
+            "bytes covered": result["bytes"],
+            "words checked": checked,
+            "words wrong": result["words_wrong"][pattern],
+            "kernels": result["kernels"],
+        }
+        for gpu, result in results.items()
+        for pattern, checked in result["words_checked"].items()
+    ]
+    words = [
+        {"device": gpu.name, "pattern": sweep["pattern"], "time": sweep["time"], **word}
+        for gpu, result in results.items()
+        for sweep in result["bad_sweeps"]
+        for word in sweep["samples"]
+    ]
+    for name, rows in (("wrong-words", words), ("patterns", patterns)):
+        if rows:
+            evidence.table(name, rows)
 
 
 def _wrong_words(result: dict[str, Any]) -> Reading:

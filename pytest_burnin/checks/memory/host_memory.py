@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
 
-from pytest_burnin.checks.memory.gpu_memory import MemoryTest
+from pytest_burnin.checks.memory.gpu_memory import run_patterns
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import MOST_OF_A_HOST
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import CannotJudge, Fault
@@ -34,37 +34,31 @@ def _identities(nodes: dict[str, list[int]]) -> list[Message]:
     ]
 
 
-class HostMemoryTest:
-    def __init__(self, gpus: Gpus) -> None:
-        access = gpus.access
-        identities = _identities(access.found["numa_nodes"])
-        self._parts = {identity["uuid"]: identity["label"] for identity in identities}
-        total = access.durations.host_memory_size
-        available = access.connection.call("available_memory", {})["bytes"]
-        if total <= 1:
-            total *= available
-        if total > available * MOST_OF_A_HOST:  # each process would weigh only its own share
-            raise CannotJudge(
-                f"could not allocate the {size(int(total))} of host memory to be tested: only "
-                f"{size(available)} is available, and {MOST_OF_A_HOST:.0%} of that is safe to take",
-                signature="memory.not_allocated",
-            )
-        self._test = MemoryTest(
-            Gpus(access, [Gpu(access, identity) for identity in identities]),
-            access.durations.model_copy(update={"memory_size": total / len(identities)}),
-            access.observer.evidence,
-            signature="host.memory_errors",
+@dataclass(frozen=True)
+class HostMemoryResults:
+    bytes_covered: int
+    wrong_words: dict[str, Reading | Fault]  # by NUMA node, the worst of its processes
+
+
+def run_host_patterns(gpus: Gpus, amount: float) -> HostMemoryResults:
+    """On `amount` bytes of their host's memory or, if that is at most 1, that share of the free."""
+    access = gpus.access
+    identities = _identities(access.found["numa_nodes"])
+    available = access.connection.call("available_memory", {})["bytes"]
+    total = amount * available if amount <= 1 else amount
+    if total > available * MOST_OF_A_HOST:  # each process would weigh only its own share
+        raise CannotJudge(
+            f"could not allocate the {size(int(total))} of host memory to be tested: only "
+            f"{size(available)} is available, and {MOST_OF_A_HOST:.0%} of that is safe to take",
+            signature="memory.not_allocated",
         )
-
-    @property
-    def bytes_covered(self) -> int:
-        return sum(self._test.bytes_covered.without_faults().values())
-
-    @property
-    def wrong_words(self) -> dict[str, Any]:
-        """The worst of each node's processes."""
-        worst_last = sorted(self._test.wrong_words.items(), key=lambda item: _badness(item[1]))
-        return {self._parts[process.uuid]: reading for process, reading in worst_last}
+    node_of = {Gpu(access, identity): identity["label"] for identity in identities}
+    results = run_patterns(Gpus(access, list(node_of)), total / len(node_of), "host.memory_errors")
+    worst_last = sorted(results.wrong_words.items(), key=lambda item: _badness(item[1]))
+    return HostMemoryResults(
+        sum(results.bytes_covered.without_faults().values()),
+        {node_of[process]: reading for process, reading in worst_last},
+    )
 
 
 def _badness(reading: Reading | Fault) -> float:

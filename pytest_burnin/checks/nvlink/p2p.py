@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from pytest_burnin.gates.p2p_matrix import peer_groups
@@ -12,7 +13,10 @@ from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.crash_attribution import Coupling
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu, share_a_board
+from pytest_burnin.targets.server import Access
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
+
+_Routes = dict[tuple[Gpu, Gpu], dict[str, Any]]  # by source and target
 
 
 def _require_two(gpus: Gpus) -> None:
@@ -30,32 +34,38 @@ def _never_arrives(route: dict[str, Any]) -> bool:
     return bool(route["direct"] and route["lost"] == route["wrong"] >= route["copies"] // 2 > 0)
 
 
+def run_pair_copies(gpus: Gpus) -> PairCopies:
+    """Copy from every GPU to every other that it can reach, one pair at a time."""
+    _require_two(gpus)
+    access, durations = gpus.access, gpus.access.durations
+    by_uuid = {gpu.uuid: gpu for gpu in gpus}
+    faults: dict[Gpu, Fault] = {}
+    routes: _Routes = {}
+    for group in peer_groups(list(gpus), bool(access.device.fabric)):
+        results, _ = Gpus(access, group).load(
+            "pytest_burnin.checks.pcie.workload:pair_copies",
+            {"seconds": durations.pair_copies},
+            timeout=2 * len(group) ** 2 * durations.pair_copies + SET_UP_SECONDS,
+            hang_after=durations.hang_after,
+            coupling=Coupling.ONE_DRIVES_ALL,
+        )
+        faults = {gpu: each for gpu, each in results.items() if isinstance(each, Fault)} | faults
+        for route in next(filter(None, results.without_faults().values()), []):
+            pair = by_uuid[route["from"]], by_uuid[route["to"]]
+            if pair not in routes or route["wrong"]:
+                routes[pair] = route
+    if routes:
+        access.observer.evidence.table("pair-matrix", _matrix(routes))
+    return PairCopies(access, routes, faults)
+
+
 class PairCopies:
-    def __init__(self, gpus: Gpus) -> None:
-        _require_two(gpus)
-        durations, self._host = gpus.access.durations, gpus.access.connection.host
-        self._has_fabric = bool(gpus.access.device.fabric)
-        bridged = [each["nvlinks"] > 0 for each in gpus.access.watch.gpus.values()] == [True] * 2
-        self._all_on_nvlink = share_a_board(gpus.access) or bridged
-        self._faults: dict[Gpu, Fault] = {}
-        by_uuid = {gpu.uuid: gpu for gpu in gpus}
-        routes: dict[tuple[Gpu, Gpu], dict[str, Any]] = {}
-        for group in peer_groups(list(gpus), self._has_fabric):
-            results, _ = Gpus(gpus.access, group).load(
-                "pytest_burnin.checks.pcie.workload:pair_copies",
-                {"seconds": durations.pair_copies},
-                timeout=2 * len(group) ** 2 * durations.pair_copies + SET_UP_SECONDS,
-                hang_after=durations.hang_after,
-                coupling=Coupling.ONE_DRIVES_ALL,
-            )
-            self._faults = {g: v for g, v in results.items() if isinstance(v, Fault)} | self._faults
-            for route in next(filter(None, results.without_faults().values()), []):
-                pair = by_uuid[route["from"]], by_uuid[route["to"]]
-                if pair not in routes or route["wrong"]:
-                    routes[pair] = route
-        if routes:
-            gpus.access.observer.evidence.table("pair-matrix", _matrix(routes))
-        self._routes = {p: route for p, route in routes.items() if not self._faults.keys() & p}
+    def __init__(self, access: Access, routes: _Routes, faults: dict[Gpu, Fault]) -> None:
+        self._host, self._has_fabric = access.connection.host, bool(access.device.fabric)
+        bridged = [each["nvlinks"] > 0 for each in access.watch.gpus.values()] == [True] * 2
+        self._all_on_nvlink = share_a_board(access) or bridged
+        self._routes = {pair: route for pair, route in routes.items() if not faults.keys() & pair}
+        self._faults = faults
 
     @property
     def wrong(self) -> dict[Any, Any]:
@@ -98,31 +108,36 @@ class PairCopies:
         return cells | self._faults
 
 
-def _matrix(routes: dict[tuple[Gpu, Gpu], dict[str, Any]]) -> list[dict[str, object]]:
+def _matrix(routes: _Routes) -> list[dict[str, object]]:
     gpus = list(dict.fromkeys(source for source, _ in routes))
 
     def cell(route: dict[str, Any] | None) -> str:
         if route is None:
             return ""
-        return number(route["speed"]) + f" ({route['wrong']} wrong)" * bool(route["wrong"])
+        return number(route["speed"]) + (f" ({route['wrong']} wrong)" if route["wrong"] else "")
 
     return [{"GB/s from": a.name, **{b.name: cell(routes.get((a, b))) for b in gpus}} for a in gpus]
 
 
-class AllReduce:
-    def __init__(self, gpus: Gpus) -> None:
-        device, durations = gpus.access.device, gpus.access.durations
-        self._is_whole = len(gpus) == device.count
-        if device.kind == "cpu" and device.count == 1:
-            gpus = gpus.processors(2)
-        _require_two(gpus)
-        self._results, _ = gpus.load(
-            "pytest_burnin.checks.nvlink.workload:all_reduce",
-            {"seconds": durations.all_reduce, "meeting": f"all-reduce-{uuid.uuid4().hex}"},
-            timeout=durations.all_reduce + SET_UP_SECONDS,
-            hang_after=durations.hang_after,
-            coupling=Coupling.TOGETHER,
-        )
+def run_all_reduce(gpus: Gpus) -> AllReduceResults:
+    """Sum integers over the server's GPUs, and check every sum on every rank."""
+    device, durations = gpus.access.device, gpus.access.durations
+    ranks = gpus.processors(2) if device.kind == "cpu" and device.count == 1 else gpus
+    _require_two(ranks)
+    results, _ = ranks.load(
+        "pytest_burnin.checks.nvlink.workload:all_reduce",
+        {"seconds": durations.all_reduce, "meeting": f"all-reduce-{uuid.uuid4().hex}"},
+        timeout=durations.all_reduce + SET_UP_SECONDS,
+        hang_after=durations.hang_after,
+        coupling=Coupling.TOGETHER,
+    )
+    return AllReduceResults(results, len(gpus) == device.count)
+
+
+@dataclass(frozen=True)
+class AllReduceResults:
+    _results: PerGpu[dict[str, Any]]
+    _is_whole: bool  # all of the server's GPUs took part
 
     @property
     def checked(self) -> int | None:
@@ -130,7 +145,7 @@ class AllReduce:
 
     @property
     def wrong(self) -> Any:
-        """A sum that one rank spoils reaches the others, so only a lone witness is blamed."""
+        """A sum that one rank spoils reaches the others, so a rank that alone saw it is blamed."""
         results = self._results.without_faults()
         damaged = {gpu: result["damage"] for gpu, result in results.items() if result["damage"]}
         if len(damaged) == 1 and len(results) > 2:

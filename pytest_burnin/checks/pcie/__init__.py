@@ -1,1 +1,11 @@
 """Each GPU's PCIe link, and verified copies over it."""
+
+from typing import TYPE_CHECKING
+
+from pytest_burnin import _import_on_first_use
+
+if TYPE_CHECKING:
+    from .bandwidth import HOST_COPIES, HostCopies
+
+__all__ = ["HOST_COPIES", "HostCopies"]
+__getattr__ = _import_on_first_use(__name__)

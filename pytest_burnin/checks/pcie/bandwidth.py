@@ -11,8 +11,9 @@ from pytest_burnin.checks.pcie.path import Link, PciePath
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.records import Reading, Unmeasured
-from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu, share_a_board
-from pytest_burnin.targets.workload_run import SET_UP_SECONDS
+from pytest_burnin.targets.gpus import Gpu, Gpus, LoadResults, PerGpu, share_a_board
+
+HOST_COPIES = "pytest_burnin.checks.pcie.workload:host_copies"
 
 _WAYS = {"host_to_gpu": "host to GPU", "gpu_to_host": "GPU to host"}
 _ALIKE = 0.8  # the worst against the best
@@ -21,16 +22,12 @@ Note = Callable[[str], None]
 
 
 class HostCopies:
-    def __init__(self, gpus: Gpus) -> None:
-        access, durations = gpus.access, gpus.access.durations
-        self._identities, self._device = access.watch.gpus, access.device
-        self._share_a_board = share_a_board(access)
-        self._results, self._watched = gpus.load(
-            "pytest_burnin.checks.pcie.workload:host_copies",
-            {"seconds": durations.pcie_copies},
-            timeout=durations.pcie_copies + SET_UP_SECONDS,
-            hang_after=durations.hang_after,
-        )
+    """Reads what the `HOST_COPIES` workload gave on `gpus`."""
+
+    def __init__(self, gpus: Gpus, results: LoadResults) -> None:
+        self._identities, self._device = gpus.access.watch.gpus, gpus.access.device
+        self._share_a_board = share_a_board(gpus.access)
+        self._results, self._seen = results, results.telemetry
 
     def _path(self, gpu: Gpu) -> PciePath:
         identity = self._identities[gpu.uuid]
@@ -60,10 +57,10 @@ class HostCopies:
 
     def link(self, key: str, least: float | None, note: Note) -> Any:
         """The lowest `width` or `generation` seen. `least` is the gate's floor."""
-        readings: PerGpu[Any] = self._watched.map(lambda s: s.lowest(f"pcie_{key}", "host copies"))
+        readings: PerGpu[Any] = self._seen.map(lambda s: s.lowest(f"pcie_{key}", "host copies"))
         lower: dict[Gpu, tuple[Link, float]] = {}
         for gpu, value in _numbers(readings).items():
-            seen = self._watched.without_faults()[gpu]
+            seen = self._seen.without_faults()[gpu]
             best = (seen.highest(f"pcie_{each}") for each in Link._fields)
             built = self._path(gpu).own_link(*(0 if isinstance(v, Unmeasured) else v for v in best))
             readings[gpu] = Reading(value)

@@ -30,26 +30,32 @@ def _train(gpus: Gpus, repeat: bool) -> PerGpu[Training]:
     )[0]
 
 
-class Replay:
-    def __init__(self, gpus: Gpus, evidence: Evidence) -> None:
-        self._evidence = evidence
-        self._results = results = _train(gpus, repeat=False)
-        # A GPU's partner can be lost after the last step, too late for the workload to know.
-        while unproven := [gpu for runs in self._alike() for gpu in divergence.must_repeat(runs)]:
-            for gpu, again in _train(Gpus(gpus.access, unproven), repeat=True).items():
-                if not isinstance(again, Fault) and not isinstance(first := results[gpu], Fault):
-                    again["runs"] = [*first["runs"], *again["runs"]]
-                    again["partings"] = [*first["partings"], *again["partings"]]
-                results[gpu] = again
-        self._rulings = {
-            gpu: ruling for runs in self._alike() for gpu, ruling in divergence.rule(runs).items()
-        }
+def _alike(results: PerGpu[Training]) -> list[dict[Gpu, list[Run]]]:
+    alike: dict[object, dict[Gpu, list[Run]]] = defaultdict(dict)
+    for gpu, result in results.without_faults().items():
+        alike[gpu.model, result["work"]][gpu] = result["runs"]
+    return list(alike.values())
 
-    def _alike(self) -> list[dict[Gpu, list[Run]]]:
-        alike: dict[object, dict[Gpu, list[Run]]] = defaultdict(dict)
-        for gpu, result in self._results.without_faults().items():
-            alike[gpu.model, result["work"]][gpu] = result["runs"]
-        return list(alike.values())
+
+def run_training(gpus: Gpus) -> TrainingResults:
+    """Train on every GPU, and again on each that has no partner to be compared with."""
+    results = _train(gpus, repeat=False)
+    # A GPU's partner can be lost after the last step, too late for the workload to know.
+    while unproven := [gpu for runs in _alike(results) for gpu in divergence.must_repeat(runs)]:
+        for gpu, again in _train(Gpus(gpus.access, unproven), repeat=True).items():
+            if not isinstance(again, Fault) and not isinstance(first := results[gpu], Fault):
+                again["runs"] = [*first["runs"], *again["runs"]]
+                again["partings"] = [*first["partings"], *again["partings"]]
+            results[gpu] = again
+    return TrainingResults(results, gpus.access.observer.evidence)
+
+
+class TrainingResults:
+    def __init__(self, results: PerGpu[Training], evidence: Evidence) -> None:
+        self._results, self._evidence = results, evidence
+        self._rulings = {
+            gpu: ruling for runs in _alike(results) for gpu, ruling in divergence.rule(runs).items()
+        }
 
     def differing(self) -> PerGpu[Reading]:
         """1 for each GPU that trained unlike the majority, or unlike itself."""
@@ -64,13 +70,12 @@ class Replay:
         if ruling.kind == "agrees":
             return Reading(0)
         if ruling.kind in _BLAMED:
-            witness = self._witness(ruling)
-            return Reading(1, describe_failure(ruling, result["partings"], witness))
-        alone = any(list(runs) == [gpu] for runs in self._alike())
+            return Reading(1, describe_failure(ruling, result["partings"], self._healthy(ruling)))
+        alone = any(list(runs) == [gpu] for runs in _alike(self._results))
         signature, problem = describe_doubt(ruling, result["partings"], alone)
         return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[str(gpu)])
 
-    def _witness(self, ruling: Ruling) -> str | None:
+    def _healthy(self, ruling: Ruling) -> str | None:
         healthy = (
             gpu.name
             for gpu, other in self._rulings.items()
@@ -83,15 +88,13 @@ class Replay:
         rows = []
         for gpu, ruling in self._rulings.items():
             if first := ruling.step:
-                drift, witness = (
-                    divergence.drift(ruling.run, ruling.reference),
-                    self._witness(ruling),
-                )
+                drift = divergence.drift(ruling.run, ruling.reference)
+                healthy = self._healthy(ruling)
                 losses = zip(ruling.run["losses"], ruling.reference["losses"], strict=True)
                 rows += [
                     {
                         "device": gpu.name,
-                        "reference": witness or "another run",
+                        "reference": healthy or "another run",
                         "step": step,
                         "differs": int(step >= first),
                         "loss": own,

@@ -1,4 +1,4 @@
-"""The figures that gates judge, from what the watch saw of one GPU during one load."""
+"""The figures that gates judge, from what the monitor saw of one GPU during one load."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SLOWDOWN_TIMES = {"thermal": "hardware_thermal_s", "brake": "brake_s"}
 
 
 @dataclass(frozen=True)
-class Watched:
+class Telemetry:
     summary: Summary
     before: Mapping[str, Any]  # snapshots of this GPU
     after: Mapping[str, Any]
@@ -87,3 +87,6 @@ class Watched:
             return Unmeasured(f"the driver gave no sample for {silence} of the load")
         too_short = "no sample fell within the load; lengthen it, or shorten sample_every"
         return Unmeasured(self.before["unread"].get(key, too_short))
+
+
+Watched = Telemetry

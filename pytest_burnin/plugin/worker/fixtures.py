@@ -38,7 +38,9 @@ def burnin(request: pytest.FixtureRequest) -> Burnin:
     assignment = request.config.stash[RUNNER].assignment
     gates = assignment.profile.gates
     selected = (t.gate for t in assignment.tests if t.gate and not gates[t.gate].waived)
-    return Burnin(assignment.profile, assignment.length, assignment.seed, tuple(selected))
+    return Burnin(
+        assignment.profile, assignment.length, assignment.seed, tuple(selected), assignment.stagger
+    )
 
 
 @pytest.fixture(scope="session")

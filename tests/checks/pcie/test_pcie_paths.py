@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_burnin.checks.pcie.bandwidth import HostCopies
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.diagnosis.telemetry.series import Summary
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.p2p_matrix import peer_groups
 from pytest_burnin.probes import host
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.spec.draft import Draft
-from pytest_burnin.targets.gpus import Gpu, PerGpu
+from pytest_burnin.targets.gpus import Gpu, LoadResults, PerGpu
 
 GEN5, GEN4, GEN4_X8 = ("32.0 GT/s PCIe", 16), ("16.0 GT/s PCIe", 16), ("16.0 GT/s PCIe", 8)
 GEN5_X8 = ("32.0 GT/s PCIe", 8)
@@ -49,7 +49,7 @@ def judge(tmp_path, monkeypatch):
         summary.add(
             {"pcie_width": card.width, "pcie_generation": card.generation}, "host copies", 1
         )
-        return Watched(summary, {}, {})
+        return Telemetry(summary, {}, {})
 
     def judge(name, *cards):
         profile = Draft(name, tmp_path).freeze()
@@ -58,12 +58,12 @@ def judge(tmp_path, monkeypatch):
             connection=SimpleNamespace(host="n1"),
             watch=SimpleNamespace(gpus=identities),
             device=profile.device.model_copy(update={"count": len(cards)}),
-            durations=profile.lengths["smoke"],
         )
         each = PerGpu((Gpu(access, i), c) for i, c in zip(identities.values(), cards, strict=True))
-        results = each.map(lambda card: {"host_to_gpu": {"speed": card.speed}})
-        loaded = SimpleNamespace(access=access, load=lambda *_, **__: (results, each.map(watched)))
-        copies, found = HostCopies(loaded), set()
+        results = LoadResults()
+        results.update(each.map(lambda card: {"host_to_gpu": {"speed": card.speed}}))
+        results.telemetry = each.map(watched)
+        copies, found = HostCopies(SimpleNamespace(access=access), results), set()
         for key in ("width", "generation", "host_to_gpu"):
             gate = Gate(f"pcie.{key}", profile.gates[f"pcie.{key}"], "n1", lambda _: None)
             read = copies.speed if "_" in key else copies.link
