@@ -6,12 +6,13 @@ import contextlib
 import re
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from pytest_burnin import __version__
 from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE, why_unreached
 from pytest_burnin.diagnosis.server_problems import Problem
 from pytest_burnin.launch.build import build, other_build
+from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault
@@ -34,11 +35,7 @@ def visit_all(
         threading.Timer(Site.seconds_between_logins, turnstile.release).start()
         return _look_at(host, launcher, device)
 
-    pool = ThreadPoolExecutor(_AT_ONCE)
-    try:
-        return dict(zip(hosts, pool.map(visit, hosts), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return fan_out({host: partial(visit, host) for host in hosts}, _AT_ONCE)
 
 
 def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem:

@@ -1,16 +1,45 @@
-"""Servers whose loads share a barrier and, if they are one job, a fate."""
+"""The barrier across servers. In a distributed job, one failure also stops all."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.targets.connection import Connection
 
 _PARTNERS_GRACE_SECONDS = 3.0  # for those that are about to report an error of their own
+
+
+class Barrier:
+    """Calls `release` for each server once all have arrived, but for those that have left.
+
+    It blocks no thread, since each must go on reading its agent's messages. It can be used again.
+    """
+
+    def __init__(self, hosts: Iterable[str], release: Callable[[str], None]) -> None:
+        self._running = set(hosts)
+        self._waiting: set[str] = set()
+        self._release = release
+        self._lock = threading.Lock()
+
+    def arrive(self, host: str) -> None:
+        with self._lock:
+            self._waiting.add(host)
+            self._open_if_all_wait()
+
+    def leave(self, host: str) -> None:
+        with self._lock:
+            self._running.discard(host)
+            self._open_if_all_wait()
+
+    def _open_if_all_wait(self) -> None:
+        if self._running <= self._waiting:
+            for host in self._running:
+                self._release(host)
+            self._waiting.clear()
 
 
 class Crew:
@@ -23,41 +52,33 @@ class Crew:
         self.got_going = False  # some rank made progress, so the job could at least be set up
         self._connections = connections
         self._jobs = jobs
-        self._running = set(connections)
-        self._waiting: set[str] = set()
+        self._barrier = Barrier(connections, self._release)
         self._broken_at: float | None = None
-        self._lock = threading.Lock()
 
     def orders_for(self, host: str) -> Message:
         return {"with_other_servers": True, "job": self._jobs and self._jobs[host]}
 
     def hear(self, host: str, event: Message) -> None:
-        with self._lock:
-            if event["event"] == "at_barrier":
-                self._waiting.add(host)
-                self._release()
-            elif event["event"] == "progress":
-                self.got_going = True
-            elif event["event"] == "ended":
-                self.endings[host, event["uuid"]] = ending = Ending(**event["ending"])
-                if ending.cause != "returned":
-                    self._break()
-            if self._broken_at and time.monotonic() - self._broken_at > _PARTNERS_GRACE_SECONDS:
-                self._connections[host].tell("stop")
+        if event["event"] == "at_barrier":
+            self._barrier.arrive(host)
+        elif event["event"] == "progress":
+            self.got_going = True
+        elif event["event"] == "ended":
+            self.endings[host, event["uuid"]] = ending = Ending(**event["ending"])
+            if ending.cause != "returned":
+                self._break()
+        if self._broken_at and time.monotonic() - self._broken_at > _PARTNERS_GRACE_SECONDS:
+            self._connections[host].tell("stop")
 
     def leave(self, host: str, finished: bool) -> None:
-        with self._lock:
-            if not finished:
-                self._break()
-            self._running.discard(host)
-            self._release()
+        if not finished:
+            self._break()
+        self._barrier.leave(host)
 
     def _break(self) -> None:
         if self._jobs:
             self._broken_at = self._broken_at or time.monotonic()
 
-    def _release(self) -> None:
-        if self._running <= self._waiting and not self._broken_at:
-            for host in self._running:
-                self._connections[host].tell("go")
-            self._waiting.clear()
+    def _release(self, host: str) -> None:
+        if not self._broken_at:
+            self._connections[host].tell("go")

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pytest_burnin.campaign.alarms import Alarm, alarms
 from pytest_burnin.campaign.paging.message import Page, all_clear_for, incident_of, page_for
 from pytest_burnin.campaign.paging.record import Record
+from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.ledger.book import Ledger
 
 if TYPE_CHECKING:
@@ -52,15 +53,7 @@ class Pager:
         """The ledger is read under the lock: an older view would clear what another just paged."""
         with self._ledger.lock(LOCK):
             found, due = self._look(destinations)
-            made: dict[Destination, list[Attempt]] = {to: [] for to in due}
-            threads = [
-                threading.Thread(target=self._send_to, args=(to, pages, made[to]), daemon=True)
-                for to, pages in due.items()
-            ]
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
+            made = fan_out({to: partial(self._send_to, to, pages) for to, pages in due.items()})
         return Round(found, [each for its in made.values() for each in its], self._record.problem)
 
     def _look(
@@ -86,11 +79,12 @@ class Pager:
                 due[destination] = self._record.in_turn(destination.id, pages)
         return list(found.values()), due
 
-    def _send_to(self, destination: Destination, pages: list[Page], made: list[Attempt]) -> None:
+    def _send_to(self, destination: Destination, pages: list[Page]) -> list[Attempt]:
         """A dead receiver costs one timeout, and not one for each page."""
-        is_up = True
+        is_up, made = True, []
         for page in pages:
             if is_up:
                 is_up = destination.send(page)
                 self._record.note(destination.id, page, is_up)
             made.append(Attempt(destination.name, page, "sent" if is_up else "failed"))
+        return made

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +11,7 @@ from pytest_burnin.checks.network.throughput import Route, Throughput, Transfer
 from pytest_burnin.checks.network.traffic_rounds import Paths, Rounds, Wave
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault
+from pytest_burnin.targets.barrier import Barrier
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
 
@@ -32,32 +32,29 @@ class _Wave:
             self.sends[route.sender].append(route)
             self.listens[route.receiver].append(route)
         self.servers = {h: group[h] for h in (*self.sends, *self.listens) if h in group}
-        self._awaited = {"listening": set(self.servers), "sent": set(self.servers)}
-        self._places: dict[str, Message] = defaultdict(dict)
-        self._lock = threading.Lock()
+        self._listening = Barrier(self.servers, self._go)
+        self._sent = Barrier(self.servers, self._stop)
+        self._places: dict[str, Message] = defaultdict(dict)  # where each receiver listens, by rail
 
     def hear(self, host: str, event: Message) -> None:
-        with self._lock:
-            self._places[host].update(event.get("places", {}))
-            self._arrive(host, event["event"])
+        if event["event"] == "listening":
+            self._places[host] = event["places"]
+            self._listening.arrive(host)
+        elif event["event"] == "sent":
+            self._sent.arrive(host)
 
     def leave(self, host: str) -> None:
-        with self._lock:
-            self._places[host].clear()
-            self._arrive(host, "listening")
-            self._arrive(host, "sent")
+        self._places[host] = {}
+        self._listening.leave(host)
+        self._sent.leave(host)
 
-    def _arrive(self, host: str, barrier: str) -> None:
-        if host not in (awaited := self._awaited.get(barrier, set())):
-            return
-        awaited.remove(host)
-        for name, server in () if awaited else self.servers.items():
-            places = {
-                rail: self._places[receiver][rail]
-                for rail, _, receiver in self.sends[name]
-                if rail in self._places[receiver]
-            }
-            server.access.connection.tell("stop" if barrier == "sent" else "go", places=places)
+    def _go(self, host: str) -> None:
+        places = {rail: self._places[to].get(rail) for rail, _, to in self.sends[host]}
+        known = {rail: place for rail, place in places.items() if place}
+        self.servers[host].access.connection.tell("go", places=known)
+
+    def _stop(self, host: str) -> None:
+        self.servers[host].access.connection.tell("stop")
 
 
 class Drive:

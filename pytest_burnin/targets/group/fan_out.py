@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.results.faults import Fault, HardwareFault, NotApplicable
 from pytest_burnin.targets.gpus import Value
 from pytest_burnin.targets.group.node import Member, PerServer
@@ -21,30 +21,20 @@ def side_by_side(
     meanwhile: Callable[[list[Member], float], None],
 ) -> PerServer[Value]:
     """`meanwhile` hears each second of those still busy, and of the time that has passed."""
-    outcomes: dict[Member, Any] = {}
 
-    def attempt(server: Member) -> None:
-        try:
-            outcomes[server] = work(server)
-        except BaseException as error:
-            own = _of_the_server(error, server)
-            outcomes[server] = on_fault(server, own) if isinstance(own, Fault) else own
-
-    threads = [threading.Thread(target=attempt, args=[server], daemon=True) for server in servers]
-    for server, thread in zip(servers, threads, strict=True):
+    def attempt(server: Member) -> Any:
         server.backlog.doing = ""
-        thread.start()
-    counted_to = time.monotonic()
-    for thread in threads:
-        while thread.is_alive():
-            thread.join(max(0, counted_to + 1 - time.monotonic()))
-            if (now := time.monotonic()) >= counted_to + 1:
-                meanwhile([each for each in servers if each not in outcomes], now - counted_to)
-                counted_to = now
-    for outcome in outcomes.values():
-        if isinstance(outcome, BaseException) and not isinstance(outcome, Fault | NotApplicable):
-            raise outcome
-    return PerServer((server, outcomes[server]) for server in servers)
+        try:
+            return work(server)
+        except NotApplicable as excuse:
+            return excuse
+        except BaseException as error:
+            if not isinstance(own := _of_the_server(error, server), Fault):
+                raise
+            return on_fault(server, own)
+
+    calls = {server: partial(attempt, server) for server in servers}
+    return PerServer(fan_out(calls, meanwhile=meanwhile))
 
 
 def _of_the_server(error: BaseException, server: Member) -> BaseException:

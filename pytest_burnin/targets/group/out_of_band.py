@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import queue
-import threading
-import time
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, TypeVar, cast
 
+from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.probes.bmc.client import Bmc, Redfish, login_of, open_bmc
 from pytest_burnin.probes.switch_command import switch_version
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
@@ -88,34 +86,18 @@ class Facility:
 
 
 def at_once(
-    calls: Mapping[Key, Callable[[], Value]], on_wait: Callable[[float], None] | None = None
+    calls: Mapping[Key, Callable[[], Value]],
+    meanwhile: Callable[[list[Key], float], None] | None = None,
 ) -> dict[Key, Value | CannotJudge]:
-    """Each call has its own deadline. The threads are daemons, so Ctrl-C waits for none."""
-    waiting = iter(list(calls))
-    answers: queue.SimpleQueue[tuple[Key, Any]] = queue.SimpleQueue()
+    """Each device's answer, or why it gave none."""
 
-    def work() -> None:
-        for key in waiting:
-            try:
-                answers.put((key, calls[key]()))
-            except Exception as error:
-                answers.put((key, error))
-
-    for _ in range(min(len(calls), _MOST_AT_ONCE)):
-        threading.Thread(target=work, daemon=True).start()
-    found: dict[Key, Any] = {}
-    while len(found) < len(calls):
-        began = time.monotonic()
+    def ask(key: Key) -> Value | CannotJudge:
         try:
-            key, answer = answers.get(timeout=1)
-            found[key] = answer
-        except queue.Empty:
-            if on_wait:
-                on_wait(time.monotonic() - began)
-    for answer in found.values():
-        if isinstance(answer, Exception) and not isinstance(answer, CannotJudge):
-            raise answer
-    return {key: found[key] for key in calls}
+            return calls[key]()
+        except CannotJudge as problem:
+            return problem
+
+    return fan_out({key: partial(ask, key) for key in calls}, _MOST_AT_ONCE, meanwhile)
 
 
 def about(part: str, problem: CannotJudge) -> CannotJudge:
@@ -139,12 +121,12 @@ class RackFacility(Facility):
     def at_once(
         self, calls: Mapping[Key, Callable[[], Value]], doing: str
     ) -> dict[Key, Value | CannotJudge]:
-        def on_wait(seconds: float) -> None:
+        def meanwhile(_: list[Key], seconds: float) -> None:
             self._rack.observer.waited(seconds)
             self._rack.observer.progress(doing, {})
             self.save()
 
-        answers = at_once(calls, on_wait)
+        answers = at_once(calls, meanwhile)
         self.save()
         return answers
 
