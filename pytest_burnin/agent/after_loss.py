@@ -1,7 +1,4 @@
-"""What a server that was lost, and is back, can say of what happened to it.
-
-A moment is a boot's id and the time since that boot. The wall clock may be set back at any time.
-"""
+"""What a server that was lost, and is back, can say of what happened to it."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.keeper import Hello, LogAcrossBoots, LogSince, Moment
 from pytest_burnin.probes import host, kernel_log
 from pytest_burnin.probes.kernel_log import Entry, Record, boot_key
 from pytest_burnin.results.numbers import counted
@@ -26,10 +23,10 @@ def birth(pid: int) -> str | None:
     return stat and stat.rpartition(")")[2].split()[19]
 
 
-def introduce(privileged: Sequence[str], scratch: str, worker: int) -> Message:
-    """What a later keeper needs in order to testify, and to clear up after this process."""
+def introduce(privileged: Sequence[str], scratch: str, worker: int) -> Hello:
     records = kernel_log.read_all(privileged)
     return {
+        "event": "hello",
         "hostname": socket.gethostname(),
         "boot": host.boot_id(),
         "uptime": time.monotonic(),
@@ -40,51 +37,48 @@ def introduce(privileged: Sequence[str], scratch: str, worker: int) -> Message:
     }
 
 
-def testify(earlier: Message | None, boot: str | None, privileged: Sequence[str]) -> Message:
-    """`earlier` is the hello of the keeper that was lost. `since` is the log from then on."""
+def log_since(earlier: Moment | None, boot: str | None, privileged: Sequence[str]) -> LogSince:
+    """With no `earlier` keeper, the head only asks whether this server answers."""
     if earlier is None:
-        return {}
+        return {"event": "log_since", "rebooted": False, "log": "", "since": "", "gap": ""}
     if not _has_rebooted(earlier, boot):
         return _same_boot(earlier, privileged, _MOST_LINES)
-    testimony = _earlier_boots(earlier, boot, *kernel_log.journal_by_boot(privileged))
-    return testimony | {"since": "\n".join(testimony["since"].splitlines()[-_MOST_LINES:])}
+    found = _earlier_boots(earlier, boot, *kernel_log.journal_by_boot(privileged))
+    return found | {"since": "\n".join(found["since"].splitlines()[-_MOST_LINES:])}
 
 
-def look_back(mark: Message, boot: str | None, privileged: Sequence[str]) -> Message:
-    """The time may be weeks, so no line is left out. `gap` says what nobody can see any more.
-
-    After a reboot, `since` is the rest of the mark's boot, `between` has each boot that followed,
-    and `this_boot` is the present one.
-    """
+def look_back(mark: Moment, boot: str | None, privileged: Sequence[str]) -> LogAcrossBoots:
+    """The time may be weeks, so no line is left out."""
     if not _has_rebooted(mark, boot):
         return _same_boot(mark, privileged, None)
     boots, problem = kernel_log.journal_by_boot(privileged)
-    testimony, records = _earlier_boots(mark, boot, boots, problem), kernel_log.read_all(privileged)
+    found, records = _earlier_boots(mark, boot, boots, problem), kernel_log.read_all(privileged)
     lines, gap = [record.line for record in records], _gap_in(records, after=-1)
     if gap and (entries := boots.get(boot_key(boot or ""), [])):
         lines = [entry.line for entry in entries] + lines
         # The boots before it show that the journal has not dropped its beginning.
         gap = "" if len(boots) > 1 and _leads_up_to(entries, records) else gap
-    gaps = "; ".join(filter(None, (testimony["gap"], gap)))
-    return testimony | {"this_boot": "\n".join(lines), "gap": gaps}
+    gaps = "; ".join(filter(None, (found["gap"], gap)))
+    return found | {"this_boot": "\n".join(lines), "gap": gaps}
 
 
-def _has_rebooted(earlier: Message, boot: str | None) -> bool:
+def _has_rebooted(earlier: Moment, boot: str | None) -> bool:
     return bool(earlier["boot"] and boot and earlier["boot"] != boot)
 
 
 def _earlier_boots(
-    earlier: Message, boot: str | None, boots: Mapping[str, list[Entry]], problem: str | None
-) -> Message:
-    """`unplaced` is the log of its boot, if nothing says which part of it came later."""
-    then, uptime, order = boot_key(earlier["boot"]), earlier["uptime"], list(boots)
+    earlier: Moment, boot: str | None, boots: Mapping[str, list[Entry]], problem: str | None
+) -> LogAcrossBoots:
+    then, uptime, order = boot_key(earlier["boot"] or ""), earlier["uptime"], list(boots)
     entries = boots.get(then, [])
     # Without that boot, nothing shows whether another came before it or after.
     later = order[order.index(then) + 1 :] if entries else []
     between = [boots[key] for key in later if key != boot_key(boot or "")]
     unplaced = entries if uptime is None else []
     since = [] if uptime is None else [entry for entry in entries if entry.uptime > uptime]
-    gap = unseen = problem or "the journal no longer has the boot of its last run" * (not entries)
+    gap = unseen = problem or (
+        "" if entries else "the journal no longer has the boot of its last run"
+    )
     if entries and boot_key(boot or "") in order[: order.index(then)]:
         gap = unseen = "the journal has its boots out of order, as after a step of the clock"
     elif unplaced:
@@ -95,6 +89,7 @@ def _earlier_boots(
         gap = "the journal missed some of the kernel's messages"
     ending = _log_of(entries[-max(len(since), _MOST_LINES) :])
     return {
+        "event": "log_since",
         "rebooted": True,
         "ending_unseen": unseen,
         "log": ending or f"({unseen})",
@@ -105,11 +100,14 @@ def _earlier_boots(
     }
 
 
-def _same_boot(earlier: Message, privileged: Sequence[str], most_lines: int | None) -> Message:
+def _same_boot(
+    earlier: Moment, privileged: Sequence[str], most_lines: int | None
+) -> LogAcrossBoots:
     logged_to, uptime = earlier["logged_to"], earlier["uptime"]
+    after = logged_to or 0
     records = [] if logged_to is None else kernel_log.read_all(privileged)
-    lines = [record.line for record in records if record.sequence > logged_to]
-    if (gap := _gap_in(records, logged_to)) and uptime is not None:
+    lines = [record.line for record in records if record.sequence > after]
+    if (gap := _gap_in(records, after)) and uptime is not None:
         boots, _ = kernel_log.journal_by_boot(privileged)
         entries = boots.get(boot_key(earlier["boot"] or ""), [])
         since = [entry for entry in entries if entry.uptime > uptime]
@@ -117,7 +115,7 @@ def _same_boot(earlier: Message, privileged: Sequence[str], most_lines: int | No
         gap = "" if len(since) < len(entries) and _leads_up_to(since, records) else gap
     text = "\n".join(lines[:most_lines])
     log = text or (f"({gap})" if gap else "The kernel logged nothing.")
-    return {"rebooted": False, "log": log, "since": text, "gap": gap}
+    return {"event": "log_since", "rebooted": False, "log": log, "since": text, "gap": gap}
 
 
 def _gap_in(records: Sequence[Record], after: int) -> str:

@@ -16,18 +16,23 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pytest_burnin.agent.after_loss import birth, introduce, testify
+from pytest_burnin.agent.after_loss import birth, introduce, log_since
 from pytest_burnin.launch.build import build, other_build
-from pytest_burnin.launch.messages import Message, Parent, encode
+from pytest_burnin.launch.messages import Parent, encode
 from pytest_burnin.launch.parcel import unpack
+from pytest_burnin.launch.protocols.keeper import Call, FromKeeper, Hello, ToKeeper, Work
 from pytest_burnin.probes import host
+
+if TYPE_CHECKING:
+    from pytest_burnin.launch.protocols.worker import ToWorker
 
 _GRACE_SECONDS = 6.0  # for a check's teardown
 _LAST_WORDS_SECONDS = 5
 
 
-def _clear_up_after(earlier: Message) -> None:
+def _clear_up_after(earlier: Hello) -> None:
     """A keeper of this run that was cut off from the head may still hold the server."""
     if earlier["boot"] == host.boot_id():
         for kill, (pid, born) in ((os.killpg, earlier["worker"]), (os.kill, earlier["keeper"])):
@@ -38,15 +43,15 @@ def _clear_up_after(earlier: Message) -> None:
 
 
 class Keeper:
-    def __init__(self, parent: Parent, request: Message, scratch: Path) -> None:
+    def __init__(self, parent: Parent[FromKeeper, ToKeeper], work: Work, scratch: Path) -> None:
         self._parent = parent
-        self._request = request
+        self._work = work
         self._scratch = scratch
         self._heard = time.monotonic()
         self._reason_to_stop: str | None = None
-        folder = scratch / request["folder"].lstrip("/")
+        folder = scratch / work["folder"].lstrip("/")
         folder.mkdir(parents=True, exist_ok=True)
-        unpack(request["parcel"], scratch)
+        unpack(work["parcel"], scratch)
         self._worker = subprocess.Popen(
             [sys.executable, "-m", "pytest_burnin.plugin.worker"],
             cwd=folder,
@@ -56,8 +61,8 @@ class Keeper:
             start_new_session=True,
         )
 
-    def hello(self) -> Message:
-        return introduce(self._request["privileged"], str(self._scratch), self._worker.pid)
+    def hello(self, privileged: list[str]) -> Hello:
+        return introduce(privileged, str(self._scratch), self._worker.pid)
 
     def keep(self) -> str:
         """Until the worker has ended. Returns why it was stopped, if it was."""
@@ -66,7 +71,7 @@ class Keeper:
         self._heard = time.monotonic()
         threading.Thread(target=self._pass_on, daemon=True).start()
         while not self._reason_to_stop and not self._has_ended(0.1):
-            if time.monotonic() - self._heard > self._request["patience"]:
+            if time.monotonic() - self._heard > self._work["patience"]:
                 self._reason_to_stop = "the head had been silent for too long"
         assert self._worker.stdin
         self._worker.stdin.close()
@@ -87,43 +92,45 @@ class Keeper:
         name = signal.Signals(number).name
         self._reason_to_stop = f"it was sent {name}, as when a job is preempted or cancelled"
 
-    def _pass_on(self) -> None:
+    def _tell_worker(self, message: ToWorker) -> None:
         assert self._worker.stdin
-        message: Message | None = self._request["orders"]
-        while message:
+        with contextlib.suppress(OSError, ValueError):
+            self._worker.stdin.write(encode(message))
+
+    def _pass_on(self) -> None:
+        self._tell_worker({"assignment": self._work["assignment"]})
+        while message := self._parent.receive():
             self._heard = time.monotonic()
-            if message.get("event") != "heartbeat":
-                with contextlib.suppress(OSError, ValueError):
-                    self._worker.stdin.write(encode(message))
-            message = self._parent.receive()
+            if "build" not in message and message["event"] != "heartbeat":
+                self._tell_worker(message)
         self._reason_to_stop = self._reason_to_stop or "the head hung up"
 
 
-def _serve(parent: Parent, request: Message) -> Message:
+def _serve(parent: Parent[FromKeeper, ToKeeper], request: Call) -> FromKeeper:
     if request["build"] != build():
         problem = other_build(build(), request["build"])
         return {"event": "refused", "signature": "setup.wrong_version", "message": problem}
     if earlier := request["earlier"]:
         _clear_up_after(earlier)
-    if "orders" not in request:
-        return {"event": "testimony", **testify(earlier, host.boot_id(), request["privileged"])}
+    if not (work := request["work"]):
+        return log_since(earlier, host.boot_id(), request["privileged"])
     with contextlib.ExitStack() as stack:
         try:
             scratch = tempfile.TemporaryDirectory(prefix="burnin-", ignore_cleanup_errors=True)
-            keeper = Keeper(parent, request, Path(stack.enter_context(scratch)))
+            keeper = Keeper(parent, work, Path(stack.enter_context(scratch)))
         except OSError as error:
             problem = f"the checks cannot be put in its temporary folder: {error.strerror}"
             return {"event": "refused", "signature": "setup.no_space", "message": problem}
-        parent.send({"event": "hello", **keeper.hello()})
+        parent.send(keeper.hello(request["privileged"]))
         return {"event": "worker_ended", "why": keeper.keep()}
 
 
 def main() -> None:
-    parent = Parent()
-    if request := parent.receive():
+    parent = Parent[FromKeeper, ToKeeper]()
+    if (request := parent.receive()) and "build" in request:
         with contextlib.suppress(BrokenPipeError):
             last_words = _serve(parent, request)
-            if "orders" in request:
+            if request.get("work"):
                 signal.alarm(_LAST_WORDS_SECONDS)  # a cut link never takes them
             parent.output.write(b"\n")  # the worker may have died in the middle of a line
             parent.send(last_words)

@@ -6,22 +6,33 @@ import json
 import os
 import select
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pytest_burnin.results.plain import fields_of
 
-Message = dict[str, Any]
+Message = Any  # what has no type in `protocols` yet
+
+if TYPE_CHECKING:  # `typing` has defaults only from Python 3.13
+    import typing_extensions
+
+    Sent = typing_extensions.TypeVar("Sent", contravariant=True, default=Any)
+    Heard = typing_extensions.TypeVar("Heard", covariant=True, default=Any)
+else:
+    Sent, Heard = TypeVar("Sent"), TypeVar("Heard")
 
 _MARK = b"@burnin "
 
 
-def encode(message: Message) -> bytes:
+def encode(message: object) -> bytes:
     text = json.dumps(message, ensure_ascii=False, default=fields_of)
     return _MARK + text.encode(errors="replace") + b"\n"
 
 
-def decode(line: bytes) -> Message | None:
-    """None for a line that is not a message, such as a login banner."""
+def decode(line: bytes) -> Any:
+    """None for a line that is not a message, such as a login banner.
+
+    The reader gives a message its type unchecked, since both ends run the same build.
+    """
     _, mark, body = line.partition(_MARK)
     try:
         message = json.loads(body) if mark else None
@@ -30,7 +41,7 @@ def decode(line: bytes) -> Message | None:
     return message if isinstance(message, dict) else None
 
 
-class Parent:
+class Parent(Generic[Sent, Heard]):
     """The child's end. It keeps standard input and output for itself, so that nothing else in
     the process can read or garble a message; what others print goes to standard error."""
 
@@ -50,14 +61,15 @@ class Parent:
         """Or hung up."""
         return b"\n" in self._unread or bool(select.select([self], [], [], patience)[0])
 
-    def receive(self) -> Message | None:
+    def receive(self) -> Heard | None:
         """The next message, or None once the parent has hung up or died."""
         while b"\n" not in self._unread and (chunk := os.read(self._input, 2**20)):
             self._unread += chunk
         line, _, self._unread = self._unread.partition(b"\n")
-        return decode(bytes(line))
+        message: Heard | None = decode(bytes(line))
+        return message
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Sent) -> None:
         line = encode(message)
         with self._lock:
             self.output.write(line)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_burnin.diagnosis.hardware.fru import concerns_the_driver
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.worker import BugReportChunk
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.results.bug_reports import BugReportNote, log_path, note_path, write_note
 from pytest_burnin.results.faults import Fault, Finding
@@ -37,7 +37,7 @@ def hosts_to_ask(
 class BugReporter:
     """The worker's side."""
 
-    def __init__(self, assignment: Assignment, send: Callable[[Message], None]) -> None:
+    def __init__(self, assignment: Assignment, send: Callable[[BugReportChunk], None]) -> None:
         self._assignment = assignment
         self._send = send
         self._members = set(assignment.group.hosts if assignment.group else ())
@@ -61,8 +61,14 @@ class BugReporter:
 
     def _take(self, connection: Connection) -> None:
         self._taken.add(connection.host)
-        message = {"event": "bug_report", "host": connection.host, "time": time.time()}
-        self._send({**message, "problem": _CUT_SHORT})
+        message: BugReportChunk = {
+            "event": "bug_report",
+            "host": connection.host,
+            "time": time.time(),
+            "data": "",
+            "problem": _CUT_SHORT,
+        }
+        self._send(message)
         try:
             reply = connection.call("bug_report", {})
         except (Fault, OSError) as error:
@@ -82,9 +88,9 @@ class BugReportFiles:
     def was_asked(self, host: str) -> bool:
         return os.path.exists(self._folder / note_path(host))
 
-    def on_message(self, message: Message) -> None:
+    def take(self, message: BugReportChunk) -> None:
         host = message["host"]
-        if "data" in message:
+        if message["data"]:
             try:
                 with (self._folder / log_path(host)).open("ab") as file:
                     file.write(base64.b64decode(message["data"]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.worker import Checkpoint
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.head.bug_reports import hosts_to_ask
 from pytest_burnin.plugin.head.recorder import Recorder
@@ -18,7 +18,7 @@ class CarryOver:
         self._target = target
         self._recorder = recorder
 
-    def take_history(self, message: Message, side_by_side: bool) -> None:
+    def take_history(self, message: Checkpoint, side_by_side: bool) -> None:
         packed = message["packed"]
         if side_by_side:  # a worker on one GPU has counted only its own share
             history = History.unpack(self._recorder.run.histories.get(self._target, ""))

@@ -14,7 +14,6 @@ import pytest
 from pytest_burnin.diagnosis.stop_rule import StopCount
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.launch.launcher import Launcher
-from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.multiplexer import make_room_for
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import check_of, parameter
@@ -236,15 +235,8 @@ class Conductor:
 
     def run_in_process(self) -> None:
         for target, tests in self._owed.items():
-            carry_over = CarryOver(target, self._recorder)
-
-            def on_message(message: Message, carry_over: CarryOver = carry_over) -> None:
-                if message["event"] == "history":
-                    carry_over.take_history(message, side_by_side=False)
-                self._recorder.on_message(message)
-
-            whole = carry_over.brief(self._assigner.whole(target, tests))
-            run_here(self._session, whole, self._items, on_message)
+            whole = CarryOver(target, self._recorder).brief(self._assigner.whole(target, tests))
+            run_here(self._session, whole, self._items, self._recorder)
 
     def run_workers(self, should_abort: Callable[[], object]) -> None:
         planner = self._planner

@@ -9,26 +9,48 @@ from collections.abc import Callable, Mapping
 import pytest
 
 from pytest_burnin.gates.peers import Peers
-from pytest_burnin.launch.messages import Message, decode, encode
+from pytest_burnin.launch.messages import decode, encode
+from pytest_burnin.launch.protocols.worker import FromWorker, record_in
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import check_of
+from pytest_burnin.plugin.head.checkpoint import CarryOver
 from pytest_burnin.plugin.head.deadline import Deadline
 from pytest_burnin.plugin.head.recorder import Recorder
 from pytest_burnin.plugin.worker.runner import Runner
 from pytest_burnin.plugin.worker_config import Assignment
-from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.results.records import PlannedTest, Result
 
 
 def run_here(
     session: pytest.Session,
     assignment: Assignment,
     items: Mapping[str, pytest.Item],
-    on_message: Callable[..., None],
+    recorder: Recorder,
     peers: Peers | None = None,
 ) -> None:
-    """In this process. `items` are by id."""
+    """In this process. `items` are by id, and `peers` are for tests that compare servers."""
+    run, carry_over = recorder.run, CarryOver(assignment.target, recorder)
+
+    def send(sent: FromWorker) -> None:
+        message: FromWorker = decode(encode(sent))  # a copy, as from a worker
+        match message["event"]:
+            case "history":
+                carry_over.take_history(message, side_by_side=False)
+            case "attachment" | "bug_report":
+                recorder.take_chunk(message)
+            case "fault" | "devices" | "result":
+                record = record_in(message)
+                if peers is not None and isinstance(record, Result) and record.findings:
+                    # A failure carries the evidence of the load whose figure it judged.
+                    test = record.test
+                    for source in run.results(test.target, ordering.source_of(test.gate) or ""):
+                        record.attachments += source.attachments
+                recorder.take(record)
+            case "heartbeat" | "started" | "waited" | "progress":  # they serve a worker's deadlines
+                pass
+
     checks = {test.id: check_of(items[test.id]) for test in assignment.tests}
-    runner = Runner(assignment, lambda message: on_message(decode(encode(message))), peers)
+    runner = Runner(assignment, send, peers)
     runner.run(session, checks)
 
 
@@ -50,14 +72,6 @@ def compare_servers(
         else:
             halted.add(test.target)
 
-    def on_message(message: Message) -> None:
-        """A failure carries the evidence of the load whose figure it judged."""
-        if message["event"] == "result" and message["findings"]:
-            test = run.tests[message["test"]["id"]]
-            for source in run.results(test.target, ordering.source_of(test.gate) or ""):
-                message["attachments"] += source.attachments
-        recorder.on_message(message)
-
     def compare(target: str, tests: list[PlannedTest]) -> None:
         cut_short = {
             b.test.gate: b.findings for b in run.briefs(target) if b.unfinished and not b.proven
@@ -72,7 +86,7 @@ def compare_servers(
             else:
                 rest.append(test)
         if rest:
-            run_here(session, assignment_for(target, rest), items, on_message, peers)
+            run_here(session, assignment_for(target, rest), items, recorder, peers)
 
     config, deadline = session.config, Deadline(check_timeout)
     with contextlib.ExitStack() as stack:

@@ -7,7 +7,7 @@ import time
 from collections import deque
 
 from pytest_burnin.diagnosis.telemetry.series import Series
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.worker import Progress
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, Evidence
 from pytest_burnin.targets.monitor_evidence import VITALS
@@ -19,7 +19,7 @@ class LastMoments:
     def __init__(self) -> None:
         self._moments: deque[tuple[float, str, str]] = deque(maxlen=_KEPT)
 
-    def add(self, progress: Message) -> None:
+    def add(self, progress: Progress) -> None:
         self._moments.append((time.time(), progress["text"], progress["vitals"]))
 
     def attach(self, evidence: Evidence) -> None:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Collection
 
 from pytest_burnin.diagnosis.crashes.lost_server import CALL_SECONDS, Loss, judge_loss
-from pytest_burnin.launch.child import Child, Stopwatch
-from pytest_burnin.launch.messages import Message
-from pytest_burnin.plugin.head.worker_pool import HeadState
+from pytest_burnin.launch.child import Stopwatch
+from pytest_burnin.launch.protocols.keeper import Hello
+from pytest_burnin.plugin.head.worker_pool import HeadState, WorkerProcess
 from pytest_burnin.results.faults import Finding
 
 _LATELY_SECONDS = 30.0
@@ -19,13 +19,13 @@ class LostServer:
         self,
         head: HeadState,
         loss: Loss,
-        hello: Message,
+        hello: Hello,
         lenient: Collection[str],
         on_news: Callable[[], None],
     ) -> None:
         self.loss = loss
         self.log = ""  # the server's kernel log, if it came back
-        self.call: Child | None = None
+        self.call: WorkerProcess | None = None
         self._head = head
         self._hello = hello
         self._lenient = lenient
@@ -60,7 +60,7 @@ class LostServer:
             if waited >= self._next_call:
                 self._make_call(self.loss.host, self._hello)
             return
-        answer = next((m for m in self.call.messages if m.get("event") == "testimony"), None)
+        answer = next((m for m in self.call.messages if m["event"] == "log_since"), None)
         in_time = self._in_the_call.seconds() < CALL_SECONDS
         if not answer and self.call.returncode is None and in_time:
             return
@@ -88,9 +88,9 @@ class LostServer:
         else:
             self._is_over = True
 
-    def _make_call(self, host: str, earlier: Message | None) -> None:
+    def _make_call(self, host: str, earlier: Hello | None) -> None:
         self._called, self._in_the_call = host, Stopwatch()
         try:
-            self.call = self._head.start_keeper(host, earlier, self._on_news, {})
+            self.call = self._head.start_keeper(host, earlier, self._on_news, None)
         except OSError:
             self.loss.others_answer, self._is_over = False, True

@@ -8,14 +8,14 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.worker import AttachmentChunk, BugReportChunk
 from pytest_burnin.plugin.head.bug_reports import BugReportFiles
 from pytest_burnin.plugin.head.evidence_folders import EvidenceFolders
 from pytest_burnin.plugin.head.like_crashes import LikeCrashes
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.results.journal import Journal, parse_devices, parse_fault, parse_result
+from pytest_burnin.results.journal import Devices, Journal
 from pytest_burnin.results.records import PlannedTest, Result, SeenFault
 
 _SYNC_SECONDS = 1.0
@@ -42,23 +42,24 @@ class Recorder:
         self._like_crashes = LikeCrashes(self.run)
         self._synced = time.monotonic()
 
-    def on_message(self, message: Message) -> None:
-        event = message.get("event")
-        if event == "attachment":
-            test, content = self.run.tests[message["test"]], base64.b64decode(message["data"])
-            attachment = self._folders.append(
-                test, message["name"], message["path"], message["media_type"], content
-            )
-            if message["first"]:
-                self.journal.add_attachment(test.id, attachment)
-        elif event == "fault":
-            self._record(parse_fault(message))
-        elif event == "bug_report":
-            self.bug_reports.on_message(message)
-        elif event == "devices":
-            self.journal.add_devices(parse_devices(message))
-        elif event == "result":
-            self._record(replace(parse_result(message), attempt=self.run.attempt))
+    def take(self, record: Result | SeenFault | Devices) -> None:
+        if isinstance(record, Devices):
+            self.journal.add_devices(record)
+        elif isinstance(record, Result):
+            self._record(replace(record, attempt=self.run.attempt))
+        else:
+            self._record(record)
+
+    def take_chunk(self, chunk: AttachmentChunk | BugReportChunk) -> None:
+        if chunk["event"] == "bug_report":
+            self.bug_reports.take(chunk)
+            return
+        test, content = self.run.tests[chunk["test"]], base64.b64decode(chunk["data"])
+        attachment = self._folders.append(
+            test, chunk["name"], chunk["path"], chunk["media_type"], content
+        )
+        if chunk["first"]:
+            self.journal.add_attachment(test.id, attachment)
 
     def evidence_for(self, test: PlannedTest) -> Evidence:
         """For what the head itself has to add."""

@@ -9,16 +9,18 @@ from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE, why_unre
 from pytest_burnin.diagnosis.crashes.lost_server import Loss
 from pytest_burnin.launch.child import Child, Stopwatch
 from pytest_burnin.launch.launcher import RETRY_SECONDS
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.keeper import FromKeeper, Hello, Refused, WorkerEnded
+from pytest_burnin.launch.protocols.worker import FromWorker, record_in
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.head.checkpoint import CarryOver
 from pytest_burnin.plugin.head.flight_recorder import LastMoments
 from pytest_burnin.plugin.head.lost_server import LostServer
 from pytest_burnin.plugin.head.progress import Activity
-from pytest_burnin.plugin.head.worker_pool import HeadState
+from pytest_burnin.plugin.head.worker_pool import HeadState, WorkerProcess
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
+from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import CUT_SHORT
 
 GRACE_SECONDS = 8.0  # for a teardown, and for the keeper to say how it went
@@ -30,14 +32,14 @@ _MOST_LOSSES = 3
 class _Line:
     """One worker, from its start to its end."""
 
-    def __init__(self, child: Child, owed: int, time_allowed: float) -> None:
+    def __init__(self, child: WorkerProcess, owed: int, time_allowed: float) -> None:
         self.child = child
         self.owed_at_start = owed
         self.time_allowed = time_allowed
         self.own_time, self.silence = Stopwatch(), Stopwatch()
         self.has_spoken = False  # the worker itself
-        self.hello: Message | None = None  # its keeper's
-        self.farewell: Message | None = None
+        self.hello: Hello | None = None  # its keeper's
+        self.farewell: Refused | WorkerEnded | None = None
         self.complaint: tuple[str, str] | None = None  # the head's, which then hung up
         self.since_hang_up = Stopwatch()
         self.beaten_at = time.monotonic()
@@ -63,7 +65,7 @@ class Lane:
         self._owed = {test.id: test for test in assignment.tests}
         self._timeout = assignment.profile.lengths[assignment.length].check_timeout
         self._line: _Line | None = None
-        self._earlier: Message | None = None  # the last keeper's hello
+        self._earlier: Hello | None = None  # the last keeper's hello
         self._last_moments = LastMoments()
         self._start_at = 0.0
         self._trying_since: float | None = None  # to reach its server
@@ -109,7 +111,7 @@ class Lane:
             return
         owed = {"tests": list(self._owed.values())}
         rest = self._carry_over.brief(self._assignment).model_copy(update=owed)
-        orders = {"assignment": rest.model_dump_json()}
+        orders = rest.model_dump_json()
         self._trying_since = self._trying_since or time.monotonic()
         try:
             child = self._head.start_worker(self._host, orders, self._earlier, self._on_news)
@@ -127,32 +129,39 @@ class Lane:
             while line.child.messages:
                 self._on_message(line, line.child.messages.popleft())
 
-    def _on_message(self, line: _Line, message: Message) -> None:
-        event, recorder = message.get("event"), self._head.recorder
-        if event == "heartbeat":
-            line.has_spoken = True
-            self._head.connected[self] = self._host
-        elif event == "hello":
-            line.hello = self._earlier = message
-            self._trying_since = None
-            recorder.repro.hostnames[self._host] = message["hostname"]
-        elif event in ("refused", "worker_ended"):
-            line.farewell = message
-        elif event == "started":
-            self.activity = Activity(self._host, message["test"], time.time())
-            line.own_time, line.time_allowed = Stopwatch(), self._timeout
-        elif event == "waited":
-            line.time_allowed += message["seconds"]
-        elif event == "progress" and self.activity:
-            self.activity.text, self.activity.hottest = message["text"], message["hottest"]
-            self._last_moments.add(message)
-        elif event == "history":
-            self._carry_over.take_history(message, self._assignment.side_by_side)
-        elif event != "result":
-            recorder.on_message(message)
-        elif self._owed.pop(message["test"]["id"], None):
-            self.activity, line.own_time = None, Stopwatch()
-            recorder.on_message(message)
+    def _on_message(self, line: _Line, message: FromKeeper | FromWorker) -> None:
+        recorder = self._head.recorder
+        match message["event"]:
+            case "heartbeat":
+                line.has_spoken = True
+                self._head.connected[self] = self._host
+            case "hello":
+                line.hello = self._earlier = message
+                self._trying_since = None
+                recorder.repro.hostnames[self._host] = message["hostname"]
+            case "refused" | "worker_ended":
+                line.farewell = message
+            case "log_since":  # only a keeper with no work sends it
+                pass
+            case "started":
+                self.activity = Activity(self._host, message["test"], time.time())
+                line.own_time, line.time_allowed = Stopwatch(), self._timeout
+            case "waited":
+                line.time_allowed += message["seconds"]
+            case "progress":
+                if self.activity:
+                    self.activity.text, self.activity.hottest = message["text"], message["hottest"]
+                    self._last_moments.add(message)
+            case "history":
+                self._carry_over.take_history(message, self._assignment.side_by_side)
+            case "attachment" | "bug_report":
+                recorder.take_chunk(message)
+            case "fault" | "devices" | "result":
+                if isinstance(record := record_in(message), Result):
+                    if not self._owed.pop(record.test.id, None):
+                        return
+                    self.activity, line.own_time = None, Stopwatch()
+                recorder.take(record)
 
     def _supervise(self, line: _Line) -> None:
         child, lost_after = line.child, self._head.spec.lost_after
@@ -181,10 +190,10 @@ class Lane:
     def _on_end(self, line: _Line) -> None:
         self._line = None
         self._head.connected.pop(self, None)
-        farewell, log = line.farewell or {}, line.child.log
+        farewell, log = line.farewell, line.child.log
         if not self._owed or (self._halted and not self.activity):
             return
-        if farewell.get("event") == "refused":
+        if farewell and farewell["event"] == "refused":
             self._give_up(self._error(farewell["signature"], farewell["message"]))
         elif self._head.sending and not line.hello:
             self._on_unreached(line)
@@ -192,7 +201,7 @@ class Lane:
             self._open_search(line, line.hello)
         else:
             died = f"the worker died ({line.child.last_words()})"
-            if why := farewell.get("why"):
+            if farewell and (why := farewell["why"]):
                 died = f"the worker was stopped, because {why}"
             finding = self._error(*(line.complaint or ("worker.lost", died)))
             if self.activity:
@@ -211,7 +220,7 @@ class Lane:
         else:
             self._give_up(finding, line.child.log)
 
-    def _open_search(self, line: _Line, hello: Message) -> None:
+    def _open_search(self, line: _Line, hello: Hello) -> None:
         test = self._owed[self._test_in_hand()]
         evidence = self._head.recorder.evidence_for(test)
         self._last_moments.attach(evidence)

@@ -11,8 +11,9 @@ from pytest_burnin.diagnosis.server_problems import Problem
 from pytest_burnin.launch.build import build
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.launcher import Launcher
-from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.multiplexer import Switchboard
+from pytest_burnin.launch.protocols.keeper import Call, Hello, ToKeeper, Work
+from pytest_burnin.launch.protocols.worker import ToWorker
 from pytest_burnin.plugin.head.recorder import Recorder
 from pytest_burnin.plugin.planning.file_sync import Sending
 from pytest_burnin.spec.inventory import LauncherSpec
@@ -20,6 +21,8 @@ from pytest_burnin.spec.inventory import LauncherSpec
 _LOG_BYTES_KEPT = 32 * 1024
 _QUIET_SECONDS = 6.0  # three of a worker's heartbeats
 _KEEPERS_PATIENCE = 5  # times the head's, so that a stalled head does not cost the night
+
+WorkerProcess = Child  # or its keeper
 
 
 @dataclass
@@ -43,13 +46,15 @@ class HeadState:
         return (UNREACHABLE, why) if why else None
 
     def start_worker(
-        self, host: str, orders: Message, earlier: Message | None, on_news: Callable[[], None]
-    ) -> Child:
+        self, host: str, assignment: str, earlier: Hello | None, on_news: Callable[[], None]
+    ) -> WorkerProcess:
         """Raises `OSError` if the launcher cannot be run."""
         if not self.sending:
-            return self._start(host, "pytest_burnin.plugin.worker", orders, on_news)
-        work = {
-            "orders": orders,
+            return self._start(
+                host, "pytest_burnin.plugin.worker", {"assignment": assignment}, on_news
+            )
+        work: Work = {
+            "assignment": assignment,
             "folder": str(self.sending.folder),
             "parcel": self.sending.parcel,
             "patience": _KEEPERS_PATIENCE * self.spec.lost_after,
@@ -57,13 +62,16 @@ class HeadState:
         return self.start_keeper(host, earlier, on_news, work)
 
     def start_keeper(
-        self, host: str, earlier: Message | None, on_news: Callable[[], None], work: Message
-    ) -> Child:
-        """With no `work`, it only testifies to what became of the `earlier` one."""
-        request = {"build": build(), "privileged": self.spec.privileged, "earlier": earlier}
-        return self._start(host, "pytest_burnin.agent.keeper", request | work, on_news)
+        self, host: str, earlier: Hello | None, on_news: Callable[[], None], work: Work | None
+    ) -> WorkerProcess:
+        """With no `work`, it only reports whether the host rebooted, with its kernel log."""
+        privileged = self.spec.privileged
+        call: Call = {"build": build(), "privileged": privileged, "earlier": earlier, "work": work}
+        return self._start(host, "pytest_burnin.agent.keeper", call, on_news)
 
-    def _start(self, host: str, module: str, first: Message, on_news: Callable[[], None]) -> Child:
+    def _start(
+        self, host: str, module: str, first: ToKeeper | ToWorker, on_news: Callable[[], None]
+    ) -> WorkerProcess:
         child = self.launcher.start(host, module, log_bytes=_LOG_BYTES_KEPT)
         child.send(first)
         self.board.add(child, on_news)

@@ -11,7 +11,8 @@ import time
 
 import pytest
 
-from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.launch.messages import Parent
+from pytest_burnin.launch.protocols.worker import FromWorker, ToWorker
 from pytest_burnin.plugin.collection import Collection
 from pytest_burnin.plugin.entry import WORKER
 from pytest_burnin.plugin.suites import installed_suites
@@ -25,12 +26,12 @@ TEARDOWN_SECONDS = 5.0
 class Worker:
     __name__ = WORKER  # the name under which pytest registers it
 
-    def __init__(self, assignment: Assignment, parent: Parent) -> None:
+    def __init__(self, assignment: Assignment, parent: Parent[FromWorker, ToWorker]) -> None:
         self._assignment = assignment
         self._parent = parent
         self._halted = threading.Event()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: FromWorker) -> None:
         with contextlib.suppress(OSError):  # the head is gone, and `obey_head` will see that
             self._parent.send(message)
 
@@ -75,9 +76,9 @@ def _leave() -> None:
 
 
 def main() -> None:
-    parent = Parent()
+    parent = Parent[FromWorker, ToWorker]()
     request = parent.receive()
-    if request is None:
+    if request is None or "assignment" not in request:
         return
     assignment = Assignment.model_validate_json(request["assignment"])
     sys.path[:] = dict.fromkeys([*map(os.path.abspath, assignment.import_path), *sys.path])

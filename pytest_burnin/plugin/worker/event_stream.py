@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import base64
-import itertools
 import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import allure_commons
 from allure_commons.types import AttachmentType
 
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.worker import AttachmentChunk, FromWorker, message_of
 from pytest_burnin.reports.messages import REPRO_SCRIPT
 from pytest_burnin.results.evidence import Evidence, unique_file_name
 from pytest_burnin.results.faults import Finding, HardwareFault
@@ -28,7 +26,7 @@ FAILURE_FILE = "failure.txt"
 
 
 class LiveEvents:
-    def __init__(self, send: Callable[[Message], None], first_test: PlannedTest) -> None:
+    def __init__(self, send: Callable[[FromWorker], None], first_test: PlannedTest) -> None:
         self.evidence = Evidence(self._store)
         self._send = send
         self._of_fixtures: dict[str, list[Attachment]] = {}
@@ -70,7 +68,7 @@ class LiveEvents:
         if finding.severity == "fail" and key not in self._faults_seen:
             self._faults_seen.add(key)
             self.faults.append(finding)
-            self._send({"event": "fault", **asdict(SeenFault(self._test.id, finding, time.time()))})
+            self._send(message_of(SeenFault(self._test.id, finding, time.time())))
 
     @property
     def fault_count(self) -> int:
@@ -84,10 +82,9 @@ class LiveEvents:
         self._send({"event": "history", "of": of, "packed": packed})
 
     def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None:
-        self._send({"event": "devices", **asdict(Devices(self._test.target, devices, gaps))})
+        self._send(message_of(Devices(self._test.target, devices, gaps)))
 
     def progress(self, text: str, vitals: dict[str, list[Any]]) -> None:
-        """The head keeps `vitals` as text, which is small, and reads it only if the server dies."""
         hottest = max(
             filter(None, (temperature for temperature, *_ in vitals.values())), default=None
         )
@@ -101,9 +98,18 @@ class LiveEvents:
     def _store(self, name: str, media_type: str, chunks: Iterable[bytes], suffix: str = "") -> None:
         file_name = unique_file_name(name.removesuffix(suffix) + suffix, self._file_names)
         attachment = Attachment(name, f"{self._test.folder}/{file_name}", media_type)
-        message = {"event": "attachment", "test": self._test.id, **asdict(attachment)}
-        for index, chunk in enumerate(itertools.chain([b""], chunks)):
-            self._send({**message, "first": not index, "data": base64.b64encode(chunk).decode()})
+        message: AttachmentChunk = {
+            "event": "attachment",
+            "test": self._test.id,
+            "name": name,
+            "path": attachment.path,
+            "media_type": media_type,
+            "first": True,
+            "data": "",
+        }
+        self._send(message)
+        for chunk in chunks:
+            self._send({**message, "first": False, "data": base64.b64encode(chunk).decode()})
         self._own.append(attachment)
         self._by_first_word[name.partition(" ")[0]].append(attachment)
         for fixture in self._fixtures_in_set_up:

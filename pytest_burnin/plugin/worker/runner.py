@@ -14,7 +14,7 @@ from _pytest.runner import runtestprotocol
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.launch.launcher import Launcher
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.worker import FromWorker, message_of
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.head.bug_reports import BugReporter
 from pytest_burnin.plugin.planning.markers import declare_marker
@@ -22,7 +22,6 @@ from pytest_burnin.plugin.worker.classify_exception import Causes
 from pytest_burnin.plugin.worker.event_stream import LiveEvents
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.results.faults import Fault, Finding
-from pytest_burnin.results.plain import fields_of
 from pytest_burnin.results.records import Outcome, PlannedTest, Result
 from pytest_burnin.results.run import outcome_of
 from pytest_burnin.targets.connection import Connection
@@ -51,7 +50,7 @@ class Runner:
     def __init__(
         self,
         assignment: Assignment,
-        send: Callable[[Message], None],
+        send: Callable[[FromWorker], None],
         peers: Peers | None = None,
         halted: Callable[[], bool] = bool,
     ) -> None:
@@ -149,7 +148,7 @@ class Runner:
         self._census_failed |= ordering.makes_loads_pointless(result)
         self._failures += result.went_wrong
         self._bug_reporter.note(result.findings)
-        self._send({"event": "result", **fields_of(result)})
+        self._send(message_of(result))
         return True
 
     def _attach_what_servers_left(self, group: Group, result: Result) -> None:

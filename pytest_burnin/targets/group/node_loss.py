@@ -54,9 +54,11 @@ class LostMember(threading.Thread):
         except OSError as error:
             return None, str(error)
         privileged = launcher.terms(host).get("privileged") or []
-        keeper.send({"build": build(), "privileged": privileged, "earlier": self._hello})
+        keeper.send(
+            {"build": build(), "privileged": privileged, "earlier": self._hello, "work": None}
+        )
         patience = Stopwatch()
         while keeper.returncode is None and patience.seconds() < CALL_SECONDS:
             attend([keeper])
         stop([keeper])
-        return next((m for m in keeper.messages if m.get("event") == "testimony"), None), keeper.log
+        return next((m for m in keeper.messages if m.get("event") == "log_since"), None), keeper.log
