@@ -51,7 +51,7 @@ def score(folder: Path) -> Score:
             if (h, DEMO_SIGNATURES[fault]) not in blamed
         ],
         len(campaign.servers) - len(faults),
-        sorted({t.host or t.part for t in campaign.tickets.values() if t.host not in faults}),
+        sorted({t.host or t.part.label for t in campaign.tickets.values() if t.host not in faults}),
         holds == [("pallet", planted["pallet"])],
     )
 

@@ -51,7 +51,7 @@ def tickets_shared_by(campaign: Campaign, servers: list[Standing]) -> list[Ticke
 
 
 def _users_of(ticket: Ticket) -> list[str]:
-    return ticket.behind if ticket.behind and " leaf " in ticket.part else ticket.among
+    return ticket.behind if ticket.behind and ticket.part.kind == "leaf" else ticket.among
 
 
 def obstacles(campaign: Campaign) -> list[str]:

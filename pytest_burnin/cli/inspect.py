@@ -39,7 +39,10 @@ def inspect_files(
     for name in files or ["-"]:
         found = _inspect(name)
         if as_json:
-            typer.echo(json.dumps({"file": name, **asdict(found)}))
+            data = asdict(found)
+            for plain, finding in zip(data["findings"], found.findings, strict=True):
+                plain["parts"] = [part.label for part in finding.parts]
+            typer.echo(json.dumps({"file": name, **data}))
         else:
             _show("standard input" if name == "-" else name, found)
         understood = found.kind and not found.unread

@@ -32,7 +32,6 @@ from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.profile import Profile
-from pytest_burnin.targets.identity import describe_device
 
 _MEMORY_MARGIN = 0.99  # the kernel reserves a little more or less; one DIMM in 64 is 1.6%
 _SPEED_MARGIN = 0.9
@@ -130,7 +129,7 @@ def from_run(folder: Path, beside: Path) -> Starter:
             starter.remarks.append(
                 f"The run left these out, so they got no floor: {fold_names(unset)}"
             )
-        if not profile.device.positions and (rows := _positions(run, target, found)):
+        if not profile.device.positions and (rows := _positions(run, target)):
             starter.data["device"]["positions"] = rows
     return starter
 
@@ -166,11 +165,10 @@ def _from_census(origin: str, base: str, profile: Profile, found: Message) -> St
     return starter
 
 
-def _positions(run: Run, target: str, found: Message) -> dict[str, list[int]] | None:
-    modules = {describe_device(target, gpu): gpu["module"] for gpu in found["gpus"]}
+def _positions(run: Run, target: str) -> dict[str, list[int]] | None:
     results = (result for result in run.results(target) if result.test.gate == "thermal.core")
     measurements = (each for result in results for each in result.measurements)
-    return rows_of({modules[m.part]: m.value for m in measurements if modules.get(m.part)})
+    return rows_of({m.part.module: m.value for m in measurements if m.part.module})
 
 
 def _is_a_speed(name: str, profile: Profile) -> bool:

@@ -146,7 +146,7 @@ def _page(ledger: Ledger, sheets: Sheets, sheet: Sheet) -> Iterator[str]:
     yield "Failures"
     for failure in ticket.failures:
         evidence = ledger.folder_of(failure.run) / failure.evidence
-        yield f"  {failure.signature}: {failure.message.removeprefix(f'{ticket.part}: ')}"
+        yield f"  {failure.signature}: {ticket.words_of(failure)}"
         yield f"    evidence: {evidence}" + " (it is gone)" * (not evidence.is_dir())
     first = ticket.failures[0]
     script = ledger.folder_of(first.run) / first.evidence / REPRO_SCRIPT

@@ -51,7 +51,7 @@ class Exhibits:
         return [
             self._exhibit(
                 first.run,
-                [(f.signature, f.message.removeprefix(f"{ticket.part}: ")) for f in (first, *rest)],
+                [(f.signature, ticket.words_of(f)) for f in (first, *rest)],
                 first.evidence,
                 first.attachments,
                 first.repro,

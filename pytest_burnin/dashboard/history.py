@@ -78,7 +78,7 @@ class Histories:
 
     def _of_tickets(self, server: Standing) -> Iterator[Line]:
         for ticket in self.tickets_of(server.host):
-            what = f"{ticket.part.partition(' (')[0]}: {', '.join(families_of(ticket))}"
+            what = f"{ticket.part.brief}: {', '.join(families_of(ticket))}"
             yield Line(ticket.opened, f"opened for {what}", ticket.id)
             if closing := ticket.closing:
                 yield Line(closing.decision.time, closed_words(closing), ticket.id)

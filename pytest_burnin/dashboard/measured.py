@@ -105,7 +105,7 @@ class Fleet:
         by_host: dict[str | None, list[Measurement]] = defaultdict(list)
         members = set(report.members)
         for each in (each for result in report.results for each in result.measurements):
-            hosts = members.intersection(each.part.split())
+            hosts = members.intersection(part.host for part in (each.part, *each.part.of))
             for host in hosts:
                 by_host[host].append(each)
             if not hosts:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.layer import StopRule
 
 _NOUNS = {
@@ -46,7 +45,7 @@ class StopCount:
         """A fault of the whole server, such as its cooling, takes every GPU with it."""
         if finding.signature == "census.missing_gpus":
             return {-1}  # at least one, and it has no number
-        if target in finding.parts:
+        if Part(target) in finding.parts:
             return set(range(self._gpus_each))
-        numbers = (re.match(rf"{re.escape(target)} [GC]PU (\d+)\b(?!:)", p) for p in finding.parts)
-        return {int(number[1]) for number in numbers if number}
+        devices = (p for p in finding.parts if p.host == target and p.kind in ("gpu", "cpu"))
+        return {device.index for device in devices if device.index is not None}

@@ -14,15 +14,12 @@ from pytest_burnin.ledger.report import Report
 from pytest_burnin.ledger.state import RunRecord, Ticket, TicketKind
 from pytest_burnin.results.faults import LEAK, Finding
 from pytest_burnin.results.numbers import spelled
+from pytest_burnin.results.parts import ALL_GPUS, Part
 from pytest_burnin.results.records import Result
 from pytest_burnin.spec.layer import Level
 
-ALL_GPUS = "all GPUs"
-
 _CABLE = re.compile(r"port\.(?!missing)\w+|cable\..+|link\.idle|links\.throughput(\.below_peers)?")
 _POWER = re.compile(r"rack\.(power|supplies).*|.*\bbrake\b.*")
-_SERIAL = re.compile(r"[( ]serial ([^,)]*[^0,)][^,)]*)")
-_OF_A_GPU = re.compile(r" of GPU \d+.*")
 _MOST_ATTACHMENTS = 60
 
 
@@ -34,7 +31,7 @@ def blames_a_cable(signature: str, level: Level) -> bool:
 @dataclass
 class Blame:
     kind: TicketKind
-    part: str
+    part: Part
     host: str | None
     serials: list[str]
     behind: dict[str, None] = field(default_factory=dict)
@@ -42,10 +39,10 @@ class Blame:
 
 
 def blames_in(report: Report, run: RunRecord) -> list[Blame]:
-    blames: dict[tuple[str, str], Blame] = {}
+    blames: dict[tuple[str, Part], Blame] = {}
     hosts, gpus = set(report.servers), defaultdict(set)
     for device in report.devices:
-        gpus[device.part.partition(" ")[0]].add(device.part)
+        gpus[device.part.host].add(device.part)
     failures = list(_by_part(report))
     showing = defaultdict(set)
     for part, finding, _ in failures:
@@ -53,26 +50,29 @@ def blames_in(report: Report, run: RunRecord) -> list[Blame]:
     images = Counter(map(_of_any_gpu, {part for part, _, _ in failures}))
 
     for part, finding, result in failures:
-        host: str | None = part.partition(" ")[0]
-        name, serials = part, _SERIAL.findall(part)
+        host: str | None = part.host
+        name, serials = part, part.serials
         kind: TicketKind = "server"
         if host not in hosts:
-            kind, host = _kind_of_shared(part, finding.signature, report.target, run.level), None
+            kind, host = _kind_of_shared(part, finding.signature, run.level), None
         elif blames_a_cable(finding.signature, run.level):
             kind = "cable"
         elif len(its := gpus[host]) > 1 and part in its and its <= showing[finding.signature]:
-            name, serials = f"{host} {ALL_GPUS}", _SERIAL.findall(" ".join(sorted(its)))
+            name = Part.at(part.host, ALL_GPUS)
+            serials = [serial for gpu in sorted(its, key=str) for serial in gpu.serials]
         elif images[_of_any_gpu(part)] > 1:
             name, serials = _of_any_gpu(part), []  # one reflash does them all
         blame = blames.setdefault((kind, name), Blame(kind, name, host, serials))
         if kind != "server":
             blame.behind |= dict.fromkeys([host] if host else _unproven(report, result))
-        blame.failures.setdefault((part, finding.signature), _failure(part, finding, result, run))
+        failure = _failure(part, finding, result, run)
+        blame.failures.setdefault((part.label, finding.signature), failure)
     return list(blames.values())
 
 
-def _of_any_gpu(part: str) -> str:
-    return _OF_A_GPU.sub(" of its GPUs", part)
+def _of_any_gpu(part: Part) -> Part:
+    is_of_a_gpu = part.kind == "firmware" and part.of
+    return Part(part.host, f"{part.name} of its GPUs", "firmware") if is_of_a_gpu else part
 
 
 def _unproven(report: Report, result: Result) -> list[str]:
@@ -80,23 +80,21 @@ def _unproven(report: Report, result: Result) -> list[str]:
     return [host for host in report.servers if host not in proven]
 
 
-def _by_part(report: Report) -> Iterator[tuple[str, Finding, Result]]:
+def _by_part(report: Report) -> Iterator[tuple[Part, Finding, Result]]:
     for finding, result in report.failures():
-        for part in finding.parts or [report.target]:
-            is_named = report.members or part.partition(" ")[0] == report.target
-            yield part if is_named else f"{report.target} {part}", finding, result
+        for part in finding.parts or [Part(report.target)]:
+            yield part if report.members else part.placed_in(report.target), finding, result
 
 
-def _kind_of_shared(part: str, signature: str, target: str, level: Level) -> TicketKind:
-    noun = part.removeprefix(target).strip().partition(" ")[0]
-    if noun == "link":
+def _kind_of_shared(part: Part, signature: str, level: Level) -> TicketKind:
+    if part.kind == "link":
         return "cable"
-    if noun in ("leaf", "switch", "rail") or "nvlink" in signature:
+    if part.kind in ("leaf", "switch", "rail") or "nvlink" in signature:
         return "switch"
     return "power" if _POWER.fullmatch(signature) else "rack" if level == "l11" else "cluster"
 
 
-def _failure(part: str, finding: Finding, result: Result, run: RunRecord) -> dict[str, Any]:
+def _failure(part: Part, finding: Finding, result: Result, run: RunRecord) -> dict[str, Any]:
     return {
         "run": run.id,
         "level": run.level,
@@ -152,9 +150,8 @@ def open_tickets(
             ledger.add("failed", ticket=ticket.id, failures=new, behind=behind)
             continue
         serials, number = blame.serials, len(campaign.tickets) + 1
-        if blame.part == blame.host and (
-            own := campaign.servers[blame.part].attributes.get("serial")
-        ):
+        is_a_server = blame.host and not blame.part.name
+        if is_a_server and (own := campaign.servers[blame.part.host].attributes.get("serial")):
             serials = [own]
         ledger.add(
             "failed",
@@ -174,7 +171,7 @@ def open_tickets(
 def _beside_a_leak(campaign: Campaign, report: Report, host: str | None) -> list[str]:
     """Its whole rack. A switch's rack is that of the servers that it stopped."""
     findings = (finding for result in report.results for finding in result.findings)
-    stopped = [part for f in findings if f.signature == f"{LEAK}.stopped" for part in f.parts]
+    stopped = [p.host for f in findings if f.signature == f"{LEAK}.stopped" for p in f.parts]
     racks = {campaign.servers[each].rack for each in ([host] if host else stopped)} - {""}
     return [each for each, its in campaign.servers.items() if its.rack in racks and each != host]
 
@@ -186,7 +183,7 @@ def earlier_tickets(ledger: Ledger, ticket: Ticket) -> list[Ticket]:
         for other in ledger.campaign.tickets.values()
         if other.id < ticket.id
         and other.closing
-        and (set(other.serials) & set(ticket.serials) or other.slot == ticket.slot)
+        and (set(other.serials) & set(ticket.serials) or other.part.slot == ticket.part.slot)
     ]
 
 
@@ -197,7 +194,7 @@ def _flag_a_repeat(ledger: Ledger, ticket: Ticket) -> None:
     last = (same or before)[-1]
     said = f"{ticket.part} has failed {spelled(len(same or before) + 1)} times"
     if not same:
-        said = f"{ticket.slot} has failed again with another part in it, so suspect the slot"
+        said = f"{ticket.part.slot} has failed again with another part in it, so suspect the slot"
     where = f" in {last.host}" if last.host != ticket.host else ""
     action = (
         f", and was closed with '{last.closing.action}'"

@@ -350,7 +350,7 @@ class Campaign:
         visited = {}
         for ticket in map(self.tickets.__getitem__, tickets):
             self._close(ticket, Closing("done", self._decision(by, reason), action))
-            visited[ticket.host or ticket.part] = ticket
+            visited[ticket.host or ticket.part.label] = ticket
         self.visits += [(ticket, action) for ticket in visited.values()]
 
     def _voided(self, tickets: list[int], by: str, reason: str) -> None:

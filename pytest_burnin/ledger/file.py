@@ -44,6 +44,7 @@ MIGRATIONS: list[Sequence[str]] = [
             for verb in ("update", "delete")
         ),
     ],
+    [],  # a part is a record; no row may change, so `Part.read` takes the labels in older rows
 ]
 
 
@@ -73,8 +74,10 @@ class LedgerFile:
             found = self._format()
         if not found and not create:
             raise SpecError(str(self.path), NO_CAMPAIGN)
-        if found < len(MIGRATIONS):
-            self._migrate()
+        # A file that is only read, maybe on a read-only disk, keeps its format if it can.
+        if any(MIGRATIONS[found:]):
+            with self.transaction():
+                pass
         self._inode = before or self._inode_now()
 
     def _inode_now(self) -> int | None:
@@ -101,11 +104,10 @@ class LedgerFile:
         return int(version)
 
     def _migrate(self) -> None:
-        """All steps or none."""
-        with self.transaction():
-            for statements in MIGRATIONS[self._format() :]:
-                for statement in statements:
-                    self.ask(statement)
+        """In the transaction of the first write, so all steps are taken or none."""
+        if steps := MIGRATIONS[self._format() :]:
+            for statement in (statement for step in steps for statement in step):
+                self.ask(statement)
             self.ask(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
     def ask(self, statement: str, *values: object) -> list[Any]:
@@ -135,6 +137,8 @@ class LedgerFile:
         usual, self._patience = self._patience, patience or self._patience
         try:
             self.ask(f"BEGIN {kind}")
+            if kind != "DEFERRED":
+                self._migrate()
             yield
             self.ask("COMMIT")
         finally:

@@ -19,6 +19,7 @@ from pytest_burnin.ledger.parts import record_mark
 from pytest_burnin.ledger.rejudging import by_current_gates
 from pytest_burnin.ledger.report import Report, store
 from pytest_burnin.ledger.verdicts import verdicts_of
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.run import Run
 from pytest_burnin.results.shipped import CLOSING
 from pytest_burnin.targets.idle_events import mark_after
@@ -100,7 +101,7 @@ def _mark(run: Run, report: Report, host: str) -> Mark | None:
         return None
     ballots = (b for r in report.results if r.test.gate == "firmware.versions" for b in r.ballots)
     images = (image for image in map(Image.of, ballots) if image.owner == host)
-    findings = (f for result in report.results for f in result.findings if host in f.parts)
+    findings = (f for result in report.results for f in result.findings if Part(host) in f.parts)
     # The run has already given its verdict on that loss.
     was_lost = any(
         f.signature.startswith("server.") and f.signature not in (UNREACHABLE, REBOOTED)

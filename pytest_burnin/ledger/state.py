@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from pytest_burnin.results.parts import Part
+from pytest_burnin.results.records import OfAPart
 from pytest_burnin.spec.layer import LEVELS, Level
 
 Stage = Literal["l10", "l11", "l12", "repair", "ready", "retired"]
@@ -111,13 +112,13 @@ class ReportRecord(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Failure:
+class Failure(OfAPart):
     run: int
     level: Level
     target: str
     time: float
     signature: str
-    part: str
+    part: Part
     message: str
     test: str
     evidence: str  # a folder of the run's
@@ -126,7 +127,7 @@ class Failure:
 
     @property
     def key(self) -> tuple[int, str, str]:
-        return self.run, self.part, self.signature
+        return self.run, self.part.label, self.signature
 
 
 @dataclass(frozen=True)
@@ -137,10 +138,10 @@ class Closing:
 
 
 @dataclass
-class Ticket:
+class Ticket(OfAPart):
     id: int
     kind: TicketKind
-    part: str  # as a failure names it
+    part: Part
     host: str | None  # that the part is in, or plugged into
     level: Level
     opened: float
@@ -156,11 +157,9 @@ class Ticket:
     def signatures(self) -> list[str]:
         return list(dict.fromkeys(failure.signature for failure in self.failures))
 
-    @property
-    def slot(self) -> str:
-        """The part, without what is in it."""
-        place = re.sub(r"(, )?serial [^,)]*", "", self.part)
-        return re.sub(r" GPU \d+ \(module", " GPU (module", place)  # a missing GPU renumbers others
+    def words_of(self, failure: Failure) -> str:
+        """For a page that has already named the part."""
+        return failure.message.removeprefix(f"{self.part}: ")
 
     @property
     def stands(self) -> bool:

@@ -105,7 +105,7 @@ def _causes(causes: Iterable[Cause], severity: str) -> list[dict[str, Any]]:
     return [
         {
             "signature": cause.finding.signature,
-            "parts": cause.finding.parts,
+            "parts": [part.label for part in cause.finding.parts],
             "evidence": cause.tests[0].folder,
             "message": cause.finding.message,
             "tests": [test.id for test in cause.tests],

@@ -110,7 +110,7 @@ def _stem(ledger: Ledger, sheet: Sheet, room: int) -> str:
     runs = dict.fromkeys(failure.run for failure in ticket.failures)
     state = _digest(
         (room, ledger.path, [ledger.campaign.runs[run].folder for run in runs]),
-        (ticket.part, ticket.behind, [failure.key for failure in ticket.failures]),
+        (ticket.part.label, ticket.behind, [failure.key for failure in ticket.failures]),
         (sheet.location, sheet.server, sheet.unit, sheet.remedy, len(sheet.flags)),
         bug_report_of(ledger, ticket).words,
     )
@@ -182,7 +182,7 @@ def _paragraphs(
     yield [f"{name}: {value}" for name, value in sheet.facts if name != "State"]
     shown = ticket.failures[:_MOST_MESSAGES]
     more = len(ticket.failures) - len(shown)
-    yield [f.message.removeprefix(f"{ticket.part}: ") for f in shown] + [
+    yield [ticket.words_of(f) for f in shown] + [
         f"and {more:,} more, under the headline above"
     ] * bool(more)
     if len(history := sheets.history(sheet)) > 1:

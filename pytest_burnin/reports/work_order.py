@@ -18,8 +18,6 @@ from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.results.attributes import AROUND_A_RACK, OF_THE_DELIVERY, POSITIONS
 from pytest_burnin.results.clock import timestamp
 
-_PORT = re.compile(r"\S+ port (\S+)")
-_PLUGGED_INTO = re.compile(r"(\S+) port ")
 _LONGEST_REASON = 500
 
 
@@ -54,7 +52,7 @@ class Sheet:
 
     @property
     def short_part(self) -> str:
-        return self.ticket.part.partition(" (")[0]
+        return self.ticket.part.brief.label
 
     def command(self, ledger: Ledger, verb: str) -> str:
         return f"burnin repair {verb} {self.ticket.id} --ledger {shlex.quote(str(ledger.path))}"
@@ -82,7 +80,7 @@ class Sheet:
         """The head of every page that shows the ticket."""
         ticket = self.ticket
         facts = {
-            "Part": ticket.part,
+            "Part": ticket.part.label,
             "Location": self.where,
             "Unit": self.what_comes_out,
             "Serial": ", ".join(ticket.serials),
@@ -161,7 +159,7 @@ class Sheets:
             "state": closing.how if closing else "open",
             "simulated": self._campaign.simulated,
             "kind": ticket.kind,
-            "part": ticket.part,
+            "part": ticket.part.label,
             "host": ticket.host,
             "location": sheet.location,
             "unit": sheet.unit._asdict(),
@@ -183,7 +181,10 @@ class Sheets:
         }
         if in_full:
             data["server"] = sheet.server
-            data["failures"] = [asdict(f) | {"time": timestamp(f.time)} for f in ticket.failures]
+            data["failures"] = [
+                asdict(f) | {"time": timestamp(f.time), "part": f.part.label}
+                for f in ticket.failures
+            ]
             data["history"] = [
                 {"time": timestamp(time), "text": text} for time, text in self.history(sheet)
             ]
@@ -199,7 +200,7 @@ class Sheets:
 
     def _location(self, ticket: Ticket) -> dict[str, str]:
         servers = self._campaign.servers
-        ends = (host for host in _PLUGGED_INTO.findall(ticket.part) if host in servers)
+        ends = (end.host for end in ticket.part.of if end.kind == "port" and end.host in servers)
         host = ticket.host or next(ends, None)
         hosts = [host] if host else ticket.behind or ticket.among
         location = {}
@@ -210,8 +211,8 @@ class Sheets:
             attributes = servers[host].attributes
             location["position"] = position_of(attributes)
             location["server"] = host
-            if port := _PORT.fullmatch(ticket.part):
-                location |= {"port": port[1], "leaf": attributes.get("leaf", "")}
+            if ticket.part.kind == "port":
+                location |= {"port": ticket.part.address or "", "leaf": attributes.get("leaf", "")}
         return {key: value for key, value in location.items() if value}
 
 
@@ -228,12 +229,12 @@ def position_of(attributes: dict[str, str]) -> str:
 
 
 def _keys(ticket: Ticket) -> list[tuple[str, str]]:
-    return [("slot", ticket.slot), *(("serial", serial) for serial in ticket.serials)]
+    return [("slot", ticket.part.slot.label), *(("serial", serial) for serial in ticket.serials)]
 
 
 def _is_the_same_part(before: Ticket, now: Ticket) -> bool | None:
     """A server keeps its own serial number when a supply or a DIMM is replaced."""
-    if not before.serials or not now.serials or now.part == now.host:
+    if not before.serials or not now.serials or not now.part.name:
         return None
     return set(now.serials) <= set(before.serials) or set(before.serials) <= set(now.serials)
 
@@ -241,7 +242,7 @@ def _is_the_same_part(before: Ticket, now: Ticket) -> bool | None:
 def _is_in_its_slot(before: Ticket, now: Ticket) -> bool:
     """A ticket for all of a server's GPUs covers the slot of each."""
     is_of_several = len(before.serials) > 1 or len(now.serials) > 1
-    return before.slot == now.slot or (is_of_several and before.host == now.host)
+    return before.part.slot == now.part.slot or (is_of_several and before.host == now.host)
 
 
 def closed_words(closing: Closing) -> str:

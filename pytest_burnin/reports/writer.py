@@ -93,7 +93,15 @@ def _write_results(runs: Sequence[StoredRun], folder: Path) -> None:
                 junit.add(stored, target, results)
                 allure.add(stored, results)
                 table.writerows(
-                    (stored.label, target, inert(m.name), m.part, m.value, inert(m.unit), m.held)
+                    (
+                        stored.label,
+                        target,
+                        inert(m.name),
+                        str(m.part),
+                        m.value,
+                        inert(m.unit),
+                        m.held,
+                    )
                     for result in results
                     for m in result.measurements
                 )

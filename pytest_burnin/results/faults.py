@@ -6,6 +6,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from pytest_burnin.results.parts import Part
+
 Severity = Literal["fail", "error"]
 
 LEAK = "rack.leak"  # the one failure that keeps a whole rack from any load
@@ -18,12 +20,14 @@ class Finding:
     severity: Severity
     signature: str
     message: str
-    parts: list[str] = field(default_factory=list)
+    parts: list[Any] = field(default_factory=list)  # each is a `Part`, once it is made
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parts", list(map(Part.read, self.parts)))
 
     def servers_among(self, hosts: Container[str]) -> list[str]:
-        """Those that it blames. A server's part is named after the server."""
-        named = (part.partition(" ")[0] for part in self.parts)
-        return [host for host in dict.fromkeys(named) if host in hosts]
+        """Those that it blames."""
+        return [host for host in dict.fromkeys(part.host for part in self.parts) if host in hosts]
 
 
 class Fault(Exception):
@@ -33,7 +37,7 @@ class Fault(Exception):
     default_signature: ClassVar[str]
 
     def __init__(
-        self, message: str, *, signature: str | None = None, parts: Sequence[str] = ()
+        self, message: str, *, signature: str | None = None, parts: Sequence[Part | str] = ()
     ) -> None:
         super().__init__(message)
         signature = signature or self.default_signature

@@ -38,12 +38,16 @@ from pytest_burnin.results.secrets import (
     words_of,
 )
 
-FORMAT = 1
+FORMAT = 2  # format 1 had a label in the place of each part
 
 NO_END = "the run did not end"
 
 _REVISION = 2  # from which a head leaves `journal.open`, and a campaign's run leaves a claim
 _WAS_CUT = "the journal is cut short, and no whole copy of it was found"
+
+
+class NewerFormat(ValueError):
+    """A later version wrote the journal."""
 
 
 @dataclass
@@ -157,6 +161,8 @@ def reading(folder: Path, refusal: Callable[[str, str], Exception]) -> Iterator[
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             problem = f"its journal cannot be mended: {error.strerror}; make room first"
         raise refusal(str(folder), problem) from None
+    except NewerFormat as error:
+        raise refusal(str(folder), str(error)) from None
     except (ValueError, KeyError) as error:
         raise refusal(str(folder), f"its journal is damaged: {error}") from None
 
@@ -222,8 +228,11 @@ def _load(path: Path, places: Sequence[int]) -> list[Result]:
 
 def _header_of(file: BinaryIO) -> dict[str, Any]:
     header = json.loads(file.readline())
-    if not isinstance(header, dict) or header.get("format") != FORMAT:
-        raise ValueError(f"{file.name} is not a journal of format {FORMAT}")
+    if not isinstance(header, dict) or not isinstance(found := header.get("format"), int):
+        raise ValueError(f"{file.name} is not a journal")
+    if found > FORMAT:
+        problem = f"its journal has format {found}, and this version reads up to {FORMAT}"
+        raise NewerFormat(f"{problem}; upgrade pytest-burnin")
     return header
 
 

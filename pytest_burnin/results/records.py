@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.parts import Part as Part
 
 Outcome = Literal["pass", "fail", "error", "waived", "not_applicable", "skipped"]
 
@@ -38,17 +39,6 @@ class Unmeasured:
 
 
 @dataclass(frozen=True)
-class Part:
-    """A key for `gate.check`: something in a server, other than a GPU."""
-
-    host: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.host} {self.name}".rstrip()
-
-
-@dataclass(frozen=True)
 class Limit:
     min: float | None = None
     max: float | None = None
@@ -61,10 +51,21 @@ class Limit:
         return replace(self, min=min(self.min, floor))
 
 
+class OfAPart:
+    """A record that is also made from stored data."""
+
+    __slots__ = ()
+    part: Part
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.part, Part):
+            object.__setattr__(self, "part", Part.read(self.part))
+
+
 @dataclass(frozen=True)
-class Measurement:
+class Measurement(OfAPart):
     name: str
-    part: str
+    part: Any
     value: float
     unit: str
     limit: Limit | None = None
@@ -72,10 +73,10 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Ballot:
+class Ballot(OfAPart):
     """One part's digest of seeded work, for the vote among servers."""
 
-    part: str
+    part: Any
     among: str  # what must be alike for two parts to get the same bits
     digest: str
 
@@ -150,8 +151,8 @@ class SeenFault:
 
 
 @dataclass(frozen=True, slots=True)
-class SeenDevice:
-    part: str  # as findings and measurements name it
+class SeenDevice(OfAPart):
+    part: Any
     model: str
     position: str  # its module or else its number, which is alike in like servers
 

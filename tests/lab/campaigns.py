@@ -78,7 +78,7 @@ class Driven:
     @property
     def tickets(self):
         """The open ones' numbers, by kind and part."""
-        return {(t.kind, t.part.split(" (")[0]): t.id for t in self.campaign.open_tickets}
+        return {(t.kind, t.part.brief.label): t.id for t in self.campaign.open_tickets}
 
     def runs(self, since=0):
         runs = list(self.campaign.runs.values())[since:]

@@ -58,7 +58,7 @@ class News:
 def _part(campaign: Campaign, ticket: Ticket) -> str:
     """A run calls a rack by a name that is fit for a folder."""
     rack = ticket.kind in ("rack", "power") and campaign.servers[ticket.among[0]].rack
-    return f"rack {rack}" if rack and ticket.level == "l11" else ticket.part
+    return f"rack {rack}" if rack and ticket.level == "l11" else ticket.part.label
 
 
 def _counts(campaign: Campaign) -> tuple[int, int, int, int]:

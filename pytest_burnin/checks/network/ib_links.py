@@ -99,7 +99,7 @@ class Wires:
             for link in self.ours
         ]
         for guid, finding in rules.uneven_uplinks(self.topology, self.leaves).items():
-            said = replace(finding, message=finding.message.replace(finding.parts[0], "it"))
+            said = replace(finding, message=finding.message.replace(str(finding.parts[0]), "it"))
             claims.append(counting(f"leaf {self.names[guid]}", None, [said]))
         unseen = "it is up, but ibnetdiscover does not show it on a switch"
         return [

@@ -17,6 +17,7 @@ from pytest_burnin.launch.protocols.worker import BugReportChunk
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.results.bug_reports import BugReportNote, log_path, note_path, write_note
 from pytest_burnin.results.faults import Fault, Finding
+from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.group.fixtures import Group
 
@@ -28,10 +29,10 @@ def hosts_to_ask(
     findings: Iterable[Finding], target: str, members: Collection[str]
 ) -> Iterator[str]:
     for finding in findings:
-        for part in (finding.parts or [target]) if finding.severity == "fail" else ():
-            host = part.partition(" ")[0] if members else target
-            if (host in members or not members) and concerns_the_driver(finding.signature, part):
-                yield host
+        for part in (finding.parts or [Part(target)]) if finding.severity == "fail" else ():
+            part = part if members else part.placed_in(target)
+            if part.host in (members or [target]) and concerns_the_driver(finding.signature, part):
+                yield part.host
 
 
 class BugReporter:

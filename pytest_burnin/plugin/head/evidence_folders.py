@@ -116,10 +116,9 @@ class EvidenceFolders:
                     continue  # the rest are kept for failures
                 telemetry = plot.read_telemetry(self._root / file.path)
                 picked = {
-                    device: part.removeprefix(f"{host} ")
+                    part.brief.within: part.within
                     for part in parts
-                    for device in telemetry
-                    if f"{part} ".startswith(f"{host} {device} ")
+                    if part.host == host and part.brief.within in telemetry
                 }
                 if not picked and result.outcome == "error":
                     continue

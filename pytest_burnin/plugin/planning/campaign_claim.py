@@ -126,7 +126,8 @@ class Admission:
         if simulation := inventory.simulation:
             visits = [
                 Repair(
-                    of=t.host or t.part.rpartition(" ")[2], replaced=t.kind == "server" and is_new
+                    of=t.host or t.part.address or t.part.name or t.part.host,
+                    replaced=t.kind == "server" and is_new,
                 )
                 for t, action in self.campaign.visits
                 for is_new in [action in ("replace", "return")]

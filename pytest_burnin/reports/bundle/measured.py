@@ -62,17 +62,17 @@ def rows_of(ticket: Ticket, measured: Measured) -> Iterator[Row]:
     failures = [failure for failure in ticket.failures if failure.run == measured.run]
     parts, tests = {f.part for f in failures}, {f.test for f in failures}
     # A shared part has no figures of its own: those that missed behind it stand for it.
-    is_one_part = ticket.host and ticket.part != ticket.host
+    is_one_part = ticket.host and ticket.part.name
     for result in measured.results:
         if not (gate := measured.profile.gates.get(result.test.gate or "")):
             continue
         own, others = [], defaultdict(list)
         for each in result.measurements:
-            is_within = not ticket.host or each.part.partition(" ")[0] == ticket.host
+            is_within = not ticket.host or each.part.host == ticket.host
             stands_for_it = not is_one_part and result.test.id in tests and each.held is False
             if each.held is None:
                 continue
-            if parts & {each.part, f"{ticket.host} {each.part}"} or (stands_for_it and is_within):
+            if each.part in parts or (stands_for_it and is_within):
                 own.append(each)
             else:
                 others[each.name].append(each.value)
@@ -80,7 +80,7 @@ def rows_of(ticket: Ticket, measured: Measured) -> Iterator[Row]:
             rest = others[each.name]
             yield Row(
                 measured.run,
-                *(each.part, each.name, each.value, each.unit),
+                *(each.part.label, each.name, each.value, each.unit),
                 describe_limit(gate.limit),
                 bool(each.held),
                 len(rest),

@@ -60,9 +60,9 @@ def _entry(name: str, gate: GateSpec, its: _Values) -> dict[str, Any]:
         "max": ceiling,
         "count": len(its.values),
         "missed": its.missed,
-        "lowest": {"value": its.lowest.value, "part": its.lowest.part},
+        "lowest": {"value": its.lowest.value, "part": its.lowest.part.label},
         "median": statistics.median(its.values),
-        "highest": {"value": its.highest.value, "part": its.highest.part},
+        "highest": {"value": its.highest.value, "part": its.highest.part.label},
         "histogram": _histogram(its.values, min(ends), max(ends)),
     }
 

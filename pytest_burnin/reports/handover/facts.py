@@ -91,7 +91,7 @@ def _take_measurements(
     report, hosts, latest = source.report, set(source.hosts), set(source.latest_for)
     members = set(report.members)
     for each in (each for result in report.results for each in result.measurements):
-        host = each.part.partition(" ")[0] if members else report.target
+        host = each.part.host if members else report.target
         if members and host not in members:
             host, is_charted = "", is_whole or bool(latest)
         elif host in hosts:

@@ -48,7 +48,7 @@ def _ticket(ticket: Ticket) -> dict[str, Any]:
         "ticket": ticket.id,
         "kind": ticket.kind,
         "server": ticket.host,
-        "part": ticket.part,
+        "part": ticket.part.label,
         "serials": ticket.serials,
         "level": ticket.level,
         "opened": timestamp(ticket.opened),

@@ -37,8 +37,8 @@ class CleanHours:
                 for host in hosts.intersection(result.servers) if report.members else hosts:
                     self._hours[host, run.level] += getattr(durations, key) / 3600
             for each in result.measurements:
-                if each.name == _SOAKED and each.part in hosts:
-                    self._hours[each.part, run.level] += each.value
+                if each.name == _SOAKED and each.part.host in hosts:
+                    self._hours[each.part.host, run.level] += each.value
 
     def of(self, host: str) -> dict[str, float]:
         by_level: dict[str, float] = {level: self._hours[host, level] for level in LEVELS}

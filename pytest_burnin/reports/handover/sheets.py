@@ -59,7 +59,7 @@ class Sheets:
         self._measured += 1
         gate = self._gates.get(it.name)
         limits = (gate.min, gate.max, gate.below_peers) if gate and not gate.waived else (None,) * 3
-        what = (source.run.level, source.run.id, host, it.name, it.part, it.value, it.unit)
+        what = (source.run.level, source.run.id, host, it.name, it.part.label, it.value, it.unit)
         self._measurements.add((*what, *limits, it.held, charted and bool(gate)))
 
     def add_the_rest(self, gathered: Gathered) -> None:

@@ -18,6 +18,7 @@ from pytest_burnin.diagnosis.hardware.repair_actions import remedy
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.probes.bmc import cooling
 from pytest_burnin.results.faults import Fault, NotApplicable
+from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.targets.group.leak_monitor import LeakWatch
@@ -266,7 +267,7 @@ def test_a_real_trays_leak_is_reported_and_so_is_a_real_switchs(replay, rack_of)
     switch.change(f"Chassis/MGX_BMC_0/{DETECTORS}/leakage3", DetectorState="Critical")
     rack.poll()
     assert rack.findings() == {
-        ("fail", "rack.leak", "r1 switch nvsw leak detector leakage3"),
+        ("fail", "rack.leak", Part.read("r1 switch nvsw leak detector leakage3")),
         ("error", "rack.leak.stopped", "n1"),
     }
 
@@ -355,7 +356,7 @@ def test_a_tray_whose_bmc_cannot_be_read_is_not_taken_for_dry(
 
 
 def test_the_ticket_of_a_leak_begins_with_its_power():
-    unit = shared_unit("switch", "r1 switch nvsw leak detector leakage3")
+    unit = shared_unit("switch", Part.read("r1 switch nvsw leak detector leakage3"))
     assert remedy(["rack.leak"], unit).words.startswith("Cut its power")
 
 

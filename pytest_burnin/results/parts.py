@@ -1,0 +1,179 @@
+"""A part: what a finding blames, a measurement is of, and a ticket is opened for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+PartKind = Literal[
+    "gpu", "cpu", "nvswitch", "nic", "port", "drive", "bmc", "firmware", "path",
+    "link", "leaf", "switch", "rail", "other",
+]  # fmt: skip
+
+ALL_GPUS = "all GPUs"
+
+_KINDS: dict[str, PartKind] = {
+    "GPU": "gpu",
+    ALL_GPUS: "gpu",
+    "CPU": "cpu",
+    "NVSwitch": "nvswitch",
+    "BMC": "bmc",
+    "NIC": "nic",
+    "port": "port",
+    "drive": "drive",
+    "link": "link",
+    "leaf": "leaf",
+    "switch": "switch",
+    "rail": "rail",
+}
+_BEFORE_ITS_PARTS = {"path": "from", "link": ""}
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Something in a server, as a key for `gate.check`. With no name, it is the whole server."""
+
+    host: str  # its server, or the rack or cluster that shares it
+    name: str = ""
+    kind: PartKind = "other"
+    index: int | None = None  # as nvidia-smi numbers it; it can change at a reboot
+    module: int | None = None
+    serial: str | None = None
+    address: str | None = None  # on the PCI bus, or the name of a port or switch
+    model: str | None = None  # only of a processor, which has nothing else to know it by
+    of: tuple[Part, ...] = ()  # the ends of a path or link, or the device that it belongs to
+
+    @classmethod
+    def at(cls, host: str, noun: str, address: str | None = None) -> Part:
+        """As in `gpu017 port mlx5_2`."""
+        return cls(host, noun, _KINDS.get(noun, "other"), address=address)
+
+    @classmethod
+    def device(cls, host: str, identity: Mapping[str, Any]) -> Part:
+        """As in `gpu017 GPU 5 (module 3, serial 1652823054567, 0000:9b:00.0)`."""
+        if "label" in identity:
+            return cls(host, identity["label"])
+        if identity["kind"] == "cpu":
+            return cls(host, "CPU", "cpu", identity["index"], model=identity["name"])
+        module, serial, address = (identity.get(key) or None for key in ("module", "serial", "pci"))
+        return cls(host, "GPU", "gpu", identity["index"], module, serial, address)
+
+    @classmethod
+    def read(cls, value: Any) -> Part:
+        """From its `stored` form, or from a label, as format 1 and a site's checks give it."""
+        if isinstance(value, Part):
+            return value
+        if isinstance(value, dict):
+            return _shared(**value | {"of": tuple(map(cls.read, value.get("of", ())))})
+        return _from_label(str(value))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        from pydantic_core import core_schema  # a probe starts without pydantic
+
+        stored = core_schema.plain_serializer_function_ser_schema(cls.stored)
+        return core_schema.no_info_plain_validator_function(cls.read, serialization=stored)
+
+    def stored(self) -> dict[str, Any]:
+        """Without its empty fields, since every measurement has a part."""
+        fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
+        return {name: value for name, value in fields if value or value == 0}
+
+    def placed_in(self, host: str) -> Part:
+        """A check of one server may leave the server out of a part's label."""
+        return self if self.host == host else _from_label(f"{host} {self}")
+
+    @property
+    def serials(self) -> list[str]:
+        """Some virtual GPUs all say 0."""
+        return [s for part in (self, *self.of) if (s := part.serial) and s.strip("0")]
+
+    @cached_property
+    def slot(self) -> Part:
+        """Its place, whatever is in it. A missing GPU renumbers the others."""
+        index = None if self.module else self.index
+        return replace(self, index=index, serial=None, of=tuple(part.slot for part in self.of))
+
+    @property
+    def brief(self) -> Part:
+        """With no more than its name and number."""
+        address = self.address if self.index is None else None
+        of = tuple(part.brief for part in self.of)
+        return Part(self.host, self.name, self.kind, self.index, address=address, of=of)
+
+    @cached_property
+    def within(self) -> str:
+        """Its label, without the host."""
+        named = {"module": self.module, "serial": self.serial}
+        details: list[str | None] = [f"{key} {value}" for key, value in named.items() if value]
+        words = [self.name]
+        if self.index is None and not self.module:
+            words.append(self.address or "")
+        else:
+            words.append("" if self.index is None else str(self.index))
+            details += [self.address, self.model]
+        if known := ", ".join(filter(None, details)):
+            words.append(f"({known})")
+        if ends := [p.within if p.host == self.host and p.name else p.label for p in self.of]:
+            words += [_BEFORE_ITS_PARTS.get(self.kind, "of"), " to ".join(ends)]
+        return " ".join(filter(None, words))
+
+    @cached_property
+    def label(self) -> str:
+        return f"{self.host} {self.within}" if self.within else self.host
+
+    def __str__(self) -> str:
+        return self.label
+
+    def __eq__(self, other: object) -> bool:
+        """By label, which is all that format 1 kept, and all that a site's check may give."""
+        return isinstance(other, Part | str) and self.label == str(other)
+
+    def __hash__(self) -> int:
+        return hash(self.label)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("partition", "startswith", "removeprefix", "split"):
+            raise AttributeError(name)
+        return getattr(self.label, name)  # for the callers that still take a label
+
+
+_shared = lru_cache(maxsize=4096)(Part)  # a server's thousand measurements are of a few parts
+
+
+# Format 1 stored only labels. Nothing else takes one apart.
+
+_DEVICE = re.compile(
+    r"(?P<name>[^()]+?)(?: (?P<index>\d{1,9}))?"
+    r"(?: \((?:module (?P<module>\d{1,9}))?(?:, )?(?:serial (?P<serial>[^,)]+))?(?:, )?"
+    r"(?P<rest>.+)?\))?"
+)
+_TWO_ENDS = re.compile(r"(?:(path) from|(link)) (.+?) to (.+)")
+_OF_A_GPU = re.compile(r"(.+?) of (GPU \d.*)")
+
+
+@lru_cache(maxsize=4096)
+def _from_label(label: str) -> Part:
+    host, _, within = label.partition(" ")
+    part = _from_words(host, within)
+    return part if part.label == label else Part(host, within)
+
+
+def _from_words(host: str, within: str) -> Part:
+    if match := _TWO_ENDS.fullmatch(within):
+        ends = (f"{host} {e}" if e[:4] in ("GPU ", "CPU ") else e for e in match.groups()[2:])
+        kind: PartKind = "path" if match[1] else "link"
+        return Part(host, kind, kind, of=tuple(map(_from_label, ends)))
+    if match := _OF_A_GPU.fullmatch(within):
+        return Part(host, match[1], "firmware", of=(_from_label(f"{host} {match[2]}"),))
+    device = _DEVICE.fullmatch(within)
+    if device and (device["serial"] or (device["index"] and device["name"] in ("GPU", "CPU"))):
+        index, module = (int(n) if n else None for n in device.group("index", "module"))
+        part = replace(Part.at(host, device["name"]), index=index, module=module)
+        rest: dict[str, Any] = {"model" if part.kind == "cpu" else "address": device["rest"]}
+        return replace(part, serial=device["serial"], **rest)
+    noun, _, address = within.partition(" ")
+    return Part.at(host, noun, address or None) if noun in _KINDS else Part.at(host, within)
