@@ -29,7 +29,7 @@ from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Gap, Plan, SeenDevice
 from pytest_burnin.results.run import Run, outcome_of
 from pytest_burnin.results.shipped import FLEET
-from pytest_burnin.simulation.agent import ModelledAgent
+from pytest_burnin.simulation.agent import SimulatedAgent
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.targets.acquire import grab_gpus
@@ -47,14 +47,13 @@ class _Line(Connection):
     def __init__(self, host: str, terms: Message) -> None:
         super().__init__(host, Launcher())
         self._on_event: Callable[[Message], None] | None = None
-        self._modelled = ModelledAgent(cast(Parent, self), terms["model"], None)
+        self._agent_itself = SimulatedAgent(cast(Parent, self), terms, scratch="/nonexistent")
 
     def _exchange(
         self, request: Message, on_event: Callable[[Message], None] | None = None
     ) -> Message:
         self._on_event = on_event
-        with self._modelled.supervisor.operation():
-            return self._modelled.serve(request)
+        return self._agent_itself.serve(request)
 
     def send(self, message: Message) -> None:
         if self._on_event:
@@ -79,7 +78,7 @@ class _Observer:
 
 
 def burn_in(seed: int, count: int, faults: Sequence[Message] = ()) -> dict[str, str]:
-    """Each server's verdict. The model takes over the clock, so this needs a process of its own."""
+    """Each server's verdict."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         simulation = {"seed": seed, "faults": list(faults)}
@@ -127,7 +126,7 @@ def main() -> int:
     starts = range(0, options.servers, _BATCH)
     batches = [(options.seed * 10**6 + at, min(_BATCH, options.servers - at)) for at in starts]
     control = (options.seed, 5, [{"fault": "slow", "hosts": "s1", "gpu": "all"}])
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("fork").Pool() as pool:
         controlled, *verdicts = pool.starmap(burn_in, [control, *batches], chunksize=1)
     assert controlled["s1"] == "fail", "this way of running the checks has gone blind"
     counts = Counter(verdict for batch in verdicts for verdict in batch.values())

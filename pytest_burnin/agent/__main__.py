@@ -7,21 +7,18 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
+from typing import Any, NoReturn
 
-from pytest_burnin.agent import network
-from pytest_burnin.agent.after_loss import introduce, look_back
+from pytest_burnin.agent import after_loss, discovery, network, rendezvous
 from pytest_burnin.agent.commands import run_command
-from pytest_burnin.agent.discovery import discover, start_cuda, survey
 from pytest_burnin.agent.load import run_load
 from pytest_burnin.agent.locks import Locks
 from pytest_burnin.agent.monitor import Watch
-from pytest_burnin.agent.rendezvous import meeting_place
 from pytest_burnin.agent.snapshots import take_snapshot
-from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
+from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone
 from pytest_burnin.agent.traffic import run_traffic
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.launch.parcel import unpack
@@ -33,60 +30,44 @@ from pytest_burnin.results.faults import Fault
 
 
 class Agent:
-    def __init__(self, supervisor: Supervisor, scratch: str) -> None:
-        self._supervisor = supervisor
+    """A request's `operation` names the method that answers it."""
+
+    def __init__(self, supervisor: Supervisor, terms: Message, scratch: str) -> None:
+        self.supervisor = supervisor
+        self._privileged = terms.get("privileged") or ()
         self._scratch = scratch
         self._locks = Locks()
         self._watch: Watch | None = None
 
     def serve(self, request: Message) -> Message:
-        """Every request restates the locks and the watch, in case this agent replaces another."""
-        supervisor = self._supervisor
-        privileged = request.get("terms", {}).get("privileged") or ()
-        for name, shared in request["locks"].items():
+        """Every request restates the locks, in case this agent replaces another."""
+        with self.supervisor.operation():
+            self._take_locks(request["locks"])
+            if request["watch"] and not self._watch:
+                self._start_monitor(request["watch"])
+            value: Message = getattr(self, request["operation"])(**request["details"])
+            return value
+
+    def _take_locks(self, locks: dict[str, bool]) -> None:
+        for name, shared in locks.items():
             self._locks.take(name, shared)
-        if request["watch"] and not self._watch:
-            self._watch = Watch(supervisor, request["watch"], privileged)
-            self._watch.wait_until_listening()
-        operations: dict[str, Callable[..., Message]] = {
-            "lock": dict,
-            "hello": partial(introduce, privileged, self._scratch, os.getpid()),
-            "look_back": lambda mark: look_back(mark, host.boot_id(), privileged),
-            "meeting_place": meeting_place,
-            "discover": partial(self._discover, privileged=privileged),
-            "survey": partial(survey, supervisor, privileged=privileged),
-            "start_cuda": partial(start_cuda, supervisor),
-            "available_memory": lambda: {"bytes": host.available_memory()},
-            "nic_firmware": nic_firmware,
-            "clock": lambda: {"monotonic": time.monotonic()},
-            "command": partial(run_command, supervisor),
-            "bug_report": lambda: take_bug_report(
-                privileged, supervisor.tick, (request["watch"] or {}).get("gpus", ())
-            ),
-            "ports": network.read_ports,
-            "neighbours": partial(network.neighbours, supervisor),
-            "discover_fabric": partial(network.discover_fabric, supervisor),
-            "switch_counters": partial(network.switch_counters, supervisor),
-            "traffic": partial(run_traffic, supervisor),
-            "look": partial(self._look, privileged=privileged),
-            "load": self._load,
-        }
-        return operations[request["operation"]](**request["details"])
 
-    def _discover(
-        self, processors: int, with_driver: bool, timeout: float, privileged: Sequence[str]
-    ) -> Message:
-        found = discover(self._supervisor, processors, with_driver, timeout, privileged)
-        return {**found, "share": share_of_the_machine()}
+    def _start_monitor(self, orders: Message) -> None:
+        self._watch = Watch(self.supervisor, orders, self._privileged)
+        self._watch.wait_until_listening()
 
-    def _look(
-        self, gpus: list[Message], timeout: float, with_history: bool, privileged: Sequence[str]
-    ) -> Message:
+    def lock(self) -> Message:
+        return {}
+
+    def clock(self) -> Message:
+        return {"monotonic": self.supervisor.clock.monotonic()}
+
+    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> Message:
         assert self._watch
-        snapshot = take_snapshot(self._supervisor, gpus, timeout, privileged)
+        snapshot = take_snapshot(self.supervisor, gpus, timeout, self._privileged, self._watch)
         return {"snapshot": snapshot, **self._watch.report(with_history)}
 
-    def _load(self, workload: Message, parcel: str = "", **request: object) -> Message:
+    def load(self, workload: Message, parcel: str = "", **request: Any) -> Message:
         """A `parcel` holds the files of a workload that was written on another machine."""
         assert self._watch
         if parcel:
@@ -94,27 +75,81 @@ class Agent:
             workload["file"] = workload["file"] and f"{files}{workload['file']}"
             workload["path"] = [f"{files}{entry}" for entry in workload["path"]]
         request |= {"workload": workload, "scratch": self._scratch}
-        return run_load(self._supervisor, self._watch, request)
+        return run_load(self.supervisor, self._watch, request)
+
+    # The rest reach the machine directly, so the simulation overrides every one of them.
+
+    def hello(self) -> Message:
+        return after_loss.introduce(self._privileged, self._scratch, os.getpid())
+
+    def look_back(self, mark: Message) -> Message:
+        return after_loss.look_back(mark, host.boot_id(), self._privileged)
+
+    def meeting_place(self, interface: str | None) -> Message:
+        return rendezvous.meeting_place(interface)
+
+    def discover(self, processors: int, with_driver: bool, timeout: float) -> Message:
+        supervisor = self.supervisor
+        found = discovery.discover(supervisor, processors, with_driver, timeout, self._privileged)
+        return {**found, "share": share_of_the_machine()}
+
+    def survey(self, gpus: list[Message], timeout: float) -> Message:
+        return discovery.survey(self.supervisor, gpus, timeout, self._privileged)
+
+    def start_cuda(self, timeout: float) -> Message:
+        return discovery.start_cuda(self.supervisor, timeout)
+
+    def available_memory(self) -> Message:
+        return {"bytes": host.available_memory()}
+
+    def nic_firmware(self) -> Message:
+        return nic_firmware()
+
+    def command(self, argv: list[str], timeout: float) -> Message:
+        return run_command(self.supervisor, argv, timeout)
+
+    def bug_report(self) -> Message:
+        gpus = self._watch.gpus if self._watch else ()
+        return take_bug_report(self._privileged, self.supervisor.tick, gpus)
+
+    def ports(self) -> Message:
+        return network.read_ports()
+
+    def neighbours(self) -> Message:
+        return network.neighbours(self.supervisor)
+
+    def discover_fabric(self, device: str, port: int) -> Message:
+        return network.discover_fabric(self.supervisor, device, port)
+
+    def switch_counters(self, device: str, port: int, wanted: dict[str, list[int]]) -> Message:
+        return network.switch_counters(self.supervisor, device, port, wanted)
+
+    def traffic(self, listen: Message, send: Message, orders: Message) -> Message:
+        return run_traffic(self.supervisor, listen, send, orders)
 
 
-def _leave(*_: object) -> None:
+def _leave(*_: object) -> NoReturn:
     raise WorkerGone
 
 
-def main() -> None:
-    supervisor = Supervisor(Parent())
+def main(make_agent: Callable[[Parent, Message, str], Agent]) -> None:
+    """The worker's first message is the terms, which say what agent to make."""
+    parent = Parent()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, _leave)
     with contextlib.suppress(WorkerGone), tempfile.TemporaryDirectory(prefix="burnin-") as scratch:
-        agent = Agent(supervisor, scratch)
-        while request := supervisor.next_request():
+        agent = make_agent(parent, (parent.receive() or _leave())["terms"], scratch)
+        while request := agent.supervisor.next_request():
             try:
-                with supervisor.operation():
-                    reply = {"value": agent.serve(request)}
+                reply = {"value": agent.serve(request)}
             except Fault as fault:
                 reply = {"finding": asdict(fault.findings[0])}
-            supervisor.emit({"event": "reply", **reply})
+            agent.supervisor.emit({"event": "reply", **reply})
+
+
+def _real_agent(parent: Parent, terms: Message, scratch: str) -> Agent:
+    return Agent(Supervisor(parent, time, HostProbes()), terms, scratch)
 
 
 if __name__ == "__main__":
-    main()
+    main(_real_agent)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
+from pytest_burnin.agent.supervisor import HostProbes
 from pytest_burnin.diagnosis.permissions import no_kernel_log
 from pytest_burnin.diagnosis.telemetry.hardware_events import RunEvents, is_of_a_gpu
 from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
-from pytest_burnin.probes import host, kernel_log
+from pytest_burnin.probes import kernel_log
+from pytest_burnin.results.clock import Clock
 
 _READS_AT_ONCE = 2000
 
@@ -16,16 +17,18 @@ _READS_AT_ONCE = 2000
 class KernelWatch:
     """Keeps `events` up to date."""
 
-    def __init__(self, events: RunEvents, privileged: Sequence[str] = ()) -> None:
-        self._events, self._opened_at = events, time.monotonic()
-        boot = host.boot_id()
+    def __init__(
+        self, events: RunEvents, clock: Clock, probes: HostProbes, privileged: Sequence[str]
+    ) -> None:
+        self._events, self._clock, self._opened_at = events, clock, clock.monotonic()
+        boot = probes.boot_id()
         # If the run's start was not marked in the log, the whole boot would be charged to it.
         unmarked = events.log_problem and events.read_to < 0 and boot == events.boot
-        self._reader = kernel_log.open_log(() if unmarked else privileged)
+        self._reader = probes.open_log(() if unmarked else privileged)
         self._parser = KernelLog(events.logged)
         self.earlier: list[KernelEvent] = []  # from before the run
         is_polled = isinstance(self._reader, kernel_log.KernelLogPoller)
-        self._note(self._reader.problem if is_polled else kernel_log.problem())
+        self._note(self._reader.problem if is_polled else probes.log_problem())
         self._is_a_new_boot = events.began is not None and boot != events.boot
         if self._is_a_new_boot:
             events.log_problem = "the server rebooted during the run, and its kernel log was lost"
@@ -58,12 +61,12 @@ class KernelWatch:
         """Those that a log which is only polled would not show until its next poll."""
         if not isinstance(self._reader, kernel_log.KernelLogPoller):
             return []
-        self._events.read_at = time.monotonic()
+        self._events.read_at = self._clock.monotonic()
         self._reader.catch_up()
         return self._read(kernel_log.WHOLE_RING)
 
     def _read(self, most_reads: int) -> list[str]:
-        now, records = time.monotonic(), list(self._reader.records(most_reads))
+        now, records = self._clock.monotonic(), list(self._reader.records(most_reads))
         if len(records) < most_reads and not isinstance(self._reader, kernel_log.KernelLogPoller):
             self._events.read_at = now
         for record in records:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
@@ -12,7 +11,6 @@ from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
 from pytest_burnin.diagnosis.telemetry.series import Summary
-from pytest_burnin.launch.child import Stopwatch
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.nvidia import settings
 from pytest_burnin.results.plain import fields_of
@@ -24,7 +22,7 @@ _STOPS_EVERY_GPU = ("sxid.events", "host.machine_checks")
 
 def run_load(supervisor: Supervisor, watch: Watch, request: Message) -> Message:
     """Each device's ending is sent as an event when it comes; the reply holds the evidence."""
-    before = _snapshot(supervisor, request)
+    before = _snapshot(supervisor, watch, request)
     fit = [d for d in request["devices"] if not before["gpus"].get(d["uuid"], {}).get("fault")]
     with watch.recording_a_load() as recording:
         ranks = [Rank(supervisor, watch, fit, place, request) for place in range(len(fit))]
@@ -40,7 +38,7 @@ def run_load(supervisor: Supervisor, watch: Watch, request: Message) -> Message:
                 supervisor.emit({"event": "evidence", **evidence()})
         summaries = {uuid: _as_it_is(summary) for uuid, summary in recording.summaries.items()}
         supervisor.wait_for([rank.child for rank in ranks], _EXIT_SECONDS)
-        after = _snapshot(supervisor, request, ours=[rank.child.pid for rank in ranks])
+        after = _snapshot(supervisor, watch, request, ours=[rank.child.pid for rank in ranks])
         watch.catch_up()
         alarms.sound(0)
         return {**evidence(), **watch.report(), "after": after, "summaries": summaries}
@@ -72,7 +70,7 @@ class _Alarms:
                 self._supervisor.emit({"event": "alarm", "charge": asdict(charge)})
                 if charge.uuid:
                     self._watch.add_sample(
-                        charge.uuid, time.monotonic(), {"fault": charge.signature}
+                        charge.uuid, self._supervisor.clock.monotonic(), {"fault": charge.signature}
                     )
                 if charge.ends_the_load:
                     self._stop_for(charge, now)
@@ -88,7 +86,7 @@ def _run_together(
     supervisor: Supervisor, ranks: list[Rank], alarms: _Alarms, request: Message
 ) -> Iterator[None]:
     """Yields after each tick."""
-    clock, broken_at, as_one_job = Stopwatch(), None, request["together"]
+    clock, broken_at, as_one_job = supervisor.stopwatch(), None, request["together"]
     job, has_asked = request.get("job"), False
     while running := [rank for rank in ranks if not rank.ending]:
         told = {supervisor.told.popleft()["event"] for _ in range(len(supervisor.told))}
@@ -98,7 +96,7 @@ def _run_together(
             continue
         if all(rank.waiting for rank in running):
             if "go" in told or not request.get("with_other_servers"):
-                moment, has_asked = time.monotonic(), False
+                moment, has_asked = supervisor.clock.monotonic(), False
                 for rank in running:
                     rank.release(clock.seconds(), moment)
             elif not has_asked:
@@ -116,10 +114,12 @@ def _run_together(
         yield
 
 
-def _snapshot(supervisor: Supervisor, request: Message, ours: Sequence[int] = ()) -> Message:
+def _snapshot(
+    supervisor: Supervisor, watch: Watch, request: Message, ours: Sequence[int] = ()
+) -> Message:
     """A GPU's `fault` is whatever makes a load on it pointless, or its result worthless."""
     gpus = [device for device in request["devices"] if device["kind"] == "gpu"]
-    snapshot = take_snapshot(supervisor, gpus, request["probe_timeout"])
+    snapshot = take_snapshot(supervisor, gpus, request["probe_timeout"], watch=watch)
     for uuid, gpu in snapshot["gpus"].items():
         if not gpu["fault"] and (unfit := _unfit(uuid, gpu["state"], request, ours)):
             gpu["fault"] = {"severity": "error", "signature": unfit[0], "message": unfit[1]}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
@@ -16,10 +15,10 @@ from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, SAMPLES_FOR_E
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
 from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS
 from pytest_burnin.formats.kernel_log import KernelLog
-from pytest_burnin.launch.child import Stopwatch
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.probes import host_counters
 from pytest_burnin.results.clock import timestamp
+
+_SNAPSHOT_PATIENCE_SECONDS = 10.0  # for a sampler, before a probe of its own reads the GPU
 
 
 class _Sampler:
@@ -28,8 +27,10 @@ class _Sampler:
         self.uuid: str = gpu["uuid"]
         self.child = supervisor.start_resident([sys.executable, "-m", "pytest_burnin.probes"])
         self.child.send({"follow": gpu, "interval": interval})
-        self.silence = Stopwatch()
+        self.silence = supervisor.silence_stopwatch()
         self.latest: Message | None = None
+        self.owes_a_snapshot = False
+        self.snapshot: Message = {}
 
 
 class Watch:
@@ -38,10 +39,11 @@ class Watch:
     ) -> None:
         self._supervisor = supervisor
         self._orders = orders
+        self.gpus: list[Message] = orders["gpus"]
         self.events = RunEvents.from_json(orders["events"])
         self._heard = KernelLog(self.events.heard)
-        self._kernel = KernelWatch(self.events, privileged)
-        self._whole_run = Recording(orders["interval"])
+        self._kernel = KernelWatch(self.events, supervisor.clock, supervisor.probes, privileged)
+        self._whole_run = Recording(orders["interval"], supervisor.clock)
         self._recordings = [self._whole_run]
         self._tally = Tally()  # for the rates between the worker's snapshots
         self._count_host_at = 0.0
@@ -51,9 +53,7 @@ class Watch:
         for line in self._kernel.read_backlog():
             self._whole_run.add_line(line)
         self._samplers = [
-            _Sampler(supervisor, gpu, orders["interval"])
-            for gpu in orders["gpus"]
-            if not gpu["fault"]
+            _Sampler(supervisor, gpu, orders["interval"]) for gpu in self.gpus if not gpu["fault"]
         ]
         supervisor.after_each_tick = self.update
         supervisor.vitals = self._vitals
@@ -69,6 +69,22 @@ class Watch:
             lambda: all(s.latest or s.child.returncode is not None for s in self._samplers),
         )
 
+    def snapshots(self, uuids: Collection[str], timeout: float) -> dict[str, Message]:
+        """By UUID, from the samplers that answer in time. Each is read after it was asked for.
+
+        A sampler that still owes an answer is not asked, so a late one is never taken for new.
+        """
+        asked = [s for s in self._samplers if s.uuid in uuids and not s.owes_a_snapshot]
+        for sampler in asked:
+            sampler.owes_a_snapshot = True
+            sampler.child.send({"snapshot": sampler.gpu})
+        self.update()
+        self._supervisor.wait_until(
+            min(timeout, _SNAPSHOT_PATIENCE_SECONDS),
+            lambda: not any(s.owes_a_snapshot and s.child.returncode is None for s in asked),
+        )
+        return {s.uuid: s.snapshot for s in asked if not s.owes_a_snapshot}
+
     def catch_up(self) -> None:
         """An `update` that misses nothing that has been logged so far."""
         self._add_lines(self._kernel.late_lines())
@@ -81,9 +97,9 @@ class Watch:
 
     def update(self) -> None:
         self._add_lines(self._kernel.new_lines())
-        if (now := time.monotonic()) >= self._count_host_at:
+        if (now := self._supervisor.clock.monotonic()) >= self._count_host_at:
             self._count_host_at = now + SAMPLES_FOR_EACH_COUNT * self._orders["interval"]
-            self._tally.add(HOST, host_counters.snapshot()["counters"], now)
+            self._tally.add(HOST, self._supervisor.probes.counters()["counters"], now)
         for sampler in self._samplers:
             silence = sampler.silence.seconds()
             for recording in self._recordings:
@@ -103,6 +119,8 @@ class Watch:
     def _take(self, sampler: _Sampler, message: Message) -> None:
         if message["event"] == "deaf":
             self.events.deaf[sampler.uuid] = message["reason"]
+        elif message["event"] == "snapshot":
+            sampler.owes_a_snapshot, sampler.snapshot = False, message["snapshot"]
         elif message["event"] == "counters":
             self._tally.add(sampler.uuid, message["counters"], message["at"])
         elif message["event"] == "xid":
@@ -116,7 +134,8 @@ class Watch:
             ):
                 self._from_samples.setdefault((sampler.uuid, charge.signature), charge)
             self._count_slowdowns(sampler.uuid, message["sample"]["clock_reasons"])
-            sampler.silence, sampler.latest = Stopwatch(), message["sample"]
+            sampler.silence = self._supervisor.silence_stopwatch()
+            sampler.latest = message["sample"]
 
     def _count_slowdowns(self, uuid: str, reasons: int | None) -> None:
         slowed = self.events.slowed
@@ -138,7 +157,7 @@ class Watch:
         self.catch_up()
         self._from_samples.clear()
         self._before_the_load = set(self._charges())
-        self._recordings.append(Recording(self._orders["interval"]))
+        self._recordings.append(Recording(self._orders["interval"], self._supervisor.clock))
         try:
             yield self._recordings[-1]
         finally:
@@ -151,7 +170,7 @@ class Watch:
 
     def _charges(self) -> list[Charge]:
         orders = self._orders
-        charges = self.events.charges(orders["gpus"], orders["foreign"])
+        charges = self.events.charges(self.gpus, orders["foreign"])
         lost = {charge.uuid for charge in charges if charge.signature in ("xid.79", "gpu.lost")}
         charges += [
             charge

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,8 +47,10 @@ _UNSAFE_VARIABLES = (
 )
 
 
-def _environment(device: Message, visible: Sequence[Message]) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name not in _UNSAFE_VARIABLES}
+def _environment(
+    ours: Mapping[str, str], device: Message, visible: Sequence[Message]
+) -> dict[str, str]:
+    env = {name: value for name, value in ours.items() if name not in _UNSAFE_VARIABLES}
     env["CUDA_VISIBLE_DEVICES"] = ",".join(d["uuid"] for d in visible if d["kind"] == "gpu")
     env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS repeats bit for bit only with this set
     env["TORCH_DISABLE_NATIVE_JIT"] = "1"  # or what else is installed picks the kernels of a vote
@@ -96,7 +97,8 @@ class Rank:
             self._nccl_log.unlink(missing_ok=True)
         self.child = supervisor.start(
             [sys.executable, "-m", "pytest_burnin.workloads"],
-            _environment(device, visible) | _of_a_job(job, self._nccl_log),
+            _environment(supervisor.probes.environment, device, visible)
+            | _of_a_job(job, self._nccl_log),
             device["cpus"],
         )
         wanted = ("workload", "arguments", "seed", "scratch")

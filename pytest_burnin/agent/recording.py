@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict, deque
 
 from pytest_burnin.diagnosis.telemetry.series import Series, Summary
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.clock import Clock
 
 _LINES_KEPT = 5000  # at each end: the first lines hold the cause, the last ones the outcome
 
 
 class Recording:
-    def __init__(self, interval: float) -> None:
+    def __init__(self, interval: float, clock: Clock) -> None:
         self.summaries: dict[str, Summary] = defaultdict(Summary)
         self._interval = interval
-        self._began = time.monotonic()
-        self._began_by_the_clock = time.time()
+        self._began = clock.monotonic()
+        self._began_by_the_clock = clock.time()
         self._series = Series(interval)
         self._first_lines: list[str] = []
         self._last_lines: deque[str] = deque(maxlen=_LINES_KEPT)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
+from pytest_burnin.agent.monitor import Watch
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.nvidia import smi_values
-from pytest_burnin.probes import host_counters
 from pytest_burnin.results.faults import Finding
 
 
@@ -17,17 +16,23 @@ def take_snapshot(
     identities: Sequence[Message],
     timeout: float,
     privileged: Sequence[str] | None = None,
+    watch: Watch | None = None,
 ) -> Message:
-    """Each GPU has its own probe, so that one that hangs the driver does not silence the others.
+    """Each GPU is read by its own process, so one that hangs the driver silences no other.
 
+    That is its sampler, or a new probe if it has none that answers.
     nvidia-smi is slow, and is asked only if there is a `privileged` prefix, even an empty one.
     """
-    answers = supervisor.probe([{"snapshot": gpu} for gpu in identities], timeout)
-    gpus = {
-        gpu["uuid"]: _unanswered(answer) if isinstance(answer, Finding) else answer
-        for gpu, answer in zip(identities, answers, strict=True)
+    sampled = watch.snapshots([gpu["uuid"] for gpu in identities], timeout) if watch else {}
+    rest = {gpu["uuid"]: {"snapshot": gpu} for gpu in identities if gpu["uuid"] not in sampled}
+    for uuid, answer in zip(rest, supervisor.probe(list(rest.values()), timeout), strict=True):
+        sampled[uuid] = _unanswered(answer) if isinstance(answer, Finding) else answer
+    gpus = {gpu["uuid"]: sampled[gpu["uuid"]] for gpu in identities}
+    snapshot = {
+        "at": supervisor.clock.monotonic(),
+        "host": supervisor.probes.counters(),
+        "gpus": gpus,
     }
-    snapshot = {"at": time.monotonic(), "host": host_counters.snapshot(), "gpus": gpus}
     if privileged is not None:
         smi_values.fill_in(gpus, identities, privileged, meanwhile=supervisor.tick)
     return snapshot

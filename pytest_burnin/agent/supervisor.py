@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import psutil
 
 from pytest_burnin.launch.child import TICK_SECONDS, Child, Stopwatch, attend, stop
 from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.probes import host, host_counters, kernel_log
+from pytest_burnin.probes.kernel_log import KernelLogPoller, KernelLogReader
+from pytest_burnin.results.clock import Clock
 from pytest_burnin.results.faults import Finding
 
 _HEARTBEAT_SECONDS = 1.0
@@ -23,9 +28,20 @@ class WorkerGone(BaseException):
     """Not an `Exception`, so that nothing on the way out can swallow it."""
 
 
+class HostProbes(NamedTuple):
+    """What the monitor and the loads read from the server, apart from its GPUs."""
+
+    boot_id: Callable[[], str | None] = host.boot_id
+    counters: Callable[[], Message] = host_counters.snapshot
+    open_log: Callable[[Sequence[str]], KernelLogReader | KernelLogPoller] = kernel_log.open_log
+    log_problem: Callable[[], str | None] = kernel_log.problem
+    environment: Mapping[str, str] = os.environ
+
+
 class Supervisor:
-    def __init__(self, parent: Parent) -> None:
+    def __init__(self, parent: Parent, clock: Clock, probes: HostProbes) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay ours to end
+        self.clock, self.probes = clock, probes
         self._parent = parent
         self._children: list[Child] = []
         self._residents: list[Child] = []
@@ -33,6 +49,14 @@ class Supervisor:
         self.told: deque[Message] = deque()  # by the worker, in the middle of an operation
         self.after_each_tick: Callable[[], None] = lambda: None
         self.vitals: Callable[[], Message] = dict  # they ride on each heartbeat
+
+    def stopwatch(self) -> Stopwatch:
+        """For deadlines."""
+        return Stopwatch(self.clock)
+
+    def silence_stopwatch(self) -> Stopwatch:
+        """For the time since a sampler's last sample."""
+        return Stopwatch(self.clock)
 
     def emit(self, message: Message) -> None:
         try:
@@ -68,11 +92,14 @@ class Supervisor:
         self._residents.append(Child(argv, bound=True))
         return self._residents[-1]
 
+    def _idle(self) -> None:
+        while not self._parent.has_spoken(TICK_SECONDS):
+            attend(self._residents, patience=0)
+            self.after_each_tick()
+
     def next_request(self) -> Message | None:
         while True:
-            while not self._parent.has_spoken(TICK_SECONDS):
-                attend(self._residents, patience=0)
-                self.after_each_tick()
+            self._idle()
             message = self._parent.receive()
             if not message or "operation" in message:  # else it was for one that has ended
                 return message
@@ -89,7 +116,7 @@ class Supervisor:
             self.emit({"event": "heartbeat", "vitals": self.vitals()})
 
     def wait_until(self, seconds: float, done: Callable[[], object]) -> None:
-        watch = Stopwatch()
+        watch = self.stopwatch()
         while not done() and watch.seconds() < seconds:
             self.tick()
 

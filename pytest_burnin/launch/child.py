@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO
 
 from pytest_burnin.launch.messages import Message, Parent, decode, encode
+from pytest_burnin.results.clock import Clock
 
 TICK_SECONDS = 0.2
 
@@ -30,13 +31,14 @@ class Stopwatch:
     After Ctrl-Z or a stalled pipe, the children must not all seem to have hung.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock = time, longest_step: float = 10 * TICK_SECONDS) -> None:
+        self._now, self._longest_step = clock.monotonic, longest_step
         self._seconds = 0.0
-        self._last_look = time.monotonic()
+        self._last_look = self._now()
 
     def seconds(self) -> float:
-        now = time.monotonic()
-        self._seconds += min(now - self._last_look, 10 * TICK_SECONDS)
+        now = self._now()
+        self._seconds += min(now - self._last_look, self._longest_step)
         self._last_look = now
         return self._seconds
 

@@ -1,9 +1,18 @@
-"""The one way in which times are written."""
+"""Where the time comes from, and the one way in which times are written."""
 
 from __future__ import annotations
 
 import time
 from datetime import datetime, timezone
+from typing import Protocol
+
+
+class Clock(Protocol):
+    """The `time` module, or a simulated server's clock."""
+
+    def monotonic(self) -> float: ...
+
+    def time(self) -> float: ...
 
 
 def timestamp(seconds: float | None = None) -> str:

@@ -1,8 +1,8 @@
-"""Answers a worker's requests for a modelled server. Looks and loads go to the real agent."""
+"""The agent of a simulated server. Its monitor and its loads are the real agent's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import Any, NoReturn
 
 from pytest_burnin.agent.__main__ import Agent
 from pytest_burnin.agent.snapshots import take_snapshot
@@ -12,78 +12,108 @@ from pytest_burnin.simulation.catalogue import NOT_MODELLED, modelled
 from pytest_burnin.simulation.commands import run_command
 from pytest_burnin.simulation.hardware import host, ports
 from pytest_burnin.simulation.hardware.server import ModelledServer
-from pytest_burnin.simulation.stand_ins import stand_in_for_this_machine
 from pytest_burnin.simulation.supervisor import ModelledSupervisor
 
 # Sampling six hours every second would cost twenty times the CPU, and show the same.
 _SAMPLES_IN_A_LOAD = 60
 _LONGEST_INTERVAL_SECONDS = 20.0  # at L10, whose gates judge the samples most closely
-_NO_SCRATCH = "/proc/simulated"  # no file can be there, so none is read or removed
 # The run's time rides among its slowdown totals: they reach the next agent, and the highest wins.
 _ELAPSED = "simulated seconds"
 
 
-class ModelledAgent:
-    def __init__(self, parent: Parent, model: Message, level: str | None) -> None:
-        self.server = ModelledServer(model, level or "l10")
-        stand_in_for_this_machine(self.server)
-        self.supervisor = ModelledSupervisor(parent, self.server)
-        self._real = Agent(self.supervisor, scratch=_NO_SCRATCH)
-        self._orders: Message = {}  # the watch's, whose interval is set anew for each load
+class SimulatedAgent(Agent):
+    supervisor: ModelledSupervisor
+
+    def __init__(self, parent: Parent, terms: Message, scratch: str) -> None:
+        self.server = ModelledServer(terms["model"], terms.get("level", "l10"))
+        super().__init__(ModelledSupervisor(parent, self.server), terms, scratch)
+        self._orders: Message = {}  # the monitor's, whose interval is set anew for each load
         self._shortest_interval = 0.0
 
     def serve(self, request: Message) -> Message:
-        server, details = self.server, request["details"]
-        if request["watch"] and not self._orders:
-            self._start_the_watch(request["watch"])
-        server.pass_time_until(request.get("elapsed", 0))  # others may have worked meanwhile
-        operations: dict[str, Callable[[], Message]] = {
-            "lock": dict,
-            "discover": lambda: host.discover(
-                server, details["processors"], details["with_driver"]
-            ),
-            "survey": lambda: (
-                take_snapshot(self.supervisor, details["gpus"], details["timeout"])
-                | host.abilities()
-            ),
-            "hello": lambda: self._ask_the_real_agent("hello", {}) | {"hostname": server.host},
-            "look_back": lambda: {"rebooted": False, "since": ""},  # no time passes between runs
-            "clock": lambda: {"monotonic": server.clock.monotonic()},
-            "meeting_place": lambda: {"interface": "eno1", "address": server.host, "port": 0},
-            "nic_firmware": lambda: ports.nic_firmware(server),
-            "ports": lambda: ports.read_ports(server),
-            "traffic": lambda: ports.run_traffic(server, self.supervisor, **details),
-            "start_cuda": lambda: {"status": 0},
-            "available_memory": lambda: {"bytes": server.available_memory},
-            "command": lambda: run_command(server, self.supervisor, details["argv"], self._pace),
-            "look": lambda: self._with_the_time(self._ask_the_real_agent("look", details)),
-            "load": lambda: self._load(details),
-        }
-        if (operation := request["operation"]) not in operations:
-            raise CannotJudge(
-                f"this server is simulated, and {operation!r} is not modelled",
-                signature=NOT_MODELLED,
-            )
-        return operations[operation]()
+        """In a rack or cluster, a request has the time, since others may have worked meanwhile."""
+        if request["watch"] and not self._watch:
+            self._start_monitor(request["watch"])
+        if "elapsed" not in request:
+            return super().serve(request)
+        self.server.pass_time_until(request["elapsed"])
+        try:
+            return super().serve(request)
+        finally:
+            self.supervisor.emit({"event": "metered", **self.server.take_meter_readings()})
 
-    def _start_the_watch(self, orders: Message) -> None:
+    def _take_locks(self, locks: dict[str, bool]) -> None:
+        """No other run can reach this server."""
+
+    def _start_monitor(self, orders: Message) -> None:
         self.server.pass_time_until(orders["events"]["slowed"].get(_ELAPSED, 0))
         self._orders, self._shortest_interval = orders, orders["interval"]
         self._pace(0)
-        self._ask_the_real_agent("lock", {})
+        super()._start_monitor(orders)
 
-    def _load(self, details: Message) -> Message:
-        workload, arguments = modelled(details["workload"]), details["arguments"]
-        seconds = workload.seconds(arguments, len(details["devices"]))
-        if workload.samples:
-            self._sample_every(seconds / workload.samples)
+    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> Message:
+        return self._with_the_time(super().look(gpus, timeout, with_history))
+
+    def load(self, workload: Message, parcel: str = "", **request: Any) -> Message:
+        model, arguments = modelled(workload), request["arguments"]
+        seconds = model.seconds(arguments, len(request["devices"]))
+        if model.samples:
+            self._sample_every(seconds / model.samples)
         else:
             # An interval must see both halves of a power step, and must not look like a hang.
             step = 0.7 * arguments.get("step", _LONGEST_INTERVAL_SECONDS * 2)
-            self._pace(seconds, min(step, 0.5 * (details["hang_after"] or details["timeout"])))
-        if workload.is_a_soak:
+            self._pace(seconds, min(step, 0.5 * (request["hang_after"] or request["timeout"])))
+        if model.is_a_soak:
             self.server.begin_to_soak()
-        return self._with_the_time(self._ask_the_real_agent("load", details))
+        return self._with_the_time(super().load(workload, **request))
+
+    def hello(self) -> Message:
+        """With no process ids, a keeper that comes after a loss ends nothing on the head."""
+        return {
+            "hostname": self.server.host,
+            "boot": self.server.boot_id,
+            "scratch": self._scratch,
+            "uptime": self.server.clock.monotonic(),
+            "logged_to": None,
+            "keeper": (0, None),
+            "worker": (0, None),
+        }
+
+    def look_back(self, mark: Message) -> Message:
+        return {"rebooted": False, "since": ""}  # no time passes between runs
+
+    def meeting_place(self, interface: str | None) -> Message:
+        return {"interface": "eno1", "address": self.server.host, "port": 0}
+
+    def discover(self, processors: int, with_driver: bool, timeout: float) -> Message:
+        return host.discover(self.server, processors, with_driver)
+
+    def survey(self, gpus: list[Message], timeout: float) -> Message:
+        return take_snapshot(self.supervisor, gpus, timeout) | host.abilities()
+
+    def start_cuda(self, timeout: float) -> Message:
+        return {"status": 0}
+
+    def available_memory(self) -> Message:
+        return {"bytes": self.server.available_memory}
+
+    def nic_firmware(self) -> Message:
+        return ports.nic_firmware(self.server)
+
+    def command(self, argv: list[str], timeout: float) -> Message:
+        return run_command(self.server, self.supervisor, argv, self._pace)
+
+    def ports(self) -> Message:
+        return ports.read_ports(self.server)
+
+    def traffic(self, listen: Message, send: Message, orders: Message) -> Message:
+        return ports.run_traffic(self.server, self.supervisor, listen, send, orders)
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise CannotJudge("this server is simulated, and has no such tool", signature=NOT_MODELLED)
+
+    # The backend answers for the switches, which all the servers share.
+    bug_report = neighbours = discover_fabric = switch_counters = _refuse
 
     def _pace(self, seconds: float, longest: float = _LONGEST_INTERVAL_SECONDS) -> None:
         self._sample_every(min(seconds / _SAMPLES_IN_A_LOAD, longest, _LONGEST_INTERVAL_SECONDS))
@@ -92,10 +122,6 @@ class ModelledAgent:
         if self._orders:
             self._orders["interval"] = interval = max(seconds, self._shortest_interval)
             self.supervisor.sample_every(interval)
-
-    def _ask_the_real_agent(self, operation: str, details: Message) -> Message:
-        request = {"operation": operation, "details": details, "watch": self._orders}
-        return self._real.serve({**request, "locks": {}, "terms": {}})
 
     def _with_the_time(self, reply: Message) -> Message:
         reply["events"]["slowed"][_ELAPSED] = self.server.clock.elapsed

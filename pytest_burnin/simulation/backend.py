@@ -47,6 +47,7 @@ class ModelledSite(Site):
     ) -> Connection:
         connection = _ModelledConnection(host, launcher, on_wait, lost_after)
         connection.site = self
+        connection.terms["level"] = self.level
         return connection
 
     def monotonic(self) -> float:
@@ -106,5 +107,5 @@ class _ModelledConnection(Connection):
             if on_event:
                 on_event(event)
 
-        request = {**request, "level": site.level, "elapsed": site.clock.elapsed}
+        request = {**request, "elapsed": site.clock.elapsed}
         return super()._exchange(request, hear)

@@ -42,8 +42,11 @@ class _Process(Child):
 
 class Sampler(_Process):
     def send(self, message: Message) -> None:
-        self._gpu = self._server.gpus[message["follow"]["uuid"]]
-        self.sample()
+        if "follow" in message:
+            self._gpu = self._server.gpus[message["follow"]["uuid"]]
+            self.sample()
+        else:
+            self.messages.append({"event": "snapshot", "snapshot": nvml.snapshot(self._gpu)})
 
     def sample(self) -> None:
         self.messages.append(nvml.sample(self._gpu))

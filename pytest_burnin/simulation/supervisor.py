@@ -7,12 +7,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from pytest_burnin.agent.supervisor import Supervisor, WorkerGone
-from pytest_burnin.launch.child import Child
+from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone
+from pytest_burnin.launch.child import Child, Stopwatch
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.simulation.hardware import nvml
+from pytest_burnin.simulation.hardware import host, nvml
 from pytest_burnin.simulation.hardware.gpu import IDLE
+from pytest_burnin.simulation.hardware.kernel import ModelledKernelLog
 from pytest_burnin.simulation.hardware.server import ModelledServer
 from pytest_burnin.simulation.peers import Company, company_of
 from pytest_burnin.simulation.processes import Sampler, Workload
@@ -22,7 +23,14 @@ _HEARTBEAT_SECONDS = 1.0  # of real time
 
 class ModelledSupervisor(Supervisor):
     def __init__(self, parent: Parent, server: ModelledServer) -> None:
-        super().__init__(parent)
+        probes = HostProbes(
+            boot_id=lambda: server.boot_id,
+            counters=lambda: host.counters(server),
+            open_log=lambda _: ModelledKernelLog(server),
+            log_problem=lambda: None,
+            environment={},
+        )
+        super().__init__(parent, server.clock, probes)
         self._server = server
         self._samplers: list[Sampler] = []
         self._workloads: list[Workload] = []
@@ -31,13 +39,22 @@ class ModelledSupervisor(Supervisor):
         self._company = Company()
         self._is_at_a_barrier = False
 
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.clock, longest_step=math.inf)  # a long tick is no Ctrl-Z
+
+    def silence_stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.clock, longest_step=0)  # samples are far apart, and never late
+
+    def _idle(self) -> None:
+        """Nothing happens between requests."""
+
     def sample_every(self, interval: float) -> None:
         self._interval = interval
         self._sample_due = self._server.clock.elapsed
 
     @contextmanager
     def operation(self) -> Iterator[None]:
-        self._last_heartbeat = time.perf_counter()
+        self._last_heartbeat = time.monotonic()
         self._company, self._is_at_a_barrier = Company(), False
         self.told.clear()
         try:
@@ -94,8 +111,8 @@ class ModelledSupervisor(Supervisor):
         if not any(workload.messages for workload in self._workloads):
             self._advance(min(no_later_than, self._sample_due, *(w.due for w in self._workloads)))
         self.after_each_tick()
-        if time.perf_counter() - self._last_heartbeat >= _HEARTBEAT_SECONDS:
-            self._last_heartbeat = time.perf_counter()
+        if time.monotonic() - self._last_heartbeat >= _HEARTBEAT_SECONDS:
+            self._last_heartbeat = time.monotonic()
             while self._parent.has_spoken():
                 # A "stop" comes by the real clock. The model knows when its partners end.
                 self.hear()

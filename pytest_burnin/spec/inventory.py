@@ -132,7 +132,8 @@ class Inventory:
     def terms(self, host: str) -> dict[str, Any]:
         """What the worker and the agent on `host` must be told."""
         if self.simulation:
-            return {"model": self.simulation.model_of(host, self.attributes[host])}
+            model = self.simulation.model_of(host, self.attributes[host])
+            return {"agent": "pytest_burnin.simulation", "model": model}
         return {"privileged": self.launcher.privileged, "remote": self.launcher.kind != "local"}
 
     def as_yaml(self, hosts: Iterable[str] | None = None) -> str:

@@ -38,6 +38,7 @@ class Connection:
         self.is_waiting = False  # for a reply, which has a deadline of its own
         self._locks: dict[str, bool] = {}
         self.watch: Message = {}  # its orders; an agent starts it before its next request
+        self._is_watching = False  # the present agent has those orders, which are long
 
     def lock(self, names: dict[str, bool]) -> None:
         """Take locks, each shared or not. Every later request takes them again if need be."""
@@ -50,7 +51,9 @@ class Connection:
         self, operation: str, details: Message, on_event: Callable[[Message], None] | None = None
     ) -> Message:
         request = {"operation": operation, "details": details, "locks": self._locks}
-        return self._exchange({**request, "watch": self.watch}, on_event)
+        value = self._exchange({**request, "watch": self.watch}, on_event)
+        self._is_watching = bool(self.watch)
+        return value
 
     def tell(self, event: str, **details: object) -> None:
         """In the middle of a request, from any thread."""
@@ -65,7 +68,7 @@ class Connection:
     ) -> Message:
         try:
             self.is_waiting = True
-            reply = self._reply_to({**request, "terms": self.terms}, on_event)
+            reply = self._reply_to(request, on_event)
         except BaseException:
             self.close()  # which stops whatever the agent was running
             raise
@@ -80,10 +83,9 @@ class Connection:
 
     def _reply_to(self, request: Message, on_event: Callable[[Message], None] | None) -> Message:
         launcher, began = self._launcher, time.monotonic()
-        module = "pytest_burnin.simulation" if "model" in self.terms else "pytest_burnin.agent"
         while True:
-            agent = self._agent = self._agent or launcher.start(self.host, module)
-            agent.send(request)
+            agent = self._agent = self._agent or self._start_agent()
+            agent.send({**request, "watch": {}} if self._is_watching else request)
             if reply := self._await_reply(agent, on_event):
                 return reply
             if agent.returncode is None:
@@ -96,6 +98,12 @@ class Connection:
             self.close()
             time.sleep(RETRY_SECONDS)
         raise CannotJudge(f"{self.host}: the agent {what}", signature=LOST, parts=[self.host])
+
+    def _start_agent(self) -> Child:
+        agent = self._launcher.start(self.host, self.terms.get("agent", "pytest_burnin.agent"))
+        agent.send({"terms": self.terms})
+        self._is_watching = False
+        return agent
 
     def _await_reply(
         self, agent: Child, on_event: Callable[[Message], None] | None

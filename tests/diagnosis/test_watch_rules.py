@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import time
 import tracemalloc
 
 import matplotlib.image
@@ -26,7 +27,7 @@ SAMPLE = {
 
 
 def test_three_days_of_samples_take_no_more_memory_than_the_first_hours_and_keep_a_spike():
-    recording, began = Recording(1), Recording(1)._began + 1
+    recording, began = Recording(1, time), Recording(1, time)._began + 1
 
     def feed(hours):
         for second in range(hours.start * HOUR, hours.stop * HOUR, 5):
@@ -53,7 +54,7 @@ def test_the_plot_picks_out_the_failing_gpu():
     def red_pixels(picked):
         by_device = {}
         for gpu in range(3):
-            recording = Recording(1)
+            recording = Recording(1, time)
             for second in range(30):
                 recording.add_sample(
                     "", recording._began + second, SAMPLE | {"power": 100 * gpu}, "$x"

@@ -105,7 +105,7 @@ def _result(job: Job, checked: float, speed: float, kind: str = "all-reduce") ->
         chance = Chance.of(job.seed, job.now)
         expected = chance.randrange(0x4A000000, 0x4B000000)
         damage = (
-            f"at least 1 element wrong at {timestamp()}; first at element "
+            f"at least 1 element wrong at {timestamp(job.server.clock.time())}; first at element "
             f"{chance.randrange(2**31)}: expected {expected:#010x}, got {expected ^ 0x400:#010x}"
         )
     may_use_nvls = kind == "all-reduce" and "NCCL_ALGO" not in job.orders["environment"]

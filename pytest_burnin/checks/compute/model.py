@@ -45,7 +45,7 @@ def _mismatch(job: Job, way: Way, type_name: str, round_index: int) -> Mismatch:
     return Mismatch(
         way=way,
         type=type_name,
-        time=timestamp(),
+        time=timestamp(job.server.clock.time()),
         seed=job.seed,
         round=round_index,
         elements=1,

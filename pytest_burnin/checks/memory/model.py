@@ -70,7 +70,7 @@ def _bad_sweep(job: Job, words: int, covered: int) -> BadSweep:
     )
     return BadSweep(
         pattern="moving inversions",
-        time=timestamp(),
+        time=timestamp(job.server.clock.time()),
         seed=job.seed,
         words=words,
         bits=mask,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_burnin.probes.kernel_log import Record
+from pytest_burnin.probes.kernel_log import KernelLogReader, Record
 from pytest_burnin.simulation.clock import uptime
 from pytest_burnin.simulation.hardware.server import DRIVER, KERNEL, ModelledServer
 
@@ -39,16 +39,14 @@ _OF_THE_SERVER = {
 }
 
 
-class ModelledKernelLog:
-    """Stands in for `KernelLogReader`."""
-
+class ModelledKernelLog(KernelLogReader):
     problem = None
 
     def __init__(self, server: ModelledServer) -> None:
         self._server = server
         self._read = 0
 
-    def records(self, _most_reads: int) -> Iterator[Record]:
+    def records(self, most_reads: int) -> Iterator[Record]:
         server = self._server
         lines = [
             (planted.at, line.format(gpu=gpu, slot=gpu.pci.partition(".")[0]))
