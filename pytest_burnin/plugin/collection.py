@@ -3,57 +3,27 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from pytest_burnin.plugin import pytest_private
+from pytest_burnin.plugin.pytest_private import ANY_SERVER as ANY_SERVER
+from pytest_burnin.plugin.pytest_private import ServersTest
+from pytest_burnin.plugin.pytest_private import check_of as check_of
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
-
-ANY_SERVER = "{server}"  # in the id of a check that a fleet's tests are copies of
 
 
 def parameter(item: pytest.Item, name: str) -> Any:
     """The test's `gate` name or `gpu` number, if it has one."""
-    callspec = getattr(item, "callspec", None)
-    return callspec.params.get(name) if callspec else None
+    return pytest_private.parameters(item).get(name)
 
 
 def key_of(gate_name: str) -> str:
     return gate_name.rpartition(".")[2]
-
-
-class ServersTest(pytest.Item):
-    """On the head, one server's copy of a check. It shares all that it can with the others."""
-
-    def __init__(self, *, check: pytest.Item, target: str, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.check, self.target = check, target
-        self.own_markers, self.extra_keyword_matches = (
-            check.own_markers,
-            check.extra_keyword_matches,
-        )
-        self.keywords, self.user_properties = check.keywords, check.user_properties
-        self._report_sections = check._report_sections
-
-    def __getattr__(self, name: str) -> Any:
-        """For hooks that expect a test function's `callspec` or `fixturenames`."""
-        if name == "check":
-            raise AttributeError(name)
-        return getattr(self.check, name)
-
-    def reportinfo(self) -> tuple[os.PathLike[str] | str, int | None, str]:
-        return self.path, self.check.location[1], self.name
-
-    def runtest(self) -> None:
-        raise NotImplementedError("a worker runs it")
-
-
-def check_of(item: pytest.Item) -> pytest.Item:
-    return item.check if isinstance(item, ServersTest) else item
 
 
 class Collection:
@@ -70,6 +40,10 @@ class Collection:
         self._gpu_count = gpu_count
         self._gate_names = gate_names
         self._file_ids = file_ids
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        pytest_private.require_names(session)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makemodule(
@@ -112,13 +86,7 @@ class Collection:
         if ANY_SERVER not in check.name:
             return [check]
         return [
-            ServersTest.from_parent(
-                check.parent,
-                name=check.name.replace(ANY_SERVER, host, 1),
-                nodeid=check.nodeid.replace(ANY_SERVER, host, 1),
-                check=check,
-                target=host,
-            )
+            ServersTest.from_parent(check.parent, check=check, target=host)
             for host in self._targets
         ]
 

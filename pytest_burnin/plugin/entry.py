@@ -112,10 +112,20 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         return  # ours, or the project's own
     for item in items:
         marker = item.get_closest_marker("gate")
-        if marker and marker.args and isinstance(marker.args[0], str):
-            fixtures = getattr(item, "_fixtureinfo", None)
-            if fixtures and "gate" not in fixtures.name2fixturedefs:
-                raise pytest.UsageError(
-                    f"{item.nodeid} has a gate marker, but this is not a burn-in run; "
-                    "pass --burnin, or set 'burnin = true' in the ini file"
-                )
+        if marker and marker.args and isinstance(marker.args[0], str) and _lacks_a_gate(item):
+            raise pytest.UsageError(
+                f"{item.nodeid} has a gate marker, but this is not a burn-in run; "
+                "pass --burnin, or set 'burnin = true' in the ini file"
+            )
+
+
+def _lacks_a_gate(item: pytest.Item) -> bool:
+    """A project that has a fixture of that name means something else by the marker."""
+    if not isinstance(item, pytest.Function):
+        return False
+    from pytest_burnin.plugin.pytest_private import fixture_definitions
+
+    try:
+        return "gate" not in item.fixturenames or "gate" not in fixture_definitions(item)
+    except AttributeError:  # this pytest has other private names, and will miss the fixture itself
+        return False

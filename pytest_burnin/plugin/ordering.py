@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import pytest
 
+from pytest_burnin.plugin.pytest_private import fixture_definitions
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import Brief
 from pytest_burnin.results.shipped import CENSUS, CLOSING, FLEET_SPEED
@@ -50,7 +51,7 @@ def place(item: pytest.Item) -> int:
 
 def our_fixtures(item: pytest.Item) -> set[str]:
     """A site may wrap one of them, or have a `rack` or a `fleet` of its own."""
-    defined = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    defined = fixture_definitions(item)
     return {name for name, overriding in defined.items() if _leads_to_ours(name, overriding)}
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_burnin.launch.signals import handling
-from pytest_burnin.plugin import ordering
+from pytest_burnin.plugin import ordering, pytest_private
 from pytest_burnin.plugin.head.controller import Conductor
 from pytest_burnin.plugin.head.outputs import DEFAULT_PARENT, Outputs
 from pytest_burnin.plugin.planning.arguments import shared_arguments
@@ -81,9 +81,9 @@ class Head:
             self._planner = Planner(config)
         config.pluginmanager.register(self._planner.collection())
         config.args = self._planner.selection.paths_to_collect()
-        # --lf would skip collecting the files that passed, and with them their gates.
-        if shortcut := config.pluginmanager.get_plugin("lfplugin-collwrapper"):
-            config.pluginmanager.unregister(shortcut)
+        pytest_private.collect_files_that_passed(config)
+        if len(self._planner.options.targets) > 1:
+            pytest_private.stop_caching_test_ids(config)
 
     def pytest_report_header(self) -> list[str]:
         planner, options = self._planner, self._planner.options

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_burnin.plugin.pytest_private import take_junit_path
 from pytest_burnin.reports.writer import remove_reports, write_reports
 from pytest_burnin.results.journal import Journal
 from pytest_burnin.results.journal_file import OWN_NAMES
@@ -41,10 +42,10 @@ class Outputs:
         self.troubles: list[str] = []  # in writing the reports
         self._here = config.invocation_params.dir
         self._chosen = self._path(config.option.burnin_out)
-        self._junit = self._path(getattr(config.option, "xmlpath", None))
+        self._junit = self._path(take_junit_path(config))
         self._allure = self._path(getattr(config.option, "allure_report_dir", None))
         self._clean_allure = getattr(config.option, "clean_alluredir", False)
-        config.option.xmlpath = config.option.allure_report_dir = None
+        config.option.allure_report_dir = None
 
     def _path(self, written: str | None) -> Path | None:
         if not written:

@@ -47,9 +47,10 @@ class Tallies(NamedTuple):
 
 class Progress:
     def __init__(self, config: pytest.Config, servers: int, tests: int, noun: str) -> None:
+        self._config = config
         self._noun = noun
         self._terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
-        self._live = sys.stdout.isatty() and getattr(self._terminal, "hasmarkup", False)
+        self._live = sys.stdout.isatty() and self._terminal and self._terminal.hasmarkup
         self._drawn: list[str] = []
         self._began = self._last_shown = time.monotonic()
         self._servers = servers
@@ -82,7 +83,7 @@ class Progress:
         if self._terminal:
             self.clear()
             self._terminal.ensure_newline()
-            if self._terminal._tw.width_of_current_line:
+            if self._config.get_terminal_writer().width_of_current_line:
                 self._terminal.line("")
             for line in lines:
                 self._terminal.line(f"[burn-in] {line}", **colour)
@@ -120,7 +121,7 @@ class Progress:
         """Below pytest's dots; the cursor then goes back to where pytest left it."""
         if lines != self._drawn:
             self._drawn = lines
-            writer = self._terminal._tw
+            writer = self._config.get_terminal_writer()
             writer.flush()
             below = "".join(f"\n{line[: writer.fullwidth - 1]}\x1b[K" for line in lines)
             back = "\x1b[A" * len(lines) + f"\x1b[{writer.width_of_current_line + 1}G"

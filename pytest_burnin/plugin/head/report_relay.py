@@ -10,8 +10,8 @@ from typing import Any, Literal, cast
 import pytest
 
 from pytest_burnin.diagnosis.hardware.cohorts import family_of
-from pytest_burnin.plugin.collection import check_of
 from pytest_burnin.plugin.head.progress import Progress
+from pytest_burnin.plugin.pytest_private import check_of, hide_percentages, reports_by_category
 from pytest_burnin.reports import messages
 from pytest_burnin.results.records import Result
 
@@ -66,7 +66,8 @@ class Replay:
         self._keywords: dict[pytest.Item | None, dict[str, Any]] = {None: {}}
         self._all_reports: dict[str, list[pytest.TestReport]] = {}
         if self._folds:
-            self._terminal.showfspath = self._terminal._show_progress_info = False
+            self._terminal.showfspath = False
+            hide_percentages(self._terminal)
 
     def show(self, result: Result) -> None:
         self._progress.count(result)
@@ -114,7 +115,7 @@ class Replay:
 
     def _fold(self, result: Result, report: pytest.TestReport) -> None:
         """The terminal would keep every report, and print a page for every failure."""
-        stats, signatures = self._terminal.stats, messages.signatures(result)
+        stats, signatures = reports_by_category(self._terminal), messages.signatures(result)
         stats.pop("", None)
         if result.outcome == "pass" and self._lists_passes:
             return
@@ -137,21 +138,22 @@ class Replay:
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
     def pytest_hide_repeats(self, terminalreporter: Any) -> Generator[None]:
         """One dead GPU fails every gate of its load. Its page of text is printed once."""
+        stats = reports_by_category(terminalreporter)
         for category in ("failed", "error"):
-            if reports := terminalreporter.stats.get(category):
+            if reports := stats.get(category):
                 self._all_reports[category] = reports
                 first_of: dict[str, pytest.TestReport] = {}
                 for report in reports:
                     crash = getattr(report.longrepr, "reprcrash", None)
                     first_of.setdefault(crash.message if crash else report.nodeid, report)
-                terminalreporter.stats[category] = list(first_of.values())
+                stats[category] = list(first_of.values())
         try:
             return (yield)
         finally:
-            terminalreporter.stats.update(self._all_reports)
+            stats.update(self._all_reports)
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_terminal_summary")
     def pytest_restore_repeats(self, terminalreporter: Any) -> None:
         """Runs after the pages are printed, and before the short summary and the counts."""
         if not self._folds:
-            terminalreporter.stats.update(self._all_reports)
+            reports_by_category(terminalreporter).update(self._all_reports)

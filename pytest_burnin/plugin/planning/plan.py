@@ -235,11 +235,11 @@ class Planner:
 
     def plan(self, items: Sequence[pytest.Item], repro: Repro, typed: list[str]) -> Plan:
         options = self.options
-        selected: dict[str, set[pytest.Item]] = defaultdict(set)
+        selected: dict[str, list[pytest.Item]] = defaultdict(list)
         for item in items:
-            selected[self.target_of(item)].add(check_of(item))
-        checks, choices = self.checks, {t: frozenset(selected.pop(t, ())) for t in options.targets}
-        gaps = {choice: self._gaps(choice, checks) for choice in set(choices.values())}
+            selected[self.target_of(item)].append(check_of(item))
+        checks, choices = self.checks, {t: tuple(selected.pop(t, ())) for t in options.targets}
+        gaps = {choice: self._gaps(frozenset(choice), checks) for choice in set(choices.values())}
         return Plan(
             version=__version__,
             level=self.level,

@@ -6,13 +6,11 @@ import traceback
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import _pytest
 import pytest
 
+from pytest_burnin.plugin.pytest_private import SOURCE_FOLDER
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.records import OWN_SKIP, Outcome
-
-_PYTEST = Path(_pytest.__file__).parent
 
 
 @dataclass
@@ -68,5 +66,7 @@ def _is_the_checks_own_assertion(error: BaseException, item: pytest.Item) -> boo
     if not isinstance(error, AssertionError | pytest.fail.Exception):
         return False
     files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    raised_in = next((file for file in reversed(files) if _PYTEST not in file.parents), Path())
+    raised_in = next(
+        (file for file in reversed(files) if SOURCE_FOLDER not in file.parents), Path()
+    )
     return raised_in.name == "conftest.py" or raised_in.resolve() == item.path.resolve()
