@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from pytest_burnin import __version__
-from pytest_burnin.diagnosis.measurements.fleet_stats import LEAST_FOR_A_VOTE
+from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.launch.launcher import Launcher, launcher_for
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import ANY_SERVER, Collection, check_of, parameter

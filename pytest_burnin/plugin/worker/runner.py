@@ -9,13 +9,12 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 
 import allure_commons
 import pytest
-from _pytest.runner import runtestprotocol
 
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.protocols.worker import FromWorker, message_of
-from pytest_burnin.plugin import ordering
+from pytest_burnin.plugin import ordering, pytest_private
 from pytest_burnin.plugin.head.bug_reports import BugReporter
 from pytest_burnin.plugin.planning.markers import declare_marker
 from pytest_burnin.plugin.worker.classify_exception import Causes
@@ -40,7 +39,10 @@ def set_up_for_checks(config: pytest.Config) -> None:
     gc.freeze()  # pytest ends with several full collections, a tenth of a short run's time
     declare_marker(config)
     config.pluginmanager.import_plugin("pytest_burnin.plugin.worker.fixtures")
-    for warning in ("PytestUnhandledThreadExceptionWarning", "PytestReturnNotNoneWarning"):
+    warnings = ["PytestUnhandledThreadExceptionWarning"]
+    if pytest.version_tuple >= (8, 4, 1):  # 8.4.0 lacks this one, and fails such a test by itself
+        warnings.append("PytestReturnNotNoneWarning")
+    for warning in warnings:
         config.addinivalue_line("filterwarnings", f"error::pytest.{warning}")
 
 
@@ -133,12 +135,9 @@ class Runner:
             properties = list(item.user_properties)
             self._causes, self.gate = Causes(), None
             faults_before = self.events.fault_count
-            # The last teardown was for a test that the census may since have ruled out.
-            item.session._setupstate.teardown_exact(item)
-            reports = runtestprotocol(item, log=False, nextitem=nextitem)
+            reports = pytest_private.run_phases(item, nextitem)
             result = self._result(test, item, start, reports)
-            # On the head, one item serves every server.
-            item.user_properties, item._report_sections = properties, []
+            item.user_properties = properties  # on the head, one item serves every server
             if self.group is not None:
                 self._attach_what_servers_left(self.group, result)
             elif result.went_wrong or self.events.fault_count > faults_before:
