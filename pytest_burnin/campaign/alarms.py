@@ -13,10 +13,10 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.eligibility import turn_at
 from pytest_burnin.ledger.holds import cohort_of
 from pytest_burnin.ledger.state import Standing
+from pytest_burnin.preflight.time_estimate import stage_limits
 from pytest_burnin.results.numbers import counted, duration
 from pytest_burnin.results.secrets import Scrubber, secrets_of
 from pytest_burnin.spec.layer import LEVELS, Level
-from pytest_burnin.spec.stage_times import stage_limits
 
 Kind = Literal["paused", "hold", "stuck", "overdue"]
 KINDS: tuple[Kind, ...] = typing.get_args(Kind)

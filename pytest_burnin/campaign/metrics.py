@@ -16,9 +16,9 @@ from pytest_burnin.campaign.runner.heartbeat import has_work, last_beat
 from pytest_burnin.campaign.status import DRIVER
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import STAGES
+from pytest_burnin.preflight.time_estimate import stage_limits
 from pytest_burnin.reports.messages import printable
 from pytest_burnin.spec.layer import LEVELS
-from pytest_burnin.spec.stage_times import stage_limits
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -14,22 +14,17 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.report import Report, load
 from pytest_burnin.ledger.state import RunRecord
+from pytest_burnin.loads import shipped_loads
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.records import EXTREME_PAIRS, OWN_FLOOR, Gap, Measurement, Result
 from pytest_burnin.results.run import outcome_of
 from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.layer import LEVELS, Length, Level
-from pytest_burnin.spec.profile import Durations, GateSpec, Profile
+from pytest_burnin.spec.profile import GateSpec, Profile
 
 COMPARED_LATER = "it is compared with the stored results"
 
 _UNMEASURED = "it was not measured before the amendment"
-_LEVELS_OF_DURATIONS: dict[str, tuple[Level, ...]] = {
-    **dict.fromkeys(("rack_alone", "rack_hold", "rack_steps"), ("l11",)),
-    "collective": ("l11", "l12"),
-    **dict.fromkeys(("link_traffic", "soak", "cluster_training"), ("l12",)),
-    **dict.fromkeys(("sample_every", "hang_after", "check_timeout", "soak_segment"), ()),
-}
 
 
 def as_judged_now(
@@ -114,10 +109,11 @@ def _other_work(level: Level, length: Length, old: Profile, new: Profile) -> Ite
         yield "network"
     had = {check.id for check in old.checks.get(level, ())}
     yield from (str(check.id) for check in new.checks.get(level, ()) if check.id not in had)
-    for key in Durations.model_fields:
+    settings = (each for its in shipped_loads() if its.level == level for each in its.settings)
+    for key, _, _, kind, sets in settings:
         before, now = (getattr(each.lengths[length], key) for each in (old, new))
-        is_more = now > before or (now <= 1 < before and key.endswith("_size"))
-        if is_more and level in _LEVELS_OF_DURATIONS.get(key, ("l10",)):
+        is_more = now > before or (now <= 1 < before and kind == "size")
+        if is_more and sets != "pace" and key in old.lengths[length].model_fields_set:
             yield f"lengths.{length}.{key}"
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import Bound, ring_bound
 from pytest_burnin.diagnosis.measurements.limits import clauses
+from pytest_burnin.loads import shipped_loads
 from pytest_burnin.reports.messages import fold_names
 from pytest_burnin.results.numbers import counted, duration, with_unit
 from pytest_burnin.spec.profile import GateSpec, Profile
@@ -66,16 +67,13 @@ def terms(profile: Profile) -> list[str]:
     equipment = [f"{device.count} x {models or str(device.kind).upper()}"]
     equipment += [f"{counted(device.nvlinks, 'NVLink')} each"] if device.nvlinks else []
     equipment += [f"limited to {device.power_limit:g} W"] if device.power_limit else []
-    loads = {
-        f"compute in each of {', '.join(device.types or ())}": full.compute_per_type,
-        "memory patterns": full.memory_patterns,
-        "all-reduce": full.all_reduce,
-    }
-    if device.kind == "gpu":
-        loads |= {"PCIe copies": full.pcie_copies, "power steps": full.power_steps}
-    loads |= {"each rack at full load": full.rack_hold, "the cluster's soak": full.soak}
-    lengths = [f"{duration(time)} of {load}" for load, time in loads.items()]
-    lengths.insert(1, f"{counted(full.training_steps, 'step')} of training")
+    lengths = []
+    for load in shipped_loads():
+        if load.title and load.among(profile.gates):
+            first = load.settings[0]
+            value = getattr(full, first.key)
+            amount = counted(value, "step") if first.kind == "steps" else duration(value)
+            lengths.append(f"{amount} of {load.title.format(types=', '.join(device.types or ()))}")
     lines = [f"Server: {', '.join(equipment)}", f"A full run: {'; '.join(lengths)}"]
     if isinstance(bound := ring_bound(profile, crosses_leaves=True), Bound):
         lines.append(f"Bound of the cluster's all-reduce: {bound.arithmetic}")

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_burnin.loads import shipped_loads
 from pytest_burnin.spec import gates
+from pytest_burnin.spec.durations import SETTINGS, Durations, shipped_values
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.gates import GateEntry
 from pytest_burnin.spec.layer import (
@@ -20,12 +22,13 @@ from pytest_burnin.spec.layer import (
     Device,
     GateLayer,
     Layer,
+    Length,
     Level,
     Network,
     StopRule,
     validate,
 )
-from pytest_burnin.spec.profile import Durations, Profile
+from pytest_burnin.spec.profile import Profile
 from pytest_burnin.spec.yaml_file import YamlFile
 
 _SHIPPED = Path(__file__).parent / "profiles"
@@ -151,15 +154,19 @@ class Draft:
             shipped[level] = keys if has_a_limit else shipped.get(level, {}) | keys
         return {level: StopRule(**keys) for level, keys in shipped.items()}
 
-    def _durations(self, length: str) -> Durations:
-        stated = {}
+    def _durations(self, length: Length) -> Durations:
+        """One that extends no shipped profile must state the keys of each load that it gates."""
+        stated: dict[str, Any] = {}
+        if self.shipped:
+            stated |= shipped_values(self.device.kind, LENGTHS.index(length))
         for source in self._sources:
-            for name, layer in source.layer.lengths.items():
-                if name == length:
-                    stated.update(layer.model_dump(exclude_none=True))
-        if missing := [key for key in Durations.model_fields if key not in stated]:
-            raise self._incomplete(f"gives no lengths.{length}.{missing[0]}")
-        return Durations(**stated)
+            if layer := source.layer.lengths.get(length):
+                stated.update(layer.model_dump(exclude_none=True))
+        for key in (key for key in SETTINGS if key not in stated):
+            users = [load for load in shipped_loads() if SETTINGS[key] in load.settings]
+            if not users or any(load.among(self.gate_names) for load in users):
+                raise self._incomplete(f"gives no lengths.{length}.{key}")
+        return Durations.model_validate(stated)
 
     def _incomplete(self, problem: str) -> SpecError:
         return SpecError(

@@ -17,13 +17,13 @@ from pydantic import (
 )
 
 from pytest_burnin.results.faults import Severity
+from pytest_burnin.spec.durations import LengthLayer
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.units import (
     Allowance,
     Amount,
     CountOrShare,
     Gigabits,
-    Memory,
     Percent,
     Quorum,
     Ratio,
@@ -50,8 +50,6 @@ Several = Annotated[
 ]
 
 Count = Annotated[int, Field(strict=True, ge=0, le=1024)]
-StepCount = Annotated[int, Field(strict=True, ge=1, le=100_000)]
-DcgmLevel = Annotated[int, Field(strict=True, ge=1, le=4)]
 
 
 def _for_every_limit(written: object) -> object:
@@ -91,6 +89,10 @@ class Device(Strict):
     positions: Positions | None = None  # module numbers that are cooled alike
 
     @property
+    def possible_types(self) -> Sequence[TypeName]:
+        return self.types or TYPE_NAMES
+
+    @property
     def has_nvlinks(self) -> bool:
         """A lone GPU's links lead nowhere."""
         return bool(self.nvlinks) and self.count != 1
@@ -113,33 +115,6 @@ class Network(Strict):
     transport: Literal["rdma", "tcp"] | None = None  # None: RDMA for GPUs
     nccl_tests: Text | None = None  # all_reduce_perf on the servers, in place of torch
     mpirun: Text | None = None  # Open MPI's, with any options
-
-
-class LengthLayer(Strict):
-    compute_per_type: Seconds | None = None
-    speed_window: Seconds | None = None
-    training_steps: StepCount | None = None
-    memory_patterns: Seconds | None = None
-    memory_size: Memory | None = None
-    retention_pause: Seconds | None = None
-    host_memory_size: Memory | None = None
-    pcie_copies: Seconds | None = None
-    pair_copies: Seconds | None = None
-    all_reduce: Seconds | None = None
-    power_steps: Seconds | None = None
-    power_step: Seconds | None = None
-    dcgm_level: DcgmLevel | None = None
-    rack_alone: Seconds | None = None
-    rack_hold: Seconds | None = None
-    rack_steps: Seconds | None = None
-    collective: Seconds | None = None
-    link_traffic: Seconds | None = None
-    soak: Seconds | None = None
-    soak_segment: Seconds | None = None
-    cluster_training: Seconds | None = None
-    sample_every: Seconds | None = None
-    hang_after: Seconds | None = None
-    check_timeout: Seconds | None = None
 
 
 class GateLayer(Strict):

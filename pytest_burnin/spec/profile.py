@@ -10,6 +10,7 @@ import yaml
 
 from pytest_burnin.results.faults import Severity
 from pytest_burnin.results.records import Limit
+from pytest_burnin.spec.durations import Durations as Durations
 from pytest_burnin.spec.layer import (
     CampaignRules,
     CheckFile,
@@ -23,50 +24,9 @@ from pytest_burnin.spec.layer import (
     Strict,
     TimedStage,
 )
-from pytest_burnin.spec.units import Memory, Percent, Seconds, Watts
-
-
-class Durations(Strict):
-    """One length's settings. Times are in seconds."""
-
-    compute_per_type: Seconds
-    speed_window: Seconds
-    training_steps: int
-    memory_patterns: Seconds
-    memory_size: Memory
-    retention_pause: Seconds
-    host_memory_size: Memory
-    pcie_copies: Seconds
-    pair_copies: Seconds
-    all_reduce: Seconds
-    power_steps: Seconds
-    power_step: Seconds
-    dcgm_level: int
-    rack_alone: Seconds
-    rack_hold: Seconds
-    rack_steps: Seconds
-    collective: Seconds
-    link_traffic: Seconds
-    soak: Seconds
-    soak_segment: Seconds
-    cluster_training: Seconds
-    sample_every: Seconds
-    hang_after: Seconds
-    check_timeout: Seconds
-
-    def stretched(self, factor: float) -> Durations:
-        """The same loads for longer. The deadline of a check grows with them."""
-        longer = {key: factor * getattr(self, key) for key in _STRETCHED}
-        steps = round(factor * self.training_steps)
-        return self.model_copy(update={**longer, "training_steps": steps})
-
+from pytest_burnin.spec.units import Percent, Seconds, Watts
 
 _XIDS = "xid.events"
-_STRETCHED = (
-    *("compute_per_type", "memory_patterns", "retention_pause", "pcie_copies", "pair_copies"),
-    *("all_reduce", "power_steps", "rack_hold", "rack_steps", "collective", "link_traffic"),
-    *("soak", "cluster_training", "check_timeout"),
-)
 
 
 class GateSpec(Strict):

@@ -25,10 +25,10 @@ from pytest_burnin.campaign.runner.heartbeat import last_beat
 from pytest_burnin.cli.page import page
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.ledger.opening import differences
+from pytest_burnin.preflight.time_estimate import stage_limits
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.profile import Profile
-from pytest_burnin.spec.stage_times import stage_limits
 
 HOUR, DAY = 3600, 86400
 HOSTS = [f"n{number:03}" for number in range(200)]

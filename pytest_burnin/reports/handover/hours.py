@@ -5,17 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 
 from pytest_burnin.ledger.campaign import Campaign
+from pytest_burnin.loads import shipped_loads
 from pytest_burnin.reports.handover.sources import Source
 from pytest_burnin.spec.layer import LEVELS, CampaignRules, Level
 
 _SOAKED = "soak.clean_hours.hours"
-# A test's own start and stop would count set-up and waiting, and know no virtual clock.
-# So each timed load counts for its duration, once the gate that checks its work has passed.
-_TIMED_LOADS = {
-    "memory.errors": "memory_patterns",
-    "rack.load.errors": "rack_hold",
-    "cluster.training.replicas": "cluster_training",
-}
 
 
 class CleanHours:
@@ -31,11 +25,12 @@ class CleanHours:
             durations = durations.stretched((profile.campaign or CampaignRules()).repeat_longer)
         hosts = set(source.hosts)
         for result in (each for each in report.results if each.outcome == "pass"):
+            # A test's own start and stop would count set-up and waiting, and know no virtual clock.
+            # So a load counts for its duration, once the gate that checks its work has passed.
             gate = result.test.gate or ""
-            is_compute = gate.startswith("compute.repeat.")
-            if key := "compute_per_type" if is_compute else _TIMED_LOADS.get(gate):
+            for load in (each for each in shipped_loads() if gate.startswith(each.proven_by)):
                 for host in hosts.intersection(result.servers) if report.members else hosts:
-                    self._hours[host, run.level] += getattr(durations, key) / 3600
+                    self._hours[host, run.level] += getattr(durations, load.settings[0].key) / 3600
             for each in result.measurements:
                 if each.name == _SOAKED and each.part.host in hosts:
                     self._hours[each.part.host, run.level] += each.value

@@ -1,0 +1,1 @@
+"""Comparisons among servers and racks, which run on the head."""

@@ -1,0 +1,15 @@
+"""Traffic on every east-west link. Its tools depend on the ports: see `setup_problems`."""
+
+from pytest_burnin.loads import SET_UP_SECONDS, Load, Setting
+
+_ROUNDS, _DIRECTIONS = 3, 2
+
+LOADS = [
+    Load(
+        "suites/l12/test_links.py",
+        order=10,
+        gates=("links.",),
+        settings=(Setting("link_traffic", gpu="2s 5s 30s", cpu="1s 5s 30s"),),
+        seconds=lambda run: _ROUNDS * _DIRECTIONS * (SET_UP_SECONDS + run.durations.link_traffic),
+    )
+]

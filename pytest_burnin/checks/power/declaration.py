@@ -1,0 +1,51 @@
+"""Power steps in one server, and a whole rack at full load."""
+
+from pytest_burnin.loads import SET_UP_SECONDS, Load, Setting, Sizing
+
+STEP_POWER = "pytest_burnin.checks.compute.workload:step_power"
+HOLD_AND_STEP = "pytest_burnin.checks.power.workload:hold_and_step"
+_STEPS_BEYOND = 3 + 2  # the wait for its turn among servers, and the last step is finished
+
+
+def _seconds_for_a_rack(run: Sizing) -> float:
+    its = run.durations
+    each_alone = run.servers * (SET_UP_SECONDS + its.rack_alone)
+    return each_alone + its.rack_hold + its.rack_steps + _STEPS_BEYOND * its.power_step
+
+
+LOADS = [
+    Load(
+        "suites/l10/test_power_steps.py",
+        order=50,
+        gates=("steps.",),
+        settings=(
+            Setting("power_steps", gpu="6s 1m 15m", cpu="6s 1m 15m"),
+            Setting("power_step", gpu="1.5s 5s 10s", cpu="1.5s 5s 10s", sets="depth"),
+        ),
+        seconds=lambda run: run.durations.power_steps + _STEPS_BEYOND * run.durations.power_step,
+        title="power steps",
+        workloads=(STEP_POWER,),
+        reads={
+            "power_limit": ("steps.swing",),
+            "power": ("steps.swing",),
+            "clock_reasons": ("steps.brake", "steps.hardware_slowdown"),
+        },
+    ),
+    Load(
+        "suites/l11/test_power.py",
+        order=30,
+        gates=(
+            *("rack.load.", "rack.speed", "rack.power", "rack.inlet"),
+            *("rack.supplies", "rack.fans", "rack.event_log"),
+        ),
+        settings=(
+            Setting("rack_hold", gpu="6s 5m 2h", cpu="3s 3m 2h"),
+            Setting("rack_steps", gpu="6s 1m 15m", cpu="3s 1m 15m"),
+            Setting("rack_alone", gpu="3s 20s 2m", cpu="1s 10s 1m", sets="depth"),
+        ),
+        seconds=_seconds_for_a_rack,
+        title="each rack at full load",
+        proven_by=("rack.load.errors",),
+        workloads=(HOLD_AND_STEP,),
+    ),
+]
