@@ -17,8 +17,6 @@ from pytest_burnin.simulation.supervisor import ModelledSupervisor
 # Sampling six hours every second would cost twenty times the CPU, and show the same.
 _SAMPLES_IN_A_LOAD = 60
 _LONGEST_INTERVAL_SECONDS = 20.0  # at L10, whose gates judge the samples most closely
-# The run's time rides among its slowdown totals: they reach the next agent, and the highest wins.
-_ELAPSED = "simulated seconds"
 
 
 class SimulatedAgent(Agent):
@@ -46,7 +44,7 @@ class SimulatedAgent(Agent):
         """No other run can reach this server."""
 
     def _start_monitor(self, orders: Message) -> None:
-        self.server.pass_time_until(orders["events"]["slowed"].get(_ELAPSED, 0))
+        self.server.pass_time_until(orders["events"]["virtual_clock"])
         self._orders, self._shortest_interval = orders, orders["interval"]
         self._pace(0)
         super()._start_monitor(orders)
@@ -124,5 +122,5 @@ class SimulatedAgent(Agent):
             self.supervisor.sample_every(interval)
 
     def _with_the_time(self, reply: Message) -> Message:
-        reply["events"]["slowed"][_ELAPSED] = self.server.clock.elapsed
+        reply["events"]["virtual_clock"] = self.server.clock.elapsed
         return reply

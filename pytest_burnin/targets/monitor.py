@@ -43,7 +43,10 @@ class History:
 
     @staticmethod
     def unpack(packed: str) -> History:
-        return _parse(_unpacked(packed))
+        history = _parse(_unpacked(packed))
+        events = history.events  # format 1 kept the virtual clock among the slowdown totals
+        events.virtual_clock = events.slowed.pop("simulated seconds", events.virtual_clock)
+        return history
 
 
 def makeup_in(packed: str) -> Makeup:

@@ -50,6 +50,7 @@ class RunEvents:
     # Seconds since the boot, which place those two in the journal after a reboot.
     began_at: float | None = None
     read_at: float | None = None
+    virtual_clock: float = 0  # the seconds of the run so far, on a simulated server
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> RunEvents:
@@ -61,6 +62,7 @@ class RunEvents:
         return replace(
             later,
             began_at=self.began_at if goes_on else later.began_at,
+            virtual_clock=max(self.virtual_clock, later.virtual_clock),
             began=self.began if goes_on else later.began,
             read_to=max(self.read_to, later.read_to) if self.boot == later.boot else later.read_to,
             log_problem=self.log_problem or later.log_problem,
