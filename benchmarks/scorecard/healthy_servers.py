@@ -24,11 +24,11 @@ from pytest_burnin.gates.fleet import Fleet
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.loads import load_of
 from pytest_burnin.plugin.run_config import Burnin
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Gap, Plan, SeenDevice
 from pytest_burnin.results.run import Run, outcome_of
-from pytest_burnin.results.shipped import FLEET
 from pytest_burnin.simulation.agent import SimulatedAgent
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.inventory_reader import read_inventory
@@ -95,11 +95,11 @@ def burn_in(seed: int, count: int, faults: Sequence[Message] = ()) -> dict[str, 
     )
     burnin = Burnin(profile, _LENGTH, seed, tuple(owed))
     for host in hosts:
-        loads = [check for check in checks if check.module not in FLEET]
+        loads = [check for check in checks if load_of(check.module).role != "fleet"]
         _load(run, _Line(host, inventory.terms(host)), burnin, loads)
     peers = Peers([run])
     for host in hosts:
-        comparisons = [check for check in checks if check.module in FLEET]
+        comparisons = [check for check in checks if load_of(check.module).role == "fleet"]
         for result in judge(comparisons, host, profile, {"fleet": Fleet(peers, host, profile)}):
             run.add_result(result)
     return {host: run.verdict(host) for host in hosts}

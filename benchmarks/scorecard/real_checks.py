@@ -12,13 +12,12 @@ from unittest import SkipTest
 import pytest
 
 from pytest_burnin.gates.gate import Gate
-from pytest_burnin.plugin import ordering
+from pytest_burnin.loads import load_of
 from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Outcome, PlannedTest, Result
 from pytest_burnin.results.run import outcome_of
-from pytest_burnin.results.shipped import FLEET
 from pytest_burnin.spec.gates import matching
 from pytest_burnin.spec.profile import Profile
 
@@ -42,11 +41,10 @@ class NoEvidence(Evidence):
 
 def checks_of(profile: Profile) -> list[Check]:
     """In the order of a run."""
-    order = [*ordering.ORDER, *FLEET]
     files = {f"suites/l10/{file.name}": file for file in installed_suites().glob("l10/test_*.py")}
     return [
         Check(module, names, function, gate)
-        for module in sorted(files, key=order.index)
+        for module in sorted(files, key=lambda name: load_of(name).order)
         for names in [runpy.run_path(str(files[module]))]
         for function in (each for name, each in names.items() if name.startswith("test_"))
         for pattern in function.pytestmark[0].args

@@ -10,7 +10,7 @@ from pytest_burnin.diagnosis.hardware.cohorts import Label, Pattern, family_of, 
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Failure, Hold, Standing, Ticket
-from pytest_burnin.results.shipped import CLOSING, FLEET
+from pytest_burnin.loads import load_of
 from pytest_burnin.spec.layer import LEVELS, Level
 
 _NOW = " as it is now"
@@ -132,7 +132,7 @@ def _checks_that_caught(campaign: Campaign, pattern: Pattern) -> list[str]:
             modules.setdefault(host, failure.test.partition("::")[0])
     module = Counter(modules.values()).most_common(1)[0][0]
     # Counters rise only under the loads before them, and a comparison needs what it compares.
-    return [] if module in (*CLOSING, *FLEET) else [module]
+    return [] if load_of(module).role in ("closing", "fleet") else [module]
 
 
 def cohort_of(campaign: Campaign, label: Label) -> list[Standing]:

@@ -19,9 +19,9 @@ from pytest_burnin.ledger.parts import record_mark
 from pytest_burnin.ledger.rejudging import by_current_gates
 from pytest_burnin.ledger.report import Report, store
 from pytest_burnin.ledger.verdicts import verdicts_of
+from pytest_burnin.loads import load_of
 from pytest_burnin.results.parts import Part
 from pytest_burnin.results.run import Run
-from pytest_burnin.results.shipped import CLOSING
 from pytest_burnin.targets.idle_events import mark_after
 from pytest_burnin.targets.monitor import History
 
@@ -91,7 +91,7 @@ def record_reports(
 
 
 def _mark(run: Run, report: Report, host: str) -> Mark | None:
-    closing = [r for r in report.results if r.test.module in CLOSING]
+    closing = [r for r in report.results if load_of(r.test.module).role == "closing"]
     was_closed = any(r.outcome in ("pass", "fail") and host in r.servers for r in closing)
     times = [result.stop if was_closed else result.start for result in report.results]
     history = History.unpack(run.histories.get(host, ""))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from pytest_burnin.ledger.blame import blames_a_cable
 from pytest_burnin.ledger.report import Report, as_run
 from pytest_burnin.ledger.state import Result
+from pytest_burnin.loads import load_of
 from pytest_burnin.results.run import CUT_SHORT
-from pytest_burnin.results.shipped import CLOSING
 from pytest_burnin.results.widespread import under_a_slow_fleet
 from pytest_burnin.spec.layer import Level
 
@@ -65,7 +65,9 @@ def _clean(report: Report) -> set[str]:
     """The servers that came through all the checks that were chosen."""
     skipped = (result for result in report.results if result.outcome == "skipped")
     # The closing counters skip after they have been judged, to say that no load came before.
-    if not all(each.test.module in CLOSING and each.skipped_itself for each in skipped):
+    if not all(
+        load_of(each.test.module).role == "closing" and each.skipped_itself for each in skipped
+    ):
         return set()
     judged = [result for result in report.results if result.outcome in ("pass", "fail", "error")]
     if not any(gap.reason == "not selected" for gap in report.gaps) or not report.results:

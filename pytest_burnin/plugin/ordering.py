@@ -6,47 +6,23 @@ from collections.abc import Sequence
 
 import pytest
 
+from pytest_burnin.loads import load_of
 from pytest_burnin.plugin.pytest_private import fixture_definitions
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import Brief
-from pytest_burnin.results.shipped import CENSUS, CLOSING, FLEET_SPEED
+from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.profile import Profile
 
-_SITE_CHECKS = "any other"
 # Under these, the loads that follow would hang, or fail good hardware.
 _SETTINGS_OF_THE_BOARD = ("setting.passthrough", "setting.peer_access")
-ORDER = [
-    CENSUS,
-    "suites/l10/test_pcie.py",
-    "suites/l10/test_nvlink.py",
-    "suites/l10/test_memory.py",
-    "suites/l10/test_host_memory.py",
-    "suites/l10/test_power_steps.py",
-    "suites/l10/test_compute.py",
-    "suites/l10/test_training.py",
-    "suites/l10/test_dcgm.py",
-    "suites/l11/test_firmware.py",
-    "suites/l11/test_fabric.py",
-    "suites/l11/test_power.py",
-    "suites/l12/test_links.py",
-    "suites/l12/test_all_reduce.py",
-    _SITE_CHECKS,
-    "suites/l12/test_soak.py",
-    "suites/l12/test_training.py",
-    "suites/l12/test_speed.py",
-    *CLOSING,
-]
 
 
 def module_of(test_id: str) -> str:
     return test_id.partition("::")[0]
 
 
-def place(item: pytest.Item) -> int:
-    if compares_servers(item):
-        return len(ORDER)
-    module = module_of(item.nodeid)
-    return ORDER.index(module if module in ORDER else _SITE_CHECKS)
+def place(item: pytest.Item) -> tuple[bool, int]:
+    return compares_servers(item), load_of(module_of(item.nodeid)).order
 
 
 def our_fixtures(item: pytest.Item) -> set[str]:
@@ -81,7 +57,7 @@ def sources_of(gate: str | None, profile: Profile) -> list[str]:
 
 
 def may_load(module: str) -> bool:
-    return module not in (CENSUS, *CLOSING)
+    return load_of(module).role not in ("census", "closing")
 
 
 def is_a_load(item: pytest.Item) -> bool:
@@ -94,7 +70,7 @@ def makes_loads_pointless(result: Result | Brief) -> bool:
     is_a_setting = (result.test.gate or "").startswith("setting.")
     if any(finding.signature in _SETTINGS_OF_THE_BOARD for finding in result.findings):
         return True
-    return module_of(result.test.id) == CENSUS and any(
+    return load_of(result.test.module).role == "census" and any(
         finding.severity == "fail"
         or (is_a_setting and not finding.signature.endswith(".unmeasured"))
         for finding in result.findings
@@ -104,4 +80,4 @@ def makes_loads_pointless(result: Result | Brief) -> bool:
 def to_reproduce(test_id: str) -> str:
     """The counters rise only under the loads before them."""
     module = module_of(test_id)
-    return module.rpartition("/")[0] if module in CLOSING else test_id
+    return module.rpartition("/")[0] if load_of(module).role == "closing" else test_id

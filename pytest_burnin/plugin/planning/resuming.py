@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
+from pytest_burnin.loads import load_of
 from pytest_burnin.results.run import Run
-from pytest_burnin.results.shipped import CLOSING, FLEET
 
 
 def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
@@ -27,13 +27,14 @@ def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
                 failed.add(brief.test.id)
             if brief.unfinished and brief.test.id in run.tests:
                 modules[target].add(brief.test.module)
+    loaded_again = {t for t, its in modules.items() if any(load_of(m).role != "fleet" for m in its)}
     return {
         test.id
         for test in run.tests.values()
         if test.id not in failed
         and (
             test.module in modules[test.target]
-            or (test.module in CLOSING and modules[test.target] - {*FLEET})
+            or (load_of(test.module).role == "closing" and test.target in loaded_again)
             or (test.id in of_the_fleet and any(modules.values()))
         )
     }

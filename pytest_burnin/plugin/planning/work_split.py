@@ -10,6 +10,7 @@ from functools import cache
 
 import pytest
 
+from pytest_burnin.loads import load_of
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import check_of, parameter
 from pytest_burnin.plugin.planning import markers
@@ -18,7 +19,6 @@ from pytest_burnin.plugin.planning.file_sync import Sending
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.worker_config import Assignment, GroupOrders
 from pytest_burnin.results.records import PlannedTest
-from pytest_burnin.results.shipped import CLOSING
 
 # Its multiples fall evenly round a cycle, for any run of neighbours such as a rack.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -93,7 +93,7 @@ class Assigner:
         for test in whole.tests:
             item = self._items[test.id]
             gpu = parameter(item, "gpu")
-            if test.module in CLOSING:
+            if load_of(test.module).role == "closing":
                 closing.append(test)
             elif gpu is None or "gpus" in getattr(item, "fixturenames", ()):
                 serial.append(test)
