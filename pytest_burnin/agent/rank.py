@@ -11,8 +11,9 @@ from pathlib import Path
 from pytest_burnin.agent.monitor import Watch
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.crashes.ending import Ending
-from pytest_burnin.launch.child import wait_for
+from pytest_burnin.launch.child import Child, wait_for
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.workload import FromWorkload, JobOrders, ToWorkload
 from pytest_burnin.probes import host
 from pytest_burnin.results.numbers import duration
 
@@ -60,7 +61,7 @@ def _environment(
     return env
 
 
-def _of_a_job(job: Message, nccl_log: Path | None) -> dict[str, str]:
+def _of_a_job(job: JobOrders | None, nccl_log: Path | None) -> dict[str, str]:
     """NCCL logs to a file, since thousands of ranks' logs would swamp the head."""
     logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
     return {**logging, "NCCL_DEBUG_FILE": str(nccl_log), **job["environment"]} if job else {}
@@ -91,24 +92,27 @@ class Rank:
         self._last_heard = 0.0
         self._waited = 0.0
         self._last_pulse = self._last_in_collective = 0.0
-        job, self._nccl_log = request.get("job") or {}, None
+        job, self._nccl_log = request.get("job"), None
         if job:
             self._nccl_log = Path(request["scratch"], f"nccl-{place}.log")
             self._nccl_log.unlink(missing_ok=True)
-        self.child = supervisor.start(
+        self.child: Child[ToWorkload, FromWorkload] = supervisor.start(
             [sys.executable, "-m", "pytest_burnin.workloads"],
             _environment(supervisor.probes.environment, device, visible)
             | _of_a_job(job, self._nccl_log),
             device["cpus"],
         )
-        wanted = ("workload", "arguments", "seed", "scratch")
         self.child.send(
             {
                 "kind": device["kind"],
                 "rank": place,
                 "ranks": len(devices),
                 "job": job,
-                **{key: request[key] for key in (*wanted, "together")},
+                "workload": request["workload"],
+                "arguments": request["arguments"],
+                "seed": request["seed"],
+                "together": request["together"],
+                "scratch": request["scratch"],
             }
         )
 
@@ -125,7 +129,7 @@ class Rank:
         else:
             self._waited += now - self._last_heard
         self._last_heard, self.waiting = now, False
-        self.child.send({"event": "go", "at": moment})
+        self.child.send({"at": moment})
 
     def stop(self, why: str, now: float) -> None:
         if not self.ending:
@@ -134,23 +138,7 @@ class Rank:
 
     def update(self, now: float) -> None:
         while self.child.messages and not self.ending:
-            message = self.child.messages.popleft()
-            if message["event"] == "pulse":
-                self._last_pulse = now
-                self._last_in_collective = now if message["waits"] else self._last_in_collective
-                continue
-            self._last_heard = now
-            if message["event"] == "ready":
-                self.waiting = True
-            elif message["event"] == "phase":
-                self._watch.set_phase(self.uuid, message["name"], message["at"])
-            elif message["event"] == "speed":
-                self._watch.add_sample(self.uuid, message["at"], message)
-            elif message["event"] == "ended":
-                self._end(Ending(**message["ending"]), now)
-            else:
-                self.faults += message["event"] == "fault"
-                self._supervisor.emit({**message, "uuid": self.uuid})
+            self._take(self.child.messages.popleft(), now)
         if self.ending:
             return
         if self.child.returncode is not None:
@@ -160,6 +148,25 @@ class Rank:
             wait_for([self.child], 0.2)
             self.child.kill()
             self._end(Ending("hung", overdue), now)
+
+    def _take(self, message: FromWorkload, now: float) -> None:
+        if message["event"] != "pulse":  # which also comes from a rank that hangs
+            self._last_heard = now
+        match message["event"]:
+            case "pulse":
+                self._last_pulse = now
+                self._last_in_collective = now if message["waits"] else self._last_in_collective
+            case "ready":
+                self.waiting = True
+            case "phase":
+                self._watch.set_phase(self.uuid, message["name"], message["at"])
+            case "speed":
+                self._watch.add_sample(self.uuid, message["at"], dict(message))
+            case "ended":
+                self._end(Ending(**message["ending"]), now)
+            case "progress" | "finished" | "fault":
+                self.faults += message["event"] == "fault"
+                self._supervisor.emit({**message, "uuid": self.uuid})
 
     def _overdue(self, now: float) -> str | None:
         request = self._request

@@ -13,9 +13,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import IO
+from typing import IO, Generic
 
-from pytest_burnin.launch.messages import Message, Parent, decode, encode
+from pytest_burnin.launch.messages import Heard, Parent, Sent, decode, encode
 from pytest_burnin.results.clock import Clock
 
 TICK_SECONDS = 0.2
@@ -66,7 +66,7 @@ def _kill_group_on_close(read_end: int, group: int) -> None:
     fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
 
 
-class Child:
+class Child(Generic[Sent, Heard]):
     """Runs in a process group of its own, which is ended with it."""
 
     _scrub: Callable[[str], str] = str
@@ -117,7 +117,7 @@ class Child:
         self._sending = threading.RLock()
         self._log = bytearray()
         self.output = bytearray()
-        self.messages: deque[Message] = deque()
+        self.messages: deque[Heard] = deque()
 
     @property
     def returncode(self) -> int | None:
@@ -136,7 +136,7 @@ class Child:
     def last_words(self) -> str:
         return (self.log.strip().splitlines() or ["it printed nothing"])[-1]
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Sent) -> None:
         """Any thread may send."""
         with self._sending:
             self._unsent += encode(message)

@@ -54,7 +54,7 @@ class Launcher:
         """A command whose standard input and output are those of `argv` on `host`."""
         return list(argv)
 
-    def start(self, host: str, module: str, **options: Any) -> Child:
+    def start(self, host: str, module: str, **options: Any) -> Child[Any, Any]:
         """Raises `OSError` if the launcher cannot be run."""
         command = self.command(host, [self.python, "-m", module])
         try:

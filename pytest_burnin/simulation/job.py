@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.workload import FromWorkload, JobOrders, RankOrders
 from pytest_burnin.simulation.hardware.gpu import ModelledGpu
 from pytest_burnin.simulation.hardware.server import ModelledServer
 from pytest_burnin.simulation.peers import KILLED_BY, Company
@@ -32,27 +32,32 @@ class Job:
         server: ModelledServer,
         gpu: ModelledGpu | None,
         visible: Sequence[ModelledGpu],
-        request: Message,
-        say: Callable[[Message], None],
+        request: RankOrders,
+        say: Callable[[FromWorkload], None],
         company: Company,
     ) -> None:
         """`gpu` is None for a process on the host."""
         self.server = server
         self.visible = visible
-        self.seed: int = request["seed"]
-        self.rank: int = request["rank"]
-        self.ranks: int = request["ranks"]
+        self.seed = request["seed"]
+        self.rank = request["rank"]
+        self.ranks = request["ranks"]
         self.company = company
-        self.orders: Message = request["job"]  # of a job that may span servers
+        self._orders = request["job"]
         self.on_the_host = gpu is None
         self._gpu = gpu
-        self._say = say
+        self.say = say
 
     @property
     def gpu(self) -> ModelledGpu:
         if self._gpu is None:
             raise CudaError("a simulated processor runs only the memory patterns")
         return self._gpu
+
+    @property
+    def orders(self) -> JobOrders:
+        assert self._orders, "this workload runs only as a torch.distributed job"
+        return self._orders
 
     @property
     def now(self) -> float:
@@ -68,10 +73,7 @@ class Job:
         while self.now < end:
             yield end
             yield from self._suffer(began)
-            if speed:
-                self.tell("speed", speed=speed(), unit=unit)
-            else:
-                self.tell("speed")  # a sign of life that, unlike progress, stops at the agent
+            self.speed(speed() if speed else None, unit)
 
     def _suffer(self, began: float) -> Iterator[float]:
         for planted in self._gpu.planted if self._gpu else ():
@@ -81,13 +83,14 @@ class Job:
         while any(gpu.has("hang") for gpu in self.visible):
             yield math.inf
 
-    def tell(self, event: str, **details: object) -> None:
-        self._say({"event": event, "at": self.server.clock.monotonic(), **details})
+    def speed(self, value: float | None, unit: str) -> None:
+        at = self.server.clock.monotonic()
+        self.say({"event": "speed", "speed": value, "unit": unit, "at": at})
 
     def phase(self, name: str | None) -> None:
-        self.tell("phase", name=name)
+        self.say({"event": "phase", "name": name, "at": self.server.clock.monotonic()})
         if name:
-            self.tell("progress", text=name)
+            self.say({"event": "progress", "text": name})
 
     def fault(self, signature: str, message: str) -> None:
-        self.tell("fault", signature=signature, message=message)
+        self.say({"event": "fault", "signature": signature, "message": message})

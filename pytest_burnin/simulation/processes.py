@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.child import Child
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.messages import Heard, Message, Sent
+from pytest_burnin.launch.protocols.workload import FromWorkload, RankOrders, ToWorkload
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.simulation.catalogue import modelled
 from pytest_burnin.simulation.hardware import nvml
@@ -19,10 +20,10 @@ from pytest_burnin.simulation.job import CudaError, Job, NcclError, Steps
 from pytest_burnin.simulation.peers import Company
 
 
-class _Process(Child):
+class _Process(Child[Sent, Heard]):
     def __init__(self, server: ModelledServer) -> None:
         self.pid = 0
-        self.messages: deque[Message] = deque()
+        self.messages = deque()
         self._server = server
         self._log = bytearray()
         self._status: int | None = None
@@ -52,7 +53,7 @@ class Sampler(_Process):
         self.messages.append(nvml.sample(self._gpu))
 
 
-class Workload(_Process):
+class Workload(_Process[ToWorkload, FromWorkload]):
     def __init__(
         self, server: ModelledServer, env: Mapping[str, str], company: Callable[[], Company]
     ) -> None:
@@ -61,12 +62,12 @@ class Workload(_Process):
         self.due = math.inf  # the latest time at which it must be resumed
         self._gpu = server.gpus.get(env["BURNIN_DEVICE"])
         self._visible = [server.gpus[u] for u in env["CUDA_VISIBLE_DEVICES"].split(",") if u]
-        self._request: Message = {}
+        self._request: RankOrders
         self._steps: Steps[object] | None = None
 
-    def send(self, message: Message) -> None:
+    def send(self, message: ToWorkload) -> None:
         """First its request, and then the word to go."""
-        if not self._request:
+        if "at" not in message:
             self._request = message
             self.messages.append({"event": "ready"})
             return
@@ -93,7 +94,7 @@ class Workload(_Process):
         if self._gpu:
             self._gpu.draw, self._gpu.is_crowded = IDLE, False
 
-    def _say(self, message: Message) -> None:
+    def _say(self, message: FromWorkload) -> None:
         self.messages.append(message)
         if message["event"] == "fault":
             self._log += f"{message['message']}\n".encode()

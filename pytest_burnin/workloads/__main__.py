@@ -15,12 +15,14 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_burnin.diagnosis.crashes.ending import Ending
-from pytest_burnin.launch.messages import Message, Parent, encode
+from pytest_burnin.launch.messages import Parent, encode
+from pytest_burnin.launch.protocols.workload import Address, FromWorkload, RankOrders, ToWorkload
 from pytest_burnin.results.faults import Fault
+from pytest_burnin.results.plain import fields_of
 from pytest_burnin.workloads.reporter import Reporter
 
 
-def _find_workload(address: dict[str, Any]) -> Callable[..., Any]:
+def _find_workload(address: Address) -> Callable[..., Any]:
     sys.path += [entry for entry in address["path"] if entry not in sys.path]
     if address["file"] is None:
         module = importlib.import_module(address["module"])
@@ -33,7 +35,7 @@ def _find_workload(address: dict[str, Any]) -> Callable[..., Any]:
     return workload
 
 
-def _run(parent: Parent, request: Message) -> Ending:
+def _run(parent: Parent[FromWorkload, ToWorkload], request: RankOrders) -> Ending:
     gc.disable()  # a seventh of torch's import would go on looking for garbage
     from pytest_burnin.workloads.device import name_of, prepare  # here, since torch may not import
 
@@ -43,20 +45,21 @@ def _run(parent: Parent, request: Message) -> Ending:
     def barrier() -> float:
         parent.send({"event": "ready"})
         go = parent.receive()
-        if go is None:
+        if go is None or "at" not in go:
             os._exit(1)
-        return float(go["at"])
+        return go["at"]
 
     visible = request["ranks"] if request["together"] else 1
     devices = [name_of(request["kind"], ordinal) for ordinal in range(visible)]
     device = devices[request["rank"] if request["together"] else 0]
     prepare(device)
     job, report = request["job"], Reporter(parent.send, barrier)
+    rank = request["rank"] + (job["first_rank"] if job else 0)
     offered = {
         "device": device,
         "devices": devices,
-        "rank": job.get("first_rank", 0) + request["rank"],
-        "ranks": job.get("ranks", request["ranks"]),
+        "rank": rank,
+        "ranks": job["ranks"] if job else request["ranks"],
         "seed": request["seed"],
         "scratch": request["scratch"],
         "report": report,
@@ -68,7 +71,7 @@ def _run(parent: Parent, request: Message) -> Ending:
     if job:
         from pytest_burnin.workloads.job import join
 
-        join(job, device, offered["rank"], request["scratch"], report)
+        join(job, device, rank, request["scratch"], report)
     value = workload(**{**arguments, **request["arguments"]})
     encode({"value": value})  # so that a result that is not JSON is the workload's mistake
     if job:
@@ -89,11 +92,11 @@ def _describe(error: BaseException, check_file: str | None) -> Ending:
 
 
 def main() -> None:
-    parent = Parent()
+    parent = Parent[FromWorkload, ToWorkload]()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # the agent asks where a hung workload is
     request = parent.receive()
-    if request is None:
+    if request is None or "at" in request:
         return
     try:
         ending = _run(parent, request)
@@ -101,7 +104,7 @@ def main() -> None:
         traceback.print_exc()
         ending = _describe(error, request["workload"]["file"])
     sys.stdout.flush()
-    parent.send({"event": "ended", "ending": ending})
+    parent.send({"event": "ended", "ending": fields_of(ending)})
     os._exit(0)  # CUDA's clean-up can hang on a GPU that has just failed
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.multiplexer import allow_open_files
+from pytest_burnin.launch.protocols.workload import JobOrders
 from pytest_burnin.nvidia.nccl_log import telling_lines
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.workloads.reporter import Reporter
@@ -35,7 +35,7 @@ def join_within_a_server(device: str, rank: int, ranks: int, meeting_file: str) 
     _start(device, rank, ranks, dist.FileStore(meeting_file, ranks))  # type: ignore[attr-defined]
 
 
-def join(job: Message, device: str, rank: int, scratch: str, report: Reporter) -> None:
+def join(job: JobOrders, device: str, rank: int, scratch: str, report: Reporter) -> None:
     report.start_pulse()
     with report.in_collective():
         if not (place := job["meeting_place"]):

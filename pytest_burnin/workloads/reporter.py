@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pytest_burnin.launch.protocols.workload import FromWorkload
+
 _PROGRESS_INTERVAL_SECONDS = 0.5
 
 
@@ -15,7 +17,7 @@ class Reporter:
     """Handed to a workload that has a parameter named `report`."""
 
     def __init__(
-        self, send: Callable[[dict[str, Any]], None], barrier: Callable[[], float] = time.monotonic
+        self, send: Callable[[FromWorkload], None], barrier: Callable[[], float] = time.monotonic
     ) -> None:
         self._send = send
         self._barrier = barrier

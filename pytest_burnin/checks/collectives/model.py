@@ -93,9 +93,9 @@ def _take_part(
         if job.now >= company.breaks_at:
             raise NcclError("remote process exited or there was a network error")
         while job.now >= company.hangs_at:
-            job.tell("pulse", waits=not job.gpu.has("hang"))
+            job.say({"event": "pulse", "waits": not job.gpu.has("hang")})
             yield job.now + _PULSE_SECONDS
-        job.tell("speed", speed=speed, unit=unit)
+        job.speed(speed, unit)
     job.phase(None)
 
 

@@ -132,7 +132,7 @@ def burn(job: Job, types: list[str], seconds: float, window: float) -> Steps[dic
         job.phase(None)
         rounds = max(2, math.ceil(seconds / _ROUND_SECONDS))
         results[name] = {**products.finish(rounds), "software": software}
-        job.tell("finished", stage=name, value=results[name])
+        job.say({"event": "finished", "stage": name, "value": results[name]})
     return results
 
 

@@ -1,0 +1,96 @@
+"""Between an agent and the process that runs a workload on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict, final
+
+from pytest_burnin.launch.messages import Message
+
+
+class Address(TypedDict):
+    module: str
+    name: str
+    file: str | None  # None: the module is imported by its name
+    path: list[str]
+
+
+class JobOrders(TypedDict):
+    """One server's part in a torch.distributed job."""
+
+    name: str
+    ranks: int
+    first_rank: int
+    local_ranks: int
+    meeting_place: tuple[str, int] | None  # None: the job is within one server
+    environment: dict[str, str]
+
+
+class Task(TypedDict):
+    workload: Address
+    arguments: Mapping[str, Any]
+    seed: int
+    together: bool  # the server's devices work as one
+    job: JobOrders | None
+
+
+@final
+class RankOrders(Task):
+    kind: str  # of its device
+    rank: int
+    ranks: int
+    scratch: str
+
+
+@final
+class Go(TypedDict):
+    at: float  # on the monotonic clock, which all of a server's processes share
+
+
+class Ready(TypedDict):
+    event: Literal["ready"]
+
+
+class Pulse(TypedDict):
+    event: Literal["pulse"]
+    waits: bool  # in a collective
+
+
+class Phase(TypedDict):
+    event: Literal["phase"]
+    name: str | None
+    at: float
+
+
+class Speed(TypedDict):
+    event: Literal["speed"]
+    speed: float | None  # None: only a sign of life
+    unit: str
+    at: float
+
+
+class Progress(TypedDict):
+    event: Literal["progress"]
+    text: str
+
+
+class StageFinished(TypedDict):
+    event: Literal["finished"]
+    stage: str
+    value: Any
+
+
+class FaultSeen(TypedDict):
+    event: Literal["fault"]
+    signature: str
+    message: str
+
+
+class Ended(TypedDict):
+    event: Literal["ended"]
+    ending: Message  # the fields of an `Ending`
+
+
+ToWorkload = RankOrders | Go
+ForWorker = Progress | StageFinished | FaultSeen | Ended  # the agent relays these
+FromWorkload = Ready | Pulse | Phase | Speed | ForWorker
