@@ -24,6 +24,7 @@ OWN_NAMES = (FILE_NAME, _OPEN, _CUT)
 
 _OTHER_DISKS = ("/var/tmp", "/tmp", "~", "/dev/shm")
 _BLOCK = 2**20
+_MOST_UNSYNCED = 8 * 2**20  # the plan of a large fleet is a hundred times as long
 
 
 class _Copy:
@@ -113,7 +114,7 @@ class JournalFile:
         self._tail += line
         self._has_ended = is_the_last
         with contextlib.suppress(OSError):
-            self._write(and_sync=False)
+            self._write(and_sync=len(self._tail) > _MOST_UNSYNCED and not self._spare)
 
     def flush(self) -> None:
         """Raises `OSError` unless its own disk now holds every event."""

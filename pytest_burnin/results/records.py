@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -109,6 +110,18 @@ class PlannedTest:
     @property
     def module(self) -> str:
         return self.id.partition("::")[0]
+
+
+def _shared_among_targets(slot: Any) -> property:
+    """Stores a field with a NUL for the target's name, so that a fleet's tests share one string."""
+    return property(
+        lambda test: slot.__get__(test).replace("\0", test.target),
+        lambda test, text: slot.__set__(test, sys.intern(text.replace(test.target, "\0"))),
+    )
+
+
+for _name in ("folder", "repro"):  # they were half of what planning a fleet took
+    setattr(PlannedTest, _name, _shared_among_targets(getattr(PlannedTest, _name)))
 
 
 @dataclass

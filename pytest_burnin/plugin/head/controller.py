@@ -205,9 +205,7 @@ class Conductor:
         options = self._planner.options
         if not options.resumed or not options.resumed_folder:
             typed = [*self._session.config.option.file_or_dir, *shared.plain, *repro.options_file]
-            journal = Journal.begin(
-                self.folder, self._planner.plan(self._session.items, repro, typed)
-            )
+            journal = Journal.begin(self.folder, self._planner.plan(self._items, repro, typed))
         elif (journal := options.resumed) and self.folder != options.resumed_folder:
             if (evidence := options.resumed_folder / "evidence").is_dir():
                 link_tree(evidence, self.folder / "evidence")
@@ -228,7 +226,7 @@ class Conductor:
         self._recorder.keep_unclaimed_faults()
         again: dict[str, list[PlannedTest]] = defaultdict(list)
         attempt = self.run.attempt + 1
-        for test in self._planner.tests(self._session.items, repro, attempt):
+        for test in self._planner.tests(self._items, repro, attempt):
             again[test.target].append(test)
         for target, tests in again.items():
             self._recorder.journal.reopen(target, tests, attempt)

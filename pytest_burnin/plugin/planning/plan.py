@@ -6,7 +6,7 @@ import inspect
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -173,21 +173,25 @@ class Planner:
 
     def require_enough_for_a_hold(self, items: Sequence[pytest.Item]) -> None:
         if admission := self.options.admission:
-            selected = set(items) if self.gpus is None else set()
-            left_out = (item for item in self.collected if item not in selected)
+            left_out = self._not_among(items) if self.gpus is None else self.collected
             admission.require_the_holds_checks(ordering.module_of(item.nodeid) for item in left_out)
+
+    def _not_among(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+        if len(items) == len(self.collected):
+            return []
+        selected = set(items)
+        return [item for item in self.collected if item not in selected]
 
     def needed_beside(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
         """Tests that were not selected, but without which those that were would mislead."""
         if self._unfinished is None:
             return self._sources_for(items)
-        selected, targets = set(items), set(map(self.target_of, items))
+        targets = set(map(self.target_of, items))
         return [
             item
-            for item in self.collected
+            for item in self._not_among(items)
             if items
             and item.nodeid in self._unfinished
-            and item not in selected
             and (
                 ordering.compares_servers(item)
                 or (ordering.module_of(item.nodeid) in CLOSING and self.target_of(item) in targets)
@@ -199,7 +203,7 @@ class Planner:
         peers = {*self.options.targets, *(self.options.peers.targets if self.options.peers else ())}
         has_more = self.options.members or self.options.admission
         too_few = len(peers) < LEAST_FOR_A_VOTE and not has_more
-        if len(items) == len(self.collected):
+        if not (left_out := self._not_among(items)):
             return []
         needed = {
             (self.target_of(item), source)
@@ -207,20 +211,20 @@ class Planner:
             if (gate := parameter(item, "gate")) == FLEET_SPEED or not too_few
             for source in ordering.sources_of(gate, self.profile)
         }
-        selected = set(items)
         return [
             item
-            for item in self.collected
-            if item not in selected
-            and (gate := parameter(item, "gate"))
-            and (self.target_of(item), gate) in needed
+            for item in left_out
+            if (gate := parameter(item, "gate")) and (self.target_of(item), gate) in needed
         ]
 
-    def tests(self, items: Sequence[pytest.Item], repro: Repro, attempt: int) -> list[PlannedTest]:
+    def tests(
+        self, items: Mapping[str, pytest.Item], repro: Repro, attempt: int
+    ) -> list[PlannedTest]:
+        """`items` are by id."""
         folders: set[str] = set()
         alike: dict[pytest.Item, PlannedTest] = {}
         tests = []
-        for item in items:
+        for test_id, item in items.items():
             if (check := check_of(item)) not in alike:
                 module, _, name = re.sub(f"{ANY_SERVER}-?", "", check.nodeid).partition("::")
                 name = f"{Path(module).stem}.{name}" + f"-attempt-{attempt}" * (attempt > 1)
@@ -228,15 +232,15 @@ class Planner:
                 description = (function and inspect.getdoc(function)) or ""
                 gate, folder = parameter(check, "gate"), unique_file_name(name, folders)
                 alike[check] = PlannedTest("", "", gate, folder, "", description)
-            target, test_id, common = self.target_of(item), item.nodeid, alike[check]
+            target, common = self.target_of(item), alike[check]
             folder, command = f"evidence/{target}/{common.folder}", repro.command(test_id, target)
             tests.append(replace(common, id=test_id, target=target, folder=folder, repro=command))
         return tests
 
-    def plan(self, items: Sequence[pytest.Item], repro: Repro, typed: list[str]) -> Plan:
+    def plan(self, items: Mapping[str, pytest.Item], repro: Repro, typed: list[str]) -> Plan:
         options = self.options
         selected: dict[str, list[pytest.Item]] = defaultdict(list)
-        for item in items:
+        for item in items.values():
             selected[self.target_of(item)].append(check_of(item))
         checks, choices = self.checks, {t: tuple(selected.pop(t, ())) for t in options.targets}
         gaps = {choice: self._gaps(frozenset(choice), checks) for choice in set(choices.values())}
