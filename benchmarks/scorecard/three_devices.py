@@ -129,7 +129,7 @@ class ThreeDevices:
             orders = {"workload": workload, "arguments": arguments, "seed": access.seed}
             return {f"CPU-{n}": json.loads(text) for n, text in self._run(ranks, orders).items()}
 
-        return SimpleNamespace(run=run, watched=lambda _: None)
+        return SimpleNamespace(run=run, telemetry=lambda _: None)
 
     def _run(self, ranks: list[int], orders: dict[str, Any]) -> dict[int, str]:
         """Where devices work apart, a healthy one does not repeat work that it has done."""

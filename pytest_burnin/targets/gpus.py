@@ -70,7 +70,7 @@ class Gpu:
         """As `Gpus.run`, on this GPU alone: returns the value, or raises the fault."""
         coupling = Coupling.TOGETHER if arguments.pop("together", False) else Coupling.APART
         alone = Gpus(self._access, [self])
-        results, _ = alone.load(workload, arguments, timeout, hang_after, coupling)
+        results = alone.load(workload, arguments, timeout, hang_after, coupling)
         if isinstance(results[self], Fault):
             raise results[self]
         return results[self]
@@ -133,7 +133,7 @@ class Gpus:
         running check even if that ignores it.
         """
         coupling = Coupling.TOGETHER if together else Coupling.APART
-        results, _ = self.load(workload, arguments, timeout, hang_after, coupling)
+        results = self.load(workload, arguments, timeout, hang_after, coupling)
         faults = (result for result in results.values() if isinstance(result, Fault))
         self.access.returned.extend(finding for fault in faults for finding in fault.findings)
         return results
@@ -146,17 +146,17 @@ class Gpus:
         hang_after: float | None = None,
         coupling: Coupling = Coupling.APART,
         crew: Crew | None = None,
-    ) -> tuple[LoadResults, PerGpu[Telemetry]]:
-        """As `run`, with what the watch saw of each GPU. The faults are the caller's to weigh."""
+    ) -> LoadResults:
+        """As `run`, but the faults are the caller's to weigh."""
         timeout = timeout or self.access.durations.check_timeout
         identities = [gpu._identity for gpu in self]
         load = Load(self.access, identities, workload, timeout, hang_after, coupling, crew)
         by_uuid = load.run(arguments)
         results = LoadResults()
         for gpu in self:
-            results[gpu] = result = by_uuid[gpu.uuid]
-            results.telemetry[gpu] = result if isinstance(result, Fault) else load.watched(gpu.uuid)
-        return results, results.telemetry
+            results[gpu] = own = by_uuid[gpu.uuid]
+            results.telemetry[gpu] = own if isinstance(own, Fault) else load.telemetry(gpu.uuid)
+        return results
 
     def processors(self, count: int) -> Gpus:
         """The host's processor, as `count` devices."""

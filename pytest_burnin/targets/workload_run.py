@@ -12,7 +12,7 @@ from typing import Any
 from pytest_burnin.diagnosis.crashes import crash_cause
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.diagnosis.telemetry.series import Summary
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault, Finding
@@ -112,12 +112,12 @@ class Load:
                 self._attach_evidence()
         return {uuid: self._result(uuid) for uuid in self._devices}
 
-    def watched(self, uuid: str) -> Watched:
+    def telemetry(self, uuid: str) -> Telemetry:
         nothing: Message = {"counters": {}, "state": {}, "unread": {}}
         before, after = (
             self._seen[when]["gpus"].get(uuid, nothing) for when in ("before", "after")
         )
-        return Watched(Summary(**self._seen["summaries"].get(uuid, {})), before, after)
+        return Telemetry(Summary(**self._seen["summaries"].get(uuid, {})), before, after)
 
     def _result(self, uuid: str) -> Any:
         if uuid not in self._faults.findings:

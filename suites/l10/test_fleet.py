@@ -3,8 +3,8 @@
 import pytest
 
 from pytest_burnin import Fleet, Gate
+from pytest_burnin.checks.census import check_host_parts
 from pytest_burnin.checks.training import where_they_part
-from pytest_burnin.gates.host_parts import check_host_parts
 
 
 @pytest.mark.gate("fleet.census.*")

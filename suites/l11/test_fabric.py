@@ -3,18 +3,18 @@
 import pytest
 
 from pytest_burnin import Burnin, Gate, Rack
-from pytest_burnin.checks.collectives.all_reduce import Collective
-from pytest_burnin.checks.nvlink.nvlink_domain import outside_the_domain, spans_the_rack
+from pytest_burnin.checks.collectives import CollectiveResults, run_collective
+from pytest_burnin.checks.nvlink import outside_the_domain, spans_the_rack
 
 
 @pytest.fixture(scope="module")
-def all_reduce(rack: Rack, burnin: Burnin) -> Collective:
-    return Collective(rack, "rack.all_reduce", burnin.selected_gates, spans_the_rack(rack))
+def all_reduce(rack: Rack, burnin: Burnin) -> CollectiveResults:
+    return run_collective(rack, "rack.all_reduce", burnin.selected_gates, spans_the_rack(rack))
 
 
 @pytest.fixture(scope="module")
-def all_to_all(rack: Rack, burnin: Burnin) -> Collective:
-    return Collective(rack, "rack.all_to_all", burnin.selected_gates, spans_the_rack(rack))
+def all_to_all(rack: Rack, burnin: Burnin) -> CollectiveResults:
+    return run_collective(rack, "rack.all_to_all", burnin.selected_gates, spans_the_rack(rack))
 
 
 @pytest.mark.gate("rack.domain")
@@ -24,21 +24,21 @@ def test_gpus_form_one_domain(rack: Rack, gate: Gate) -> None:
 
 
 @pytest.mark.gate("rack.all_reduce.errors")
-def test_all_reduce_is_exact(all_reduce: Collective, gate: Gate) -> None:
+def test_all_reduce_is_exact(all_reduce: CollectiveResults, gate: Gate) -> None:
     """Sums of integers over the whole rack, renewed every time, come out exactly right."""
     gate.record("checked", all_reduce.checked, "sums")
     gate.check(all_reduce.wrong)
 
 
 @pytest.mark.gate("rack.transport")
-def test_transport(all_reduce: Collective, gate: Gate) -> None:
+def test_transport(all_reduce: CollectiveResults, gate: Gate) -> None:
     """The data went over NVLink or RDMA, as it should, and did not fall back in silence."""
     gate.note(*all_reduce.transports)
     gate.check(all_reduce.detours)
 
 
 @pytest.mark.gate("rack.all_reduce.efficiency")
-def test_all_reduce_speed(all_reduce: Collective, gate: Gate) -> None:
+def test_all_reduce_speed(all_reduce: CollectiveResults, gate: Gate) -> None:
     """Bus bandwidth, as a share of what the rack's NVLinks or its network can carry."""
     gate.record("bus_bandwidth", all_reduce.bus_bandwidth, "GB/s")
     gate.note(*all_reduce.arithmetic)
@@ -46,13 +46,13 @@ def test_all_reduce_speed(all_reduce: Collective, gate: Gate) -> None:
 
 
 @pytest.mark.gate("rack.all_to_all.errors")
-def test_all_to_all_is_exact(all_to_all: Collective, gate: Gate) -> None:
+def test_all_to_all_is_exact(all_to_all: CollectiveResults, gate: Gate) -> None:
     """Every GPU sends to every other, and each word is compared where it arrives."""
     gate.record("checked", all_to_all.checked, "exchanges")
     gate.check(all_to_all.wrong)
 
 
 @pytest.mark.gate("rack.all_to_all.bandwidth")
-def test_all_to_all_speed(all_to_all: Collective, gate: Gate) -> None:
+def test_all_to_all_speed(all_to_all: CollectiveResults, gate: Gate) -> None:
     """Bus bandwidth, as nccl-tests defines it."""
     gate.check(all_to_all.bus_bandwidth, what="of all-to-all bus bandwidth")

@@ -3,12 +3,12 @@
 import pytest
 
 from pytest_burnin import Gate, Rack
-from pytest_burnin.checks.firmware.versions import RackFirmware
+from pytest_burnin.checks.firmware import RackFirmware, read_firmware
 
 
 @pytest.fixture(scope="module")
 def firmware(rack: Rack) -> RackFirmware:
-    return RackFirmware(rack)
+    return read_firmware(rack)
 
 
 @pytest.mark.gate("firmware.versions")

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Evidence, Fleet, Gate
-from pytest_burnin.checks.firmware.rack_comparison import check_firmware
+from pytest_burnin.checks.firmware import check_firmware
 
 
 @pytest.mark.gate("fleet.firmware.versions")

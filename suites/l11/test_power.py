@@ -2,16 +2,15 @@
 
 import pytest
 
-from pytest_burnin import Burnin, Gate, Rack
-from pytest_burnin.checks.compute.speed_recheck import LaterSpeed
-from pytest_burnin.checks.power.rack_power import RackPower
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin import Burnin, Gate, Rack, Telemetry
+from pytest_burnin.checks.compute import SpeedRecheck
+from pytest_burnin.checks.power import RackPower, run_at_full_power
 from pytest_burnin.gates.rack_faults import blame, unless_braked
 
 
 @pytest.fixture(scope="module")
 def power(rack: Rack, burnin: Burnin) -> RackPower:
-    return RackPower(rack, burnin.selected_gates)
+    return run_at_full_power(rack, burnin.selected_gates)
 
 
 @pytest.mark.gate("rack.load.errors")
@@ -30,27 +29,27 @@ def test_as_fast_as_alone(rack: Rack, power: RackPower, gate: Gate) -> None:
 @pytest.mark.gate("rack.speed")
 def test_still_as_fast_as_its_like(rack: Rack, power: RackPower, gate: Gate) -> None:
     """Each GPU against its like, by the limits of L10. Catches one that has turned slow since."""
-    gate.check(LaterSpeed(rack, gate.name).misses(power.load.undisturbed))
+    gate.check(SpeedRecheck(rack, gate.name).misses(power.load.undisturbed))
 
 
 @pytest.mark.gate("rack.load.brake")
 def test_no_power_brake(rack: Rack, power: RackPower, gate: Gate) -> None:
-    """Seconds for which the power supplies held the clock down."""
-    gate.check(blame(rack, gate.name, power.load.watched(Watched.power_brake)))
+    """Seconds for which the PSUs throttled the clock."""
+    gate.check(blame(rack, gate.name, power.load.telemetry.map(Telemetry.power_brake)))
 
 
 @pytest.mark.gate("rack.load.thermal")
 def test_no_thermal_slowdown(rack: Rack, power: RackPower, gate: Gate) -> None:
-    """Seconds for which heat held the clock down."""
-    slowed = power.load.watched(Watched.thermal_slowdown)
+    """Seconds for which heat throttled the clock."""
+    slowed = power.load.telemetry.map(Telemetry.thermal_slowdown)
     gate.check(blame(rack, gate.name, slowed, power.in_hot_air))
 
 
 @pytest.mark.gate("rack.load.reached")
 def test_the_load_drew_full_power(rack: Rack, power: RackPower, gate: Gate) -> None:
     """Each GPU's mean power in the hold, as a share of its limit. A light load proves little."""
-    reached, brakes = map(power.load.watched, (Watched.power_reached, Watched.power_brake))
-    judged = unless_braked(rack, reached, brakes)
+    reached = power.load.telemetry.map(Telemetry.power_reached)
+    judged = unless_braked(rack, reached, power.load.telemetry.map(Telemetry.power_brake))
     if reached and not judged:
         pytest.skip("the rack's power brake held the draw down, which is no server's error")
     gate.check(judged)
@@ -78,8 +77,8 @@ def test_inlet_air_holds(power: RackPower, gate: Gate) -> None:
 
 @pytest.mark.gate("rack.supplies")
 def test_no_supply_is_lost(power: RackPower, gate: Gate) -> None:
-    """Every power supply works before the load, all through it and after it."""
-    gate.check(power.bmcs.lost_supplies(gate.name))
+    """Every PSU works before the load, all through it and after it."""
+    gate.check(power.bmcs.lost_psus(gate.name))
 
 
 @pytest.mark.gate("rack.fans")

@@ -2,11 +2,14 @@
 
 import pytest
 
-from pytest_burnin import Cluster, Gate
-from pytest_burnin.checks.compute.speed_recheck import LaterSpeed
+from pytest_burnin import Burnin, Cluster, Gate
+from pytest_burnin.checks.compute import SpeedRecheck
+from pytest_burnin.checks.power import HOLD_AND_STEP, hold_arguments
 
 
 @pytest.mark.gate("cluster.speed")
-def test_still_as_fast_as_its_like(cluster: Cluster, gate: Gate) -> None:
+def test_still_as_fast_as_its_like(cluster: Cluster, burnin: Burnin, gate: Gate) -> None:
     """Each GPU against its like, by the limits of L10. Catches one that has turned slow since."""
-    gate.check(LaterSpeed(cluster, gate.name).under_a_last_load())
+    recheck = SpeedRecheck(cluster, gate.name)
+    results = cluster.load(HOLD_AND_STEP, **hold_arguments(cluster, burnin.durations.rack_alone))
+    gate.check(recheck.misses_or_wrong_matmuls(results))

@@ -4,12 +4,12 @@ find a bad part, so it comes after the soak."""
 import pytest
 
 from pytest_burnin import Cluster, Gate
-from pytest_burnin.checks.training.cluster_training import ClusterTraining
+from pytest_burnin.checks.training import ClusterTraining, run_cluster_training
 
 
 @pytest.fixture(scope="module")
 def training(cluster: Cluster) -> ClusterTraining:
-    return ClusterTraining(cluster)
+    return run_cluster_training(cluster)
 
 
 @pytest.mark.gate("cluster.training.replicas")

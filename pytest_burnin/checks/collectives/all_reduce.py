@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
 from pytest_burnin.checks.collectives.nccl_tests import run_nccl_tests
-from pytest_burnin.checks.collectives.rerun import WholeJob
+from pytest_burnin.checks.collectives.rerun import JobResults, run_until_clean
 from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.results.records import Reading, Unmeasured
@@ -17,30 +18,28 @@ from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
 
 
-class Collective(WholeJob):
-    def __init__(
-        self, group: Group, gates: str, selected: Collection[str], over_nvlink: bool = False
-    ) -> None:
-        """`gates` is what its gates' names start with, such as `rack.all_to_all`."""
-        if not group.is_a_lone_server:
-            group.require_partners()
-        elif group.profile.device.kind == "gpu" and len(group[0].gpus) < 2:
-            raise NotApplicable("it takes two GPUs")
-        speed_gate = f"{gates}.efficiency"
-        expected = ExpectedSpeed(group, speed_gate if speed_gate in selected else None, over_nvlink)
-        kind = gates.rpartition(".")[2].replace("_", "-")
-        super().__init__(group, kind, f"{gates}.errors", expected)
-        self._run(group.durations.collective)
+def run_collective(
+    group: Group, gates: str, selected: Collection[str], over_nvlink: bool = False
+) -> CollectiveResults:
+    """`gates` is what its gates' names start with, such as `rack.all_to_all`."""
+    if not group.is_a_lone_server:
+        group.require_partners()
+    elif group.profile.device.kind == "gpu" and len(group[0].gpus) < 2:
+        raise NotApplicable("it takes two GPUs")
+    speed_gate, kind = f"{gates}.efficiency", gates.rpartition(".")[2].replace("_", "-")
+    expected = ExpectedSpeed(group, speed_gate if speed_gate in selected else None, over_nvlink)
 
-    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
-        group, expected = self._group, self._expected
-        if group.profile.network.nccl_tests and self._kind == "all-reduce":
+    def measure(subsets: list[list[Member]], seconds: float) -> list[Trial]:
+        if group.profile.network.nccl_tests and kind == "all-reduce":
             return run_nccl_tests(group, subsets, seconds, expected)
-        arguments = {"kind": self._kind, "seconds": seconds}
-        return run_trials(
-            group, subsets, "collectives.workload:collective", arguments, expected.environment
-        )
+        workload, arguments = "collectives.workload:collective", {"kind": kind, "seconds": seconds}
+        return run_trials(group, subsets, workload, arguments, expected.environment)
 
+    search = NodeSearch(group, kind, f"{gates}.errors", measure, expected)
+    return CollectiveResults(search, run_until_clean(search, group.durations.collective))
+
+
+class CollectiveResults(JobResults):
     @property
     def bus_bandwidth(self) -> float | Unmeasured:
         speed = self._trial.speed

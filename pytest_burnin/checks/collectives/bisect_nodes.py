@@ -31,14 +31,14 @@ class _ShowedItself(Exception):
     pass
 
 
-class CulpritSearch:
+class NodeSearch:
     def __init__(
         self, group: Group, what: str, wrong_as: str, measure: Measure, expected: ExpectedSpeed
     ) -> None:
         """`what` is the collective's name, and `wrong_as` the signature of a wrong result."""
         self.looks_for_the_slow = True
-        self._group, self._what, self._wrong_as = group, what, wrong_as
-        self._measure, self._expected = measure, expected
+        self.group, self.what, self._wrong_as = group, what, wrong_as
+        self._measure, self.expected = measure, expected
         self._rows: list[dict[str, object]] = []
         self._round = 0
         self._settled = 0  # so many wrong results are of earlier attempts, and stay unexplained
@@ -47,7 +47,7 @@ class CulpritSearch:
 
     def attempt(self, seconds: float) -> tuple[Trial, bool]:
         """On all that take part. Also whether any were set aside, so that it is worth another."""
-        group, self._settled = self._group, len(self._unexplained)
+        group, self._settled = self.group, len(self._unexplained)
         before = len(group)
         (whole,) = self._try([[server.name for server in group]], seconds)
         symptom = self._symptom(whole)
@@ -55,7 +55,7 @@ class CulpritSearch:
         if symptom and is_open and len(group) > 2:
             self._isolate(symptom, min(seconds, _LONGEST_TRIAL_SECONDS))
         if whole.wrong and self._has_an_open_wrong:
-            self._blame_a_lone_witness(whole)
+            self._blame_a_lone_wrong_rank(whole)
         return whole, len(group) < before
 
     @property
@@ -65,23 +65,21 @@ class CulpritSearch:
     def unexplained_wrong(self) -> list[Finding]:
         if not self._unexplained:
             return []
-        name, (hosts, said) = self._group.name, self._unexplained[0]
-        wrong = (
-            f"the {self._what} on {fold(hosts)} gave a wrong result, whose cause is not isolated"
-        )
+        name, (hosts, said) = self.group.name, self._unexplained[0]
+        wrong = f"the {self.what} on {fold(hosts)} gave a wrong result, whose cause is not isolated"
         return [Finding("fail", self._wrong_as, f"{name}: {wrong}; {said}", [name])]
 
     def attach_evidence(self) -> None:
         if self._rows:
-            self._group.evidence.table(f"{self._what}-rounds", self._rows)
+            self.group.evidence.table(f"{self.what}-rounds", self._rows)
 
     def _symptom(self, trial: Trial) -> Symptom | None:
         if trial.wrong or trial.broke:
             return "wrong" if trial.wrong else "broke"
-        return "slow" if self.looks_for_the_slow and self._expected.is_slow(trial) else None
+        return "slow" if self.looks_for_the_slow and self.expected.is_slow(trial) else None
 
     def _try(self, subsets: Sequence[Sequence[str]], seconds: float) -> list[Trial]:
-        group, self._round = self._group, self._round + 1
+        group, self._round = self.group, self._round + 1
         trials = self._measure([[group[host] for host in each] for each in subsets], seconds)
         for trial in trials:
             if trial.wrong:
@@ -89,7 +87,7 @@ class CulpritSearch:
             for host in trial.culprits:
                 if any(_SPOILS_DATA.fullmatch(f.signature) for f in group.failures_of(host)):
                     self._explain_by({host})
-            share = self._expected.share(trial)
+            share = self.expected.share(trial)
             self._rows.append(
                 {
                     "round": self._round,
@@ -116,7 +114,7 @@ class CulpritSearch:
             return {None: verdicts}
 
         try:
-            search = search_groups([server.name for server in self._group], self._expected.leaves)
+            search = search_groups([server.name for server in self.group], self.expected.leaves)
             found = run_searches({None: search}, measure)[None]
         except _ShowedItself:
             return
@@ -127,13 +125,13 @@ class CulpritSearch:
         if (shown := self._symptom(trial)) == symptom:
             return False
         if symptom == "slow":
-            return None if shown or self._expected.share(trial) is None else True
+            return None if shown or self.expected.share(trial) is None else True
         return True if shown in (None, "slow") else None
 
     def _blame(
         self, found: Isolation, symptom: Symptom, history: list[tuple[Trial, bool | None]]
     ) -> None:
-        group, leaves = self._group, self._expected.leaves
+        group, leaves = self.group, self.expected.leaves
         good = [trial for trial, verdict in history if verdict]
         behind = {leaf: {h for h in leaves if leaves[h] == leaf} for leaf in found.leaves}
         for name, hosts in ({host: {host} for host in found.guilty} | behind).items():
@@ -141,7 +139,7 @@ class CulpritSearch:
             bad = [trial for trial, verdict in own if verdict is False]
             if not bad or (symptom == "slow" and not self._stand_out(bad, good)):
                 continue
-            severity, signature, sign = self._charge(symptom, bad)
+            severity, signature, sign = self._describe(symptom, bad)
             tally = f"{len(bad)} of the {counted(len(own), 'subset')} that held"
             rest = f"{counted(len(good), 'other subset')} passed"
             if name in behind:
@@ -160,12 +158,12 @@ class CulpritSearch:
 
     def _stand_out(self, bad: list[Trial], good: list[Trial]) -> bool:
         def typical(trials: list[Trial]) -> float:
-            return statistics.median(self._expected.share(trial) or 0 for trial in trials)
+            return statistics.median(self.expected.share(trial) or 0 for trial in trials)
 
         return bool(good) and typical(bad) < _CLEARLY_SLOWER * typical(good)
 
-    def _charge(self, symptom: Symptom, bad: list[Trial]) -> tuple[Severity, str, str]:
-        what, expected = self._what, self._expected
+    def _describe(self, symptom: Symptom, bad: list[Trial]) -> tuple[Severity, str, str]:
+        what, expected = self.what, self.expected
         if symptom == "wrong":
             return "fail", self._wrong_as, f"got a wrong result in the {what} ({bad[0].wrong})"
         if symptom == "slow":
@@ -178,18 +176,16 @@ class CulpritSearch:
         severity: Severity = "fail" if all(each.may_be_hardware for each in bad) else "error"
         return severity, BROKEN, f"broke off in the {what} ({bad[0].broke})"
 
-    def _blame_a_lone_witness(self, whole: Trial) -> None:
+    def _blame_a_lone_wrong_rank(self, whole: Trial) -> None:
         """A spoilt input reaches every rank, so a result that one alone saw was spoilt there."""
-        if len(whole.witnesses) == 1 and len(whole.hosts) > 2:
-            (part,) = whole.witnesses
+        if len(whole.wrong_on) == 1 and len(whole.hosts) > 2:
+            (part,) = whole.wrong_on
             host = part.partition(" ")[0]
-            said = f"{part}: it alone got a wrong result from the {self._what}; {whole.wrong}"
-            self._group.set_aside(
-                self._group[host], [Finding("fail", self._wrong_as, said, [part])]
-            )
+            said = f"{part}: it alone got a wrong result from the {self.what}; {whole.wrong}"
+            self.group.set_aside(self.group[host], [Finding("fail", self._wrong_as, said, [part])])
             self._explain_by({host})
 
     def _explain_by(self, guilty: set[str]) -> None:
         fresh = self._unexplained[self._settled :]
         self._unexplained[self._settled :] = [each for each in fresh if not guilty & set(each[0])]
-        self._group.save()
+        self.group.save()

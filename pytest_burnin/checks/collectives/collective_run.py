@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import ALL_REDUCE_BYTES
@@ -33,7 +34,7 @@ class Trial:
     checked: int = 0
     seconds: float = 0
     wrong: str = ""  # what a rank got
-    witnesses: list[str] = field(default_factory=list)  # the devices that got a wrong result
+    wrong_on: list[str] = field(default_factory=list)  # the devices that got a wrong result
     broke: str = ""
     may_be_hardware: bool = False  # by the way in which it broke
     culprits: list[str] = field(default_factory=list)  # that showed themselves, and are set aside
@@ -52,17 +53,23 @@ def run_trials(
     timeout, hang_after = 2 * arguments["seconds"] + SET_UP_SECONDS, group.durations.hang_after
     jobs = [Job(each, address, arguments, timeout, hang_after, environment) for each in subsets]
     run_jobs(group, jobs)
-    return [_trial_of(job) for job in jobs]
+    return [_timed_trial_of(job) for job in jobs]
 
 
-def _trial_of(job: Job) -> Trial:
+def trial_of(job: Job, damage: Callable[[Any], str | None]) -> Trial:
+    """`damage` says, from what a rank returned, what it got wrong."""
     trial = Trial(tuple(server.name for server in job.servers), broke=job.trouble)
     trial.culprits, trial.may_be_hardware = list(job.culprits), job.may_be_hardware
     results = job.values.without_faults()
-    if damaged := {str(gpu): each["damage"] for gpu, each in results.items() if each["damage"]}:
-        trial.witnesses = list(damaged)
+    if damaged := {str(gpu): said for gpu, each in results.items() if (said := damage(each))}:
+        trial.wrong_on = list(damaged)
         share = f"{len(damaged):,} of {len(job.values):,} ranks got a wrong result"
         trial.wrong = f"{share}: {next(iter(damaged.values()))}"
+    return trial
+
+
+def _timed_trial_of(job: Job) -> Trial:
+    trial, results = trial_of(job, itemgetter("damage")), job.values.without_faults()
     if job.trouble:
         return trial
     trial.results = {str(gpu): each for gpu, each in results.items()}

@@ -2,37 +2,70 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from typing import Any
 
-from pytest_burnin.checks.collectives.bisect_nodes import CulpritSearch
+from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
-from pytest_burnin.checks.collectives.collective_run import Trial
+from pytest_burnin.checks.collectives.collective_run import Trial, trial_of
 from pytest_burnin.diagnosis.crashes.rank_failure import BROKEN
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, TooFewServers
+from pytest_burnin.targets.group.distributed_job import Job, run_jobs
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.workload_run import Workload
 
 _MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one share a cause
 
 
-class WholeJob(ABC):
-    def __init__(self, group: Group, kind: str, wrong_as: str, expected: ExpectedSpeed) -> None:
-        self._group, self._kind, self._expected = group, kind, expected
-        self._search = CulpritSearch(group, kind, wrong_as, self._measure, expected)
-        self._last: Trial | None = None
+def run_job(
+    group: Group,
+    signature: str,
+    workload: Workload,
+    /,
+    *,
+    timeout: float | None = None,
+    hang_after: float | None = None,
+    **arguments: Any,
+) -> JobResults:
+    """As `group.job`, for a workload whose ranks each return how many results they got wrong.
 
-    @abstractmethod
-    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]: ...
+    If any did, or the job breaks, it is run on subsets of the servers. The server at fault is
+    excluded, with this `signature` for a wrong result, and the rest run the job again.
+    """
 
-    def _run(self, seconds: float) -> None:
-        try:
-            for _ in range(_MOST_ATTEMPTS):
-                trial, again = self._search.attempt(seconds)
-                self._last = None if again else trial
-                if not again or len(self._group) < 2:
-                    break
-        finally:
-            self._search.attach_evidence()
+    def measure(subsets: list[list[Member]], _: float) -> list[Trial]:
+        jobs = [Job(each, workload, arguments, timeout, hang_after) for each in subsets]
+        run_jobs(group, jobs)
+        return [trial_of(job, _describe_count) for job in jobs]
+
+    search = NodeSearch(group, "job", signature, measure, ExpectedSpeed(group, None, False))
+    return JobResults(search, run_until_clean(search, seconds=0))
+
+
+def _describe_count(wrong: object) -> str | None:
+    if not isinstance(wrong, int) or isinstance(wrong, bool) or wrong < 0:
+        raise TypeError(f"each rank must return its count of wrong results, not {wrong!r:.60}")
+    return f"one counted {wrong:,}" if wrong else None
+
+
+def run_until_clean(search: NodeSearch, seconds: float) -> Trial | None:
+    """The run after which no server was excluded, if there was one."""
+    try:
+        for _ in range(_MOST_ATTEMPTS):
+            trial, again = search.attempt(seconds)
+            if not again:
+                return trial
+            if len(search.group) < 2:
+                break
+    finally:
+        search.attach_evidence()
+    return None
+
+
+class JobResults:
+    def __init__(self, search: NodeSearch, last: Trial | None) -> None:
+        self._search, self._last = search, last
+        self._group, self._kind, self._expected = search.group, search.what, search.expected
 
     @property
     def _trial(self) -> Trial:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
-from pytest_burnin.checks.collectives.bisect_nodes import CulpritSearch
+from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
 from pytest_burnin.checks.power.power_steps import hungriest_type
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR
-from pytest_burnin.results.faults import Fault, TooFewServers
+from pytest_burnin.results.faults import Fault, Finding, TooFewServers
 from pytest_burnin.results.numbers import counted, duration
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.group.fixtures import Group
@@ -21,30 +22,36 @@ _SPEED_GATE = "soak.efficiency"
 _MOST_LOST_IN_A_ROW = 3  # with nobody to blame
 
 
-class Soak:
-    def __init__(self, group: Group, selected: Collection[str]) -> None:
-        self._group = group
-        if not group.is_a_lone_server:
-            group.require_partners()
-        fresh = {"earned": {}, "segments": 0, "interruptions": [], "slow": ""}
-        self._record: dict[str, Any] = group.notes.setdefault("soak", fresh)
-        self._retire_interruptions()
-        self._expected = ExpectedSpeed(
-            group, _SPEED_GATE if _SPEED_GATE in selected else None, False
-        )
-        self._search = CulpritSearch(group, "soak", "soak.errors", self._measure, self._expected)
-        try:
-            self._run()
-        finally:
-            self._search.attach_evidence()
-        gate = group.profile.gates.get("soak.interruptions")
-        tolerated = math.inf if not gate or gate.waived or gate.max is None else gate.max
-        is_owed = any(self._earned(server) < group.durations.soak for server in group)
-        group.was_cut_short = is_owed or len(self._record["interruptions"]) > tolerated
+def run_soak(group: Group, selected: Collection[str]) -> SoakResults:
+    """Until each server has the length's `soak` hours. A resumed run keeps those that it has."""
+    if not group.is_a_lone_server:
+        group.require_partners()
+    soak = _Soak(
+        group, ExpectedSpeed(group, _SPEED_GATE if _SPEED_GATE in selected else None, False)
+    )
+    soak.retire_interruptions()
+    try:
+        soak.run()
+    finally:
+        soak.search.attach_evidence()
+    gate = group.profile.gates.get("soak.interruptions")
+    tolerated = math.inf if not gate or gate.waived or gate.max is None else gate.max
+    earned = {server.name: soak.earned(server) for server in group}
+    is_owed = any(seconds < group.durations.soak for seconds in earned.values())
+    group.was_cut_short = is_owed or len(soak.record["interruptions"]) > tolerated
+    return SoakResults(group, soak.record, earned, soak.search.unexplained_wrong())
 
-    def _retire_interruptions(self) -> None:
+
+class _Soak:
+    def __init__(self, group: Group, expected: ExpectedSpeed) -> None:
+        self._group, self._expected = group, expected
+        fresh = {"earned": {}, "segments": 0, "interruptions": [], "slow": ""}
+        self.record: dict[str, Any] = group.notes.setdefault("soak", fresh)
+        self.search = NodeSearch(group, "soak", "soak.errors", self._measure, expected)
+
+    def retire_interruptions(self) -> None:
         """Whoever resumes has seen them. The servers must still get through one more segment."""
-        record, durations = self._record, self._group.durations
+        record, durations = self.record, self._group.durations
         if record.get("attempt") != self._group.settings.attempt and record["interruptions"]:
             record["retired"] = [*record.get("retired", ()), *record["interruptions"]]
             record["interruptions"] = []
@@ -52,18 +59,14 @@ class Soak:
             record["earned"] = {host: min(each, most) for host, each in record["earned"].items()}
         record["attempt"] = self._group.settings.attempt
 
-    @property
-    def earlier_interruptions(self) -> list[str]:
-        return [f"before it was resumed, {each}" for each in self._record.get("retired", ())]
-
-    def _run(self) -> None:
-        group, record, durations = self._group, self._record, self._group.durations
+    def run(self) -> None:
+        group, record, durations = self._group, self.record, self._group.durations
         lost_in_a_row, least = 0, 1 if group.is_a_lone_server else 2
         while len(group) >= least and lost_in_a_row < _MOST_LOST_IN_A_ROW:
-            if (owed := durations.soak - min(map(self._earned, group))) <= 0:
+            if (owed := durations.soak - min(map(self.earned, group))) <= 0:
                 return
             record["segments"] += 1
-            trial, is_explained = self._search.attempt(min(owed, durations.soak_segment))
+            trial, is_explained = self.search.attempt(min(owed, durations.soak_segment))
             if trial.broke or trial.wrong:
                 lost_in_a_row = 0 if is_explained else lost_in_a_row + 1
                 if trial.broke and not is_explained:
@@ -80,41 +83,53 @@ class Soak:
 
     def _credit(self, trial: Trial, is_explained: bool) -> None:
         for server in self._group:
-            self._record["earned"][server.name] = self._earned(server) + trial.seconds
+            self.record["earned"][server.name] = self.earned(server) + trial.seconds
         share = self._expected.share(trial)
         if share is not None and not is_explained and (why := self._expected.doubt(trial)):
-            self._record["implausible"] = why
-        if share is not None and not is_explained and share < self._record.get("lowest", 1e9):
-            self._record["lowest"] = share
-            when, figures = self._record["segments"], self._expected.describe(trial)
-            self._record["slow"] = f"after segment {when}, the all-reduce reached {figures}"
+            self.record["implausible"] = why
+        if share is not None and not is_explained and share < self.record.get("lowest", 1e9):
+            self.record["lowest"] = share
+            when, figures = self.record["segments"], self._expected.describe(trial)
+            self.record["slow"] = f"after segment {when}, the all-reduce reached {figures}"
             # A shortfall that no search has explained would cost a search in every segment.
-            self._search.looks_for_the_slow = not self._expected.is_slow(trial)
+            self.search.looks_for_the_slow = not self._expected.is_slow(trial)
 
-    def _earned(self, server: Member) -> float:
-        return float(self._record["earned"].get(server.name, 0))
+    def earned(self, server: Member) -> float:
+        return float(self.record["earned"].get(server.name, 0))
 
     def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
         group = self._group
         arguments = {
             "type_name": hungriest_type(group.profile.device),
-            "segment": self._record["segments"],
+            "segment": self.record["segments"],
             "seconds": seconds,
         }
-        done = f"{duration(min(map(self._earned, group)))} of {duration(group.durations.soak)}"
+        done = f"{duration(min(map(self.earned, group)))} of {duration(group.durations.soak)}"
         with group.doing(f"soak at {done}"):
             return run_trials(
                 group, subsets, "collectives.workload:soak", arguments, self._expected.environment
             )
 
+
+@dataclass(frozen=True)
+class SoakResults:
+    _group: Group
+    _record: dict[str, Any]
+    _earned: dict[str, float]  # seconds, by host
+    _unexplained: list[Finding]
+
+    @property
+    def earlier_interruptions(self) -> list[str]:
+        return [f"before it was resumed, {each}" for each in self._record.get("retired", ())]
+
     def _require_a_segment(self) -> None:
-        if not any(map(self._earned, self._group)):
+        if not any(self._earned[server.name] for server in self._group):
             raise TooFewServers("no segment of the soak was finished")
 
     @property
     def wrong(self) -> int:
-        if unexplained := self._search.unexplained_wrong():
-            raise Fault.of(unexplained)
+        if self._unexplained:
+            raise Fault.of(self._unexplained)
         self._require_a_segment()
         return 0
 
@@ -139,7 +154,7 @@ class Soak:
 
     @property
     def hours(self) -> dict[Member, float]:
-        return {server: self._earned(server) / HOUR for server in self._group}
+        return {server: self._earned[server.name] / HOUR for server in self._group}
 
     @property
     def share_earned(self) -> dict[Member, Reading]:
@@ -152,5 +167,5 @@ class Soak:
                 f"it has {duration(earned)} of the {duration(owed)} that it needs",
             )
             for server in self._group
-            for earned in [self._earned(server)]
+            for earned in [self._earned[server.name]]
         }

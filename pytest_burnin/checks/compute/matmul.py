@@ -173,7 +173,7 @@ def run_matmuls(gpus: Gpus, types: Sequence[str]) -> MatmulResults:
     durations, evidence = gpus.access.durations, gpus.access.observer.evidence
     seconds, results = durations.compute_per_type, LoadResults()
     if types:
-        results, _ = gpus.load(
+        results = gpus.load(
             f"{_WORKLOADS}:burn",
             {"types": list(types), "seconds": seconds, "window": durations.speed_window},
             timeout=len(types) * (2 * seconds + SET_UP_SECONDS),

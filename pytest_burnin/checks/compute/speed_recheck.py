@@ -7,19 +7,19 @@ from collections import defaultdict
 from typing import Any
 
 from pytest_burnin.checks.power.power_steps import hungriest_type
-from pytest_burnin.checks.power.rack_load import Held, hold, tflops_of, wrong_products
+from pytest_burnin.checks.power.rack_load import tflops_of, wrong_matmuls
 from pytest_burnin.diagnosis.measurements import limits
 from pytest_burnin.diagnosis.measurements.fleet_stats import LEAST_FOR_A_MEDIAN, Norm, norm_of
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.records import Limit, Reading, Unmeasured
 from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.profile import GateSpec
-from pytest_burnin.targets.gpus import Gpu
+from pytest_burnin.targets.gpus import Gpu, LoadResults
 from pytest_burnin.targets.group.fixtures import Group
 
-_HELD_DOWN = NotApplicable("heat or the power brake slowed it, which other gates judge")
+_THROTTLED = NotApplicable("heat or the power brake slowed it, which other gates judge")
 _NO_PEERS = NotApplicable("no like part to compare with")
 
 
@@ -27,12 +27,14 @@ def _place(gpu: Gpu) -> object:
     return gpu.model, gpu.module or gpu.index
 
 
-def _was_held_down(seen: object) -> bool:
-    readings = (seen.power_brake(), seen.thermal_slowdown()) if isinstance(seen, Watched) else ()
+def _was_throttled(seen: object) -> bool:
+    readings = (seen.power_brake(), seen.thermal_slowdown()) if isinstance(seen, Telemetry) else ()
     return any(isinstance(each, Reading) and each.value for each in readings)
 
 
-class LaterSpeed:
+class SpeedRecheck:
+    """Judges what `HOLD_AND_STEP` gave. Its misses have this `signature`."""
+
     def __init__(self, group: Group, signature: str) -> None:
         self._group, self._signature = group, signature
         self._type = hungriest_type(group.profile.device)
@@ -55,24 +57,24 @@ class LaterSpeed:
         is_lenient = key in gate.limit.provisional or gate.on_miss == "error"
         return Limit(below_peers=percent, provisional=("below_peers",) * is_lenient)
 
-    def under_a_last_load(self) -> dict[Gpu | None, Any]:
-        held = hold(self._group, list(self._group), self._group.durations.rack_alone)
-        readings = self.misses(held)
-        for gpu, result in held.results.without_faults().items():
-            if (wrong := wrong_products([result])).value:
+    def misses_or_wrong_matmuls(self, results: LoadResults) -> dict[Gpu | None, Any]:
+        """For a load whose matmuls no other gate judges."""
+        readings = self.misses(results)
+        for gpu, result in results.without_faults().items():
+            if (wrong := wrong_matmuls([result])).value:
                 finding = Finding("fail", "rack.load.errors", wrong.explanation)
                 readings[gpu] = Reading.of([finding])
         return readings
 
-    def misses(self, held: Held) -> dict[Gpu | None, Any]:
+    def misses(self, results: LoadResults) -> dict[Gpu | None, Any]:
         readings: dict[Gpu | None, Any] = {}
         by_host: dict[str, dict[Gpu, float]] = defaultdict(dict)
         by_place: dict[object, dict[str, list[float]]] = defaultdict(dict)
-        for gpu, result in held.results.items():
+        for gpu, result in results.items():
             if isinstance(result, Fault):
                 readings[gpu] = result
-            elif _was_held_down(held.watched.get(gpu)):
-                readings[gpu] = _HELD_DOWN
+            elif _was_throttled(results.telemetry.get(gpu)):
+                readings[gpu] = _THROTTLED
             elif tflops := tflops_of(result):
                 by_host[gpu.host][gpu], by_place[_place(gpu)][gpu.host] = tflops, [tflops]
             else:

@@ -12,7 +12,7 @@ from pytest_burnin.probes.bmc.client import Firmware
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Member, PerServer
 from pytest_burnin.targets.group.out_of_band import about, facility_of
 
 _OF_A_GPU = {"vbios": "VBIOS", "inforom": "InfoROM"}
@@ -31,19 +31,25 @@ def reading_of(ruling: Ruling) -> Reading:
     return Reading.of([ruling.finding] if ruling.finding else [])
 
 
+def read_firmware(rack: Group) -> RackFirmware:
+    """A BMC or switch is not logged in to if its gate is waived."""
+    facility, gates = facility_of(rack), rack.profile.gates
+    nics = rack.try_each(lambda server: server.access.connection.call("nic_firmware", {}))
+    reads_bmcs = facility.has_bmcs and not gates["firmware.bmc"].waived
+    hosts = [server.name for server in rack if reads_bmcs]
+    bmcs = facility.ask_bmcs(hosts, lambda bmc: bmc.firmware(), "reading the BMCs")
+    names = () if gates["firmware.switches"].waived else facility.switches
+    calls = {name: partial(facility.switch_version, name) for name in names}
+    return RackFirmware(rack, nics, bmcs, facility.at_once(calls, "reading the switches"))
+
+
 class RackFirmware:
-    def __init__(self, rack: Group) -> None:
-        """A device is not logged in to if its gate is waived."""
-        self._rack, self._facility = rack, facility_of(rack)
+    def __init__(
+        self, rack: Group, nics: PerServer[Any], bmcs: dict[str, Any], switches: dict[str, Any]
+    ) -> None:
+        self._rack, self._nics, self._bmcs, self._switches = rack, nics, bmcs, switches
+        self._facility = facility = facility_of(rack)
         self._pins = cast(dict[str, list[str]], rack.profile.firmware)
-        facility, gates = self._facility, rack.profile.gates
-        self._nics = rack.try_each(lambda server: server.access.connection.call("nic_firmware", {}))
-        reads_bmcs = facility.has_bmcs and not gates["firmware.bmc"].waived
-        hosts = [server.name for server in rack if reads_bmcs]
-        self._bmcs = facility.ask_bmcs(hosts, lambda bmc: bmc.firmware(), "reading the BMCs")
-        names = () if gates["firmware.switches"].waived else facility.switches
-        calls = {name: partial(facility.switch_version, name) for name in names}
-        self._switches = facility.at_once(calls, "reading the switches")
         self._has_trays = any(spec.kind == "nvlink" for spec in facility.switches.values())
         self._images = list(self._of_switches())
         for server, reply in self._nics.items():
@@ -111,7 +117,7 @@ class RackFirmware:
         if not image.version:
             if image.optional and not pins:
                 return Ruling(image, "unreported")
-            why = f", and the profile pins {wanted}" * bool(pins)
+            why = f", and the profile pins {wanted}" if pins else ""
             return Ruling(image, "unread", wanted, unread(image, why))
         if pins and image.version not in pins:
             return Ruling(image, "odd", wanted, mismatch(image, f"the profile pins {wanted}"))
@@ -135,7 +141,7 @@ class RackFirmware:
     def unread_bmcs(self, gate: str) -> dict[Part, int | Fault]:
         self._facility.require_bmcs(gate)
         return {
-            Part(host, "BMC"): about(f"{host} BMC", found) if isinstance(found, Fault) else 0
+            Part(host, "BMC"): about(f"{host} BMC", found) if isinstance(found, CannotJudge) else 0
             for host, found in self._bmcs.items()
         }
 
@@ -144,7 +150,7 @@ class RackFirmware:
         rack, facility = self._rack, self._facility
         readings: dict[object, Any] = {
             f"switch {name}": about(f"{rack} switch {name}", found)
-            if isinstance(found, Fault)
+            if isinstance(found, CannotJudge)
             else 0
             for name, found in self._switches.items()
         }

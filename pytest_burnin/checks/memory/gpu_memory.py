@@ -18,7 +18,7 @@ def run_patterns(gpus: Gpus, amount: float, signature: str = "memory.errors") ->
     """On `amount` bytes of each GPU's memory or, if that is at most 1, that share of the free."""
     durations = gpus.access.durations
     seconds, pause = durations.memory_patterns, durations.retention_pause
-    results, _ = gpus.load(
+    results = gpus.load(
         "pytest_burnin.checks.memory.workload:check_memory",
         {"amount": amount, "seconds": seconds, "retention": pause, "signature": signature},
         timeout=seconds + 2 * pause + _LONGEST_PASS_SECONDS,

@@ -23,6 +23,7 @@ from pytest_burnin.checks.network.rails import (
 )
 from pytest_burnin.checks.network.traffic_rounds import Paths
 from pytest_burnin.formats import lldp
+from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.cabling import read_cabling, short_name
@@ -33,16 +34,21 @@ NO_INFINIBAND = "the rails are not InfiniBand, so their switches cannot be read"
 NO_SWITCH_LINKS = "the rails' fabric has no links between switches"
 
 
-class EastWest:
-    """Making one reads the counters that the closing ones are held against."""
+def survey_links(group: Group) -> LinkSurvey:
+    """Find every link, and read the counters that the closing ones are held against."""
+    record, read = LinkRecord(group), read_ports(group)
+    if not read:
+        raise TooFewServers("none of its servers could take part")
+    survey = LinkSurvey(group, record, read)
+    record.save()
+    return survey
 
-    def __init__(self, group: Group) -> None:
-        self.group, self.record = group, LinkRecord(group)
+
+class LinkSurvey:
+    def __init__(self, group: Group, record: LinkRecord, read: dict[str, Message]) -> None:
+        self.group, self.record, self._read = group, record, read
         self.notes: list[str] = []  # for the gate that is being judged
         self._rate = line_rate(group.profile.network)
-        self._read = read_ports(group)
-        if not self._read:
-            raise TooFewServers("none of its servers could take part")
         self._ports = {host: each["ports"] for host, each in self._read.items()}
         wiring = group.inventory.network
         declared = wiring.rails or self.record.rails
@@ -56,7 +62,6 @@ class EastWest:
         self._find_far_ends()
         self._list_the_links()
         self._take_the_baseline()
-        self.record.save()
 
     def _ask_for_neighbours(self) -> dict[str, list[lldp.Neighbour]]:
         if self._kinds == {"infiniband"} and not self._cables:
@@ -171,7 +176,7 @@ class EastWest:
         hashed = {r for r in self._rails if kind_of(r, self._ports) in ("roce", "ethernet")}
         return Paths(self._leaf_of, ratio, hashed, self._fabric.wires.whole_leaves(ratio))
 
-    def throughput(self, least_percent: float | None) -> list[Claim]:
+    def run_traffic(self, least_percent: float | None) -> list[Claim]:
         refuse_efa(self._rails, self._ports)
         self.group.require_partners()
         drive = Drive(self.group, self._ports, self._paths(), least_percent or 0)

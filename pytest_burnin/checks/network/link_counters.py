@@ -14,6 +14,7 @@ from pytest_burnin.checks.network.link_result import Claim, doubt, port_name
 from pytest_burnin.checks.network.rails import port_trouble, refuse_efa
 from pytest_burnin.diagnosis.hardware.topology import lost_links
 from pytest_burnin.formats.ibnetdiscover import End, Link, Topology
+from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.targets.group.fixtures import Group
@@ -23,16 +24,21 @@ def _unspanned(why: str) -> Finding:
     return Finding("error", "port.no_baseline", f"its counters do not span the level: {why}")
 
 
-class EastWestClosing:
-    def __init__(self, group: Group) -> None:
-        self.group, self.record = group, LinkRecord(group)
+def read_link_counters(group: Group) -> LinkCounters | None:
+    """None unless `survey_links` read them at the start of the level."""
+    if not (record := LinkRecord(group)).servers:
+        return None
+    if not (read := read_ports(group)):
+        raise TooFewServers("none of its servers still takes part")
+    return LinkCounters(group, record, read)
+
+
+class LinkCounters:
+    def __init__(self, group: Group, record: LinkRecord, read: dict[str, Message]) -> None:
+        self.group, self.record, self._read = group, record, read
         self.notes: list[str] = []  # for the gate that is being judged
-        self.has_a_baseline = bool(self.record.servers)
-        self._read = read_ports(group) if self.has_a_baseline else {}
         self._at = group.site.time()
-        self._ports = {host: each["ports"] for host, each in self._read.items()}
-        if self.has_a_baseline and not self._read:
-            raise TooFewServers("none of its servers still takes part")
+        self._ports = {host: each["ports"] for host, each in read.items()}
 
     def _has_stayed_up(self, host: str) -> bool:
         then, now = self.record.servers.get(host), self._read.get(host)

@@ -1,4 +1,4 @@
-"""Puts claims about links before a gate, and its answer in the table of links."""
+"""Judges the links' results by a gate, and puts its verdicts in the table of links."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from pytest_burnin.checks.network.link_checks import EastWest
-from pytest_burnin.checks.network.link_counters import EastWestClosing
+from pytest_burnin.checks.network.link_checks import LinkSurvey
+from pytest_burnin.checks.network.link_counters import LinkCounters
 from pytest_burnin.checks.network.link_result import Claim
 from pytest_burnin.checks.network.link_table import Status
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
+from pytest_burnin.targets.group.fixtures import Group
 
 _SOUND = "links between switches"
 _CLOSING = ("links.port_errors", "links.switch_errors", "links.error_rate", "links.switch_traffic")
@@ -23,12 +24,26 @@ _MOST_SHARED_PARTS = 64  # the rest are one finding of each kind; the table has 
 _UNFIT = ("port.down", "port.missing", "port.rate", "port.inactive", "links.throughput")
 
 
-Links = EastWest | EastWestClosing
+Links = LinkSurvey | LinkCounters
 
 
 def check_links(links: Links, gate: Gate, claims: Sequence[Claim]) -> None:
     """A sound server has one value, its worst port's. A port that is not sound has its own."""
-    _Hearing(links).check(gate, claims)
+    blamed = _by_part(claims)
+    values = _values(links.group, gate, claims, blamed)
+    gate.note(*links.notes)
+    links.notes.clear()
+    findings: list[Finding] = []
+    try:
+        gate.check(values)
+    except Fault as fault:
+        findings = fault.findings
+        raise
+    finally:
+        _mark(links, gate.key, claims, blamed, findings)
+        if isinstance(links, LinkSurvey):
+            _exclude_the_unfit(links.group, findings)
+        links.record.save()
 
 
 @contextmanager
@@ -46,95 +61,75 @@ def listing_links(links: Links, gate: Gate) -> Iterator[None]:
                 )
 
 
-class _Hearing:
-    def __init__(self, links: Links) -> None:
-        self._links, self._group = links, links.group
+def _name(group: Group, part: object) -> str:
+    return f"{group} {part}" if isinstance(part, str) else str(part)
 
-    def check(self, gate: Gate, claims: Sequence[Claim]) -> None:
-        blamed = _by_part(claims)
-        values = self._values(gate, claims, blamed)
-        gate.note(*self._links.notes)
-        self._links.notes.clear()
-        findings: list[Finding] = []
-        try:
-            gate.check(values)
-        except Fault as fault:
-            findings = fault.findings
-            raise
-        finally:
-            self._mark(gate.key, claims, blamed, findings)
-            if isinstance(self._links, EastWest):
-                self._set_aside(findings)
-            self._links.record.save()
 
-    def _name(self, part: object) -> str:
-        return f"{self._group} {part}" if isinstance(part, str) else str(part)
+def _values(
+    group: Group, gate: Gate, claims: Sequence[Claim], blamed: dict[Part | str, list[Claim]]
+) -> dict[object, Any]:
+    worst: Callable[[list[float]], float] = min if gate.limit.max is None else max
+    # A gate takes any one value as proof of a server, so one that is in doubt gives none.
+    doubted = {claim.host for claim in claims if claim.findings and claim.host}
+    sound = defaultdict(list)
+    for claim in claims:
+        if not claim.findings and claim.host not in doubted:
+            sound[group[claim.host] if claim.host else _SOUND].append(claim.value)
+    values: dict[object, Any] = {part: worst(each) for part, each in sound.items()}
+    for part, its in blamed.items():
+        findings, name = _findings_of(its), _name(group, part)
+        if failures := tuple(f for f in findings if f.severity == "fail"):
+            missed = [c.value for c in its if any(f.severity == "fail" for f in c.findings)]
+            values[part] = Reading(worst(missed), findings=failures)
+        # Apart, so that a limit that tolerates failures does not tolerate these.
+        if errors := [f for f in findings if f.severity == "error"]:
+            named = [replace(f, message=f"{name}: {f.message}", parts=[name]) for f in errors]
+            values[f"{name} in doubt"] = Fault.of(named)
+    spoken_of = {claim.host for claim in claims}
+    if gate.key in ("cabling", "switch_links") and spoken_of - {None}:
+        nothing = NotApplicable("nothing of this server's was there to judge")
+        values |= {server: nothing for server in group if server.name not in spoken_of}
+    return values
 
-    def _values(
-        self, gate: Gate, claims: Sequence[Claim], blamed: dict[Part | str, list[Claim]]
-    ) -> dict[object, Any]:
-        worst: Callable[[list[float]], float] = min if gate.limit.max is None else max
-        # A gate takes any one value as proof of a server, so one that is in doubt gives none.
-        doubted = {claim.host for claim in claims if claim.findings and claim.host}
-        sound = defaultdict(list)
-        for claim in claims:
-            if not claim.findings and claim.host not in doubted:
-                sound[self._group[claim.host] if claim.host else _SOUND].append(claim.value)
-        values: dict[object, Any] = {part: worst(each) for part, each in sound.items()}
-        for part, its in blamed.items():
-            findings, name = _findings_of(its), self._name(part)
-            if failures := tuple(f for f in findings if f.severity == "fail"):
-                missed = [c.value for c in its if any(f.severity == "fail" for f in c.findings)]
-                values[part] = Reading(worst(missed), findings=failures)
-            # Apart, so that a limit that tolerates failures does not tolerate these.
-            if errors := [f for f in findings if f.severity == "error"]:
-                named = [replace(f, message=f"{name}: {f.message}", parts=[name]) for f in errors]
-                values[f"{name} in doubt"] = Fault.of(named)
-        spoken_of = {claim.host for claim in claims}
-        if gate.key in ("cabling", "switch_links") and spoken_of - {None}:
-            nothing = NotApplicable("nothing of this server's was there to judge")
-            values |= {server: nothing for server in self._group if server.name not in spoken_of}
-        return values
 
-    def _mark(
-        self,
-        key: str,
-        claims: Sequence[Claim],
-        blamed: dict[Part | str, list[Claim]],
-        findings: Sequence[Finding],
-    ) -> None:
-        """By what the gate reported, since a limit may be provisional or tolerant."""
-        failed = {f.parts[0] for f in findings if f.severity == "fail"}
-        reported = {f.parts[0] for f in findings}
-        marks: dict[str, tuple[Status, str]] = {
-            claim.link: ("not proven", f"its server missed links.{key}")
-            if claim.host in reported
-            else ("proven", "")
-            for claim in claims
-        }
-        for part, its in blamed.items():
-            for claim in its if self._name(part) in reported else ():
-                is_its_own = not claim.shared and any(f.severity == "fail" for f in claim.findings)
-                why = "; ".join(finding.message for finding in claim.findings)
-                if is_its_own and self._name(part) in failed:
-                    marks[claim.link] = ("failed", why)
-                elif marks[claim.link][0] != "failed":
-                    marks[claim.link] = (
-                        "not proven",
-                        f"{claim.shared}: " * bool(claim.shared) + why,
-                    )
-        marks.pop("", None)
-        for link, mark in marks.items():
-            self._links.record.table.mark(link, key, *mark)
+def _mark(
+    links: Links,
+    key: str,
+    claims: Sequence[Claim],
+    blamed: dict[Part | str, list[Claim]],
+    findings: Sequence[Finding],
+) -> None:
+    """By what the gate reported, since a limit may be provisional or tolerant."""
+    group, failed = links.group, {f.parts[0] for f in findings if f.severity == "fail"}
+    reported = {f.parts[0] for f in findings}
+    marks: dict[str, tuple[Status, str]] = {
+        claim.link: ("not proven", f"its server missed links.{key}")
+        if claim.host in reported
+        else ("proven", "")
+        for claim in claims
+    }
+    for part, its in blamed.items():
+        for claim in its if _name(group, part) in reported else ():
+            is_its_own = not claim.shared and any(f.severity == "fail" for f in claim.findings)
+            why = "; ".join(finding.message for finding in claim.findings)
+            if is_its_own and _name(group, part) in failed:
+                marks[claim.link] = ("failed", why)
+            elif marks[claim.link][0] != "failed":
+                why = f"{claim.shared}: {why}" if claim.shared else why
+                marks[claim.link] = ("not proven", why)
+    marks.pop("", None)
+    for link, mark in marks.items():
+        links.record.table.mark(link, key, *mark)
 
-    def _set_aside(self, findings: Sequence[Finding]) -> None:
-        unfit, hosts = defaultdict(list), {server.name for server in self._group}
-        for finding in findings:
-            if finding.signature in _UNFIT:
-                for host in finding.servers_among(hosts):
-                    unfit[host].append(finding)
-        for host, its in unfit.items():
-            self._group.set_aside(self._group[host], its)
+
+def _exclude_the_unfit(group: Group, findings: Sequence[Finding]) -> None:
+    unfit, hosts = defaultdict(list), {server.name for server in group}
+    for finding in findings:
+        if finding.signature in _UNFIT:
+            for host in finding.servers_among(hosts):
+                unfit[host].append(finding)
+    for host, its in unfit.items():
+        group.set_aside(group[host], its)
 
 
 def _by_part(claims: Sequence[Claim]) -> dict[Part | str, list[Claim]]:

@@ -42,7 +42,7 @@ def run_pair_copies(gpus: Gpus) -> PairCopies:
     faults: dict[Gpu, Fault] = {}
     routes: _Routes = {}
     for group in peer_groups(list(gpus), bool(access.device.fabric)):
-        results, _ = Gpus(access, group).load(
+        results = Gpus(access, group).load(
             "pytest_burnin.checks.pcie.workload:pair_copies",
             {"seconds": durations.pair_copies},
             timeout=2 * len(group) ** 2 * durations.pair_copies + SET_UP_SECONDS,
@@ -124,7 +124,7 @@ def run_all_reduce(gpus: Gpus) -> AllReduceResults:
     device, durations = gpus.access.device, gpus.access.durations
     ranks = gpus.processors(2) if device.kind == "cpu" and device.count == 1 else gpus
     _require_two(ranks)
-    results, _ = ranks.load(
+    results = ranks.load(
         "pytest_burnin.checks.nvlink.workload:all_reduce",
         {"seconds": durations.all_reduce, "meeting": f"all-reduce-{uuid.uuid4().hex}"},
         timeout=durations.all_reduce + SET_UP_SECONDS,

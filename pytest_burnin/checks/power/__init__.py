@@ -6,6 +6,16 @@ from pytest_burnin import _import_on_first_use
 
 if TYPE_CHECKING:
     from .power_steps import STEP_POWER, hungriest_type, wrong_in_the_steps
+    from .rack_load import HOLD_AND_STEP, hold_arguments
+    from .rack_power import RackPower, run_at_full_power
 
-__all__ = ["STEP_POWER", "hungriest_type", "wrong_in_the_steps"]
+__all__ = [
+    "HOLD_AND_STEP",
+    "STEP_POWER",
+    "RackPower",
+    "hold_arguments",
+    "hungriest_type",
+    "run_at_full_power",
+    "wrong_in_the_steps",
+]
 __getattr__ = _import_on_first_use(__name__)

@@ -1,4 +1,4 @@
-"""Each server's BMC before, during and after a rack's load: its supplies, fans and event log."""
+"""Each server's BMC before, during and after a rack's load: its PSUs, fans and event log."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _POLLED = ("rack.inlet", "rack.inlet_rise", "rack.supplies")
 _MOST_ENTRIES_NAMED = 5
 
 
-class BmcWatch:
+class BmcMonitor:
     def __init__(self, rack: Group, facility: RackFacility, selected: Collection[str]) -> None:
         self._rack, self._facility = rack, facility
         hosts = [server.name for server in rack if facility.has_bmcs]
@@ -88,11 +88,11 @@ class BmcWatch:
             return about(f"{host} BMC", poll.problem)
         if not (why := self._timetable.shortfall(times) if self._timetable else NO_LOAD):
             return None
-        because = f" {self.why_not(host, quantity)}" * bool(self._timetable)
-        waive = f" If it has none to give, waive {gate}." * (not times)
+        because = f" {self.why_not(host, quantity)}" if self._timetable else ""
+        waive = "" if times else f" If it has none to give, waive {gate}."
         return _no_reading(host, f"{gate} could not be judged: {why}.{because}{waive}")
 
-    def lost_supplies(self, gate: str) -> dict[object, Any]:
+    def lost_psus(self, gate: str) -> dict[object, Any]:
         self._facility.require_bmcs(gate)
         lost: dict[str, list[Change]] = {}
         for host in self._old_supplies.keys() & self.polls.keys():

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pytest_burnin.checks.power.meter_series import Timetable
 from pytest_burnin.checks.power.power_steps import hungriest_type
 from pytest_burnin.diagnosis.measurements import tflops as speed
 from pytest_burnin.diagnosis.measurements.mismatches import describe_mismatch
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
 from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Reading, Unmeasured
-from pytest_burnin.targets.gpus import Gpu, PerGpu
+from pytest_burnin.targets.gpus import Gpu, LoadResults, PerGpu
 from pytest_burnin.targets.group.backend import Site
 from pytest_burnin.targets.group.distributed_job import load_together
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
-_WORKLOAD = "pytest_burnin.checks.power.workload:hold_and_step"
+HOLD_AND_STEP = "pytest_burnin.checks.power.workload:hold_and_step"
 _LEAST_WINDOWS = 8
 
 
@@ -31,47 +30,53 @@ def _clock_offset(site: Site, server: Member) -> float:
     return (asked + site.monotonic()) / 2 - theirs
 
 
-class Held(NamedTuple):
-    results: PerGpu[dict[str, Any]]
-    watched: PerGpu[Watched]
-
-
-def hold(group: Group, servers: Sequence[Member], seconds: float, steps: float = 0) -> Held:
+def hold_arguments(group: Group, seconds: float, steps: float = 0) -> dict[str, Any]:
+    """For `HOLD_AND_STEP`: full load for `seconds`, then on and off for `steps` seconds."""
     durations = group.durations
     shortest = min(durations.rack_alone, durations.rack_hold)
-    arguments = {
+    return {
         "type_name": hungriest_type(group.profile.device),
         "window": min(durations.speed_window, shortest / _LEAST_WINDOWS),
         "hold": seconds,
         "steps": steps,
         "step": durations.power_step,
         "stagger": group.settings.stagger,
+        "timeout": 2 * seconds + steps + 5 * durations.power_step + SET_UP_SECONDS,
+        "hang_after": durations.hang_after,
     }
-    timeout = 2 * seconds + steps + 5 * durations.power_step + SET_UP_SECONDS
-    return Held(*load_together(group, servers, _WORKLOAD, arguments, timeout, durations.hang_after))
 
 
-def wrong_products(results: Sequence[dict[str, Any]]) -> Reading:
+def _hold(rack: Group, servers: Sequence[Member], seconds: float, steps: float = 0) -> LoadResults:
+    arguments = hold_arguments(rack, seconds, steps)
+    timeout, hang_after = arguments.pop("timeout"), arguments.pop("hang_after")
+    return load_together(rack, servers, HOLD_AND_STEP, arguments, timeout, hang_after)
+
+
+def wrong_matmuls(results: Sequence[dict[str, Any]]) -> Reading:
     first = next((m for result in results for m in result["mismatches"]), None)
     words = f"under the rack's load, {describe_mismatch(first)}" if first else ""
     return Reading(sum(sum(result["wrong"].values()) for result in results), words)
 
 
+def load_the_rack(rack: Group, first_alone: bool) -> RackLoad:
+    durations, alone = rack.durations, LoadResults()
+    for server in list(rack) if first_alone and len(rack) > 1 else ():
+        alone.merge(_hold(rack, [server], durations.rack_alone))
+    offsets = rack.try_each(lambda server: _clock_offset(rack.site, server))
+    together = _hold(rack, list(rack), durations.rack_hold, durations.rack_steps)
+    load = RackLoad(rack, alone, together, {s.name: offset for s, offset in offsets.items()})
+    load.attach_evidence()
+    return load
+
+
 class RackLoad:
-    def __init__(self, rack: Group, first_alone: bool) -> None:
-        self._rack, durations = rack, rack.durations
-        alone = Held(PerGpu(), PerGpu())
-        for server in list(rack) if first_alone and len(rack) > 1 else ():
-            results, watched = hold(rack, [server], durations.rack_alone)
-            alone.results.update(results)
-            alone.watched.update(watched)
-        offsets = rack.try_each(lambda server: _clock_offset(rack.site, server))
-        self._offsets = {server.name: offset for server, offset in offsets.items()}
-        together = hold(rack, list(rack), durations.rack_hold, durations.rack_steps)
-        self._alone, (self._results, self._watched) = alone.results, together
-        self.undisturbed = alone if alone.results else together  # by other servers, as at L10
+    def __init__(
+        self, rack: Group, alone: LoadResults, together: LoadResults, offsets: dict[str, Any]
+    ) -> None:
+        self._rack, self._alone, self._results, self._offsets = rack, alone, together, offsets
+        self.telemetry = together.telemetry
+        self.undisturbed = alone or together  # by other servers, as at L10
         self.timetable = self._timetable()
-        self._attach_evidence()
 
     def _on_our_clock(self, times: Callable[[Any], list[float]]) -> dict[Gpu, list[float]]:
         return {
@@ -86,7 +91,7 @@ class RackLoad:
         began, held_until, ended = zip(*times.values(), strict=True)
         return Timetable(max(began), min(held_until), max(ended))
 
-    def _attach_evidence(self) -> None:
+    def attach_evidence(self) -> None:
         if not self.timetable:
             return
         zero = self.timetable.began
@@ -111,7 +116,7 @@ class RackLoad:
             both = [each[gpu] for each in (self._alone, self._results) if gpu in each]
             faults = [f for each in both if isinstance(each, Fault) for f in each.findings]
             done = [each for each in both if not isinstance(each, Fault)]
-            readings[gpu] = Fault.of(faults) if faults else wrong_products(done)
+            readings[gpu] = Fault.of(faults) if faults else wrong_matmuls(done)
         return readings
 
     @property
@@ -139,9 +144,6 @@ class RackLoad:
             f"it ran {number(percent)}% slower with the whole rack loaded, at {number(together)} "
             f"TFLOP/s against {number(alone)} alone; check its cooling and power",
         )
-
-    def watched(self, read: Callable[[Watched], Any]) -> PerGpu[Any]:
-        return self._watched.map(read)
 
 
 def tflops_of(result: object) -> float | None:

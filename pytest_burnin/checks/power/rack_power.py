@@ -6,9 +6,9 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from pytest_burnin.checks.power.bmc_monitor import NO_LOAD, BmcWatch
+from pytest_burnin.checks.power.bmc_monitor import NO_LOAD, BmcMonitor
 from pytest_burnin.checks.power.meter_series import Series, Timetable, added_up
-from pytest_burnin.checks.power.rack_load import RackLoad
+from pytest_burnin.checks.power.rack_load import RackLoad, load_the_rack
 from pytest_burnin.results.faults import CannotJudge, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Part, Unmeasured
@@ -18,42 +18,38 @@ from pytest_burnin.targets.group.out_of_band import about, facility_of
 from pytest_burnin.targets.group.polling import Poll, poll_interval
 
 
-class RackPower:
-    """Runs the load. `selected` names the gates that will be judged."""
+def run_at_full_power(rack: Group, selected: Collection[str]) -> RackPower:
+    """Load the rack while its feeds and BMCs are polled, for the gates that are `selected`."""
+    facility = facility_of(rack)
+    bmcs = BmcMonitor(rack, facility, selected)
+    feeds = {
+        address: Poll(
+            partial(facility.ask_feed, address, lambda feed: feed.rack_watts()), rack.site
+        )
+        for address in (facility.feeds if "rack.power" in selected else ())
+    }
+    compares = rack.profile.gates["rack.load.slower"].has_limit and "rack.load.slower" in selected
+    bmcs.before()
+    with facility.polling([*feeds.values(), *bmcs.polls.values()]):
+        load = load_the_rack(rack, first_alone=compares or "rack.speed" in selected)
+    if rack.was_halted:
+        raise TooFewServers("a leak stopped the rack's load")
+    bmcs.after(load.timetable)
+    power = RackPower(rack, load, bmcs, feeds)
+    power.attach_evidence()
+    return power
 
-    def __init__(self, rack: Group, selected: Collection[str]) -> None:
-        self._rack, self._facility = rack, facility_of(rack)
-        facility = self._facility
-        self.bmcs = BmcWatch(rack, facility, selected)
-        self._feeds = {
-            address: Poll(
-                partial(facility.ask_feed, address, lambda feed: feed.rack_watts()), rack.site
-            )
-            for address in (facility.feeds if "rack.power" in selected else ())
-        }
-        polls: list[Poll[Any]] = [*self._feeds.values(), *self.bmcs.polls.values()]
-        interval = poll_interval(rack.durations)
-        self.bmcs.before()
-        try:
-            for poll in polls:
-                poll.start(interval)
-            alone = rack.profile.gates["rack.load.slower"].has_limit
-            self.load = RackLoad(
-                rack, (alone and "rack.load.slower" in selected) or "rack.speed" in selected
-            )
-        finally:
-            for poll in polls:
-                poll.stop()
-            facility.save()
-        if rack.was_halted:
-            raise TooFewServers("a leak stopped the rack's load")
-        self._timetable = self.load.timetable
-        self.bmcs.after(self._timetable)
+
+class RackPower:
+    def __init__(
+        self, rack: Group, load: RackLoad, bmcs: BmcMonitor, feeds: dict[str, Poll[float]]
+    ) -> None:
+        self.load, self.bmcs, self._feeds = load, bmcs, feeds
+        self._rack, self._facility, self._timetable = rack, facility_of(rack), load.timetable
         self.caveats: list[str] = []
         self._meters = self._choose_meters()
-        within = self._timetable.longest_gap / 4 if self._timetable else interval
+        within = load.timetable.longest_gap / 4 if load.timetable else poll_interval(rack.durations)
         self._watts = added_up(list(self._meters.values()), within)
-        self._attach_evidence()
 
     def _choose_meters(self) -> dict[str, Series]:
         rack = self._rack
@@ -63,7 +59,7 @@ class RackPower:
             self.caveats.append("it is the sum of the servers' BMCs, which leaves out the switches")
         return {host: self.bmcs.series(host, "watts") for host in self.bmcs.polls if host in rack}
 
-    def _attach_evidence(self) -> None:
+    def attach_evidence(self) -> None:
         power: dict[str, Series] = {
             f"feed {address}": poll.samples for address, poll in self._feeds.items()
         }
@@ -89,7 +85,8 @@ class RackPower:
         peak = max((watts for _, watts in self._watts), default=0) / 1000
         why = self._why_no_total(self._timetable) if self._timetable else NO_LOAD
         if why and not self._is_over(gate, peak):
-            self.caveats += [why] * (not self._rack.profile.gates[gate].has_limit)
+            if not self._rack.profile.gates[gate].has_limit:
+                self.caveats.append(why)
             return Unmeasured(why)
         loaded, whole = len(self._rack), len(self._rack.inventory.servers)
         if loaded < whole and not self._is_over(gate, peak):

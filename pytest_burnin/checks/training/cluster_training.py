@@ -5,9 +5,10 @@ from __future__ import annotations
 import statistics
 from typing import Any
 
+from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
-from pytest_burnin.checks.collectives.rerun import WholeJob
+from pytest_burnin.checks.collectives.rerun import JobResults, run_until_clean
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import latency_in_a_step
 from pytest_burnin.results.faults import CannotJudge, HardwareFault, NotApplicable
 from pytest_burnin.results.numbers import number
@@ -20,19 +21,22 @@ _STRAGGLER = 0.9  # of the median speed alone
 _MOST_NAMED = 8
 
 
-class ClusterTraining(WholeJob):
-    def __init__(self, group: Group) -> None:
-        if not group.is_a_lone_server:
-            group.require_partners()
-        # The ring adds in one order, so a replay can repeat its bits.
-        expected = ExpectedSpeed(group, None, over_nvlink=False)
-        super().__init__(group, "training", "cluster.training.replicas", expected)
-        self._run(group.durations.cluster_training)
+def run_cluster_training(group: Group) -> ClusterTraining:
+    """Train one model on all the GPUs, without the servers that are found to spoil it."""
+    if not group.is_a_lone_server:
+        group.require_partners()
+    # The ring adds in one order, so a replay can repeat its bits.
+    expected = ExpectedSpeed(group, None, over_nvlink=False)
 
-    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
-        workload, environment = "training.workload.data_parallel:train", self._expected.environment
-        return run_trials(self._group, subsets, workload, {"seconds": seconds}, environment)
+    def measure(subsets: list[list[Member]], seconds: float) -> list[Trial]:
+        workload = "training.workload.data_parallel:train"
+        return run_trials(group, subsets, workload, {"seconds": seconds}, expected.environment)
 
+    search = NodeSearch(group, "training", "cluster.training.replicas", measure, expected)
+    return ClusterTraining(search, run_until_clean(search, group.durations.cluster_training))
+
+
+class ClusterTraining(JobResults):
     @property
     def _results(self) -> dict[str, dict[str, Any]]:
         return self._trial.results

@@ -27,7 +27,7 @@ def _train(gpus: Gpus, repeat: bool) -> PerGpu[Training]:
         {"steps": durations.training_steps, "repeat": repeat},
         timeout=durations.training_steps * _MOST_SECONDS_PER_STEP + SET_UP_SECONDS,
         hang_after=durations.hang_after,
-    )[0]
+    )
 
 
 def _alike(results: PerGpu[Training]) -> list[dict[Gpu, list[Run]]]:

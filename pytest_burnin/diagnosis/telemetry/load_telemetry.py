@@ -87,6 +87,3 @@ class Telemetry:
             return Unmeasured(f"the driver gave no sample for {silence} of the load")
         too_short = "no sample fell within the load; lengthen it, or shorten sample_every"
         return Unmeasured(self.before["unread"].get(key, too_short))
-
-
-Watched = Telemetry

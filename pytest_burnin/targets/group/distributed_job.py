@@ -8,40 +8,40 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pytest_burnin.diagnosis.crashes import rank_failure
-from pytest_burnin.diagnosis.telemetry.load_telemetry import Watched
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.widespread import widespread
 from pytest_burnin.spec.facility import Wiring
 from pytest_burnin.targets.barrier import Crew
 from pytest_burnin.targets.crash_attribution import Coupling
-from pytest_burnin.targets.gpus import Gpus, PerGpu
+from pytest_burnin.targets.gpus import Gpus, LoadResults
 from pytest_burnin.targets.group.node import Member
 from pytest_burnin.targets.workload_run import Workload
 
 if TYPE_CHECKING:
     from pytest_burnin.targets.group.fixtures import Group
 
-_Loaded = tuple[PerGpu[Any], PerGpu[Watched]]
 _RANKS_ON_A_LONE_PROCESSOR = 2
 
 
-def _take_part(server: Member, crew: Crew, load: Callable[[], _Loaded]) -> _Loaded:
+def _take_part(server: Member, crew: Crew, load: Callable[[], LoadResults]) -> LoadResults:
     finished, server.under_load = False, True
     try:
         loaded = load()
-        finished, server.under_load = len(loaded[0].without_faults()) == len(loaded[0]), False
+        finished, server.under_load = len(loaded.without_faults()) == len(loaded), False
         return loaded
     finally:
         crew.leave(server.name, finished)
 
 
-def _by_gpu(outcomes: Mapping[Member, _Loaded | Fault], which: int) -> PerGpu[Any]:
-    results: PerGpu[Any] = PerGpu()
+def _by_gpu(outcomes: Mapping[Member, LoadResults | Fault]) -> LoadResults:
+    results = LoadResults()
     for server, outcome in outcomes.items():
-        results |= (
-            dict.fromkeys(server.gpus, outcome) if isinstance(outcome, Fault) else outcome[which]
-        )
+        if isinstance(outcome, Fault):
+            results.update(dict.fromkeys(server.gpus, outcome))
+            results.telemetry.update(dict.fromkeys(server.gpus, outcome))
+        else:
+            results.merge(outcome)
     return results
 
 
@@ -52,16 +52,15 @@ def load_together(
     arguments: Mapping[str, Any],
     timeout: float | None,
     hang_after: float | None,
-) -> _Loaded:
+) -> LoadResults:
     """As `Gpus.load`. Each GPU works alone, so one that dies stops no other."""
     crew = Crew({server.name: server.access.connection for server in servers if server in group})
 
-    def load(server: Member) -> _Loaded:
+    def load(server: Member) -> LoadResults:
         how = (workload, arguments, timeout, hang_after, Coupling.APART, crew)
         return _take_part(server, crew, lambda: server.gpus.load(*how))
 
-    outcomes = group.try_each(load, servers)
-    return _by_gpu(outcomes, 0), _by_gpu(outcomes, 1)
+    return _by_gpu(group.try_each(load, servers))
 
 
 @dataclass
@@ -75,7 +74,7 @@ class Job:
     hang_after: float | None
     environment: Mapping[str, str] = field(default_factory=dict)
 
-    values: PerGpu[Any] = field(default_factory=PerGpu)  # in the order of the ranks
+    values: LoadResults = field(default_factory=LoadResults)  # in the order of the ranks
     trouble: str = ""  # how it broke, if it did
     culprits: dict[str, list[Finding]] = field(default_factory=dict)  # those that showed themselves
     may_be_hardware: bool = False  # it got going, and then broke as bad hardware would break it
@@ -103,7 +102,7 @@ def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
                 ready, Crew(connections, _orders(job, ready, group.inventory.network))
             )
 
-    def load(server: Member) -> _Loaded:
+    def load(server: Member) -> LoadResults:
         job, crew, place = job_of[server], crews[server], places[server]
         assert isinstance(place, tuple)
         how = (job.workload, job.arguments, job.timeout, job.hang_after, Coupling.ACROSS_SERVERS)
@@ -157,9 +156,9 @@ def _orders(
 
 
 def _conclude(
-    job: Job, outcomes: Mapping[Member, _Loaded | Fault], crew: Crew | None, seen: list[Finding]
+    job: Job, outcomes: Mapping[Member, LoadResults | Fault], crew: Crew | None, seen: list[Finding]
 ) -> None:
-    job.values = _by_gpu(outcomes, 0)
+    job.values = _by_gpu(outcomes)
     findings = {
         gpu: value.findings[0] for gpu, value in job.values.items() if isinstance(value, Fault)
     }

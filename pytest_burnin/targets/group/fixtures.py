@@ -25,7 +25,7 @@ from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Level
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.connection import LOST, close_all
-from pytest_burnin.targets.gpus import PerGpu
+from pytest_burnin.targets.gpus import LoadResults
 from pytest_burnin.targets.group.backend import Site
 from pytest_burnin.targets.group.checkpoint import Notes
 from pytest_burnin.targets.group.distributed_job import Job, load_together, run_jobs
@@ -220,9 +220,9 @@ class Group:
         hang_after: float | None = None,
         on: Iterable[Member | str] | None = None,
         **arguments: Any,
-    ) -> PerGpu[Any]:
+    ) -> LoadResults:
         """As `gpus.run`, with one barrier for the GPUs of all the servers."""
-        results, _ = load_together(self, self._among(on), workload, arguments, timeout, hang_after)
+        results = load_together(self, self._among(on), workload, arguments, timeout, hang_after)
         self._report(results.values())
         return results
 
@@ -235,7 +235,7 @@ class Group:
         hang_after: float | None = None,
         on: Iterable[Member | str] | None = None,
         **arguments: Any,
-    ) -> PerGpu[Any]:
+    ) -> LoadResults:
         """One torch.distributed job, with a rank for each GPU. Raises a `Fault` if it breaks."""
         job = Job(self._among(on), workload, arguments, timeout, hang_after)
         run_jobs(self, [job])

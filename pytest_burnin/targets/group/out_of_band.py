@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar, cast
 
@@ -20,6 +21,7 @@ from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.facility import Login
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.polling import Poll, poll_interval
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -134,6 +136,17 @@ class RackFacility(Facility):
         self, hosts: list[str], question: Callable[[Bmc], Value], doing: str
     ) -> dict[str, Value | CannotJudge]:
         return self.at_once({host: partial(self.ask_bmc, host, question) for host in hosts}, doing)
+
+    @contextmanager
+    def polling(self, polls: Sequence[Poll[Any]]) -> Iterator[None]:
+        try:
+            for poll in polls:
+                poll.start(poll_interval(self._rack.durations))
+            yield
+        finally:
+            for poll in polls:
+                poll.stop()
+            self.save()
 
     def save(self) -> None:
         self._rack.notes["refused"] = {self._attempt: dict(self.refused)}

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from bmcs import CapturedBmc, RedfishServer
 
-from pytest_burnin.checks.firmware.versions import RackFirmware
+from pytest_burnin.checks.firmware.versions import RackFirmware, read_firmware
 from pytest_burnin.checks.power import rack_power
 from pytest_burnin.checks.power.meter_series import Timetable
 from pytest_burnin.diagnosis.hardware.fru import shared_unit
@@ -149,15 +149,16 @@ def judge(rack_of, replay, monkeypatch):
         switch = replay("gb200-switch") if name == "gb200-tray" else None
         rack = rack_of({"n1": bmc}, PROFILES[name], switch)
 
-        def load(*_):
+        def load(*_, **__):
             began = time.monotonic()
             under_load()
             rack.poll()
             return SimpleNamespace(timetable=Timetable(began, time.monotonic(), time.monotonic()))
 
-        monkeypatch.setattr(rack_power, "RackLoad", load)
+        monkeypatch.setattr(rack_power, "load_the_rack", load)
         monkeypatch.setattr(RackFirmware, "_on_the_host", lambda *_: ())
-        firmware, power = RackFirmware(rack), rack_power.RackPower(rack, rack.profile.gates)
+        firmware = read_firmware(rack)
+        power = rack_power.run_at_full_power(rack, rack.profile.gates)
         missed = {}
         for gate, values in {
             "firmware.versions": lambda _: firmware.unread_or_off_their_pins,
@@ -166,7 +167,7 @@ def judge(rack_of, replay, monkeypatch):
             "rack.power": power.kilowatts,
             "rack.inlet": power.inlet,
             "rack.inlet_rise": lambda gate: power.inlet(gate, rise=True),
-            "rack.supplies": power.bmcs.lost_supplies,
+            "rack.supplies": power.bmcs.lost_psus,
             "rack.fans": power.bmcs.failed_fans,
             "rack.event_log": power.bmcs.new_critical_entries,
         }.items():
