@@ -86,7 +86,7 @@ def _stuck(campaign: Campaign) -> Iterator[Alarm]:
     by_error = defaultdict(list)
     for server in campaign.servers.values():
         if _is_stuck(campaign, server):
-            by_error[server.error.partition(":")[0]].append(server)
+            by_error[server.error_signature].append(server)
     for signature, servers in by_error.items():
         first = min(servers, key=lambda server: server.erred_at)
         why = Scrubber(secrets_of({})).data(first.error)  # a page leaves the site

@@ -136,7 +136,7 @@ def waits(campaign: Campaign) -> Iterator[str]:
         if awaits_peers(campaign, server):
             continue
         if server.errors and server.is_in_play and server.run is None and not server.parked_by:
-            erred[campaign.is_stuck(server), server.error.partition(":")[0]].append(server)
+            erred[campaign.is_stuck(server), server.error_signature].append(server)
             told.add(server.host)
     for (is_stuck, _), servers in sorted(erred.items(), key=lambda pair: not pair[0][0]):
         then = "mend it, and then: burnin run --retry" if is_stuck else "it will be tried again"

@@ -106,6 +106,7 @@ def _failure(part: Part, finding: Finding, result: Result, run: RunRecord) -> di
         "evidence": result.test.folder,
         "attachments": [each.path for each in result.attachments[:_MOST_ATTACHMENTS]],
         "repro": result.test.repro,
+        "fru": finding.fru,
     }
 
 

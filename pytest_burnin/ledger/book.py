@@ -15,6 +15,7 @@ from pytest_burnin.ledger.claims import Claims, claim_for
 from pytest_burnin.ledger.file import NO_CAMPAIGN, PATIENCE_SECONDS, LedgerError, LedgerFile
 from pytest_burnin.ledger.locks import Lock
 from pytest_burnin.ledger.state import RunRecord
+from pytest_burnin.results import format1
 from pytest_burnin.results.journal import scrubber_if_older
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.results.secrets import without_own_options
@@ -97,10 +98,11 @@ class Ledger:
         """What the first release stored may quote the launcher, or the user's options."""
         for failure in body["failures"] if kind == "failed" else ():
             failure["repro"] = without_own_options(failure["repro"])
-        for error in body["errors"] if kind == "settled" else ():
+            format1.finding(failure)
+        for error in map(format1.error, body["errors"] if kind == "settled" else ()):
             if scrubber := scrubber_if_older(self.folder_of(body["run"])):
-                signature, colon, said = error["why"].partition(":")
-                error["why"] = signature + colon + scrubber.said(said)
+                said = error["why"][len(error["signature"]) :]
+                error["why"] = error["signature"] + scrubber.said(said)
         return body
 
     @contextmanager

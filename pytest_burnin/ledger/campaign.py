@@ -263,6 +263,7 @@ class Campaign:
                 if (server := self.servers[host]).fresh_from < record.began:
                     server.errors, server.erred_at = server.errors + 1, self.time
                     server.error, server.erred_in = error["why"], run
+                    server.error_signature = error["signature"]
 
     def _learn_from(self, run: RunRecord, results: Body) -> None:
         for result, hosts in results.items():
@@ -450,6 +451,6 @@ class Campaign:
     def _rebooted(self, hosts: list[str], by: str, reason: str) -> None:
         for host in hosts:
             (server := self.servers[host]).may_reboot_from = self.event
-            if server.error.startswith(REBOOTED):
+            if server.error_signature == REBOOTED:
                 self._forget_errors(server)
         self.notes.append(Note(self.time, "rebooted", hosts, reason, by))

@@ -55,7 +55,7 @@ def _end_from_the_journal(ledger: Ledger, record: RunRecord) -> None:
         why = f"its journal cannot be read, so the level is taken again: {error}"
         with ledger.writing():
             held = sorted(record.held)
-            errors = [{"why": why, "hosts": held}]
+            errors = [{"signature": "journal.unreadable", "why": why, "hosts": held}]
             ledger.add("settled", run=record.id, reports=[], errors=errors, traits=[])
             ledger.add("ended", run=record.id, stopped=why, can_resume=False, lost=held)
         return

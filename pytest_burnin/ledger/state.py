@@ -53,6 +53,7 @@ class Standing:
     last_run: int | None = None
     errors: int = 0  # runs in a row that could not judge it
     error: str = ""  # why the last one could not
+    error_signature: str = ""
     erred_at: float = 0
     erred_in: int = 0  # that run
     # Events: results of runs that began before these do not count, for it and against it.
@@ -124,6 +125,7 @@ class Failure(OfAPart):
     evidence: str  # a folder of the run's
     attachments: list[str]  # files of the run's
     repro: str
+    fru: str = ""
 
     @property
     def key(self) -> tuple[int, str, str]:

@@ -7,6 +7,7 @@ import re
 from pytest_burnin.diagnosis.logs.outcome import Diagnosis
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.nvidia.dcgm_output import DcgmDiag, DcgmTest, DcgmWarning, gpus_named_in
+from pytest_burnin.results.parts import THE_HOST, Part
 
 # Ids of dcgm_errors.h that say nothing against a GPU.
 _NOT_THE_HARDWARE = {
@@ -75,7 +76,7 @@ def _diagnose_dcgm_test(test: DcgmTest, by_their_text: set[int], diagnosis: Diag
     for status, named in test.gpus.items():
         gpus: list[int | None] = [*sorted(named)] or [None]
         for gpu in gpus if status != "pass" else ():
-            part = "" if gpu is None else f"GPU {gpu}"
+            part = _gpu(gpu)
             if status in ("skip", "not run"):
                 diagnosis.notes.append(f"{test.name} was skipped {part}".strip())
                 continue
@@ -97,8 +98,12 @@ def _diagnose_dcgm_test(test: DcgmTest, by_their_text: set[int], diagnosis: Diag
             diagnosis.notes.append(message)
         else:
             diagnosis.add(
-                "error", signature, message, f"GPU {min(about)}" if len(about) == 1 else ""
+                "error", signature, message, _gpu(min(about) if len(about) == 1 else None)
             )
+
+
+def _gpu(number: int | None) -> Part:
+    return THE_HOST if number is None else Part("", "GPU", "gpu", number)
 
 
 def _is_the_hardware(test: DcgmTest, warning: DcgmWarning, by_their_text: set[int]) -> bool:

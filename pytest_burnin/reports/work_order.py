@@ -195,8 +195,8 @@ class Sheets:
             return shared_unit(ticket.kind, ticket.part)
         device = self._campaign.profile.device
         model = ticket.traits.get("gpu") or " ".join(device.models or ())
-        messages = " ".join(failure.message for failure in ticket.failures)
-        return unit_in_a_server(ticket.part, ticket.signatures, messages, device, model)
+        frus = {failure.fru: failure.signature for failure in ticket.failures if failure.fru}
+        return unit_in_a_server(ticket.part, ticket.signatures, frus, device, model)
 
     def _location(self, ticket: Ticket) -> dict[str, str]:
         servers = self._campaign.servers

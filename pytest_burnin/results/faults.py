@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from pytest_burnin.results.parts import Part
@@ -13,17 +13,31 @@ Severity = Literal["fail", "error"]
 LEAK = "rack.leak"  # the one failure that keeps a whole rack from any load
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Finding:
     """One thing that went wrong, as a sentence, with the parts that it concerns."""
 
     severity: Severity
     signature: str
     message: str
-    parts: list[Any] = field(default_factory=list)  # each is a `Part`, once it is made
+    parts: list[Any]  # each is a `Part`
+    fru: str = ""  # the PSU or fan to swap, as the BMC names it
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "parts", list(map(Part.read, self.parts)))
+    def __init__(
+        self,
+        severity: Severity,
+        signature: str,
+        message: str,
+        parts: Sequence[Part | str] = (),
+        fru: str = "",
+    ) -> None:
+        """A host's name stands for the whole server."""
+        said = {"severity": severity, "signature": signature, "message": message, "fru": fru}
+        vars(self).update(said, parts=list(map(Part.read, parts)))
+
+    def about(self, part: Part) -> Finding:
+        """The same finding, blaming that part and opening with its label."""
+        return replace(self, message=f"{part}: {self.message}", parts=[part])
 
     def servers_among(self, hosts: Container[str]) -> list[str]:
         """Those that it blames."""
@@ -41,7 +55,7 @@ class Fault(Exception):
     ) -> None:
         super().__init__(message)
         signature = signature or self.default_signature
-        self.findings = [Finding(self.severity, signature, message, list(parts))]
+        self.findings = [Finding(self.severity, signature, message, parts)]
         self.finished: dict[str, Any] = {}  # the stages that a workload finished before it
 
     @staticmethod

@@ -36,7 +36,7 @@ _BEFORE_ITS_PARTS = {"path": "from", "link": ""}
 class Part:
     """Something in a server, as a key for `gate.check`. With no name, it is the whole server."""
 
-    host: str  # its server, or the rack or cluster that shares it
+    host: str  # its server, or the rack or cluster that shares it; empty in a tool's output
     name: str = ""
     kind: PartKind = "other"
     index: int | None = None  # as nvidia-smi numbers it; it can change at a reboot
@@ -80,10 +80,12 @@ class Part:
     def stored(self) -> dict[str, Any]:
         """Without its empty fields, since every measurement has a part."""
         fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
-        return {name: value for name, value in fields if value or value == 0}
+        return {name: value for name, value in fields if value not in (None, ())}
 
     def placed_in(self, host: str) -> Part:
-        """A check of one server may leave the server out of a part's label."""
+        """A tool's output names no host, and a site's check of one server need not."""
+        if not self.host:
+            return replace(self, host=host)
         return self if self.host == host else _from_label(f"{host} {self}")
 
     @property
@@ -123,7 +125,7 @@ class Part:
 
     @cached_property
     def label(self) -> str:
-        return f"{self.host} {self.within}" if self.within else self.host
+        return " ".join(filter(None, (self.host, self.within)))
 
     def __str__(self) -> str:
         return self.label
@@ -139,6 +141,13 @@ class Part:
         if name not in ("partition", "startswith", "removeprefix", "split"):
             raise AttributeError(name)
         return getattr(self.label, name)  # for the callers that still take a label
+
+
+THE_HOST = Part("")  # the whole server, where its name is not known
+
+
+def device_name(identity: Mapping[str, Any]) -> str:
+    return f"{identity['kind'].upper()} {identity['index']}"
 
 
 _shared = lru_cache(maxsize=4096)(Part)  # a server's thousand measurements are of a few parts
@@ -159,7 +168,7 @@ _OF_A_GPU = re.compile(r"(.+?) of (GPU \d.*)")
 def _from_label(label: str) -> Part:
     host, _, within = label.partition(" ")
     part = _from_words(host, within)
-    return part if part.label == label else Part(host, within)
+    return part if part.within == within else Part(host, within)
 
 
 def _from_words(host: str, within: str) -> Part:

@@ -11,7 +11,7 @@ from pytest_burnin.diagnosis.crashes import crash_cause
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.targets.identity import describe_device
+from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.server import Access
 
 # A crash is this GPU's own once another GPU has outlived it by this long.
@@ -44,8 +44,7 @@ class LoadFaults:
 
     def about(self, uuid: str | None, finding: Finding) -> Finding:
         host = self._access.connection.host
-        part = describe_device(host, self._devices[uuid]) if uuid else host
-        return replace(finding, message=f"{part}: {finding.message}", parts=[part])
+        return finding.about(Part.device(host, self._devices[uuid]) if uuid else Part(host))
 
     def blame(self, uuid: str, finding: Finding) -> None:
         self._endings.pop(uuid, None)

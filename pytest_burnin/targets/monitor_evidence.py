@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, Evidence
-from pytest_burnin.targets.identity import device_name
+from pytest_burnin.results.parts import device_name
 
 VITALS = ("temperature", "memory_temperature", "power", "clock", "clock_reasons")
 

@@ -177,12 +177,12 @@ def test_reading_tickets_loads_nothing_heavy():
     ],
 )
 def test_the_unit_and_the_action_follow_from_the_failure(part, signatures, unit, action):
-    found = unit_in_a_server(Part.read(part), signatures.split(), "", HGX, "")
+    found = unit_in_a_server(Part.read(part), signatures.split(), {}, HGX, "")
     assert (found.name, remedy(signatures.split(), found).action) == (unit, action)
 
 
 def test_a_part_that_a_sites_check_names_is_the_one_to_look_at():
-    unit = unit_in_a_server(Part("g1", "pump {1}"), ["pump.speed"], "", HGX, "")
+    unit = unit_in_a_server(Part("g1", "pump {1}"), ["pump.speed"], {}, HGX, "")
     assert remedy(["pump.speed"], unit).words.startswith("Look at pump {1},")
 
 
@@ -196,11 +196,11 @@ def test_a_part_that_a_sites_check_names_is_the_one_to_look_at():
     ],
 )
 def test_a_gpu_comes_out_with_what_carries_it(device, model, unit):
-    assert unit_in_a_server(Part.read(GPU), ["xid.79"], "", device, model).name == unit
+    assert unit_in_a_server(Part.read(GPU), ["xid.79"], {}, device, model).name == unit
 
 
 def test_no_xid_but_a_failed_remap_is_a_return_at_first():
-    unit = unit_in_a_server(Part.read(GPU), ["xid.79"], "", HGX, "")
+    unit = unit_in_a_server(Part.read(GPU), ["xid.79"], {}, HGX, "")
     actions = {code: remedy([f"xid.{code}"], unit).action for code in range(200)}
     assert [code for code, action in actions.items() if action == "return"] == [64]
     replaced = (code for code, action in actions.items() if action == "replace")

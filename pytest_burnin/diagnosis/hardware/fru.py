@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from pytest_burnin.results.parts import ALL_GPUS, Part
@@ -16,8 +16,6 @@ Component = Literal[
 
 NOT_ISOLATED = "the fault is not isolated to one part of it"
 
-_SUPPLY = re.compile(r"power supply (\S+)")
-_FAN = re.compile(r"fan (.+?) has failed")
 _SOCKETED = re.compile(r"SXM|HBM3|H200(?! NVL)|\bB[23]00")
 # The first that fits a failure's kind of part, or else the start of its signature.
 _COMPONENTS: list[tuple[Component, tuple[str, ...], str]] = [
@@ -48,7 +46,7 @@ class Unit(NamedTuple):
 def component_of(signature: str, part: Part) -> Component:
     """Of one server. `server` means that it is not isolated."""
     for component, kinds, rule in _COMPONENTS:
-        if Part.read(part).kind in kinds or (rule and re.match(rule, signature)):
+        if part.kind in kinds or (rule and re.match(rule, signature)):
             return component
     return "server"
 
@@ -64,9 +62,9 @@ def concerns_the_driver(signature: str, part: Part) -> bool:
 
 
 def unit_in_a_server(
-    part: Part, signatures: Sequence[str], message: str, device: Device, model: str
+    part: Part, signatures: Sequence[str], frus: Mapping[str, str], device: Device, model: str
 ) -> Unit:
-    """`model` is that of its GPUs."""
+    """`frus` has the signature of each PSU or fan that failed. `model` is that of its GPUs."""
     components = (component_of(signature, part) for signature in signatures)
     component: Component = next((each for each in components if each != "server"), "server")
     within = part.within
@@ -76,10 +74,9 @@ def unit_in_a_server(
         return Unit(component, *_carrier(component, part, device, model))
     if component == "firmware":
         return Unit(component, "none", f"only its firmware differs: {within or 'see the failure'}")
-    if component == "supply":
-        return Unit(component, "power supply", ", ".join(_SUPPLY.findall(message)))
-    if component == "fan":
-        return Unit(component, "fan", ", ".join(_FAN.findall(message)))
+    if component in ("supply", "fan"):
+        which = (fru for fru, its in frus.items() if component_of(its, part) == component)
+        return Unit(component, "fan" if component == "fan" else "power supply", ", ".join(which))
     if component == "server":
         return Unit(component, "server", within or NOT_ISOLATED)
     names = {"dimm": "DIMM", "drive": "drive", "nic": "NIC", "board": "processor"}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.results.faults import Fault, HardwareFault, NotApplicable
+from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.gpus import Value
 from pytest_burnin.targets.group.node import Member, PerServer
 
@@ -44,10 +44,7 @@ def _of_the_server(error: BaseException, server: Member) -> BaseException:
         error = HardwareFault(said, signature="assertion")
     if not isinstance(error, Fault) or all(finding.parts for finding in error.findings):
         return error
-    findings = [
-        f if f.parts else replace(f, message=f"{server}: {f.message}", parts=[server.name])
-        for f in error.findings
-    ]
+    findings = [f if f.parts else f.about(Part(server.name)) for f in error.findings]
     for finding in findings:
         server.backlog.fault(finding)
     return Fault.of(findings)

@@ -8,12 +8,13 @@ from __future__ import annotations
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import methodcaller
 
 from pytest_burnin.probes.bmc.client import LeakDetector
 from pytest_burnin.results.faults import LEAK, CannotJudge, Finding
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.widespread import is_most
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.out_of_band import facility_of
@@ -29,7 +30,7 @@ _Answer = list[LeakDetector] | CannotJudge
 
 @dataclass
 class _Device:
-    name: str  # as a finding names it
+    part: Part
     ask: Callable[[], list[LeakDetector]]
     neighbours: list[str]  # the servers of its rack that the run has
     must_answer: bool  # it takes part, and its BMC is not waived
@@ -63,7 +64,7 @@ class LeakWatch:
         group, facility = self._group, self._facility
         return [
             _Device(
-                host,
+                Part(host),
                 partial(facility.ask_bmc, host, _READ),
                 neighbours,
                 host in group and not self._is_waived("firmware.bmc"),
@@ -77,7 +78,7 @@ class LeakWatch:
     def _switches(self) -> list[_Device]:
         return [
             _Device(
-                f"{self._group} switch {name}",
+                Part.at(str(self._group), "switch", name),
                 partial(self._facility.ask_switch, name, _READ),
                 neighbours,
                 not self._is_waived("firmware.switches"),
@@ -134,17 +135,17 @@ class LeakWatch:
         device.blind_since = now if device.blind_since is None else device.blind_since
         if device.must_answer and not device.was_reported and now - device.blind_since >= patience:
             device.was_reported = True
-            part = f"{device.host} BMC" if device.host else device.name
+            part = Part.at(device.host, "BMC") if device.host else device.part
             message = f"{part}: a leak would not be seen. {why}"
             self._group.report([Finding("error", f"{LEAK}.unread", message, [part])])
 
     def _on_leak(self, device: _Device, detector: LeakDetector) -> None:
         group, said = self._group, f"leak detector {detector.name} reports a leak"
         message = (
-            f"{device.name}: {said} ({detector.detail}), so its rack's load is stopped; "
+            f"{device.part}: {said} ({detector.detail}), so its rack's load is stopped; "
             "cut its power, and close its coolant lines"
         )
-        part = f"{device.name} leak detector {detector.name}"
+        part = _detector_of(device.part, detector.name)
         leak = device.wet[detector.name] = Finding("fail", LEAK, message, [part])
         if not device.host or device.host in device.neighbours:
             group.observer.fault(leak)
@@ -153,7 +154,7 @@ class LeakWatch:
         with self._lock:
             for host in device.neighbours:
                 beside = (
-                    f"{host}: it may carry no load while its rack leaks ({device.name}: {said})"
+                    f"{host}: it may carry no load while its rack leaks ({device.part}: {said})"
                 )
                 if host == device.host:
                     self._halted[host] = list(device.wet.values())
@@ -175,6 +176,13 @@ def _expect_what_like_devices_list(looks: Sequence[tuple[_Device, _Answer]]) -> 
             alike = [its for _, its in listed if own & its or (device.is_liquid_cooled and not own)]
             counts = Counter(name for its in alike for name in its)
             device.known |= {name for name, n in counts.items() if is_most(n, len(alike))}
+
+
+def _detector_of(owner: Part, detector: str) -> Part:
+    name = f"leak detector {detector}"
+    return (
+        replace(owner, address=f"{owner.address} {name}") if owner.name else Part(owner.host, name)
+    )
 
 
 def _why_blind(device: _Device, answer: _Answer, level: str, patience: float) -> str:
