@@ -103,6 +103,8 @@ class Supervisor:
             message = self._parent.receive()
             if not message or "operation" in message:  # else it was for one that has ended
                 return message
+            if message.get("event") == "ping":
+                self.emit({"event": "pong"})
 
     def tick(self) -> None:
         attend([*self._children, *self._residents], parent=self._parent)

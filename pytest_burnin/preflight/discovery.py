@@ -49,8 +49,8 @@ def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem
                 return Problem("setup.wrong_version", other_build(theirs, build()))
             return {**found, "survey": survey(connection, found)}
         except Fault as fault:
-            said = str(fault).removeprefix(f"{host}: ").removeprefix("the agent died (")
-            signature, words = why_unreached(launcher.python, said.removesuffix(")"))
+            said = connection.last_words or str(fault).removeprefix(f"{host}: ")
+            signature, words = why_unreached(launcher.python, said)
             address = rf"(?<![\w./-])({re.escape(host)}|\d{{1,3}}(\.\d{{1,3}}){{3}})(?![\w-])"
             return Problem(signature, re.sub(address, "<host>", words, flags=re.IGNORECASE))
         except OSError as error:

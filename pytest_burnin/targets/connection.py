@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -35,7 +36,9 @@ class Connection:
         self._agent: Child | None = None
         self._lost_after = lost_after
         self.last_heard: float | None = None
+        self.last_words = ""  # of the agent that was lost; none if it only stopped answering
         self.is_waiting = False  # for a reply, which has a deadline of its own
+        self._pinging = threading.Lock()  # so that a ping's reader takes no request's messages
         self._locks: dict[str, bool] = {}
         self.watch: Message = {}  # its orders; an agent starts it before its next request
         self._is_watching = False  # the present agent has those orders, which are long
@@ -60,6 +63,17 @@ class Connection:
         if agent := self._agent:
             agent.send({"event": event, **details})
 
+    def ping(self) -> bool:
+        """Keeps `last_heard` true of an idle agent, without waiting. False if there is no agent."""
+        with self._pinging:
+            if (agent := self._agent) and not self.is_waiting:
+                attend([agent], patience=0)
+                if agent.messages:
+                    agent.messages.clear()
+                    self.last_heard = time.monotonic()
+                agent.send({"event": "ping"})
+        return agent is not None
+
     def close(self) -> None:
         close_all([self])
 
@@ -67,7 +81,8 @@ class Connection:
         self, request: Message, on_event: Callable[[Message], None] | None = None
     ) -> Message:
         try:
-            self.is_waiting = True
+            with self._pinging:
+                self.is_waiting = True
             reply = self._reply_to(request, on_event)
         except BaseException:
             self.close()  # which stops whatever the agent was running
@@ -89,15 +104,20 @@ class Connection:
             if reply := self._await_reply(agent, on_event):
                 return reply
             if agent.returncode is None:
-                what = "stopped answering"
+                self.last_words = ""
                 break
             said = agent.last_words()
             if not launcher.is_nearly_free(self.host, said, time.monotonic() - began):
-                what = f"died ({launcher.explain(self.host, said)})"
+                self.last_words = launcher.explain(self.host, said)
                 break
             self.close()
             time.sleep(RETRY_SECONDS)
-        raise CannotJudge(f"{self.host}: the agent {what}", signature=LOST, parts=[self.host])
+        raise CannotJudge(f"{self.host}: {self.how_lost}", signature=LOST, parts=[self.host])
+
+    @property
+    def how_lost(self) -> str:
+        said = self.last_words
+        return f"the agent died ({said})" if said else "the agent stopped answering"
 
     def _start_agent(self) -> Child:
         agent = self._launcher.start(self.host, self.terms.get("agent", "pytest_burnin.agent"))
@@ -122,7 +142,7 @@ class Connection:
                 if message["event"] == "heartbeat" and self._on_wait:
                     since, counted_to = counted_to, time.monotonic()
                     self._on_wait(counted_to - since)
-                if on_event:
+                if on_event and message["event"] != "pong":
                     on_event(message)
         return None
 
@@ -130,6 +150,7 @@ class Connection:
 def close_all(connections: Iterable[Connection]) -> None:
     agents = []
     for connection in connections:
-        agents.append(connection._agent)
-        connection._agent = None
+        with connection._pinging:
+            agents.append(connection._agent)
+            connection._agent = None
     stop([agent for agent in agents if agent], _GRACE_SECONDS)

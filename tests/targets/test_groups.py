@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 
 import pytest
 from machine import wait_until
@@ -170,6 +171,22 @@ def test_a_server_that_reboots_under_load_fails_and_the_rest_go_on(servers):
     run = servers.machine.finish(process)
     assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
     assert ("fail", "server.rebooted", "n2") in run.findings()
+
+
+def test_a_feed_that_also_takes_an_idle_server_fails_none(servers):
+    servers.inventory({"lost_after": "24s"})
+    only_site_checks(servers, WAITING_LOAD.replace("load(wait)", "load(wait, on=['n1', 'n2'])"))
+    process = servers.start("suites/l11")
+    servers.wait_until_holding("n1", "n2")
+    time.sleep(8)  # so the last reply of n3 is older than "the same moment"
+    for name in ("n2", "n3"):
+        servers.boot(name, "second")
+        servers.crash(name)
+    wait_until(lambda: "rebooted" in (process.folder / "journal.jsonl").read_text(), 120)
+    process.terminate()
+    journal = (servers.machine.finish(process).folder / "journal.jsonl").read_text()
+    assert "server.lost_with_others" in journal
+    assert "server.rebooted" not in journal
 
 
 def test_a_server_that_was_lost_when_the_run_stopped_must_answer_for_it_on_resuming(servers):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from pytest_burnin.diagnosis.telemetry.hardware_events import charges_in
 from pytest_burnin.results.faults import Finding, Severity
@@ -14,9 +15,7 @@ from pytest_burnin.results.numbers import counted, duration
 # silent: the host itself gave no answer. unknown: the launcher cannot tell what became of it.
 Found = Literal["same_boot", "rebooted", "silent", "unknown"]
 
-CALL_SECONDS = 120.0
-
-_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 20.0
+_QUIET_SECONDS = 6.0  # three heartbeats
 _ORDERLY = re.compile(
     r"systemd-shutdown\[1\]|reboot: (Restarting system|Power down)"
     r"|systemd-logind\S*: System is (rebooting|powering down|halting|shutting down)"
@@ -34,14 +33,30 @@ class Loss:
     others_lost: int = 0  # in the same moment
     others_answer: bool = True
 
-    @property
-    def pause(self) -> float:
-        """Before it is called again."""
-        return min(max(self.waited / 4, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
 
-    def take_answer(self, answer: Mapping[str, Any]) -> None:
-        self.found = "rebooted" if answer["rebooted"] else "same_boot"
-        self.kernel_log = answer["since"]
+class Contacts:
+    """When each server of a run last spoke, on the monotonic clock. Any thread may use it."""
+
+    def __init__(self, lost_after: float) -> None:
+        self.heard: dict[str, float] = {}
+        self.connected: dict[object, str] = {}  # the host of each connection that should be heard
+        self.lost: dict[str, float] = {}  # when each lost server had last spoken
+        self._same_moment = max(lost_after / 4, _QUIET_SECONDS)
+
+    def is_settled(self, host: str) -> bool:
+        """Whether any server that went with `host` has been silent for long enough to tell."""
+        return time.monotonic() > self.lost[host] + self._same_moment + _QUIET_SECONDS
+
+    def lost_with(self, host: str) -> int:
+        """Also those that fell silent then, and whose connections have not yet given up."""
+        long_ago = time.monotonic() - _QUIET_SECONDS
+        heard = [(h, self.heard[h]) for h in list(self.connected.values())]
+        moments = [*self.lost.items(), *((h, at) for h, at in heard if at < long_ago)]
+        return len({h for h, at in moments if abs(at - self.lost[host]) <= self._same_moment}) - 1
+
+    def likeliest_to_answer(self, but: str) -> str | None:
+        others = (other for other in list(self.heard) if other != but)
+        return max(others, key=self.heard.__getitem__, default=None)
 
 
 def was_shut_down_in_order(kernel_log: str) -> bool:
@@ -54,7 +69,7 @@ def judge_loss(loss: Loss, lenient: Collection[str]) -> Finding:
     def finding(severity: Severity, signature: str, words: str) -> Finding:
         return Finding(severity, signature, f"{loss.host}: {words}", [loss.host])
 
-    lost = f"it was lost{' under load' * loss.under_load} ({loss.how})"
+    lost = f"it was lost{' under load' if loss.under_load else ''} ({loss.how})"
     then = {
         "same_boot": "and came back without a reboot",
         "rebooted": "and had rebooted",
@@ -64,9 +79,9 @@ def judge_loss(loss: Loss, lenient: Collection[str]) -> Finding:
     logged = _fault_in(loss.kernel_log, lenient)
     # Two bad servers can die at the start of the same load. More points to the hall.
     if loss.others_lost > bool(logged):
-        company = f"{counted(loss.others_lost, 'other server')} went in the same moment"
+        others = f"{counted(loss.others_lost, 'other server')} went in the same moment"
         advice = "so look at the power and the network"
-        return finding("error", "server.lost_with_others", f"{lost}, {then}; {company}, {advice}")
+        return finding("error", "server.lost_with_others", f"{lost}, {then}; {others}, {advice}")
     if logged:
         return finding("fail", logged[0], f"{lost}, {then}; its kernel had logged: {logged[1]}")
     if loss.found == "rebooted":

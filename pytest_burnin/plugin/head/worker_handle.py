@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE, why_unreached
 from pytest_burnin.diagnosis.crashes.lost_server import Loss
@@ -14,7 +15,6 @@ from pytest_burnin.launch.protocols.worker import FromWorker, record_in
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.head.checkpoint import CarryOver
 from pytest_burnin.plugin.head.flight_recorder import LastMoments
-from pytest_burnin.plugin.head.lost_server import LostServer
 from pytest_burnin.plugin.head.progress import Activity
 from pytest_burnin.plugin.head.worker_pool import HeadState, WorkerProcess
 from pytest_burnin.plugin.worker_config import Assignment
@@ -22,6 +22,7 @@ from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import CUT_SHORT
+from pytest_burnin.targets.reconnect import Reconnect
 
 GRACE_SECONDS = 8.0  # for a teardown, and for the keeper to say how it went
 
@@ -56,7 +57,7 @@ class Lane:
         on_news: Callable[[], None],
     ) -> None:
         self.activity: Activity | None = None
-        self.lost_server: LostServer | None = None
+        self.lost_server: Reconnect | None = None
         self._assignment = assignment
         self._host = assignment.target
         self._head = head
@@ -124,8 +125,8 @@ class Lane:
     def take_messages(self) -> None:
         if (line := self._line) and line.child.messages:
             line.silence = Stopwatch()
-            if not line.complaint or self._host not in self._head.heard:
-                self._head.heard[self._host] = time.monotonic()
+            if not line.complaint or self._host not in self._head.contacts.heard:
+                self._head.contacts.heard[self._host] = time.monotonic()
             while line.child.messages:
                 self._on_message(line, line.child.messages.popleft())
 
@@ -134,7 +135,7 @@ class Lane:
         match message["event"]:
             case "heartbeat":
                 line.has_spoken = True
-                self._head.connected[self] = self._host
+                self._head.contacts.connected[self] = self._host
             case "hello":
                 line.hello = self._earlier = message
                 self._trying_since = None
@@ -189,7 +190,7 @@ class Lane:
 
     def _on_end(self, line: _Line) -> None:
         self._line = None
-        self._head.connected.pop(self, None)
+        self._head.contacts.connected.pop(self, None)
         farewell, log = line.farewell, line.child.log
         if not self._owed or (self._halted and not self.activity):
             return
@@ -231,9 +232,14 @@ class Lane:
             evidence.text("worker-and-launcher.log", line.child.log)
         loss = Loss(self._host, how, bool(self.activity) and ordering.may_load(test.module))
         lenient = self._assignment.profile.lenient_gates
-        self.lost_server = LostServer(self._head, loss, hello, lenient, self._on_news)
+        head = self._head
+        head.contacts.lost[self._host] = head.contacts.heard[self._host]
+        listen = partial(head.board.add, on_news=self._on_news)
+        self.lost_server = Reconnect(
+            loss, hello, head.launcher, head.contacts, head.dead_after, lenient, listen
+        )
 
-    def _close_search(self, lost_server: LostServer, finding: Finding) -> None:
+    def _close_search(self, lost_server: Reconnect, finding: Finding) -> None:
         self.lost_server = None
         self._losses += 1
         came_back = lost_server.loss.found == "same_boot"

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from pytest_burnin.diagnosis.crashes.connect_errors import why_unreached
-from pytest_burnin.diagnosis.crashes.lost_server import Loss, judge_loss
+from pytest_burnin.diagnosis.crashes.lost_server import Contacts, Loss
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.group.node import Member
-from pytest_burnin.targets.group.node_loss import LostMember
+from pytest_burnin.targets.reconnect import Reconnect
 
-_SAME_MOMENT_SECONDS = 6.0
+_PING_SECONDS = 2.0
 
 
 class Membership:
     def __init__(
         self,
         launcher: Launcher,
+        lost_after: float,
         dead_after: float,
         lenient: Collection[str],
         on_fault: Callable[[Finding], None],
@@ -36,9 +37,9 @@ class Membership:
         self._lenient = lenient
         self._on_fault = on_fault
         self._news: list[Finding] = []
-        self._lost: dict[str, float] = {}  # when each had last spoken
-        self._back: set[str] = set()  # of those, on a resume
-        self._searches: dict[str, LostMember] = {}
+        self._contacts = Contacts(lost_after)
+        self._gone: set[str] = set()  # lost, and not found again on a resume
+        self._searches: list[threading.Thread] = []
         self._lock = threading.RLock()
 
     def set_aside(self, host: str, findings: Sequence[Finding]) -> None:
@@ -54,23 +55,38 @@ class Membership:
             if failures := [finding for finding in known if finding.severity == "fail"]:
                 self._keep(host, {"failures": failures})
 
+    def keep_in_touch(self, connections: Sequence[Connection], until: threading.Event) -> None:
+        """An idle agent says nothing by itself, so its loss would be dated from its last reply."""
+
+        def keep_on() -> None:
+            while not until.wait(_PING_SECONDS):
+                for connection in connections:
+                    if connection.ping() and connection.last_heard:
+                        self._contacts.heard[connection.host] = connection.last_heard
+                        self._contacts.connected[connection] = connection.host
+                    else:
+                        self._contacts.connected.pop(connection, None)
+
+        if self._launcher.is_remote:
+            threading.Thread(target=keep_on, daemon=True).start()
+
+    def recall_moments(self, standings: Mapping[Member, Message]) -> None:
+        """Before any `recall`, so that each knows which servers were lost with its own."""
+        for server, standing in standings.items():
+            if heard := standing.get("heard"):
+                self._contacts.lost[server.name] = heard - time.time() + time.monotonic()
+
     def recall(self, server: Member, standing: Message) -> None:
         """One that failed stays out. One that was lost must first say what became of it."""
         host = server.name
         if failures := standing.get("failures"):
             self.aside[host] = [Finding(**finding) for finding in failures]
-        elif hello := standing.get("hello"):
-            self._lost[host] = standing["heard"] - time.time() + time.monotonic()
-            loss = Loss(host, standing["how"], standing["under_load"], others_answer=False)
-            search = LostMember(loss, hello, self._launcher, 0, lambda: None)
-            search.run()
-            if loss.found in ("same_boot", "rebooted"):
-                self._back.add(host)
-                finding = self._judge(server, search)
-                if finding.severity == "fail":
-                    self.set_aside(host, [finding])
-                else:
-                    self._keep(host, {})
+        elif standing.get("hello"):
+            is_back, finding = self._reconnect(server, standing, dead_after=0)
+            if not is_back:
+                self._gone.add(host)
+            elif finding.severity == "fail":
+                self.set_aside(host, [finding])
 
     def park(self, hosts: Sequence[str], finding: Finding) -> None:
         with self._lock:
@@ -90,54 +106,55 @@ class Membership:
         return news
 
     def was_lost(self, host: str) -> bool:
-        return host in self._lost and host not in self._back
+        return host in self._gone
 
     @property
     def is_searching(self) -> bool:
-        return any(search.is_alive() for search in self._searches.values())
+        return any(search.is_alive() for search in self._searches)
 
-    def lose(self, server: Member, how: str, others_answer: Callable[[], bool]) -> None:
+    def lose(self, server: Member) -> None:
         """It is an error at once, and a failure later if the evidence says so."""
-        host, heard = server.name, server.access.connection.last_heard
-        how = how.removeprefix(f"{host}: ")
-        if heard and self._launcher.is_remote and "died" in how:  # its last words are the login's
-            how = "the connection ended"
-        if not server.hello or not heard:
-            said = how.removeprefix("the agent died (").removesuffix(")")
+        host, connection, is_remote = (
+            server.name,
+            server.access.connection,
+            self._launcher.is_remote,
+        )
+        if not server.hello or not (heard := connection.last_heard):
+            said = connection.last_words or connection.how_lost
             signature, words = why_unreached(self._launcher.python, said)
             words = f"it could take no part in this or any later check: {words}"
-        else:
-            signature, words = "server.lost", f"it was set aside when it was lost ({how})"
-            self._lost[host] = heard
-            self._back.discard(host)
-        self.set_aside(host, [Finding("error", signature, f"{host}: {words}", [host])])
-        if server.hello and heard and self._launcher.is_remote:
-            loss = Loss(host, how, server.under_load)
-            since = time.time() - (time.monotonic() - heard)
-            self._keep(
-                host,
-                {"hello": server.hello, "how": how, "under_load": loss.under_load, "heard": since},
-            )
-            conclude = partial(self._conclude, server, others_answer)
-            self._searches[host] = LostMember(
-                loss, server.hello, self._launcher, self._dead_after, conclude
-            )
-            self._searches[host].start()
+            self.set_aside(host, [Finding("error", signature, f"{host}: {words}", [host])])
+            return
+        # A remote agent's last words are the login's.
+        how = "the connection ended" if is_remote and connection.last_words else connection.how_lost
+        self._contacts.lost[host] = heard
+        self._gone.add(host)
+        words = f"it was set aside when it was lost ({how})"
+        self.set_aside(host, [Finding("error", "server.lost", f"{host}: {words}", [host])])
+        if is_remote:
+            standing = {"hello": server.hello, "how": how, "under_load": server.under_load}
+            standing["heard"] = time.time() - (time.monotonic() - heard)
+            self._keep(host, standing)
 
-    def _conclude(self, server: Member, others_answer: Callable[[], bool]) -> None:
-        search = self._searches[server.name]
-        search.loss.others_answer = others_answer()
-        finding = self._judge(server, search)
-        if search.loss.found in ("same_boot", "rebooted") and finding.severity != "fail":
-            self._keep(server.name, {})
-        self.set_aside(server.name, [finding])
+            def search() -> None:
+                _, finding = self._reconnect(server, standing, self._dead_after)
+                self.set_aside(host, [finding])
 
-    def _judge(self, server: Member, search: LostMember) -> Finding:
-        loss, moment = search.loss, self._lost[server.name]
+            thread = threading.Thread(target=search, daemon=True)
+            self._searches.append(thread)
+            thread.start()
+
+    def _reconnect(
+        self, server: Member, standing: Message, dead_after: float
+    ) -> tuple[bool, Finding]:
+        """Whether it came back, and the verdict."""
+        loss = Loss(server.name, standing["how"], standing["under_load"])
+        search = Reconnect(
+            loss, standing["hello"], self._launcher, self._contacts, dead_after, self._lenient
+        )
+        finding, is_back = search.wait(), loss.found in ("same_boot", "rebooted")
         if search.log:
             server.backlog.evidence.text("kernel-log-after-it-was-lost.log", search.log)
-        if judge_loss(loss, self._lenient).severity == "fail":
-            time.sleep(max(0, _SAME_MOMENT_SECONDS - loss.waited))  # to hear of other losses
-        moments = list(self._lost.values())
-        loss.others_lost = sum(abs(at - moment) <= _SAME_MOMENT_SECONDS for at in moments) - 1
-        return judge_loss(loss, self._lenient)
+        if is_back and finding.severity != "fail":  # its moment may still excuse another server
+            self._keep(server.name, {"heard": standing["heard"]})
+        return is_back, finding

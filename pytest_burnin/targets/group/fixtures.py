@@ -82,14 +82,15 @@ class Group:
         self.site = Site() if is_real else ModelledSite(self.inventory, settings.level)
         self.notes = Notes(self.name, histories, observer.remember)
         lenient = self.profile.lenient_gates
+        lost_after = self.inventory.launcher.lost_after
         self._membership = Membership(
-            settings.launcher, settings.dead_after, lenient, observer.fault, self._keep
+            settings.launcher, lost_after, settings.dead_after, lenient, observer.fault, self._keep
         )
         self.was_cut_short = False  # by a check, which a resumed run should take again
         self._unsaved: dict[str, History] = {}
         self._halted: dict[str, list[Finding]] = {}
         self._doing = ""
-        self._is_held = True
+        self._released = threading.Event()
         self._members = {h: self._enlist(h, histories.get(h, "")) for h in settings.hosts}
 
     def _enlist(self, host: str, packed: str) -> Member:
@@ -177,9 +178,9 @@ class Group:
         self._membership.report(findings)
 
     def _on_fault(self, server: Member, fault: Fault) -> Fault:
-        if not self._is_held or fault.findings[0].signature != LOST:
+        if self._released.is_set() or fault.findings[0].signature != LOST:
             return fault
-        self._membership.lose(server, str(fault), lambda: bool(len(self)))
+        self._membership.lose(server)
         return Fault.of(self._membership.aside[server.name][:1])
 
     def _meanwhile(self, busy: Sequence[Member], seconds: float) -> None:
@@ -306,9 +307,11 @@ class Group:
     # The rest is for the plugin.
 
     def grab(self) -> None:
-        standings = {s: self.notes.pop(f"{_STANDING}{s}", None) for s in self}
+        standings = {s: self.notes.pop(f"{_STANDING}{s}", {}) for s in self}
         known = [server for server in self if standings[server]]
+        self._membership.recall_moments(standings)
         self.try_each(lambda server: self._membership.recall(server, standings[server]), known)
+        self._membership.keep_in_touch([s.access.connection for s in self], self._released)
         pauses = {s: turn * self.site.seconds_between_logins for turn, s in enumerate(self)}
         outcomes = self.try_each(lambda s: s.grab(self.settings.launcher, pauses[s]))
         for server, outcome in outcomes.items():
@@ -320,14 +323,14 @@ class Group:
         self.save()
 
     def release(self) -> None:
-        self._is_held = False
+        self._released.set()
         close_all(server.access.connection for server in self._members.values())
 
     def call_on(self, hosts: Sequence[str], work: Callable[[Member], None]) -> None:
         """Also on those that were set aside, unless lost. It has no say in their standing."""
         servers = [self._members[host] for host in hosts if not self._membership.was_lost(host)]
         side_by_side(servers, work, lambda _, fault: fault, self._meanwhile)
-        if not self._is_held:
+        if self._released.is_set():
             close_all(server.access.connection for server in servers)
 
     def take_news(self, later_gates: Collection[str]) -> list[Finding]:
