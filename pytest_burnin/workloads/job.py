@@ -72,12 +72,12 @@ def _make_room_for_sockets(device: str, ranks: int) -> None:
         )
 
 
-def transport() -> dict[str, str | None]:
-    """What this rank's NCCL log says of it. gloo has none."""
+def nccl_log() -> str | None:
+    """What this rank's log says of its transport. gloo has none."""
     if dist.get_backend() != "nccl":
-        return {"nccl_log": None}
+        return None
     log = Path(os.environ["NCCL_DEBUG_FILE"])
-    return {"nccl_log": telling_lines(log.read_text(errors="replace")) if log.exists() else ""}
+    return telling_lines(log.read_text(errors="replace")) if log.exists() else ""
 
 
 def _backend(device: str) -> str:

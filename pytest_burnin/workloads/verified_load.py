@@ -5,11 +5,15 @@ from __future__ import annotations
 import hashlib
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import torch
 
-from pytest_burnin.diagnosis.measurements.mismatches import Mismatch, Way, describe_mismatch
+from pytest_burnin.diagnosis.measurements.mismatches import (
+    Matmuls,
+    Mismatch,
+    Way,
+    describe_mismatch,
+)
 from pytest_burnin.diagnosis.measurements.tflops import Window
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.numbers import number
@@ -171,7 +175,7 @@ class VerifiedLoad:
         for problem in self._known:
             self._queue.submit(problem)
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> Matmuls:
         self._hasher.shutdown()
         if self._operations:
             if self._windows:  # a sliver of a window would be noise, so it joins the last one

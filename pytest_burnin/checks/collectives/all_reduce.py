@@ -9,6 +9,7 @@ from typing import Any
 from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
+from pytest_burnin.checks.collectives.declaration import COLLECTIVE
 from pytest_burnin.checks.collectives.nccl_tests import run_nccl_tests
 from pytest_burnin.checks.collectives.rerun import JobResults, run_until_clean
 from pytest_burnin.results.faults import Fault, NotApplicable
@@ -32,7 +33,7 @@ def run_collective(
     def measure(subsets: list[list[Member]], seconds: float) -> list[Trial]:
         if group.profile.network.nccl_tests and kind == "all-reduce":
             return run_nccl_tests(group, subsets, seconds, expected)
-        workload, arguments = "collectives.workload:collective", {"kind": kind, "seconds": seconds}
+        workload, arguments = COLLECTIVE, {"kind": kind, "seconds": seconds}
         return run_trials(group, subsets, workload, arguments, expected.environment)
 
     search = NodeSearch(group, kind, f"{gates}.errors", measure, expected)

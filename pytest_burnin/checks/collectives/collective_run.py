@@ -49,9 +49,8 @@ def run_trials(
     arguments: Mapping[str, Any],
     environment: Mapping[str, str],
 ) -> list[Trial]:
-    address = f"pytest_burnin.checks.{workload}"
     timeout, hang_after = 2 * arguments["seconds"] + SET_UP_SECONDS, group.durations.hang_after
-    jobs = [Job(each, address, arguments, timeout, hang_after, environment) for each in subsets]
+    jobs = [Job(each, workload, arguments, timeout, hang_after, environment) for each in subsets]
     run_jobs(group, jobs)
     return [_timed_trial_of(job) for job in jobs]
 

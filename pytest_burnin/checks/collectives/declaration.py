@@ -1,11 +1,31 @@
 """Collectives over a rack or the cluster, and the soak, which follows a site's own checks."""
 
 import math
+from typing import TypedDict
 
+from pytest_burnin.diagnosis.measurements.bandwidth_limits import ALL_REDUCE_BYTES
 from pytest_burnin.loads import SET_UP_SECONDS, SITE_ORDER, Load, Setting, Sizing
 
 COLLECTIVE = "pytest_burnin.checks.collectives.workload:collective"
 SOAK = "pytest_burnin.checks.collectives.workload:soak"
+BYTES = {"all-reduce": ALL_REDUCE_BYTES, "all-to-all": 2 * 2**30}  # less on a small GPU
+
+
+class RankResult(TypedDict):
+    """What each rank gives back from any job that spans servers."""
+
+    checked: int
+    damage: str | None
+    speed: float | None
+    nccl_log: str | None
+
+
+class Exchanges(RankResult):
+    bytes: int
+
+
+class Segment(Exchanges):
+    seconds: float  # under load
 
 
 def _seconds_for_the_soak(run: Sizing) -> float:

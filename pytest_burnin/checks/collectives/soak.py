@@ -10,6 +10,7 @@ from typing import Any
 from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
+from pytest_burnin.checks.collectives.declaration import SOAK
 from pytest_burnin.checks.power.power_steps import hungriest_type
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR
 from pytest_burnin.results.faults import Fault, Finding, TooFewServers
@@ -106,9 +107,7 @@ class _Soak:
         }
         done = f"{duration(min(map(self.earned, group)))} of {duration(group.durations.soak)}"
         with group.doing(f"soak at {done}"):
-            return run_trials(
-                group, subsets, "collectives.workload:soak", arguments, self._expected.environment
-            )
+            return run_trials(group, subsets, SOAK, arguments, self._expected.environment)
 
 
 @dataclass(frozen=True)

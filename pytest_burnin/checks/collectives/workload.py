@@ -6,26 +6,23 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from pytest_burnin.checks.compute.workload import KNOWN_ANSWER_LIFE_SECONDS, ROUND_SECONDS
-from pytest_burnin.diagnosis.measurements.bandwidth_limits import ALL_REDUCE_BYTES
+from pytest_burnin.checks.collectives.declaration import BYTES, Exchanges, Segment
+from pytest_burnin.checks.compute.declaration import ROUND_SECONDS
+from pytest_burnin.checks.compute.workload import KNOWN_ANSWER_LIFE_SECONDS
 from pytest_burnin.results.numbers import number
 from pytest_burnin.workloads.device import Stamp, derive_seed, share_of_memory
 from pytest_burnin.workloads.exchanges import Exchange, Parcels, Sums
-from pytest_burnin.workloads.job import transport
+from pytest_burnin.workloads.job import nccl_log
 from pytest_burnin.workloads.number_types import NUMBER_TYPES
 from pytest_burnin.workloads.reporter import Reporter
 from pytest_burnin.workloads.shapes import shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad
 
-_KINDS: dict[str, tuple[Callable[..., Exchange], int]] = {
-    "all-reduce": (Sums, ALL_REDUCE_BYTES),
-    "all-to-all": (Parcels, 2 * 2**30),
-}
+_KINDS: dict[str, Callable[..., Exchange]] = {"all-reduce": Sums, "all-to-all": Parcels}
 _CPU_BYTES = 4 * 2**20
 _WARM_UP, _LEAST_TIMED = 2, 5
 _PRODUCTS_BESIDE_A_SUM_SECONDS = 0.1  # twice an 8 GiB all-reduce at 400 GB/s
@@ -39,7 +36,7 @@ class Rounds:
         self.damage: str | None = None
         self._kind, self._rank, self._report = kind, rank, report
         self._on = torch.device(device)
-        make, most = _KINDS[kind]
+        make, most = _KINDS[kind], BYTES[kind]
         size = share_of_memory(self._on, most, 3) if self._on.type == "cuda" else _CPU_BYTES
         self.exchange: Exchange = make(self._on, -self._highest(-size), ranks, seed)
 
@@ -78,14 +75,16 @@ class Rounds:
             report.progress(f"{self._kind} at {number(speed)} GB/s")
         return statistics.median(speeds) if speeds else None
 
-    def result(self, speed: float | None) -> dict[str, Any]:
-        done = {"checked": self.checked, "bytes": self.exchange.values.nbytes}
-        return {**done, "damage": self.damage, "speed": speed, **transport()}
+    def result(self, speed: float | None) -> Exchanges:
+        size, log = self.exchange.values.nbytes, nccl_log()
+        return Exchanges(
+            checked=self.checked, damage=self.damage, speed=speed, nccl_log=log, bytes=size
+        )
 
 
 def collective(
     device: str, seed: int, rank: int, ranks: int, report: Reporter, kind: str, seconds: float
-) -> dict[str, Any]:
+) -> Exchanges:
     """Until `seconds` have passed, or any rank gets a wrong result."""
     rounds = Rounds(kind, device, rank, ranks, seed, report)
     return rounds.result(rounds.timed(seconds))
@@ -100,7 +99,7 @@ def soak(
     type_name: str,
     segment: int,
     seconds: float,
-) -> dict[str, Any]:
+) -> Segment:
     """Products while an all-reduce is under way. At the end, the hot network is timed alone."""
     on, seed = torch.device(device), derive_seed(seed, "soak", segment) % 10**9
     shape = shape_for(type_name, on)

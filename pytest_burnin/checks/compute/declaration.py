@@ -1,11 +1,18 @@
 """Verified matmuls in every number type, and the last short load of L12."""
 
+from pytest_burnin.checks.power.declaration import HOLD_AND_STEP
+from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
 from pytest_burnin.loads import SITE_ORDER, Load, Setting, Sizing
 
 BURN = "pytest_burnin.checks.compute.workload:burn"
 SAVE_PRODUCT = "pytest_burnin.checks.compute.workload:save_product"
 COMPARE_PRODUCT = "pytest_burnin.checks.compute.workload:compare_product"
+ROUND_SECONDS = 15.0
 _SET_UP_SECONDS_PER_TYPE = 5  # proving the known answers
+
+
+class Burnt(Matmuls):
+    software: str
 
 
 def _seconds(run: Sizing) -> float:
@@ -43,6 +50,6 @@ LOADS = [
         order=SITE_ORDER + 30,
         gates=("cluster.speed",),
         seconds=lambda run: run.durations.rack_alone,
-        workloads=("pytest_burnin.checks.power.workload:hold_and_step",),
+        workloads=(HOLD_AND_STEP,),
     ),
 ]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_burnin.checks.compute.declaration import BURN, COMPARE_PRODUCT, SAVE_PRODUCT, Burnt
 from pytest_burnin.checks.compute.temperature import degrees_above_peers
 from pytest_burnin.diagnosis.measurements import tflops as speed
 from pytest_burnin.diagnosis.measurements.limits import slow_below
@@ -23,7 +24,6 @@ from pytest_burnin.targets.gpus import Gpu, Gpus, LoadResults, PerGpu
 from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, as_one_if_shared
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
-_WORKLOADS = "pytest_burnin.checks.compute.workload"
 _THROTTLING = (
     ("power.brake", Telemetry.power_brake, SUPPLIES),
     ("thermal.slowdown", Telemetry.thermal_slowdown, COOLING),
@@ -44,7 +44,7 @@ def _attach_mismatches(evidence: Evidence, found: Sequence[tuple[Gpu, Mismatch]]
 class TypeResults:
     """One number type's results on every GPU."""
 
-    def __init__(self, name: str, results: PerGpu[dict[str, Any]], evidence: Evidence) -> None:
+    def __init__(self, name: str, results: PerGpu[Burnt], evidence: Evidence) -> None:
         self._name = name
         self._results = results
         self._evidence = evidence
@@ -78,10 +78,10 @@ class TypeResults:
     def wrong(self, way: Way) -> PerGpu[Reading]:
         """The matmuls that differed from their repeat, or from the known answer."""
 
-        def mismatches(result: dict[str, Any]) -> list[Mismatch]:
+        def mismatches(result: Burnt) -> list[Mismatch]:
             return [mismatch for mismatch in result["mismatches"] if mismatch["way"] == way]
 
-        def reading(result: dict[str, Any]) -> Reading:
+        def reading(result: Burnt) -> Reading:
             if not (wrong := result["wrong"][way]):
                 return Reading(0)
             share = f"{wrong:,} of {counted(result['checked'][way], 'product')} wrong"
@@ -147,8 +147,8 @@ class TypeResults:
     def _replay(self, gpu: Gpu, round_index: int, healthy: Gpu) -> str:
         which: dict[str, Any] = {"type_name": self._name, "round_index": round_index}
         try:
-            healthy.run(f"{_WORKLOADS}:save_product", **which)
-            mismatch = gpu.run(f"{_WORKLOADS}:compare_product", **which)
+            healthy.run(SAVE_PRODUCT, **which)
+            mismatch = gpu.run(COMPARE_PRODUCT, **which)
         except Fault as fault:
             return (
                 f"{self._name} product differed from the other devices' in round {round_index}; "
@@ -158,7 +158,7 @@ class TypeResults:
         return describe_mismatch(mismatch)
 
 
-def _of_type(results: PerGpu[dict[str, Any]], name: str, last: bool) -> PerGpu[dict[str, Any]]:
+def _of_type(results: PerGpu[dict[str, Burnt]], name: str, last: bool) -> PerGpu[Burnt]:
     """A GPU that died keeps the types that it finished. The last type always bears the fault."""
     if last:
         return results.map(lambda result: result[name])
@@ -174,7 +174,7 @@ def run_matmuls(gpus: Gpus, types: Sequence[str]) -> MatmulResults:
     seconds, results = durations.compute_per_type, LoadResults()
     if types:
         results = gpus.load(
-            f"{_WORKLOADS}:burn",
+            BURN,
             {"types": list(types), "seconds": seconds, "window": durations.speed_window},
             timeout=len(types) * (2 * seconds + SET_UP_SECONDS),
             hang_after=durations.hang_after,

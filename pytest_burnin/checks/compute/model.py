@@ -1,14 +1,14 @@
-"""Verified products, and power steps."""
+"""Simulated matmuls."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
+from pytest_burnin.checks.compute.declaration import ROUND_SECONDS, Burnt
 from pytest_burnin.diagnosis.measurements.mismatches import (
+    Matmuls,
     Mismatch,
     Way,
     WrongElement,
@@ -16,6 +16,7 @@ from pytest_burnin.diagnosis.measurements.mismatches import (
 )
 from pytest_burnin.diagnosis.measurements.tflops import Window
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.chance import Chance
 from pytest_burnin.simulation.hardware.gpu import IDLE
 from pytest_burnin.simulation.hardware.server import CUDA, TORCH
@@ -24,8 +25,6 @@ from pytest_burnin.simulation.job import CudaError, Job, Steps
 _FAULTY_TYPE = "bf16"  # a bad unit spoils the one type that it computes
 _WAY_THAT_SEES: dict[str, Way] = {"bit_flip": "repeat", "stuck_bit": "known_answer"}
 _SIDE, _DEPTH = 8192, 32768
-_ROUND_SECONDS = 15.0
-STEP_SHARES = (1, 1 / 8, 1 / 8, 1 / 8, 1 / 8)
 _DRAW = {"fp64": 0.85, "fp32": 0.9}
 DRAW_OF_TENSOR_CORES = 0.99
 
@@ -85,7 +84,7 @@ class Products:
             self._close_window(self._window)
         for fault, way in _WAY_THAT_SEES.items():
             if self._name == _FAULTY_TYPE and way not in self._mismatches and job.gpu.has(fault):
-                round_index = int((job.now - self._began) / _ROUND_SECONDS)
+                round_index = int((job.now - self._began) / ROUND_SECONDS)
                 self._mismatches[way] = found = _mismatch(job, way, self._name, round_index)
                 signature = self._signature or f"compute.{way}.{self._name}"
                 job.fault(signature, describe_mismatch(found))
@@ -95,11 +94,11 @@ class Products:
         ended = round(self._job.now - self._began - self._unwindowed, 3)
         self._windows.append(Window(ended, seconds, round(self._tflops() * 1e12 * seconds)))
 
-    def finish(self, rounds: int) -> dict[str, Any]:
+    def finish(self, rounds: int) -> Matmuls:
         if not self._windows:
             self._close_window(self._unwindowed)
         seconds = self._job.now - self._began
-        products = sum(window.operations for window in self._windows) // (2 * _SIDE**2 * _DEPTH)
+        products = int(sum(w.operations for w in self._windows)) // (2 * _SIDE**2 * _DEPTH)
         return {
             "shape": (_SIDE, _DEPTH),
             "checked": {"repeat": 2 * rounds + products, "known_answer": 2 * math.ceil(seconds)},
@@ -122,33 +121,19 @@ class Products:
         return hashlib.sha256(repr(work).encode()).hexdigest()
 
 
-def burn(job: Job, types: list[str], seconds: float, window: float) -> Steps[dict[str, Any]]:
-    results = {}
+@paced(seconds=lambda given, _: given["seconds"] * len(given["types"]))
+def burn(job: Job, types: list[str], seconds: float, window: float) -> Steps[dict[str, Burnt]]:
+    results: dict[str, Burnt] = {}
     software = f"torch {TORCH}, CUDA {CUDA}, {job.gpu.system.multiprocessors} SMs"
     for name in types:
         products = Products(job, name, window)
         job.phase(name)
         yield from products.repeat_for(seconds)
         job.phase(None)
-        rounds = max(2, math.ceil(seconds / _ROUND_SECONDS))
+        rounds = max(2, math.ceil(seconds / ROUND_SECONDS))
         results[name] = {**products.finish(rounds), "software": software}
         job.say({"event": "finished", "stage": name, "value": results[name]})
     return results
-
-
-def step_power(
-    job: Job, type_name: str, seconds: float, step: float, stagger: float | None = None
-) -> Steps[dict[str, Any]]:
-    yield from job.work((stagger or 0) * 2 * sum(STEP_SHARES) * step, IDLE)
-    products, end = Products(job, type_name, step / 2, "steps.errors"), job.now + seconds
-    job.phase("steps")
-    for share in itertools.cycle(STEP_SHARES):
-        yield from products.repeat_for(share * step)
-        yield from job.work(share * step, IDLE)
-        if job.now >= end:
-            break
-    job.phase(None)
-    return products.finish(rounds=1)
 
 
 def save_product(job: Job, type_name: str, round_index: int) -> Steps[None]:

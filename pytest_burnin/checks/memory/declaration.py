@@ -1,11 +1,25 @@
 """The same patterns in each GPU's memory and in the host's."""
 
+from typing import TypedDict
+
+from pytest_burnin.diagnosis.measurements.mismatches import BadSweep
 from pytest_burnin.loads import Load, Setting, Sizing
 
 CHECK_MEMORY = "pytest_burnin.checks.memory.workload:check_memory"
 # Where a size is a share, a large server is assumed. A pass sweeps the memory about fifty times.
 _GPU_BYTES, _GPU_BYTES_PER_SECOND = 192 * 2**30, 5e9
 _HOST_BYTES, _HOST_BYTES_PER_SECOND = 2 * 2**40, 1e9
+
+
+class Patterns(TypedDict):
+    bytes: int
+    free_bytes: int
+    passes: int
+    kernels: str
+    words_checked: dict[str, int]  # by pattern
+    words_wrong: dict[str, int]
+    bad_sweeps: list[BadSweep]
+    bandwidth: float  # GB/s
 
 
 def _seconds(run: Sizing, size: float, whole: int, bytes_per_second: float) -> float:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
+from pytest_burnin.checks.memory.declaration import CHECK_MEMORY, Patterns
 from pytest_burnin.diagnosis.measurements.mismatches import describe_bad_sweep
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.numbers import counted, size
@@ -19,7 +19,7 @@ def run_patterns(gpus: Gpus, amount: float, signature: str = "memory.errors") ->
     durations = gpus.access.durations
     seconds, pause = durations.memory_patterns, durations.retention_pause
     results = gpus.load(
-        "pytest_burnin.checks.memory.workload:check_memory",
+        CHECK_MEMORY,
         {"amount": amount, "seconds": seconds, "retention": pause, "signature": signature},
         timeout=seconds + 2 * pause + _LONGEST_PASS_SECONDS,
         hang_after=durations.hang_after,
@@ -30,7 +30,7 @@ def run_patterns(gpus: Gpus, amount: float, signature: str = "memory.errors") ->
 
 @dataclass(frozen=True)
 class MemoryResults:
-    _results: PerGpu[dict[str, Any]]
+    _results: PerGpu[Patterns]
 
     @property
     def bytes_covered(self) -> PerGpu[int]:
@@ -50,7 +50,7 @@ class MemoryResults:
         return self._results.map(_wrong_words)
 
 
-def _attach(evidence: Evidence, results: dict[Gpu, dict[str, Any]]) -> None:
+def _attach(evidence: Evidence, results: dict[Gpu, Patterns]) -> None:
     patterns = [
         {
             "device": gpu.name,
@@ -74,7 +74,7 @@ def _attach(evidence: Evidence, results: dict[Gpu, dict[str, Any]]) -> None:
             evidence.table(name, rows)
 
 
-def _wrong_words(result: dict[str, Any]) -> Reading:
+def _wrong_words(result: Patterns) -> Reading:
     if not (wrong := sum(result["words_wrong"].values())):
         return Reading(0)
     total = f"{counted(wrong, 'wrong read')} in all, over {size(result['bytes'])}"

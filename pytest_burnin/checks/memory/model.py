@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from pytest_burnin.checks.memory.declaration import Patterns
 from pytest_burnin.diagnosis.measurements.mismatches import BadSweep, BadWord, describe_bad_sweep
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.chance import Chance
 from pytest_burnin.simulation.hardware.gpu import IDLE
 from pytest_burnin.simulation.job import Job, Steps
@@ -17,9 +17,10 @@ _HOST_SPEED = 12.0  # GB/s, of one process
 _DRAW = 0.6
 
 
+@paced(seconds=lambda given, _: given["seconds"] + 2 * given["retention"])
 def check_memory(
     job: Job, amount: float, seconds: float, retention: float, signature: str = "memory.errors"
-) -> Steps[dict[str, Any]]:
+) -> Steps[Patterns]:
     def speed() -> float:
         if job.on_the_host:
             return _HOST_SPEED

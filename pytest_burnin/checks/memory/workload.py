@@ -6,10 +6,10 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from pytest_burnin.checks.memory.declaration import Patterns
 from pytest_burnin.diagnosis.measurements.mismatches import BadSweep, BadWord, describe_bad_sweep
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.faults import CannotJudge
@@ -34,7 +34,7 @@ def check_memory(
     seconds: float,
     retention: float,
     signature: str = "memory.errors",
-) -> dict[str, Any]:
+) -> Patterns:
     """Repeat the patterns for `seconds`, at least once; then test retention, and time a copy."""
     on = torch.device(device)
     sweeper, note = choose_sweeper(on)

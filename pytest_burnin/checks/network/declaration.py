@@ -8,7 +8,7 @@ LOADS = [
     Load(
         "suites/l12/test_links.py",
         order=10,
-        gates=("links.",),
+        gates=("links.ports", "links.switch_links", "links.cabling", "links.throughput"),
         settings=(Setting("link_traffic", gpu="2s 5s 30s", cpu="1s 5s 30s"),),
         seconds=lambda run: _ROUNDS * _DIRECTIONS * (SET_UP_SECONDS + run.durations.link_traffic),
     )

@@ -1,11 +1,28 @@
 """Copies between each pair of a server's GPUs, and an all-reduce among them."""
 
+from typing import TypedDict
+
+from pytest_burnin.checks.pcie.declaration import Copies
 from pytest_burnin.gates.p2p_matrix import peer_groups
 from pytest_burnin.loads import SET_UP_SECONDS, Load, Setting, Sizing
 
-PAIR_COPIES = "pytest_burnin.checks.pcie.workload:pair_copies"
+PAIR_COPIES = "pytest_burnin.checks.nvlink.workload:pair_copies"
 ALL_REDUCE = "pytest_burnin.checks.nvlink.workload:all_reduce"
+PAIR_COPY_BYTES = 2**30  # 3 ms on an H100, so that starting a copy costs about 1%
 _LEAST_SECONDS_PER_PAIR = 0.5  # its timed copies, over PCIe
+
+
+class PairRoute(Copies):
+    source: str  # a UUID
+    target: str
+    direct: bool
+
+
+class Sums(TypedDict):
+    sums: int
+    damage: str | None
+    bytes: int
+    speed: float | None  # bus bandwidth, in GB/s
 
 
 def _seconds_for_pairs(run: Sizing) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_burnin.checks.nvlink.declaration import ALL_REDUCE, PAIR_COPIES, PairRoute, Sums
 from pytest_burnin.gates.p2p_matrix import peer_groups
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.numbers import counted, number
@@ -16,7 +17,7 @@ from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu, share_a_board
 from pytest_burnin.targets.server import Access
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
-_Routes = dict[tuple[Gpu, Gpu], dict[str, Any]]  # by source and target
+_Routes = dict[tuple[Gpu, Gpu], PairRoute]  # by source and target
 
 
 def _require_two(gpus: Gpus) -> None:
@@ -29,7 +30,7 @@ def _raise_faults(results: PerGpu[Any]) -> None:
         raise Fault.of(faults)
 
 
-def _never_arrives(route: dict[str, Any]) -> bool:
+def _never_arrives(route: PairRoute) -> bool:
     """Every other copy that is dropped looks right, since two patterns alternate."""
     return bool(route["direct"] and route["lost"] == route["wrong"] >= route["copies"] // 2 > 0)
 
@@ -43,7 +44,7 @@ def run_pair_copies(gpus: Gpus) -> PairCopies:
     routes: _Routes = {}
     for group in peer_groups(list(gpus), bool(access.device.fabric)):
         results = Gpus(access, group).load(
-            "pytest_burnin.checks.pcie.workload:pair_copies",
+            PAIR_COPIES,
             {"seconds": durations.pair_copies},
             timeout=2 * len(group) ** 2 * durations.pair_copies + SET_UP_SECONDS,
             hang_after=durations.hang_after,
@@ -51,7 +52,7 @@ def run_pair_copies(gpus: Gpus) -> PairCopies:
         )
         faults = {gpu: each for gpu, each in results.items() if isinstance(each, Fault)} | faults
         for route in next(filter(None, results.without_faults().values()), []):
-            pair = by_uuid[route["from"]], by_uuid[route["to"]]
+            pair = by_uuid[route["source"]], by_uuid[route["target"]]
             if pair not in routes or route["wrong"]:
                 routes[pair] = route
     if routes:
@@ -88,7 +89,7 @@ class PairCopies:
             )
         return self._cells(lambda route: route["speed"])
 
-    def _cells(self, read: Callable[[dict[str, Any]], Any]) -> dict[Any, Any]:
+    def _cells(self, read: Callable[[PairRoute], Any]) -> dict[Any, Any]:
         """A value for each pair, and a fault for each GPU that has one."""
         cells: dict[Any, Any] = {pair: read(route) for pair, route in self._routes.items()}
         dropped = [pair for pair, route in self._routes.items() if _never_arrives(route)]
@@ -111,7 +112,7 @@ class PairCopies:
 def _matrix(routes: _Routes) -> list[dict[str, object]]:
     gpus = list(dict.fromkeys(source for source, _ in routes))
 
-    def cell(route: dict[str, Any] | None) -> str:
+    def cell(route: PairRoute | None) -> str:
         if route is None:
             return ""
         return number(route["speed"]) + (f" ({route['wrong']} wrong)" if route["wrong"] else "")
@@ -125,7 +126,7 @@ def run_all_reduce(gpus: Gpus) -> AllReduceResults:
     ranks = gpus.processors(2) if device.kind == "cpu" and device.count == 1 else gpus
     _require_two(ranks)
     results = ranks.load(
-        "pytest_burnin.checks.nvlink.workload:all_reduce",
+        ALL_REDUCE,
         {"seconds": durations.all_reduce, "meeting": f"all-reduce-{uuid.uuid4().hex}"},
         timeout=durations.all_reduce + SET_UP_SECONDS,
         hang_after=durations.hang_after,
@@ -136,7 +137,7 @@ def run_all_reduce(gpus: Gpus) -> AllReduceResults:
 
 @dataclass(frozen=True)
 class AllReduceResults:
-    _results: PerGpu[dict[str, Any]]
+    _results: PerGpu[Sums]
     _is_whole: bool  # all of the server's GPUs took part
 
     @property
@@ -166,4 +167,5 @@ class AllReduceResults:
         if not self._is_whole:
             raise NotApplicable("its limit is for all of the server's GPUs")
         speeds = [result["speed"] for result in self._results.without_faults().values()]
-        return Unmeasured("a wrong sum ended it early") if None in speeds else float(min(speeds))
+        timed = [speed for speed in speeds if speed is not None]
+        return min(timed) if timed == speeds else Unmeasured("a wrong sum ended it early")

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from pytest_burnin.checks.pcie.declaration import Copies
 from pytest_burnin.checks.pcie.path import Link, PciePath
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpus import Gpu, Gpus, LoadResults, PerGpu, share_a_board
-
-HOST_COPIES = "pytest_burnin.checks.pcie.workload:host_copies"
 
 _WAYS = {"host_to_gpu": "host to GPU", "gpu_to_host": "GPU to host"}
 _ALIKE = 0.8  # the worst against the best
@@ -129,7 +128,7 @@ def _as_one_if_all_miss(
     return replace(worst, findings=(Finding("error", f"pcie.{key}", message),))
 
 
-def _wrong_copies(result: dict[str, Any]) -> Reading:
+def _wrong_copies(result: dict[str, Copies]) -> Reading:
     sentences = [
         f"{route['wrong']:,} of {counted(route['copies'], 'transfer')} from {words} arrived "
         f"wrong; {route['damage']}"

@@ -1,17 +1,14 @@
-"""Verified copies between the host and a GPU, and between GPUs."""
+"""Verified copies between the host and a GPU, over ends and routes that pairs of GPUs use too."""
 
 from __future__ import annotations
 
-import itertools
-import math
-import os
 import statistics
 import time
 from collections import deque
-from typing import Any
 
 import torch
 
+from pytest_burnin.checks.pcie.declaration import HOST_COPY_BYTES, Copies
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.results.numbers import counted, number
@@ -20,12 +17,8 @@ from pytest_burnin.workloads.device import Stamp, derive_seed, host_buffer, sele
 from pytest_burnin.workloads.patterns import Action, Kind, Pattern, TorchSweeper
 from pytest_burnin.workloads.reporter import Reporter
 
-# Long enough, at 5 ms and 3 ms on an H100, that starting a copy costs about 1%.
-_HOST_COPY_BYTES = 2**28
-_PAIR_COPY_BYTES = 2**30
 _CPU_COPY_BYTES = 2**20
-_COPIES_TIMED = 11
-_LONGEST_VISIT_SECONDS = 0.5
+COPIES_TIMED = 11
 _SPEED_INTERVAL_SECONDS = 0.5
 
 
@@ -98,21 +91,26 @@ class Route:
     def speed(self) -> float:
         return self.target.inbox.nbytes / statistics.median(self.seconds) / 1e9
 
-    def result(self) -> dict[str, Any]:
-        counts = {"copies": self.copies, "wrong": self.wrong, "lost": self.lost}
-        return {**counts, "speed": self.speed, "damage": self.first_damage}
+    def result(self) -> Copies:
+        return Copies(
+            copies=self.copies,
+            wrong=self.wrong,
+            lost=self.lost,
+            speed=self.speed,
+            damage=self.first_damage,
+        )
 
 
-def _copy_bytes(device: torch.device, most: int) -> int:
+def copy_bytes(device: torch.device, most: int) -> int:
     return share_of_memory(device, most, 16) if device.type == "cuda" else _CPU_COPY_BYTES
 
 
 def host_copies(
     device: str, seed: int, rank: int, ranks: int, report: Reporter, seconds: float
-) -> dict[str, Any]:
+) -> dict[str, Copies]:
     """All GPUs copy at once for `seconds`. Then each is timed alone, since they share uplinks."""
     on = torch.device(device)
-    size = _copy_bytes(on, _HOST_COPY_BYTES)
+    size = copy_bytes(on, HOST_COPY_BYTES)
     gpu, host = End(on, size, seed), End(on, size, seed, pin=True)
     routes = {"host_to_gpu": Route(host, gpu, on), "gpu_to_host": Route(gpu, host, on)}
 
@@ -137,7 +135,7 @@ def host_copies(
         if turn == rank:
             for route in routes.values():
                 route.seconds.clear()
-            for _ in range(_COPIES_TIMED):
+            for _ in range(COPIES_TIMED):
                 both_ways()
     return {name: route.result() for name, route in routes.items()}
 
@@ -149,42 +147,3 @@ def _require_sound_references(host: End) -> None:
                 f"the host's own buffer changed, so suspect its memory: {damage}",
                 signature="pcie.host_buffer",
             )
-
-
-def pair_copies(
-    devices: list[str], seed: int, rank: int, report: Reporter, seconds: float
-) -> list[dict[str, Any]] | None:
-    """The first process copies between every two GPUs, one pair at a time, for `seconds` each."""
-    if rank or len(devices) < 2:
-        return None
-    gpus = [torch.device(name) for name in devices]
-    size = min(_copy_bytes(gpu, _PAIR_COPY_BYTES) for gpu in gpus)
-    ends = []
-    for gpu in gpus:
-        report.progress("preparing")
-        ends.append(End(gpu, size, seed))
-    for gpu in gpus:
-        select(gpu)
-        Stamp(gpu).wait()
-    pairs = itertools.permutations(range(len(gpus)), 2)
-    routes = {(a, b): Route(ends[a], ends[b], gpus[a]) for a, b in pairs}
-    visits = math.ceil(seconds / _LONGEST_VISIT_SECONDS)
-    report.phase("pair copies")
-    for _ in range(visits):
-        for (a, b), route in routes.items():
-            end, least = time.monotonic() + seconds / visits, route.copies + _COPIES_TIMED
-            while route.copies < least or time.monotonic() < end:
-                report.progress(f"copying from cuda:{a} to cuda:{b}")
-                route.copy()
-        report.speed(min(route.speed for route in routes.values()), "GB/s")
-        if any(route.wrong for route in routes.values()):
-            break  # the matrix is whole, so the fault can be blamed and journalled
-    uuids = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    return [
-        {"from": uuids[a], "to": uuids[b], "direct": _is_direct(gpus[a], gpus[b]), **route.result()}
-        for (a, b), route in routes.items()
-    ]
-
-
-def _is_direct(source: torch.device, target: torch.device) -> bool:
-    return source.type != "cuda" or torch.cuda.can_device_access_peer(source, target)

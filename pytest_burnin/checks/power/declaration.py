@@ -1,10 +1,21 @@
 """Power steps in one server, and a whole rack at full load."""
 
+from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
 from pytest_burnin.loads import SET_UP_SECONDS, Load, Setting, Sizing
 
-STEP_POWER = "pytest_burnin.checks.compute.workload:step_power"
+STEP_POWER = "pytest_burnin.checks.power.workload:step_power"
 HOLD_AND_STEP = "pytest_burnin.checks.power.workload:hold_and_step"
+# Long steps take a PSU through its whole range, and short ones outrun its regulation.
+STEP_SHARES = (1, 1 / 8, 1 / 8, 1 / 8, 1 / 8)
 _STEPS_BEYOND = 3 + 2  # the wait for its turn among servers, and the last step is finished
+
+
+class Hold(Matmuls):
+    """Times are `time.monotonic()`. The windows are those of the hold alone."""
+
+    hold: tuple[float, float]  # its start and end
+    edges: list[float]  # at which the load came on, in the steps
+    ended: float
 
 
 def _seconds_for_a_rack(run: Sizing) -> float:

@@ -1,12 +1,14 @@
-"""A rack's hold and power steps."""
+"""Simulated power steps, and a rack's hold."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
 
-from pytest_burnin.checks.compute.model import DRAW_OF_TENSOR_CORES, STEP_SHARES, Products
+from pytest_burnin.checks.compute.model import DRAW_OF_TENSOR_CORES, Products
+from pytest_burnin.checks.power.declaration import STEP_SHARES, Hold
+from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
+from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.hardware.gpu import IDLE
 from pytest_burnin.simulation.job import Job, Steps
 
@@ -14,6 +16,22 @@ _MOST_WINDOWS = 40
 _SET_UP_SECONDS = 1.0  # so that what was read before the load is earlier than it
 
 
+def step_power(
+    job: Job, type_name: str, seconds: float, step: float, stagger: float | None = None
+) -> Steps[Matmuls]:
+    yield from job.work((stagger or 0) * 2 * sum(STEP_SHARES) * step, IDLE)
+    products, end = Products(job, type_name, step / 2, "steps.errors"), job.now + seconds
+    job.phase("steps")
+    for share in itertools.cycle(STEP_SHARES):
+        yield from products.repeat_for(share * step)
+        yield from job.work(share * step, IDLE)
+        if job.now >= end:
+            break
+    job.phase(None)
+    return products.finish(rounds=1)
+
+
+@paced(seconds=lambda given, _: given["hold"], samples=40)
 def hold_and_step(
     job: Job,
     type_name: str,
@@ -22,7 +40,7 @@ def hold_and_step(
     steps: float = 0,
     step: float = 0,
     stagger: float | None = None,
-) -> Steps[dict[str, Any]]:
+) -> Steps[Hold]:
     clock, edges = job.server.clock, []
     yield from job.work(_SET_UP_SECONDS, IDLE)
     job.gpu.is_crowded = job.company.servers > 1
@@ -41,5 +59,4 @@ def hold_and_step(
         # Samples are further apart than the steps, so each shows their mean.
         yield from job.work(steps, (DRAW_OF_TENSOR_CORES + IDLE) / 2)
         job.phase(None)
-    kept = {key: result[key] for key in ("wrong", "checked", "mismatches", "windows")}
-    return {**kept, "hold": [began, held_until], "edges": edges, "ended": clock.monotonic()}
+    return {**result, "hold": (began, held_until), "edges": edges, "ended": clock.monotonic()}

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from pytest_burnin.diagnosis.measurements.mismatches import describe_mismatch
+from pytest_burnin.diagnosis.measurements.mismatches import Matmuls, describe_mismatch
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.layer import Device
-
-STEP_POWER = "pytest_burnin.checks.compute.workload:step_power"
 
 _HUNGRIEST_FIRST = ("bf16", "fp16", "tf32", "fp8", "int8", "fp32", "fp64")
 
@@ -17,7 +13,7 @@ def hungriest_type(device: Device) -> str:
     return next(name for name in _HUNGRIEST_FIRST if name in (device.types or ()))
 
 
-def wrong_in_the_steps(result: dict[str, Any]) -> Reading:
+def wrong_in_the_steps(result: Matmuls) -> Reading:
     """The matmuls that were wrong, from what `STEP_POWER` gave on one GPU."""
     if not (wrong := sum(result["wrong"].values())):
         return Reading(0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pytest_burnin.checks.power.declaration import HOLD_AND_STEP, Hold
 from pytest_burnin.checks.power.meter_series import Timetable
 from pytest_burnin.checks.power.power_steps import hungriest_type
 from pytest_burnin.diagnosis.measurements import tflops as speed
@@ -19,7 +20,6 @@ from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
-HOLD_AND_STEP = "pytest_burnin.checks.power.workload:hold_and_step"
 _LEAST_WINDOWS = 8
 
 
@@ -52,7 +52,7 @@ def _hold(rack: Group, servers: Sequence[Member], seconds: float, steps: float =
     return load_together(rack, servers, HOLD_AND_STEP, arguments, timeout, hang_after)
 
 
-def wrong_matmuls(results: Sequence[dict[str, Any]]) -> Reading:
+def wrong_matmuls(results: Sequence[Hold]) -> Reading:
     first = next((m for result in results for m in result["mismatches"]), None)
     words = f"under the rack's load, {describe_mismatch(first)}" if first else ""
     return Reading(sum(sum(result["wrong"].values()) for result in results), words)

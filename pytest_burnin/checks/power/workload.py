@@ -1,18 +1,17 @@
-"""The workload behind a rack's `test_power.py`."""
+"""The workloads behind `test_power_steps.py` and a rack's `test_power.py`."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from typing import Any
 
 import torch
 
-from pytest_burnin.checks.compute.workload import (
-    KNOWN_ANSWER_LIFE_SECONDS,
-    ROUND_SECONDS,
-    take_steps,
-)
+from pytest_burnin.checks.compute.declaration import ROUND_SECONDS
+from pytest_burnin.checks.compute.workload import KNOWN_ANSWER_LIFE_SECONDS
+from pytest_burnin.checks.power.declaration import STEP_SHARES, Hold
+from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
 from pytest_burnin.workloads.number_types import NUMBER_TYPES
 from pytest_burnin.workloads.reporter import Reporter
 from pytest_burnin.workloads.shapes import shape_for
@@ -29,8 +28,8 @@ def hold_and_step(
     steps: float = 0,
     step: float = 0,
     stagger: float | None = None,
-) -> dict[str, Any]:
-    """Full load for `hold` seconds, then on and off for `steps`. Times are `time.monotonic()`."""
+) -> Hold:
+    """Full load for `hold` seconds, then on and off for `steps`."""
     on, number_type = torch.device(device), NUMBER_TYPES[type_name]
     shape = shape_for(type_name, on)
     load = VerifiedLoad(number_type, shape, on, seed, window, report, "rack.load.errors")
@@ -46,14 +45,66 @@ def hold_and_step(
         load.run_round(began + hold * done / rounds - time.monotonic())  # so that all end together
     ended = time.monotonic()
     report.phase(None)
-    edges = take_steps(load, report, steps, step, stagger) if steps else []
+    edges = _take_steps(load, report, steps, step, stagger) if steps else []
     result = load.finish()
     return {
-        "wrong": result["wrong"],
-        "checked": result["checked"],
-        "mismatches": result["mismatches"],
+        **result,
+        "digests": [],
         "windows": [each for each in result["windows"] if not steps or each.ended <= ended - began],
-        "hold": [began, ended],
+        "hold": (began, ended),
         "edges": edges,
         "ended": time.monotonic(),
     }
+
+
+def step_power(
+    device: str,
+    seed: int,
+    report: Reporter,
+    type_name: str,
+    seconds: float,
+    step: float,
+    stagger: float | None = None,
+) -> Matmuls:
+    """Full load, then idle, on a timetable that every device shares."""
+    on, number_type = torch.device(device), NUMBER_TYPES[type_name]
+    shape = shape_for(type_name, on)
+    load = VerifiedLoad(number_type, shape, on, seed, step / 2, report, "steps.errors")
+    load.renew_known_answers()
+    _take_steps(load, report, seconds, step, stagger)
+    return load.finish()
+
+
+def _take_steps(
+    load: VerifiedLoad, report: Reporter, seconds: float, step: float, stagger: float | None
+) -> list[float]:
+    """Returns the moments at which the load came on."""
+    edges = []
+    load.begin_round()
+    edge = start = _wait_for_turn(report, 2 * sum(STEP_SHARES) * step, stagger)
+    report.phase("steps")
+    for share in itertools.cycle(STEP_SHARES):
+        edges.append(time.monotonic())
+        load.repeat_for(edge + share * step - time.monotonic())
+        edge += 2 * share * step
+        while (left := edge - time.monotonic()) > 0:
+            report.progress("idle between steps")
+            time.sleep(min(left, 1))
+        if edge >= start + seconds:
+            break
+    report.phase(None)
+    load.end_round()
+    return edges
+
+
+def _wait_for_turn(report: Reporter, cycle: float, stagger: float | None) -> float:
+    """By the wall clock, the only one that servers share, so that their edges never add up."""
+    ready = report.wait_for_others()
+    if stagger is None:
+        return ready
+    wall_time = time.time() - (time.monotonic() - ready)
+    turn = ready + (stagger * cycle - wall_time) % cycle
+    while (left := turn - time.monotonic()) > 0:
+        report.progress("waiting for its turn to step")
+        time.sleep(min(left, 1))
+    return report.wait_for_others()

@@ -9,6 +9,7 @@ from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
 from pytest_burnin.checks.collectives.rerun import JobResults, run_until_clean
+from pytest_burnin.checks.training.declaration import TRAIN_TOGETHER
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import latency_in_a_step
 from pytest_burnin.results.faults import CannotJudge, HardwareFault, NotApplicable
 from pytest_burnin.results.numbers import number
@@ -29,7 +30,7 @@ def run_cluster_training(group: Group) -> ClusterTraining:
     expected = ExpectedSpeed(group, None, over_nvlink=False)
 
     def measure(subsets: list[list[Member]], seconds: float) -> list[Trial]:
-        workload = "training.workload.data_parallel:train"
+        workload = TRAIN_TOGETHER
         return run_trials(group, subsets, workload, {"seconds": seconds}, expected.environment)
 
     search = NodeSearch(group, "training", "cluster.training.replicas", measure, expected)

@@ -1,10 +1,21 @@
 """Training on each GPU while it is still hot, and across the cluster after the soak."""
 
+from pytest_burnin.checks.collectives.declaration import RankResult
 from pytest_burnin.loads import SET_UP_SECONDS, SITE_ORDER, Load, Setting, Sizing
 
 TRAIN = "pytest_burnin.checks.training.workload.replay:train"
-TRAIN_TOGETHER = "pytest_burnin.checks.training.workload.data_parallel:train"
+TRAIN_TOGETHER = "pytest_burnin.checks.training.workload.data_parallel:train_together"
 _SECONDS_PER_STEP = {"gpu": 0.4, "cpu": 0.02}
+
+Spike = tuple[str, str, str, list[int]]  # cause, action, message, ranks
+
+
+class Trained(RankResult):
+    """Speeds are in tokens a second."""
+
+    alone: float | None
+    tokens_in_a_step: int
+    spikes: list[Spike]
 
 
 def _seconds(run: Sizing) -> float:

@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 
 from pytest_burnin.checks.training import divergence
+from pytest_burnin.checks.training.declaration import TRAIN
 from pytest_burnin.checks.training.divergence import Ruling, Run, Training
 from pytest_burnin.checks.training.divergence_messages import describe_doubt, describe_failure
 from pytest_burnin.checks.training.run_digest import ballot_of
@@ -23,7 +24,7 @@ _BLAMED = ("outvoted", "unsteady")
 def _train(gpus: Gpus, repeat: bool) -> PerGpu[Training]:
     durations = gpus.access.durations
     return gpus.load(
-        "pytest_burnin.checks.training.workload.replay:train",
+        TRAIN,
         {"steps": durations.training_steps, "repeat": repeat},
         timeout=durations.training_steps * _MOST_SECONDS_PER_STEP + SET_UP_SECONDS,
         hang_after=durations.hang_after,

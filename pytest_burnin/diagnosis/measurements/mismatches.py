@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+from pytest_burnin.diagnosis.measurements.tflops import Window
 from pytest_burnin.results.numbers import counted
 
 Way = Literal["repeat", "known_answer", "vote"]
@@ -33,6 +34,17 @@ class Mismatch(TypedDict):
     elements: int
     bits: str
     samples: list[WrongElement]
+
+
+class Matmuls(TypedDict):
+    """What one device's verified matmuls in one number type came to."""
+
+    shape: tuple[int, int]
+    checked: dict[Way, int]
+    wrong: dict[Way, int]
+    mismatches: list[Mismatch]
+    digests: list[str]  # one for each round
+    windows: list[Window]
 
 
 class BadWord(TypedDict):

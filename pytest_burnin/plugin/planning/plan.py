@@ -15,6 +15,7 @@ import pytest
 from pytest_burnin import __version__
 from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.launch.launcher import Launcher, launcher_for
+from pytest_burnin.loads import load_of
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import ANY_SERVER, Collection, check_of, parameter
 from pytest_burnin.plugin.planning import markers, resuming
@@ -29,7 +30,7 @@ from pytest_burnin.preflight.profile_detection import Fit, fit_to_fleet, fit_to_
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.evidence import unique_file_name
 from pytest_burnin.results.records import Gap, Plan, PlannedTest
-from pytest_burnin.results.shipped import CLOSING, FLEET_SPEED
+from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory_reader import with_cabling_read
 from pytest_burnin.spec.layer import CheckFile, Level
@@ -194,7 +195,10 @@ class Planner:
             and item.nodeid in self._unfinished
             and (
                 ordering.compares_servers(item)
-                or (ordering.module_of(item.nodeid) in CLOSING and self.target_of(item) in targets)
+                or (
+                    load_of(ordering.module_of(item.nodeid)).role == "closing"
+                    and self.target_of(item) in targets
+                )
             )
         ]
 

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial
-from pytest_burnin.checks.collectives.model import GRADIENTS, buckets_of, seconds_for_a_step
 from pytest_burnin.checks.training.cluster_training import share_of_the_speed_alone
+from pytest_burnin.checks.training.model import GRADIENTS, buckets_of, seconds_for_a_step
 from pytest_burnin.checks.training.workload.decoder import Decoder, Size
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import bucket_mib
 from pytest_burnin.simulation import nccl as modelled_nccl

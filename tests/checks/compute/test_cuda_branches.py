@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_burnin import CannotJudge
 from pytest_burnin.checks.memory.workload import PatternTest, choose_sweeper
+from pytest_burnin.checks.nvlink.workload import pair_copies
 from pytest_burnin.checks.pcie import workload as copies
 from pytest_burnin.checks.training.workload.decoder import Decoder, loss_of, size_for
 from pytest_burnin.checks.training.workload.digests import Digester
@@ -131,8 +132,8 @@ def test_copies_at_full_size(fake_h100, monkeypatch):
     ways = copies.host_copies("cuda:0", 1, 0, 1, SILENT, 0)
     assert {way["speed"] for way in ways.values()} == {2**28 / 1e-3 / 1e9}
     selected.clear()
-    routes = copies.pair_copies(["cuda:0", "cuda:1"], 1, 0, SILENT, 1e-9)
-    assert [(r["from"], r["to"], r["speed"]) for r in routes] == [
+    routes = pair_copies(["cuda:0", "cuda:1"], 1, 0, SILENT, 1e-9)
+    assert [(r["source"], r["target"], r["speed"]) for r in routes] == [
         ("GPU-a", "GPU-b", 2**30 / 1e-3 / 1e9),
         ("GPU-b", "GPU-a", 2**30 / 1e-3 / 1e9),
     ]

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from pytest_burnin.checks.training.declaration import Spike, Trained
 from pytest_burnin.checks.training.divergence import NOT_DETERMINISTIC
 from pytest_burnin.checks.training.workload.decoder import (
     Decoder,
@@ -29,7 +30,7 @@ from pytest_burnin.diagnosis.measurements.bandwidth_limits import bucket_mib
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.training import Incident, SpikeGuard, SpikeGuardError
 from pytest_burnin.workloads.device import Stamp
-from pytest_burnin.workloads.job import transport
+from pytest_burnin.workloads.job import nccl_log
 from pytest_burnin.workloads.reporter import Reporter
 
 _LEAST_STEPS = 30  # SpikeGuard takes twenty to learn the usual loss
@@ -37,7 +38,6 @@ _STEPS_ALONE = 6  # in each of two runs
 _WARM_UP = 2
 _SPIKES = "cluster.training.spikes"
 
-Spike = tuple[str, str, str, list[int]]  # cause, action, message, ranks
 Batch = tuple[int, torch.Tensor, torch.Tensor]  # its number, tokens and targets
 
 
@@ -94,9 +94,9 @@ class _Replica:
         return self.size.batch * self.size.context / statistics.median(timed) if timed else None
 
 
-def train(
+def train_together(
     device: str, seed: int, rank: int, ranks: int, scratch: str, report: Reporter, seconds: float
-) -> dict[str, Any]:
+) -> Trained:
     """Until `seconds` have passed, the replicas differ, or a spike is not the data's."""
     on = torch.device(device)
     make_deterministic()
@@ -149,7 +149,7 @@ def train(
         "alone": alone,
         "tokens_in_a_step": replica.size.batch * replica.size.context,
         "spikes": [disputed, *spikes] if disputed else spikes,
-        **transport(),
+        "nccl_log": nccl_log(),
     }
 
 
