@@ -13,6 +13,7 @@ from pytest_burnin.probes.bmc.client import LeakDetector
 from pytest_burnin.results.faults import LEAK, CannotJudge
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.targets.group.backend import backend_of
 from pytest_burnin.targets.group.out_of_band import Facility, at_once
 
 _LOG_IN = methodcaller("log_in")
@@ -21,7 +22,7 @@ _READ_LEAKS = methodcaller("leak_detectors")
 
 def login_problems(inventory: Inventory) -> dict[Problem, list[str]]:
     """The hosts that have each. A feed's or a switch's is that of its rack's servers."""
-    if inventory.simulation:
+    if not backend_of(inventory).has_logins:
         return {}
     in_rack: dict[str | None, list[str]] = defaultdict(list)
     for host, attributes in inventory.attributes.items():

@@ -6,13 +6,21 @@ Each agent models one server. All that it must know of the others passes through
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections.abc import Callable
+from typing import cast
 
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.probes.bmc.client import Bmc, Redfish
 from pytest_burnin.simulation.clock import Clock
-from pytest_burnin.simulation.hardware.out_of_band import ModelledBmc
+from pytest_burnin.simulation.hardware.out_of_band import (
+    SWITCH_VERSION,
+    ModelledBmc,
+    ModelledFeed,
+    ModelledSwitchBmc,
+)
 from pytest_burnin.simulation.hardware.planted import planted_in
 from pytest_burnin.simulation.hardware.switches import ModelledSwitches
 from pytest_burnin.simulation.hardware.systems import SYSTEMS
@@ -21,12 +29,16 @@ from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Level
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.group.backend import Site
+from pytest_burnin.targets.group.fixtures import Group
+from pytest_burnin.targets.group.out_of_band import RackFacility, Value
 
 _POLLS_FOR_EACH_MADE = 4  # which still leaves no gap that a gate would mind
 
 
 class ModelledSite(Site):
     seconds_between_logins = 0.0
+    most_workers = len(os.sched_getaffinity(0)) + 1  # they all run here
+    draws_power = takes_bug_reports = has_logins = False
 
     def __init__(self, inventory: Inventory, level: Level) -> None:
         assert inventory.simulation
@@ -41,6 +53,9 @@ class ModelledSite(Site):
         self.companies: dict[str, Company] = {}  # by job
         self._polls: list[tuple[Callable[[], None], float, threading.Event]] = []
         self._lock = threading.Lock()
+
+    def facility(self, rack: Group) -> RackFacility:
+        return _SimulatedFacility(rack, self.bmcs)
 
     def connect(
         self, host: str, launcher: Launcher, on_wait: Callable[[float], None], lost_after: float
@@ -74,6 +89,26 @@ class ModelledSite(Site):
                 action()
         clock.elapsed = now
         self.companies.clear()
+
+
+class _SimulatedFacility(RackFacility):
+    """Every simulated server has a BMC. No address in the inventory is ever contacted."""
+
+    def __init__(self, rack: Group, bmcs: dict[str, ModelledBmc]) -> None:
+        super().__init__(rack)
+        self.has_bmcs, self._bmcs = True, bmcs
+
+    def ask_bmc(self, host: str, question: Callable[[Bmc], Value]) -> Value:
+        return question(self._bmcs[host])
+
+    def ask_feed(self, address: str, question: Callable[[Redfish], Value]) -> Value:
+        return question(cast(Redfish, ModelledFeed(self._bmcs.values(), len(self.feeds))))
+
+    def switch_version(self, name: str) -> str:
+        return SWITCH_VERSION
+
+    def ask_switch(self, name: str, question: Callable[[Redfish], Value]) -> Value:
+        return question(cast(Redfish, ModelledSwitchBmc()))
 
 
 class _ModelledConnection(Connection):

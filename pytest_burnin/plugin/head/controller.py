@@ -44,6 +44,7 @@ from pytest_burnin.results.journal import Journal
 from pytest_burnin.results.records import PlannedTest, Result
 from pytest_burnin.results.secrets import INVENTORY_FILE, OPTIONS_FILE
 from pytest_burnin.spec.inventory import LauncherSpec
+from pytest_burnin.targets.group.backend import backend_of
 
 _RAMP_SECONDS = 0.2  # about 50 kW a second
 # A GPU server can take a quarter of an hour to boot, but nobody waits so long in a trial.
@@ -140,8 +141,7 @@ class Conductor:
         lanes = max(1, self._side_by_side * launcher.shares_hosts)
         lanes = min(lanes, self._planner.profile.device.count or 1)
         total = min(inventory.max_loaded.total or math.inf, len(self._planner.options.targets))
-        if inventory.simulation:  # their workers run here
-            total = min(total, len(os.sched_getaffinity(0)) + 1)
+        total = min(total, backend_of(inventory).most_workers)
         ramp = inventory.ramp or _RAMP_SECONDS * launcher.is_remote
         total = max(1, make_room_for(int(total) * lanes) // lanes)
         return Pace(total, inventory.max_loaded.per_feed, ramp, lanes)

@@ -16,6 +16,7 @@ from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.worker_config import GroupOrders
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory import Delivered
+from pytest_burnin.targets.group.backend import backend_of
 from pytest_burnin.targets.server import SentFiles
 
 _BYTES_FOR_A_WORKER = 150 * 2**20
@@ -77,8 +78,8 @@ class Groups:
         )
         per_feed = caps.per_feed and caps.per_feed // max(max(feeds.values()) for feeds in groups)
         ramp = inventory.ramp * largest if inventory.ramp else _RAMP_SECONDS
-        if inventory.simulation:  # it draws no power, and all of it runs here
-            total, ramp = min(total, len(os.sched_getaffinity(0)) + 1), 0
+        backend = backend_of(inventory)
+        total, ramp = min(total, backend.most_workers), ramp if backend.draws_power else 0
         return Pace(max(1, int(total)), per_feed, ramp, 1)
 
     def orders_for(self, name: str) -> GroupOrders:

@@ -19,6 +19,7 @@ from pytest_burnin.plugin.planning.file_sync import Sending
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.worker_config import Assignment, GroupOrders
 from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.targets.group.backend import backend_of
 
 # Its multiples fall evenly round a cycle, for any run of neighbours such as a rack.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -55,7 +56,7 @@ class Assigner:
             force_loads=planner.options.force_loads,
             takes_bug_reports=planner.profile.device.kind == "gpu"
             and planner.options.inventory.launcher.bug_report
-            and not planner.options.inventory.simulation,
+            and backend_of(planner.options.inventory).takes_bug_reports,
             # The paths are there to find the same ini file and conftests.
             pytest_arguments=arguments
             + (sending.arguments if sending else config.option.file_or_dir),

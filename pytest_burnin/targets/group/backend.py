@@ -1,19 +1,44 @@
-"""Where a rack or cluster stands: the way to its servers, and the clock that they are judged by."""
+"""How servers are reached: their clock, their agents and their out-of-band clients."""
 
 from __future__ import annotations
 
+import math
+import pkgutil
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.spec.inventory import Inventory
+from pytest_burnin.spec.layer import Level
 from pytest_burnin.targets.connection import Connection
+from pytest_burnin.targets.group.out_of_band import RackFacility
+
+if TYPE_CHECKING:
+    from pytest_burnin.targets.group.fixtures import Group
+
+
+def backend_of(inventory: Inventory) -> type[Site]:
+    """The simulation is loaded only for an inventory that asks for it."""
+    simulated = "pytest_burnin.simulation.backend:ModelledSite"
+    return pkgutil.resolve_name(simulated) if inventory.simulation else Site
 
 
 class Site:
-    """A real one. `ModelledSite` has a virtual clock."""
+    """That of real hardware. An instance serves one rack or cluster."""
 
     seconds_between_logins = 0.05  # a jump host drops those that come in a burst
+    most_workers = math.inf
+    draws_power = True  # so racks start their loads one after another
+    takes_bug_reports = True
+    has_logins = True  # to its BMCs, feeds and switches
+
+    def __init__(self, inventory: Inventory, level: Level) -> None:
+        self.level = level
+
+    def facility(self, rack: Group) -> RackFacility:
+        return RackFacility(rack)
 
     def connect(
         self, host: str, launcher: Launcher, on_wait: Callable[[float], None], lost_after: float
@@ -37,4 +62,4 @@ class Site:
         threading.Thread(target=keep_on, daemon=True).start()
 
     def catch_up(self) -> None:
-        """With the servers, which have all finished some work. Real time needs no help."""
+        """Advance a virtual clock, once all the servers have finished some work."""

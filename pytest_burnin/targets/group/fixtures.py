@@ -20,13 +20,12 @@ from pytest_burnin.results.faults import (
     TooFewServers,
 )
 from pytest_burnin.results.numbers import counted
-from pytest_burnin.simulation.backend import ModelledSite
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Level
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.connection import LOST, close_all
 from pytest_burnin.targets.gpus import LoadResults
-from pytest_burnin.targets.group.backend import Site
+from pytest_burnin.targets.group.backend import backend_of
 from pytest_burnin.targets.group.checkpoint import Notes
 from pytest_burnin.targets.group.distributed_job import Job, load_together, run_jobs
 from pytest_burnin.targets.group.exclusions import Membership
@@ -78,8 +77,7 @@ class Group:
         self.evidence = observer.evidence
         self.settings = settings
         self.observer = observer
-        is_real = not self.inventory.simulation
-        self.site = Site() if is_real else ModelledSite(self.inventory, settings.level)
+        self.site = backend_of(self.inventory)(self.inventory, settings.level)
         self.notes = Notes(self.name, histories, observer.remember)
         lenient = self.profile.lenient_gates
         lost_after = self.inventory.launcher.lost_after

@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.probes.bmc.client import Bmc, Redfish, login_of, open_bmc
 from pytest_burnin.probes.switch_command import switch_version
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
-from pytest_burnin.simulation.backend import ModelledSite
-from pytest_burnin.simulation.hardware.out_of_band import (
-    SWITCH_VERSION,
-    ModelledFeed,
-    ModelledSwitchBmc,
-)
 from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.facility import Login
 from pytest_burnin.spec.inventory import Inventory
-from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.polling import Poll, poll_interval
+
+if TYPE_CHECKING:
+    from pytest_burnin.targets.group.fixtures import Group
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -163,29 +159,7 @@ class RackFacility(Facility):
         )
 
 
-class ModelledFacility(RackFacility):
-    """Every modelled server has a BMC. No address in the inventory is ever contacted."""
-
-    def __init__(self, rack: Group, site: ModelledSite) -> None:
-        super().__init__(rack)
-        self.has_bmcs, self._bmcs = True, site.bmcs
-
-    def ask_bmc(self, host: str, question: Callable[[Bmc], Value]) -> Value:
-        return question(self._bmcs[host])
-
-    def ask_feed(self, address: str, question: Callable[[Redfish], Value]) -> Value:
-        return question(cast(Redfish, ModelledFeed(self._bmcs.values(), len(self.feeds))))
-
-    def switch_version(self, name: str) -> str:
-        return SWITCH_VERSION
-
-    def ask_switch(self, name: str, question: Callable[[Redfish], Value]) -> Value:
-        return question(cast(Redfish, ModelledSwitchBmc()))
-
-
 @cache
 def facility_of(rack: Group) -> RackFacility:
     """The same one for all of a worker's checks."""
-    if isinstance(rack.site, ModelledSite):
-        return ModelledFacility(rack, rack.site)
-    return RackFacility(rack)
+    return rack.site.facility(rack)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.spec.profile import Durations
-from pytest_burnin.targets.group.backend import Site
+
+if TYPE_CHECKING:
+    from pytest_burnin.targets.group.backend import Site
 
 Value = TypeVar("Value")
 

@@ -22,7 +22,7 @@ from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.targets.group.leak_monitor import LeakWatch
-from pytest_burnin.targets.group.out_of_band import facility_of
+from pytest_burnin.targets.group.out_of_band import RackFacility, facility_of
 
 PROFILES = {
     "dell": "generic-gpu",
@@ -59,6 +59,7 @@ class Rack:
         self.halted, self.reported, self.polls, self.skipped = {}, [], [], 0
         self.halt, self.report = self.halted.__setitem__, self.reported.extend
         self.site = SimpleNamespace(
+            facility=RackFacility,
             monotonic=lambda: time.monotonic() + self.skipped,
             repeat=lambda action, *_: self.polls.append(action),
         )
