@@ -35,6 +35,10 @@ class Finding:
         said = {"severity": severity, "signature": signature, "message": message, "fru": fru}
         vars(self).update(said, parts=list(map(Part.read, parts)))
 
+    def __post_init__(self) -> None:
+        """pydantic calls this, and not `__init__`."""
+        vars(self).update(parts=list(map(Part.read, self.parts)))
+
     def about(self, part: Part) -> Finding:
         """The same finding, blaming that part and opening with its label."""
         return replace(self, message=f"{part}: {self.message}", parts=[part])

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from pytest_burnin.results.faults import HardwareFault
+from pytest_burnin.results.journal import parse_fault
 from pytest_burnin.results.parts import ALL_GPUS, Part
 from pytest_burnin.results.plain import fields_of
 
@@ -76,3 +77,10 @@ def test_the_serials_of_a_path_are_those_of_its_ends():
 def test_a_brief_label_keeps_both_ends_of_a_path():
     path = Part("n1", "path", "path", of=(replace(WHOLE, index=0), WHOLE))
     assert str(path.brief) == "n1 path from GPU 0 to GPU 5"
+
+
+@pytest.mark.parametrize("stored", [WHOLE.stored(), str(WHOLE)], ids=["format 2", "format 1"])
+def test_a_journalled_finding_has_records(stored):
+    finding = {"severity": "fail", "signature": "xid.79", "message": "", "parts": [stored]}
+    [part] = parse_fault({"test": "t", "time": 0, "finding": finding}).finding.parts
+    assert asdict(part) == asdict(WHOLE)
