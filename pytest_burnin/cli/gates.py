@@ -10,10 +10,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from typer.core import TyperGroup
 
 from pytest_burnin.cli.amend import amend
@@ -91,6 +87,11 @@ app.command()(amend)
 
 
 def _print_text(title: str, preamble: list[str], rows: list[tuple[str, ...]]) -> None:
+    from rich import box  # only this command needs it, and it is slow to import
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in rows[0]:
         table.add_column(heading, overflow="fold", max_width=56 if heading == "Gate" else None)

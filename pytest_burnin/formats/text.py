@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from pytest_burnin.results.printable import marked_encoding
+
 _BLOCK_CHARACTERS = 2**20  # also the longest line
 _MOST_EXPANSION = 200  # logs shrink by 5 to 50 times
 _EXPANSION_COUNTS_FROM = 4 * 2**20
@@ -47,10 +49,8 @@ def blocks(stream: BinaryIO) -> Iterator[str]:
     source = saved = _Replayed(stream)
     if source.first_bytes.startswith(b"\x1f\x8b"):
         source = _Replayed(gzip.GzipFile(fileobj=io.BufferedReader(source)))
-    wide = source.first_bytes.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    decoder = io.IncrementalNewlineDecoder(
-        codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")("replace"), translate=True
-    )
+    codec = codecs.getincrementaldecoder(marked_encoding(source.first_bytes) or "utf-8")
+    decoder = io.IncrementalNewlineDecoder(codec("replace"), translate=True)
     pending = ""
     try:
         while chunk := source.read(io.DEFAULT_BUFFER_SIZE):

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
 import pytest
 
 from pytest_burnin.plugin.suites import in_shipped_suites
@@ -96,10 +101,27 @@ def _is_burnin(config: pytest.Config) -> bool:
     )
 
 
+class _WithoutAssertRewriting:
+    """Imports our modules from their ordinary bytecode.
+
+    pytest rewrites all of a plugin's package. If it may not write its cache there, every head and
+    worker would compile some hundreds of modules again.
+    """
+
+    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+        is_ours = name.startswith("pytest_burnin.") and not name.startswith("pytest_burnin.suites")
+        return PathFinder.find_spec(name, path) if is_ours else None
+
+
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> None:
-    if not early_config.pluginmanager.has_plugin(WORKER) and _is_burnin(early_config):
+    is_a_worker = early_config.pluginmanager.has_plugin(WORKER)
+    if not is_a_worker and not _is_burnin(early_config):
+        return
+    sys.meta_path.insert(0, finder := _WithoutAssertRewriting())
+    early_config.add_cleanup(lambda: sys.meta_path.remove(finder))
+    if not is_a_worker:
         from pytest_burnin.plugin.head.hooks import Head
 
         _, unknown = parser.parse_known_and_unknown_args(args)

@@ -1,11 +1,19 @@
-"""Text that is safe to print."""
+"""Text as it was saved, and text that is safe to print."""
 
 from __future__ import annotations
 
+import codecs
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def marked_encoding(start: bytes) -> str | None:
+    """The codec that a file's byte-order mark names. It drops the mark."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig" if start.startswith(codecs.BOM_UTF8) else None
 
 
 def printable(text: str) -> str:

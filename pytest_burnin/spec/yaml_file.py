@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from pytest_burnin.results.printable import marked_encoding
 from pytest_burnin.spec.errors import SpecError
 
 Place = tuple[str | int, ...]
@@ -19,13 +19,11 @@ _DEEPEST = 20
 
 
 def decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
+    encoding = marked_encoding(raw)
+    try:
+        text = raw.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        text = raw.decode(encoding or "cp1252", errors="replace")
     # Text pasted from a web page is indented with no-break spaces.
     return text.replace("\N{NO-BREAK SPACE}", " ")
 
@@ -41,8 +39,10 @@ _TextLoader.yaml_implicit_resolvers = {
 
 
 class YamlFile:
-    def __init__(self, path: Path, as_text: bool = False) -> None:
-        self._loader = _TextLoader if as_text else yaml.SafeLoader
+    def __init__(self, path: Path, as_text: bool = False, is_shipped: bool = False) -> None:
+        self._loader: Any = _TextLoader if as_text else yaml.SafeLoader
+        if is_shipped and yaml.__with_libyaml__:  # ten times as quick, but its errors say less
+            self._loader = yaml.CSafeLoader
         self.path = path
         self.blanks: set[Place] = set()  # keys that are followed by nothing at all
         self._lines: dict[Place, int] = {}

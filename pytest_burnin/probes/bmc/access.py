@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import ipaddress
 import os
@@ -12,6 +11,7 @@ import time
 from collections.abc import Iterator
 
 from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.printable import marked_encoding
 from pytest_burnin.spec.facility import Login
 
 _ADDRESS = re.compile(r"(?:\[([^\]]+)\]|([\w.-]{1,253}))(?::(\d{1,5}))?", re.ASCII)
@@ -75,9 +75,9 @@ def _password(login: Login) -> Secret | str:
             return f"{source} cannot be read ({error.strerror}); correct `password_file`."
     else:
         return "The inventory names no password; set `password_env` or `password_file`."
-    if written.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        written = written.decode("utf-16", "replace").encode()
-    written = written.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+    if encoding := marked_encoding(written):
+        written = written.decode(encoding, "replace").encode()
+    written = written.rstrip(b"\r\n")
     if not written or re.search(b"[\0\r\n]", written):
         return f"{source} must hold the password alone, on one line."
     return Secret(written)

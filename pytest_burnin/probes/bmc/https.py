@@ -13,14 +13,15 @@ import socket
 import ssl
 import threading
 import time
-from typing import NamedTuple
-
-import httpx
+from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_burnin.formats.redfish import Resource
 from pytest_burnin.probes.bmc import access
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.spec.facility import Login
+
+if TYPE_CHECKING:  # it takes a tenth of a second to import, and most processes ask no BMC
+    import httpx
 
 REQUEST_SECONDS = 20.0
 _SECONDS_TO_CONNECT = 10
@@ -121,6 +122,8 @@ class Https:
         self, url: httpx.URL, login: tuple[str, access.Secret] | None, deadline: float
     ) -> _Answer | CannotJudge:
         """In a thread: httpx times each read alone, and does not time a name's look-up at all."""
+        import httpx
+
         client = self._client = self._client or httpx.Client(
             verify=_context(self._login),
             trust_env=False,
@@ -174,6 +177,8 @@ def _retry_after(headers: httpx.Headers) -> float | None:
 
 def _explained(error: BaseException) -> CannotJudge:
     """In our own words, since the library's can hold the address."""
+    import httpx
+
     causes = [error]
     while len(causes) < 10 and (cause := causes[-1].__cause__ or causes[-1].__context__):
         causes.append(cause)
@@ -203,6 +208,8 @@ def _explained(error: BaseException) -> CannotJudge:
 
 
 def _origin(address: str) -> httpx.URL:
+    import httpx
+
     if address.lower().startswith("http://"):
         raise CannotJudge(
             "Its address is plain HTTP, which would send the password in clear; use https.",
@@ -215,6 +222,8 @@ def _origin(address: str) -> httpx.URL:
 
 
 def _within(base: httpx.URL, link: str) -> httpx.URL:
+    import httpx
+
     with contextlib.suppress(httpx.InvalidURL, ValueError):
         url = base.join(link)
         if (url.scheme, url.host, url.port or 443) == (base.scheme, base.host, base.port or 443):
