@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from pytest_burnin.gates.fleet import Fleet
     from pytest_burnin.gates.gate import Gate
     from pytest_burnin.plugin.run_config import Burnin
+    from pytest_burnin.probes.bmc.client import Bmc
     from pytest_burnin.results.evidence import Evidence
     from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault, NotApplicable
     from pytest_burnin.results.records import Part, Reading, Unmeasured
     from pytest_burnin.targets.gpus import Gpu, Gpus, LoadResults, PerGpu
     from pytest_burnin.targets.group.fixtures import Cluster, Rack
+    from pytest_burnin.targets.group.node import PerServer
     from pytest_burnin.targets.server import CommandResult, Server
     from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
@@ -26,6 +28,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SET_UP_SECONDS",
+    "Bmc",
     "Burnin",
     "CannotJudge",
     "Cluster",
@@ -41,6 +44,7 @@ __all__ = [
     "NotApplicable",
     "Part",
     "PerGpu",
+    "PerServer",
     "Rack",
     "Reading",
     "Server",

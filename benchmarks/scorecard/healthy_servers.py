@@ -35,7 +35,7 @@ from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.targets.acquire import grab_gpus
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.monitor import History, RunWatch
-from pytest_burnin.targets.server import Access
+from pytest_burnin.targets.server import Access, Server
 
 _BATCH = 50  # servers that are each other's peers
 _LENGTH = "smoke"
@@ -109,7 +109,7 @@ def _load(run: Run, line: _Line, burnin: Burnin, checks: Sequence[Check]) -> Non
     observer, watch = _Observer(run, line.host), RunWatch(line, History(), lambda _: None)
     access = Access(line, observer, watch, burnin.profile, burnin.durations, burnin.seed, None)
     gpus = grab_gpus(access, None, False)
-    fixtures = {"gpus": gpus, "burnin": burnin, "evidence": observer.evidence}
+    fixtures = {"server": Server(access), "gpus": gpus, "burnin": burnin}
     for result in judge(checks, line.host, burnin.profile, fixtures):
         # What the watch journals stands even if no gate claims it.
         result.findings += observer.faults

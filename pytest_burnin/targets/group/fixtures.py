@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 import threading
@@ -13,12 +14,8 @@ from typing import Any, Protocol, TypeVar
 
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.results.faults import (
-    Fault,
-    Finding,
-    NotApplicable,
-    TooFewServers,
-)
+from pytest_burnin.probes.bmc.client import Bmc
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Level
@@ -31,6 +28,7 @@ from pytest_burnin.targets.group.distributed_job import Job, load_together, run_
 from pytest_burnin.targets.group.exclusions import Membership
 from pytest_burnin.targets.group.fan_out import side_by_side
 from pytest_burnin.targets.group.node import Backlog, Member, PerServer
+from pytest_burnin.targets.group.out_of_band import about, facility_of
 from pytest_burnin.targets.monitor import History, RunWatch
 from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
 from pytest_burnin.targets.workload_run import Workload
@@ -39,7 +37,7 @@ Value = TypeVar("Value")
 
 _MOST_TELLING = 16  # servers whose evidence goes with one result
 _WITNESSES = 4  # of a fault that blames no server
-_STANDING = "standing of "  # in the notes
+_STANDING, _REMEMBERED = "standing of ", "remembered as "  # in the notes
 
 
 class GroupObserver(Observer, Protocol):
@@ -241,6 +239,27 @@ class Group:
         if job.trouble:
             raise Fault.of(job.findings(self.name))
         return job.values
+
+    def each_bmc(self, ask: Callable[[Bmc], Value]) -> PerServer[Value]:
+        """As `each`, for every server's BMC."""
+        facility = facility_of(self)
+        facility.require_bmcs("this check")
+        answers = facility.ask_bmcs([server.name for server in self], ask, "reading the BMCs")
+        outcomes: PerServer[Value] = PerServer(
+            (self[host], about(f"{host} BMC", each) if isinstance(each, CannotJudge) else each)
+            for host, each in answers.items()
+        )
+        self._report(outcomes.values())
+        return outcomes
+
+    def remember(self, name: str, value: Any) -> None:
+        """Journal a JSON value at once, for `recall` in a later check or a resumed run."""
+        self.notes[_REMEMBERED + name] = text = json.dumps(value)
+        self.notes.leave(_REMEMBERED + name, text)
+
+    def recall(self, name: str, default: Any = None) -> Any:
+        text = self.notes.get(_REMEMBERED + name)
+        return default if text is None else json.loads(text)
 
     def set_aside(self, server: Member, findings: Sequence[Finding]) -> None:
         """It takes no further part. The findings are reported with the check that is running."""

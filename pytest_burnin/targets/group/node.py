@@ -90,6 +90,9 @@ class PerServer(dict["Member", Value | Fault]):
             for server, value in self.items()
         )
 
+    def without_faults(self) -> dict[Member, Value]:
+        return {server: value for server, value in self.items() if not isinstance(value, Fault)}
+
 
 class Member(Server):
     gpus: Gpus
