@@ -35,7 +35,12 @@ _SHIPPED = Path(__file__).parent / "profiles"
 
 
 def shipped_profiles() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(_SHIPPED.glob("[!_]*.yaml"))}
+
+
+def shipped_gate_names() -> set[str]:
+    layers = (_read_shipped(path).layer for path in _SHIPPED.glob("*.yaml"))
+    return {name for layer in layers for name in layer.gates if not gates.is_pattern(name)}
 
 
 @dataclass(frozen=True)
@@ -123,6 +128,7 @@ class Draft:
             network.update(source.layer.network.model_dump(exclude_unset=True))
             times.update(*source.layer.model_dump(include={"max_time_in_stage"}).values())
             rules.update(source.layer.campaign.model_dump(exclude_unset=True))
+        resolved = gates.resolve([from_markers, *self.gate_layers])
         return Profile(
             name=self.name,
             device=self.device,
@@ -131,7 +137,7 @@ class Draft:
             firmware={key: versions for key, versions in pins.items() if versions},
             checks=self.checks,
             lengths={length: self._durations(length) for length in LENGTHS},
-            gates=gates.resolve([from_markers, *self.gate_layers]),
+            gates=dict(sorted(resolved.items(), key=lambda gate: gate[1].level)),
             stop=self._stop_rules() or None,
             campaign=CampaignRules(**rules) if rules else None,
             max_time_in_stage=times or None,
@@ -235,7 +241,7 @@ def _read_chain(name: str, folder: Path, where: str) -> list[_Source]:
 
 
 def _read(path: Path) -> _Source:
-    file = YamlFile(path)
+    file = YamlFile(path, is_shipped=path.parent == _SHIPPED)
     data = file.data
     if isinstance(data, dict):  # a section whose lines are all commented out is just empty
         data = {k: v for k, v in data.items() if v is not None or k not in Layer.model_fields}

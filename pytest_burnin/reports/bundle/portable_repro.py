@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Failure
-from pytest_burnin.spec.draft import Draft, shipped_profiles
+from pytest_burnin.spec.draft import shipped_gate_names
 from pytest_burnin.spec.host_lists import expand
 from pytest_burnin.spec.profile import Profile
 
@@ -37,7 +36,7 @@ def _without_the_sites_checks(profile: Profile) -> Profile:
     """They are not in the bundle, and a profile that names them or their gates would be refused."""
     if not any(profile.checks.values()):
         return profile
-    shipped = {gate for name in shipped_profiles() for gate in Draft(name, Path()).gate_names}
+    shipped = shipped_gate_names()
     gates = {name: gate for name, gate in profile.gates.items() if name in shipped}
     return profile.model_copy(update={"checks": {}, "gates": gates})
 

@@ -1,4 +1,5 @@
 # Any NVIDIA GPU: health, right answers, and speed against the other GPUs. No absolute speeds.
+extends: _base.yaml
 device: {kind: gpu}
 
 # New servers often fail one in ten. At L11, the least count is more than two NVL72 racks.
@@ -157,74 +158,31 @@ gates:
   fleet.compute.vote.int8: {}
   fleet.training.vote: {level: l10, unit: devices outvoted, max: 0, source: *exact}
 
-  # L11: firmware
-  firmware.versions: {level: l11, unit: versions unread or off their pins, max: 0, source: &alike Like parts run one firmware}
-  firmware.bmc: {level: l11, unit: BMCs unread, max: 0, source: *alike}
-  firmware.switches: {level: l11, unit: switches unread, max: 0, source: *alike}
-  fleet.firmware.versions: {level: l11, unit: versions unlike the rest, max: 0, source: *alike}
-
   # L11: collectives
   rack.domain: {level: l11, unit: GPUs left out, max: 0, source: *exact}
-  rack.all_reduce.errors: {level: l11, unit: sums, max: 0, source: *exact}
-  rack.transport: {level: l11, unit: servers, max: 0, source: &way Servers are tested as they will be used}
   rack.all_reduce.efficiency: {level: l11, unit: &bound "% of the bound", min: 90, provisional: true, source: &ring Published rings over 2 to 12 servers reach 91% to 97% of their ports}
-  rack.all_to_all.errors: {level: l11, unit: exchanges, max: 0, source: *exact}
-  rack.all_to_all.bandwidth: {level: l11, unit: GB/s, optional: true}
 
   # L11: power and heat
-  rack.load.errors: {level: l11, unit: products, max: 0, source: *exact}
   rack.load.slower: {level: l11, unit: "% slower than alone", max: 15, source: "As far as a GPU may fall behind its peers at L10, which leaves room for a warmer GPU"}
   rack.speed: {level: l11, unit: gates missed, max: 0, source: &again The limits of L10}
   rack.load.brake: {level: l11, unit: s, max: 0, source: *brake}
   rack.load.thermal: {level: l11, unit: s, max: 0, source: *hot}
   rack.load.reached: {level: l11, unit: "%", min: 70, on_miss: error, source: "An estimate: dense random products reach the power cap"}
-  rack.power: {level: l11, unit: kW, optional: true}  # only the site knows the budget, which is `max`
-  rack.inlet: {level: l11, unit: C, max: 35, provisional: true, source: An estimate; use the figure of the server's vendor}
-  rack.inlet_rise: {level: l11, unit: C, max: 10, provisional: true, source: An estimate; no limit is published}
-  rack.supplies: {level: l11, unit: supplies lost, max: 0, source: *exact}
-  rack.fans: {level: l11, unit: fans failed, max: 0, source: *exact}
-  rack.event_log: {level: l11, unit: critical entries, max: 0, source: *exact}
 
-  rack.counters: {level: l11, unit: gates missed, max: 0, source: *again}
   rack.nvlink_faults: {level: l11, unit: gates missed, max: 0, source: *again}
 
   # L12: links
-  links.ports: {level: l12, unit: faults, max: 0, source: &sound A sound link has none}
-  links.switch_links: {level: l12, unit: faults, max: 0, source: *sound}
-  links.cabling: {level: l12, unit: cables, max: 0, source: The site's cabling sheet}
   links.throughput:
     level: l12
     unit: "% of line rate"
     min: 90
     source: Node health checks set floors of 90 to 95%; healthy ib_write_bw gives 92 to 98%
-  links.port_errors: {level: l12, unit: faults, max: 0, source: *sound}
-  links.switch_errors: {level: l12, unit: faults, max: 0, source: *sound}
-  links.error_rate:
-    level: l12
-    unit: errors/h
-    max: 120
-    provisional: true
-    source: The rule of thumb for InfiniBand's bit error rate of 1e-12
-  links.switch_traffic:
-    level: l12
-    unit: GB
-    min: 1
-    on_miss: error
-    source: Far more than management packets, and under a second of line rate
 
   # L12: all-reduce and soak
-  cluster.all_reduce.errors: {level: l12, unit: sums, max: 0, source: *exact}
-  cluster.transport: {level: l12, unit: servers, max: 0, source: *way}
   cluster.all_reduce.efficiency: {level: l12, unit: *bound, min: 90, provisional: true, source: *ring}
-  soak.errors: {level: l12, unit: results, max: 0, source: *exact}
-  soak.interruptions: {level: l12, unit: segments, max: 0, on_miss: error, source: *exact}
   soak.efficiency: {level: l12, unit: *bound, min: 90, provisional: true, source: *ring}
-  soak.clean_hours: {level: l12, unit: "% of the soak", min: 100, on_miss: error, source: The length's soak}
 
   # L12: training
-  cluster.training.replicas: {level: l12, unit: steps, max: 0, source: *exact}
-  cluster.training.spikes: {level: l12, unit: spikes, max: 0, source: *exact}
   cluster.training.throughput: {level: l12, unit: "% of the speed alone", min: 70, provisional: true, source: An estimate; the gradients travel while the backward pass runs}
 
   cluster.speed: {level: l12, unit: gates missed, max: 0, source: *again}
-  cluster.counters: {level: l12, unit: gates missed, max: 0, source: *again}
