@@ -47,6 +47,23 @@ def test_the_example_checks_run(machine):
     }
 
 
+def test_the_doctor_finds_the_example_checks_missing_tool(machine):
+    shutil.copy(CHECKOUT / "examples/disk_checks.py", machine.path)
+    machine.profile(checks={"l10": "disk_checks.py"})
+    machine.env["PATH"] = str(machine.path)
+    doctor = machine.burnin("doctor", "--profile=site.yaml")
+    assert doctor.code == 1
+    assert "scratch.read cannot be judged: fio is not on the PATH" in doctor.text
+
+
+@pytest.mark.skipif(not shutil.which("fio"), reason="needs fio")
+def test_the_example_check_with_a_tool_runs(machine):
+    shutil.copy(CHECKOUT / "examples/disk_checks.py", machine.path)
+    machine.profile(checks={"l10": "disk_checks.py"}, gates={"scratch.read": {"min": 1}})
+    assert "fio" not in machine.burnin("doctor", "--profile=site.yaml").text
+    assert machine.run("disk_checks.py").outcomes == {"test_scratch_speed[read]": "pass"}
+
+
 def test_the_example_check_of_a_rack_runs(servers):
     shutil.copy(CHECKOUT / "examples/rack_checks.py", servers.machine.path)
     servers.machine.profile(checks={"l11": "rack_checks.py"}, gates={"scratch.files": {"min": 0}})

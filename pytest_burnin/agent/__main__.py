@@ -93,8 +93,8 @@ class Agent:
         found = discovery.discover(supervisor, processors, with_driver, timeout, self._privileged)
         return {**found, "share": share_of_the_machine()}
 
-    def survey(self, gpus: list[Message], timeout: float) -> Message:
-        return discovery.survey(self.supervisor, gpus, timeout, self._privileged)
+    def survey(self, gpus: list[Message], tools: list[str], timeout: float) -> Message:
+        return discovery.survey(self.supervisor, gpus, tools, timeout, self._privileged)
 
     def start_cuda(self, timeout: float) -> Message:
         return discovery.start_cuda(self.supervisor, timeout)

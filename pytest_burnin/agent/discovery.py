@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import platform
 import shutil
 import tempfile
@@ -74,7 +75,11 @@ def discover(
 
 
 def survey(
-    supervisor: Supervisor, gpus: list[Message], timeout: float, privileged: Sequence[str] = ()
+    supervisor: Supervisor,
+    gpus: list[Message],
+    tools: Sequence[str],
+    timeout: float,
+    privileged: Sequence[str] = (),
 ) -> Message:
     """What this account can read, found by trying."""
     snapshot = take_snapshot(supervisor, gpus, timeout, privileged)
@@ -87,7 +92,8 @@ def survey(
         "deaf": _without_events(supervisor, working, timeout) if log_problem else [],
         "sudoers": sudoers_rules(),
         "logs_sxids": logs_sxids(host.gpus_on_the_bus(), host.nvswitches_on_the_bus()),
-        "has_dcgm": bool(shutil.which("dcgmi")),
+        "missing_tools": [tool for tool in tools if not shutil.which(tool)],
+        "is_root": os.geteuid() == 0,
         "dcgm_complaint": _dcgm_complaint(supervisor, timeout) if gpus else None,
         "has_nvidia_smi": bool(shutil.which("nvidia-smi")),
         "torch_has_cuda": _torch_has_cuda(),

@@ -11,6 +11,7 @@ import typer
 from pytest_burnin.cli.refusal import refusing_bad_input
 from pytest_burnin.diagnosis.server_problems import Problem
 from pytest_burnin.launch.launcher import launcher_for, local_host
+from pytest_burnin.loads import Load
 from pytest_burnin.preflight.bmc_login import login_problems
 from pytest_burnin.preflight.doctor import check_up
 from pytest_burnin.reports.messages import fold_names, printable
@@ -48,12 +49,12 @@ def doctor(
     with refusing_bad_input():
         fleet = with_cabling_read(_fleet(inventory, hosts))
         named = profile or fleet.profile
-        resolved = _resolve(named) if named else None
+        resolved, site_loads = _resolve(named) if named else (None, [])
         launcher = launcher_for(fleet)
     for remark in fleet.remarks:
         typer.echo(printable(remark), err=True)
     names = [server.host for server in fleet.servers]
-    problems, sudoers, before_l12 = check_up(names, launcher, resolved, fleet.network)
+    problems, sudoers, before_l12 = check_up(names, launcher, resolved, fleet.network, site_loads)
     before_l12 = None if fleet.simulation else before_l12
     problems |= login_problems(fleet)
     if rackless := fleet.without_a_rack:
@@ -98,9 +99,9 @@ def _fleet(path: Path | None, hosts: str | None) -> Inventory:
     return inventory_of_this_machine(local_host())
 
 
-def _resolve(name: str) -> Profile:
+def _resolve(name: str) -> tuple[Profile, list[Load]]:
     """With its markers' gates, and with nothing of the device taken from this machine."""
     from pytest_burnin.plugin.planning.profile_resolver import Resolved
 
-    stated = Draft(name, Path(), "the profile").device
-    return Resolved(name).profile.model_copy(update={"device": stated})
+    stated, resolved = Draft(name, Path(), "the profile").device, Resolved(name)
+    return resolved.profile.model_copy(update={"device": stated}), resolved.site_loads

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pytest_burnin.loads import shipped_loads
+from pytest_burnin.loads import Load, shipped_loads
 
 if TYPE_CHECKING:  # the probes import this module, and must start quickly
     from pytest_burnin.spec.profile import Profile
@@ -53,6 +53,14 @@ def wants_root(reason: str) -> bool:
     return reason == NO_PERMISSION or _is_root_failure(reason)
 
 
+def lack_of(load: Load, survey: Mapping[str, Any]) -> str:
+    """The tools and permissions that the load declares, and this account does not have."""
+    lacks = [f"{tool} is not on the PATH" for tool in load.tools if tool in survey["missing_tools"]]
+    if load.root and not survey["is_root"]:
+        lacks.append(f"{load.suite} must run as root")
+    return "; ".join(lacks)
+
+
 def unjudgeable(survey: Mapping[str, Any], profile: Profile) -> dict[str, str]:
     """Those of `unreadable` that a detected profile may waive.
 
@@ -77,7 +85,7 @@ def unreadable(survey: Mapping[str, Any], profile: Profile) -> dict[str, str]:
                 reasons.update(dict.fromkeys(gates, whys[0]))
         if load.unreadable:
             reasons.update(load.unreadable(survey, profile))
-    if not survey["has_dcgm"]:
-        reasons["dcgm.diag"] = "dcgmi is not on the PATH"
+        if lack := lack_of(load, survey):
+            reasons.update(dict.fromkeys(load.among(profile.gates), lack))
     judged = {name for name, gate in profile.gates.items() if gate.is_judged}
     return {name: reason for name, reason in reasons.items() if name in judged}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_burnin.diagnosis import permissions
 from pytest_burnin.diagnosis.hardware.versions import all_versions
+from pytest_burnin.loads import Load
 from pytest_burnin.nvidia import settings
 from pytest_burnin.nvidia.gpu_state import FLAGS
 from pytest_burnin.spec.accelerators import UNTESTED, gpus_in_sight
@@ -28,9 +29,9 @@ class Problem(NamedTuple):
     gates: tuple[str, ...] = ()  # those that it keeps from being judged
 
 
-def problems_of(found: Facts, profile: Profile) -> list[Problem]:
+def problems_of(found: Facts, profile: Profile, site_loads: Sequence[Load]) -> list[Problem]:
     """`profile` has its device completed for this server."""
-    problems = [*_of_the_software(found, profile.device), *_unjudgeable(found, profile)]
+    problems = [*_of_the_software(found, profile.device), *_unjudgeable(found, profile, site_loads)]
     if profile.device.kind == "gpu":
         problems += _of_the_gpus(found, profile)
     return list(dict.fromkeys(problems))
@@ -48,10 +49,14 @@ def _of_the_software(found: Facts, device: Device) -> Iterator[Problem]:
         yield Problem("setup.no_space", "its temporary folder has under 1 GiB free; make room")
 
 
-def _unjudgeable(found: Facts, profile: Profile) -> Iterator[Problem]:
+def _unjudgeable(found: Facts, profile: Profile, site_loads: Sequence[Load]) -> Iterator[Problem]:
     by_reason = defaultdict(list)
     for name, reason in permissions.unreadable(found["survey"], profile).items():
         by_reason[reason].append(name)
+    for load in site_loads:
+        gates = [name for name in load.gates if not profile.gates[name].waived]
+        if (gates or not load.gates) and (lack := permissions.lack_of(load, found["survey"])):
+            by_reason[lack] += (name for name in gates if name not in by_reason[lack])
     for reason, names in by_reason.items():
         yield Problem("gate.unmeasured", reason, tuple(names))
 

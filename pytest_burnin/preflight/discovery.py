@@ -25,7 +25,7 @@ _AT_ONCE = 64
 
 
 def visit_all(
-    hosts: Sequence[str], launcher: Launcher, device: Device
+    hosts: Sequence[str], launcher: Launcher, device: Device, site_tools: Sequence[str] = ()
 ) -> dict[str, Message | Problem]:
     """What each has, with its survey under `survey`; or why it could not be asked."""
     turnstile = threading.Semaphore()
@@ -33,12 +33,14 @@ def visit_all(
     def visit(host: str) -> Message | Problem:
         turnstile.acquire()
         threading.Timer(Site.seconds_between_logins, turnstile.release).start()
-        return _look_at(host, launcher, device)
+        return _look_at(host, launcher, device, site_tools)
 
     return fan_out({host: partial(visit, host) for host in hosts}, _AT_ONCE)
 
 
-def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem:
+def _look_at(
+    host: str, launcher: Launcher, device: Device, site_tools: Sequence[str]
+) -> Message | Problem:
     if obstacle := launcher.obstacle(host):
         return Problem(UNREACHABLE, obstacle)
     with contextlib.closing(Connection(host, launcher)) as connection:
@@ -47,7 +49,7 @@ def _look_at(host: str, launcher: Launcher, device: Device) -> Message | Problem
             theirs = found["software"]["pytest-burnin"]
             if theirs != __version__ or (theirs := found.get("build", build())) != build():
                 return Problem("setup.wrong_version", other_build(theirs, build()))
-            return {**found, "survey": survey(connection, found)}
+            return {**found, "survey": survey(connection, found, site_tools)}
         except Fault as fault:
             said = connection.last_words or str(fault).removeprefix(f"{host}: ")
             signature, words = why_unreached(launcher.python, said)

@@ -15,6 +15,7 @@ from pytest_burnin.diagnosis.server_problems import (
     sudoers_lines,
 )
 from pytest_burnin.launch.launcher import Launcher
+from pytest_burnin.loads import Load
 from pytest_burnin.preflight.discovery import visit_all
 from pytest_burnin.spec.accelerators import is_part_of_a_board, untested_accelerators
 from pytest_burnin.spec.detection import completed_device, detect_profile
@@ -30,10 +31,15 @@ class Checkup(NamedTuple):
 
 
 def check_up(
-    hosts: Sequence[str], launcher: Launcher, profile: Profile | None, wiring: Wiring
+    hosts: Sequence[str],
+    launcher: Launcher,
+    profile: Profile | None,
+    wiring: Wiring,
+    site_loads: Sequence[Load],
 ) -> Checkup:
     """With no `profile`, each server's is detected."""
-    answers = visit_all(hosts, launcher, profile.device if profile else Device())
+    tools = [tool for load in site_loads for tool in load.tools]
+    answers = visit_all(hosts, launcher, profile.device if profile else Device(), tools)
     hosts_with, hosts_needing = defaultdict(list), defaultdict(list)
     fleet = {host: found for host, found in answers.items() if not isinstance(found, Problem)}
     detected: dict[object, Profile] = {}
@@ -54,7 +60,8 @@ def check_up(
         fitted = its.model_copy(update={"device": completed_device(its.device, found)})
         if sliver := too_small_a_share(found, fitted, launcher.terms(host).get("remote", False)):
             hosts_with[sliver].append(host)
-        for problem in (*problems_of(found, fitted), *network_problems(found, fitted, wiring)):
+        of_the_server = problems_of(found, fitted, site_loads)
+        for problem in (*of_the_server, *network_problems(found, fitted, wiring)):
             hosts_with[problem].append(host)
         if lines := sudoers_lines(found, fitted):
             hosts_needing[lines].append(host)

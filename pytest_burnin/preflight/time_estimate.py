@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
-from pytest_burnin.loads import SET_UP_SECONDS, Sizing, shipped_loads
+from pytest_burnin.loads import SET_UP_SECONDS, Load, Sizing, shipped_loads
 from pytest_burnin.spec.layer import Length, Level
 from pytest_burnin.spec.profile import Profile
 
@@ -21,19 +21,18 @@ _REPAIR = 5 * _DAY
 _RUNS_ALLOWED = 3  # a wait for its turn, the run, and a retry
 
 
-def seconds_for(profile: Profile, length: Length, gates: Collection[str]) -> float:
-    return seconds_together(profile, "l10", length, gates, 1)
-
-
-def seconds_together(
-    profile: Profile, level: Level, length: Length, gates: Collection[str], servers: int
+def seconds_for(
+    level: Level, run: Sizing, site_loads: Sequence[Load] = (), all_state_a_time: bool = True
 ) -> float:
-    """For one server, rack or cluster in which nothing goes wrong."""
-    run = Sizing(profile, length, gates, servers)
+    """For one server, rack or cluster in which nothing goes wrong.
+
+    Those of a site's checks that state no time count as one `check_timeout` in all.
+    """
     set_up = SET_UP_SECONDS if level == "l10" else 2 * SET_UP_SECONDS
     shipped = sum(set_up + _OVERRUN * seconds for seconds in _shipped(level, run) if seconds)
-    own = run.durations.check_timeout if profile.checks.get(level) else 0
-    return _START_AND_END_SECONDS + shipped + own
+    own = sum(_OVERRUN * load.seconds(run) for load in site_loads if load.seconds)
+    unstated = 0 if all_state_a_time else run.durations.check_timeout
+    return _START_AND_END_SECONDS + shipped + own + unstated
 
 
 def _shipped(level: str, run: Sizing) -> list[float]:

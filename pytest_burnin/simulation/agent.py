@@ -86,7 +86,7 @@ class SimulatedAgent(Agent):
     def discover(self, processors: int, with_driver: bool, timeout: float) -> Message:
         return host.discover(self.server, processors, with_driver)
 
-    def survey(self, gpus: list[Message], timeout: float) -> Message:
+    def survey(self, gpus: list[Message], tools: list[str], timeout: float) -> Message:
         return take_snapshot(self.supervisor, gpus, timeout) | host.abilities()
 
     def start_cuda(self, timeout: float) -> Message:

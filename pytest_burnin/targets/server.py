@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.loads import shipped_loads
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Finding
 from pytest_burnin.results.records import Gap, SeenDevice
@@ -45,9 +47,10 @@ def discover(connection: Connection, device: Device) -> Message:
     return connection.call("discover", details)
 
 
-def survey(connection: Connection, found: Message) -> Message:
+def survey(connection: Connection, found: Message, site_tools: Sequence[str] = ()) -> Message:
+    tools = sorted({*site_tools, *(tool for load in shipped_loads() for tool in load.tools)})
     gpus = [gpu for gpu in found["gpus"] if not gpu["fault"]]
-    return connection.call("survey", {"gpus": gpus, "timeout": PROBE_SECONDS})
+    return connection.call("survey", {"gpus": gpus, "tools": tools, "timeout": PROBE_SECONDS})
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from machine import LAB, wait_until
 from pytest_burnin.launch import slurm as slurm_module
 from pytest_burnin.launch.child import Child, attend, stop
 from pytest_burnin.launch.slurm import SlurmLauncher
+from pytest_burnin.loads import Sizing
 from pytest_burnin.preflight.time_estimate import seconds_for
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.spec.draft import Draft
@@ -265,11 +266,11 @@ def test_the_estimate_follows_the_selected_gates():
     profile = Draft("hgx-h100", Path()).freeze()
 
     def minutes(*gates):
-        return seconds_for(profile, "full", gates) / MINUTE
+        return seconds_for("l10", Sizing(profile, "full", gates)) / MINUTE
 
     assert minutes("census.missing_gpus", "pcie.replays", "host.memory_corrected") < 2
     assert 30 < minutes("compute.tflops.bf16", "compute.repeat.bf16", "thermal.core") < 35
     assert 7 * 30 < minutes("thermal.core") < 8 * 30
     assert 56 / 6 < minutes("pairs.errors") < 12
     assert 6 * 60 < minutes(*profile.gates) < 8 * 60
-    assert 2 * MINUTE < seconds_for(profile, "smoke", profile.gates) < 6 * MINUTE
+    assert 2 * MINUTE < seconds_for("l10", Sizing(profile, "smoke", profile.gates)) < 6 * MINUTE

@@ -15,6 +15,7 @@ from pytest_burnin.diagnosis.stop_rule import StopCount
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.multiplexer import make_room_for
+from pytest_burnin.loads import Sizing
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import check_of, parameter
 from pytest_burnin.plugin.head.checkpoint import CarryOver
@@ -27,14 +28,14 @@ from pytest_burnin.plugin.head.recorder import Recorder
 from pytest_burnin.plugin.head.report_relay import Replay
 from pytest_burnin.plugin.head.scheduler import Dispatcher, Pace, Phases
 from pytest_burnin.plugin.head.worker_pool import HeadState
-from pytest_burnin.plugin.planning import markers
+from pytest_burnin.plugin.planning import markers, site_loads
 from pytest_burnin.plugin.planning.arguments import Shared
 from pytest_burnin.plugin.planning.file_sync import Sending
 from pytest_burnin.plugin.planning.options import LAST_FLEET, PROFILE_FILE
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.planning.selection import write_gpu_list
 from pytest_burnin.plugin.planning.work_split import Assigner
-from pytest_burnin.preflight.time_estimate import seconds_for, seconds_together
+from pytest_burnin.preflight.time_estimate import seconds_for
 from pytest_burnin.reports.messages import NOUNS
 from pytest_burnin.reports.repro import PARCELS_PROFILE, Repro
 from pytest_burnin.reports.writer import remove_reports, replacing
@@ -148,14 +149,14 @@ class Conductor:
 
     def _seconds_each(self) -> float:
         planner, gates = self._planner, self._planner.profile.gates
-        selected = {parameter(item, "gate") for item in self._items.values()}
+        checks = dict.fromkeys(map(check_of, self._items.values()))
+        selected = {parameter(check, "gate") for check in checks}
         judged = [name for name in gates if name in selected and not gates[name].waived]
-        if members := planner.options.members:
-            most = max(map(len, members.values()))
-            return seconds_together(
-                planner.profile, planner.level, planner.options.length, judged, most
-            )
-        return seconds_for(planner.profile, planner.options.length, judged)
+        servers = max(map(len, planner.options.members.values()), default=1)
+        run = Sizing(planner.profile, planner.options.length, judged, servers)
+        own = [check for check in checks if not markers.is_shipped(check)]
+        is_stated = all(map(site_loads.states_its_time, own))
+        return seconds_for(planner.level, run, site_loads.declared_by(own), is_stated)
 
     def _reserve_time(self) -> None:
         planner, pace, each = self._planner, self._pace, self._seconds_each()

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.ordering import our_fixtures
+from pytest_burnin.plugin.planning import site_loads
 from pytest_burnin.plugin.planning.levels import LEVEL_OF
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
@@ -25,6 +26,11 @@ def declare_marker(config: pytest.Config) -> None:
         "gate(*names, min=, max=, below_peers=, unit=): make one burn-in test for each gate that "
         "is named, or that matches a pattern; the keywords are defaults for a gate of your own",
     )
+    config.addinivalue_line(
+        "markers",
+        f"{site_loads.MARKER}(tools=, root=, time=): what a burn-in check needs on each server, "
+        "for `burnin doctor`, and how long it takes, for Slurm's time limit",
+    )
 
 
 def is_shipped(item: pytest.Item) -> bool:
@@ -36,6 +42,7 @@ def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
 
     `items` hold the site's checks of every level, so that all levels freeze the same profile.
     """
+    site_loads.declared_by(items)  # so that a wrong marker is refused before any load
     defaults: dict[str, GateEntry] = {}
     for item, level in items.items():
         for entry in _entries(item, draft, level):

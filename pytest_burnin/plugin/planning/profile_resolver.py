@@ -13,8 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from pytest_burnin.loads import Load
 from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.entry import HEAD
+from pytest_burnin.plugin.planning.site_loads import declared_by
 from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
@@ -25,6 +27,7 @@ from pytest_burnin.spec.profile import Profile
 class Resolved:
     profile: Profile
     descriptions: dict[str, str]  # by gate, in the order of a run
+    site_loads: list[Load]  # of every level
 
     def __init__(
         self, name: str | None, levels: Sequence[str] = ("l10",), options: Sequence[str] = ()
@@ -32,7 +35,9 @@ class Resolved:
         """Collects and runs nothing. `name` is as for --burnin-profile."""
         self.descriptions, self._options = {}, options
         for level in levels:
+            self._collected: list[pytest.Item] = []
             self._collect(name, level)
+        self.site_loads = declared_by(self._collected)
 
     def _collect(self, name: str | None, level: str) -> None:
         arguments = [str(installed_suites() / level), "--collect-only", "-qq", "--color=no"]
@@ -46,6 +51,9 @@ class Resolved:
             details = printed.getvalue().strip() if "Error" in printed.getvalue() else ""
             problem = complaint.getvalue().strip().removeprefix("ERROR: ")
             raise SpecError("the profile was refused", f"{problem}\n{details}".strip())
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._collected.append(item)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
