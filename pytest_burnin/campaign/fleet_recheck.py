@@ -7,8 +7,10 @@ takes its level again, and that run judges it, with evidence.
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from itertools import islice
 from unittest import SkipTest
 
 from pytest_burnin.diagnosis.hardware.firmware import FirmwareVote, Image
@@ -17,32 +19,26 @@ from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.host_parts import HOST_PARTS, check_host_parts
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.ledger.peers import latest_reports, stored_peers
+from pytest_burnin.ledger.peers import compared_gates, latest_reports, stored_peers
 from pytest_burnin.ledger.rejudging import as_judged_now
-from pytest_burnin.ledger.report import as_run
-from pytest_burnin.plugin import ordering
+from pytest_burnin.ledger.report import Report, as_run
 from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.layer import Level
-from pytest_burnin.spec.profile import GateSpec, Profile
+from pytest_burnin.spec.profile import Profile
 
 _Check = Callable[[Fleet, Gate], None]
 
 _AT_ONCE = 1024
 _FIRMWARE = "fleet.firmware.versions"
-_COMPARISONS = {
-    "% below the fleet": Fleet.percent_below,
-    "C above the fleet": Fleet.above,
-    "devices outvoted": Fleet.outvoted,
-}
 
 
 def take_a_second_look(ledger: Ledger) -> list[str]:
     """Returns a sentence for each server that it sent back."""
     gates, said = ledger.refresh().gates, []
     doubts: dict[Level, list[tuple[str, int, str]]] = {
-        "l10": list(_at_l10(ledger)),
-        "l11": list(_at_l11(ledger)),
+        "l10": list(_outliers(ledger, "l10")),
+        "l11": [*_odd_firmware(ledger), *_outliers(ledger, "l11")],
     }
     with ledger.writing() as campaign:
         for level, each in doubts.items() if gates == campaign.gates else ():
@@ -61,44 +57,52 @@ def _is_open_to_doubt(ledger: Ledger, host: str, report: int) -> bool:
     return server.is_in_play and server.reports.get(report) == "pass" and is_new
 
 
-def _judges(gate: GateSpec | None) -> bool:
-    return bool(gate and gate.is_judged)
+def _checks(report: Report, profile: Profile, level: Level) -> Iterator[tuple[str, _Check]]:
+    """By gate, the comparisons that its check made. Only a run can make one of a site's own."""
+    results = {result.test.gate: result for result in report.results}
+    for name, gate in profile.gates.items():
+        if gate.level != level or not gate.is_judged or name == _FIRMWARE:
+            continue
+        made, source = results[name].comparisons if name in results else [], name[len("fleet.") :]
+        if name == FLEET_SPEED:
+            yield name, lambda fleet, gate: gate.check(fleet.below_healthy())
+        elif name.startswith("fleet.") and source in HOST_PARTS:
+            yield name, check_host_parts
+        elif name.startswith("fleet.") and source in results.keys() & profile.gates and not made:
+            # Format 1 did not store how its check compared.
+            if results[source].ballots:
+                made = [("outvoted", source)]
+            elif "%" in gate.unit:
+                made = [("percent_below", source)]
+            elif gate.unit.startswith(profile.gates[source].unit):
+                made = [("above", source)]
+        for method, compared in made:
+            if method != "measurements":
+                yield name, partial(_compare, method, compared)
 
 
-def _check_of(name: str, profile: Profile) -> _Check | None:
-    """None for a comparison that only a run can make."""
-    source = ordering.source_of(name)
-    if name == FLEET_SPEED:
-        return lambda fleet, gate: gate.check(fleet.below_healthy())
-    if not source or source not in profile.gates:
-        return None
-    if source in HOST_PARTS:
-        return check_host_parts
-    compare: Any = _COMPARISONS.get(profile.gates[name].unit)
-    return (lambda fleet, gate: gate.check(compare(fleet, source))) if compare else None
+def _compare(method: str, compared: str, fleet: Fleet, gate: Gate) -> None:
+    gate.check(getattr(fleet, method)(compared))
 
 
-def _at_l10(ledger: Ledger) -> Iterator[tuple[str, int, str]]:
-    campaign = ledger.campaign
+def _outliers(ledger: Ledger, level: Level) -> Iterator[tuple[str, int, str]]:
+    campaign, due = ledger.campaign, defaultdict(list)
     profile = campaign.profile
-    checks = {
-        name: check
-        for name, gate in profile.gates.items()
-        if gate.level == "l10" and _judges(gate) and (check := _check_of(name, profile))
-    }
-    latest = latest_reports(campaign, "l10").items()
-    due = [(host, report) for host, report in latest if _is_open_to_doubt(ledger, host, report)]
-    sources = {source for name in checks for source in ordering.sources_of(name, profile)}
-    for start in range(0, len(due), _AT_ONCE):
-        batch = dict(due[start : start + _AT_ONCE])
-        reports = [as_judged_now(ledger, report, sources) for report in batch.values()]
-        runs = [*stored_peers(ledger, "l10", batch), as_run(reports, campaign.seed)]
+    for host, number in latest_reports(campaign, level).items():
+        if _is_open_to_doubt(ledger, host, number) and (
+            level == "l10" or profile.checks.get(level)
+        ):
+            due[number].append(host)
+    while due:
+        batch = {campaign.reports[number].target: number for number in islice(due, _AT_ONCE)}
+        reports = [as_judged_now(ledger, n, compared_gates(profile, level)) for n in batch.values()]
+        runs = [*stored_peers(ledger, level, batch), as_run(reports, campaign.seed)]
         peers = Peers(runs, campaign.unretired)
-        for host, report in batch.items():
-            fleet = Fleet(peers, host, profile)
-            misses = (_miss(fleet, name, check) for name, check in checks.items())
+        for number, report in zip(batch.values(), reports, strict=True):
+            fleet, hosts = Fleet(peers, report.target, profile), due.pop(number)
+            misses = (_miss(fleet, name, check) for name, check in _checks(report, profile, level))
             if message := next(filter(None, misses), None):
-                yield host, report, message
+                yield from ((host, number, message) for host in hosts)
 
 
 def _miss(fleet: Fleet, name: str, check: _Check) -> str | None:
@@ -110,11 +114,11 @@ def _miss(fleet: Fleet, name: str, check: _Check) -> str | None:
     return None
 
 
-def _at_l11(ledger: Ledger) -> Iterator[tuple[str, int, str]]:
+def _odd_firmware(ledger: Ledger) -> Iterator[tuple[str, int, str]]:
     gate = ledger.campaign.profile.gates.get(_FIRMWARE)
-    if not gate or not _judges(gate) or gate.max:
+    if not gate or not gate.is_judged or gate.max:
         return
-    source = ordering.source_of(_FIRMWARE)
+    source = _FIRMWARE.removeprefix("fleet.")
     runs = stored_peers(ledger, "l11", ())
     results = [r for run in runs for target in run.targets for r in run.results(target, source)]
     vote = FirmwareVote(Image.of(ballot) for result in results for ballot in result.ballots)

@@ -16,7 +16,7 @@ from pytest_burnin.diagnosis.measurements.limits import slow_below
 from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.gates.peers import Kind, Peers
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
-from pytest_burnin.results.numbers import counted, number, with_unit
+from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Measurement, Part, Reading
 from pytest_burnin.spec.profile import Profile
 
@@ -32,9 +32,11 @@ class Fleet:
         self.server = server  # the one under test
         self.peers = peers
         self.profile = profile
+        self.comparisons: list[tuple[str, str]] = []  # each method that was called, with its gate
 
     def measurements(self, gate: str) -> dict[str, list[Measurement]]:
         """Every server's, for a comparison of your own."""
+        self.comparisons.append(("measurements", gate))
         return {
             server: [m for result in self.peers.results(server, gate) for m in result.measurements]
             for server in self.peers.servers
@@ -50,10 +52,10 @@ class Fleet:
             if is_under and spec.healthy and slow <= norm.median < spec.healthy:
                 shortfall = 100 * (spec.healthy - own.value) / spec.healthy
                 distance = f"{number(shortfall)}% below a healthy one, under its floor, and behind"
-                return Reading(shortfall, _beside(own, distance, norm))
-            shortfall = 100 * (norm.median - own.value) / norm.median if norm.median > 0 else 0
-            return Reading(shortfall, _beside(own, f"{number(shortfall)}% below", norm))
+                return Reading(shortfall, norm.beside(gate, own.value, own.unit, distance))
+            return norm.percent_below(gate, own.value, own.unit)
 
+        self.comparisons.append(("percent_below", gate))
         return self._against_the_norm(gate, compare)
 
     def above(self, gate: str) -> Any:
@@ -61,8 +63,10 @@ class Fleet:
 
         def compare(own: Measurement, norm: Norm) -> Reading:
             excess = own.value - norm.median
-            return Reading(excess, _beside(own, f"{number(excess)} {own.unit} above", norm))
+            distance = f"{number(excess)} {own.unit} above"
+            return Reading(excess, norm.beside(gate, own.value, own.unit, distance))
 
+        self.comparisons.append(("above", gate))
         return self._against_the_norm(gate, compare)
 
     def below_healthy(self) -> Any:
@@ -77,15 +81,10 @@ class Fleet:
                 outcomes = {result.outcome for result in self.peers.results(self.server, gate)}
                 is_owed |= outcomes != {"not_applicable"}
                 continue
-            median = statistics.median(medians.values())
-            own, shared = (100 * (healthy - v) / healthy for v in (medians[self.server], median))
-            shown = with_unit(number(median), self.profile.gates[gate].unit)
-            words = (
-                f"the median of {counted(len(medians), 'server')} in {gate} was {shown}, "
-                f"{number(shared)}% below the {number(healthy)} of a healthy one; no server is "
-                "blamed, so look at power, cooling and settings"
-            )
-            readings.append((shared, Reading(min(own, shared), words)))
+            norm = Norm(statistics.median(medians.values()), len(medians))
+            shared = norm.below_healthy(gate, healthy, self.profile.gates[gate].unit)
+            own = 100 * (healthy - medians[self.server]) / healthy
+            readings.append((shared.value, Reading(min(own, shared.value), shared.explanation)))
         if not readings and is_owed:
             raise SkipTest(_NOTHING)
         if not readings:
@@ -99,11 +98,12 @@ class Fleet:
 
         `where` says, from its digest and theirs, where the two differ.
         """
+        self.comparisons.append(("outvoted", gate))
         if excuse := self.excuse(gate, LEAST_FOR_A_VOTE):
             return excuse
-        readings: dict[str | None, Any] = {}
+        readings: dict[Part, Any] = {}
         for kind, ballot in self.peers.ballots(self.server, gate):
-            part = self._part(ballot.part)
+            part = ballot.part
             if not (majority := self.peers.majority(gate, kind)):
                 readings[part] = self.too_few(gate, kind, LEAST_FOR_A_VOTE)
             elif majority.winner is None:
@@ -126,9 +126,9 @@ class Fleet:
         has_missed = any(own.held is False for _, own in measured)
         if excuse := self.excuse(gate, LEAST_FOR_A_VOTE if has_missed else LEAST_FOR_A_MEDIAN):
             return excuse
-        readings: dict[str | None, Any] = {}
+        readings: dict[Part, Any] = {}
         for kind, own in measured:
-            norm, part = self.peers.norm(gate, kind, own.held is False), self._part(own.part)
+            norm, part = self.peers.norm(gate, kind, own.held is False), own.part
             if not norm and own.held is False:  # it is an error already
                 continue
             reading = compare(own, norm) if norm else self.too_few(gate, kind, LEAST_FOR_A_MEDIAN)
@@ -158,15 +158,6 @@ class Fleet:
             raise SkipTest(_NOTHING)
         return NotApplicable(results[0].reason)
 
-    def _part(self, described: str) -> str | None:
-        return described.removeprefix(self.server).strip() or None
-
 
 def _size(reading: object) -> float:
     return reading.value if isinstance(reading, Reading) else 0
-
-
-def _beside(own: Measurement, distance: str, norm: Norm) -> str:
-    value, median = (with_unit(number(each), own.unit) for each in (own.value, norm.median))
-    where = f"for its place in {norm.servers:,} like servers"
-    return f"{own.name} was {value}, {distance} the median of {median} {where}"

@@ -119,7 +119,7 @@ class Peers:
         for result in self.results(server, gate):
             for each in result.measurements:
                 if each.name == gate:
-                    device, name = devices.get(each.part), each.part.removeprefix(server)
+                    device, name = devices.get(each.part), each.part.within
                     yield (device.model, device.position) if device else (models, name), each
 
     def ballots(self, server: str, gate: str) -> Iterator[tuple[Kind, Ballot]]:

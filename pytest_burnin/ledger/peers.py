@@ -12,6 +12,7 @@ from pytest_burnin.ledger.rejudging import as_judged_now
 from pytest_burnin.ledger.report import as_run
 from pytest_burnin.results.run import Run
 from pytest_burnin.spec.layer import Level
+from pytest_burnin.spec.profile import Profile
 
 _MOST_SERVERS = 1024  # more would not move a median
 
@@ -29,14 +30,17 @@ def latest_reports(campaign: Campaign, level: Level) -> dict[str, int]:
     return latest
 
 
+def compared_gates(profile: Profile, level: Level) -> set[str | None] | None:
+    """With the gates that compare them. None stands for all, since a site's may compare any."""
+    comparing = [name for name in profile.gates if name.startswith("fleet.")]
+    sources = (name.removeprefix("fleet.") for name in comparing)
+    return None if profile.checks.get(level) else {*comparing, *sources, *profile.healthy_figures}
+
+
 def stored_peers(ledger: Ledger, level: Level, without: Collection[str]) -> list[Run]:
     campaign = ledger.campaign
     latest = {h: r for h, r in latest_reports(campaign, level).items() if h not in without}
-    sources: set[str | None] = {
-        name.removeprefix("fleet.") for name in campaign.profile.gates if name.startswith("fleet.")
-    }
-    sources.update(campaign.profile.healthy_figures)
-    gates = None if campaign.profile.checks.get(level) else sources  # a site's may compare any
+    gates = compared_gates(campaign.profile, level)
     if level == "l10":
         sample = list(latest.values())[:: -(-len(latest) // _MOST_SERVERS) or 1]
         return [as_run([as_judged_now(ledger, each, gates) for each in sample], campaign.seed)]

@@ -110,7 +110,10 @@ def _slim(result: Result) -> dict[str, Any]:
         "notes": result.notes,
         "unfinished": result.unfinished,
         "findings": result.findings,
-        "measurements": [(m.name, m.part, m.value, m.unit, m.held) for m in result.measurements],
+        "measurements": [
+            (m.name, m.part, m.value, m.unit, m.held, *m.findings) for m in result.measurements
+        ],
+        "comparisons": result.comparisons,
         "ballots": [(each.part, each.among, each.digest) for each in result.ballots],
         "attachments": [(each.name, each.path, each.media_type) for each in result.attachments],
     }
@@ -121,7 +124,8 @@ def _whole(slim: dict[str, Any]) -> Result:
         "test": PlannedTest(**slim["test"] | {"repro": without_own_options(slim["test"]["repro"])}),
         "findings": [Finding(**finding) for finding in slim["findings"]],
         "measurements": [
-            Measurement(n, p, v, u, None, h) for n, p, v, u, h in slim["measurements"]
+            Measurement(n, p, v, u, None, h, tuple(Finding(**each) for each in findings))
+            for n, p, v, u, h, *findings in slim["measurements"]
         ],
         "ballots": [Ballot(*ballot) for ballot in slim["ballots"]],
         "attachments": [Attachment(*attachment) for attachment in slim["attachments"]],

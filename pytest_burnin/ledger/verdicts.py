@@ -9,8 +9,8 @@ from pytest_burnin.ledger.blame import blames_a_cable
 from pytest_burnin.ledger.report import Report, as_run
 from pytest_burnin.ledger.state import Result
 from pytest_burnin.loads import load_of
+from pytest_burnin.results.common_cause import under_a_slow_fleet
 from pytest_burnin.results.run import CUT_SHORT
-from pytest_burnin.results.widespread import under_a_slow_fleet
 from pytest_burnin.spec.layer import Level
 
 ACROSS_THE_CLUSTER = "cluster.all_reduce.errors"

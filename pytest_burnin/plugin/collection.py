@@ -15,15 +15,12 @@ from pytest_burnin.plugin.pytest_private import ServersTest
 from pytest_burnin.plugin.pytest_private import check_of as check_of
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
+from pytest_burnin.spec.gates import key_of
 
 
 def parameter(item: pytest.Item, name: str) -> Any:
     """The test's `gate` name or `gpu` number, if it has one."""
     return pytest_private.parameters(item).get(name)
-
-
-def key_of(gate_name: str) -> str:
-    return gate_name.rpartition(".")[2]
 
 
 class Collection:

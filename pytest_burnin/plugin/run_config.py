@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_burnin.plugin.collection import key_of
 from pytest_burnin.spec import gates
 from pytest_burnin.spec.layer import Length
 from pytest_burnin.spec.profile import Durations, Profile
@@ -24,4 +23,4 @@ class Burnin:
 
     def selected_keys(self, pattern: str) -> list[str]:
         """So that a shared load can leave out the work that no selected gate reads."""
-        return list(dict.fromkeys(map(key_of, gates.matching(pattern, self.selected_gates))))
+        return list(dict.fromkeys(map(gates.key_of, gates.matching(pattern, self.selected_gates))))

@@ -14,6 +14,7 @@ Outcome = Literal["pass", "fail", "error", "waived", "not_applicable", "skipped"
 
 OWN_SKIP = "skipped: "  # begins the reason that a check gave
 EXTREME_PAIRS = ("lowest_pair", "highest_pair")  # recorded beside a gate of pairs
+COUNTERS_READ = "read"  # recorded for each server whose counters a rack or cluster has judged
 OWN_FLOOR = "floor"  # recorded beside a gate, for a part that is built for less than it asks
 
 
@@ -71,6 +72,9 @@ class Measurement(OfAPart):
     unit: str
     limit: Limit | None = None
     held: bool | None = None  # None: recorded, but not judged
+    findings: tuple[
+        Finding, ...
+    ] = ()  # those of its `Reading`, which an amended limit may call for
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,7 @@ class Result:
     traceback: str = ""
     output: list[tuple[str, str]] = field(default_factory=list)
     ballots: list[Ballot] = field(default_factory=list)
+    comparisons: list[tuple[str, str]] = field(default_factory=list)  # as in `Fleet`
     unfinished: bool = False  # the check never came to its end, so a resumed run takes it again
 
     @property

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from pytest_burnin.results.common_cause import among_servers, under_a_slow_fleet
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import (
     Attachment,
@@ -19,7 +20,6 @@ from pytest_burnin.results.records import (
     SeenDevice,
     SeenFault,
 )
-from pytest_burnin.results.widespread import under_a_slow_fleet, widespread
 
 Verdict = Literal["pass", "fail", "error", "incomplete"]
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "incomplete", "pass")
@@ -206,7 +206,9 @@ class Run:
         for test_id, faults in self._faults.items():
             by_target[self.tests[test_id].target] += faults
         for target, faults in by_target.items():
-            shared = widespread([each.finding for each in faults], members.get(target, ()), target)
+            shared = among_servers(
+                [each.finding for each in faults], members.get(target, ()), target
+            )
             for each in faults:
                 yield replace(each, finding=shared.get(each.finding.signature, each.finding))
 

@@ -29,6 +29,10 @@ class GateEntry:
             )
 
 
+def key_of(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
 def is_pattern(name: str) -> bool:
     return "*" in name
 

@@ -9,6 +9,7 @@ from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.nvidia.settings import part_of_a_board
 from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.barrier import Crew
@@ -34,6 +35,7 @@ class Gpu:
         self.pci: str | None = identity.get("pci")
         self.numa_node: int | None = identity.get("numa_node")
         self.name = device_name(identity)
+        self.part = Part.device(self.host, identity)
 
     def __str__(self) -> str:
         return describe_device(self.host, self._identity)

@@ -5,7 +5,6 @@ import pytest
 
 from pytest_burnin import Burnin, Gate, Gpus, Telemetry
 from pytest_burnin.checks.compute import MatmulResults, run_matmuls
-from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, as_one_if_shared
 
 
 @pytest.fixture(scope="module")
@@ -75,13 +74,13 @@ def test_no_gpu_is_far_hotter(burn: MatmulResults, gate: Gate) -> None:
 @pytest.mark.gate("thermal.slowdown")
 def test_no_thermal_slowdown(burn: MatmulResults, gate: Gate) -> None:
     """Seconds for which heat throttled the clock. The power cap is normal, and is not counted."""
-    gate.check(as_one_if_shared(burn.telemetry.map(Telemetry.thermal_slowdown), COOLING))
+    gate.check(burn.telemetry.map(Telemetry.thermal_slowdown))
 
 
 @pytest.mark.gate("power.brake")
 def test_no_power_brake(burn: MatmulResults, gate: Gate) -> None:
     """Seconds for which the PSUs throttled the clock."""
-    gate.check(as_one_if_shared(burn.telemetry.map(Telemetry.power_brake), SUPPLIES))
+    gate.check(burn.telemetry.map(Telemetry.power_brake))
 
 
 @pytest.mark.gate("power.hardware_slowdown")

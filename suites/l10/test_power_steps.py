@@ -4,7 +4,6 @@ import pytest
 
 from pytest_burnin import SET_UP_SECONDS, Burnin, Gate, Gpus, LoadResults, Telemetry
 from pytest_burnin.checks.power import STEP_POWER, hungriest_type, wrong_in_the_steps
-from pytest_burnin.targets.shared_faults import SUPPLIES, as_one_if_shared
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +29,7 @@ def test_products_survive_the_steps(steps: LoadResults, gate: Gate) -> None:
 @pytest.mark.gate("steps.brake")
 def test_no_power_brake_in_the_steps(steps: LoadResults, gate: Gate) -> None:
     """The PSUs never have to ask a GPU to slow down."""
-    gate.check(as_one_if_shared(steps.telemetry.map(Telemetry.power_brake), SUPPLIES))
+    gate.check(steps.telemetry.map(Telemetry.power_brake))
 
 
 @pytest.mark.gate("steps.hardware_slowdown")

@@ -5,7 +5,6 @@ import pytest
 from pytest_burnin import Burnin, Gate, Rack, Telemetry
 from pytest_burnin.checks.compute import SpeedRecheck
 from pytest_burnin.checks.power import RackPower, run_at_full_power
-from pytest_burnin.gates.rack_faults import blame, unless_braked
 
 
 @pytest.fixture(scope="module")
@@ -21,35 +20,34 @@ def test_products_survive_the_load(power: RackPower, gate: Gate) -> None:
 
 
 @pytest.mark.gate("rack.load.slower")
-def test_as_fast_as_alone(rack: Rack, power: RackPower, gate: Gate) -> None:
+def test_as_fast_as_alone(power: RackPower, gate: Gate) -> None:
     """Each GPU's speed once it is warm, against that with only its own server loaded."""
-    gate.check(blame(rack, gate.name, power.load.percent_slower, power.in_hot_air))
+    power.check_throttling(gate, power.load.percent_slower)
 
 
 @pytest.mark.gate("rack.speed")
 def test_still_as_fast_as_its_like(rack: Rack, power: RackPower, gate: Gate) -> None:
     """Each GPU against its like, by the limits of L10. Catches one that has turned slow since."""
-    gate.check(SpeedRecheck(rack, gate.name).misses(power.load.undisturbed))
+    gate.check(SpeedRecheck(rack, gate).misses(power.load.undisturbed))
 
 
 @pytest.mark.gate("rack.load.brake")
-def test_no_power_brake(rack: Rack, power: RackPower, gate: Gate) -> None:
+def test_no_power_brake(power: RackPower, gate: Gate) -> None:
     """Seconds for which the PSUs throttled the clock."""
-    gate.check(blame(rack, gate.name, power.load.telemetry.map(Telemetry.power_brake)))
+    power.check_throttling(gate, power.load.telemetry.map(Telemetry.power_brake))
 
 
 @pytest.mark.gate("rack.load.thermal")
-def test_no_thermal_slowdown(rack: Rack, power: RackPower, gate: Gate) -> None:
+def test_no_thermal_slowdown(power: RackPower, gate: Gate) -> None:
     """Seconds for which heat throttled the clock."""
-    slowed = power.load.telemetry.map(Telemetry.thermal_slowdown)
-    gate.check(blame(rack, gate.name, slowed, power.in_hot_air))
+    power.check_throttling(gate, power.load.telemetry.map(Telemetry.thermal_slowdown))
 
 
 @pytest.mark.gate("rack.load.reached")
-def test_the_load_drew_full_power(rack: Rack, power: RackPower, gate: Gate) -> None:
+def test_the_load_drew_full_power(power: RackPower, gate: Gate) -> None:
     """Each GPU's mean power in the hold, as a share of its limit. A light load proves little."""
     reached = power.load.telemetry.map(Telemetry.power_reached)
-    judged = unless_braked(rack, reached, power.load.telemetry.map(Telemetry.power_brake))
+    judged = power.unless_braked(reached)
     if reached and not judged:
         pytest.skip("the rack's power brake held the draw down, which is no server's error")
     gate.check(judged)

@@ -45,7 +45,7 @@ def test_a_server_under_the_floor_fails_only_if_it_is_behind_its_fleet(profile, 
     peers = Peers([as_run(reports)])
     among = compared(f"fleet.{BF16}", lambda fleet: fleet.percent_below(BF16), peers, profile)
     own = [report.results[0] for report in reports]
-    assert {part[0] for part in condemned(*own, *among)} == set(failed)
+    assert {part.host for part in condemned(*own, *among)} == set(failed)
     assert [result.outcome != "pass" for result in own] == [speed < 520 for speed in speeds]
 
 

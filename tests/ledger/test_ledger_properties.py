@@ -66,7 +66,7 @@ OWN = {
 }
 SHARED = {
     "rack.power": ("l11", "{target}"),
-    "links.throughput": ("l12", "{host} port 0"),
+    "port.rate": ("l12", "{host} port 0"),
     "links.leaf": ("l12", "{target} leaf one"),
 }
 GATES = OWN | SHARED

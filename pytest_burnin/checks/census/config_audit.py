@@ -16,7 +16,6 @@ from pytest_burnin.spec.accelerators import gpus_in_sight
 from pytest_burnin.targets import server
 from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
 from pytest_burnin.targets.gpus import Gpus, PerGpu
-from pytest_burnin.targets.shared_faults import SWITCHES, as_one_if_shared
 
 _CUDA_SYSTEM_NOT_READY = 802
 _NO_BRIDGE = "if it has no bridge, set device.nvlinks to 0"
@@ -126,8 +125,7 @@ class Census:
             finding = Finding("error" if excuse else "fail", "census.nvlinks_down", message)
             return Reading(max(0, expected - len(up)), findings=(finding,))
 
-        readings = self._look.each("nvlinks_up", down)
-        return readings if doubt else as_one_if_shared(readings, SWITCHES)
+        return self._look.each("nvlinks_up", down)
 
     @property
     def nvlink_speed(self) -> PerGpu[float | Unmeasured]:

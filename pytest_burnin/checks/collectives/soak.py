@@ -11,7 +11,7 @@ from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
 from pytest_burnin.checks.collectives.declaration import SOAK
-from pytest_burnin.checks.power.power_steps import hungriest_type
+from pytest_burnin.diagnosis.measurements.tflops import hungriest_type
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR
 from pytest_burnin.results.faults import Fault, Finding, TooFewServers
 from pytest_burnin.results.numbers import counted, duration

@@ -15,19 +15,17 @@ from pytest_burnin.diagnosis.measurements.limits import slow_below
 from pytest_burnin.diagnosis.measurements.mismatches import Mismatch, Way, describe_mismatch
 from pytest_burnin.diagnosis.measurements.vote import Tally, vote
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
+from pytest_burnin.gates.evaluator import Evaluator, Value, findings_in
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.gpus import Gpu, Gpus, LoadResults, PerGpu
-from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, as_one_if_shared
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
-_THROTTLING = (
-    ("power.brake", Telemetry.power_brake, SUPPLIES),
-    ("thermal.slowdown", Telemetry.thermal_slowdown, COOLING),
-)
+_THROTTLING = {"power.brake": Telemetry.power_brake, "thermal.slowdown": Telemetry.thermal_slowdown}
 
 
 def _attach_mismatches(evidence: Evidence, found: Sequence[tuple[Gpu, Mismatch]]) -> None:
@@ -203,11 +201,13 @@ class MatmulResults:
 
     def unless_throttled(self, speeds: PerGpu[float]) -> PerGpu[float] | Unmeasured:
         """Speeds say nothing of the GPUs of a server that fails for its PSUs or its cooling."""
-        for name, read, suspects in _THROTTLING:
-            gate = self._profile.gates.get(name)
-            shared = as_one_if_shared(self.telemetry.map(read), suspects)
-            limit = gate.max if gate and not gate.waived else None
-            if isinstance(shared, Reading) and limit is not None and shared.value > limit:
+        for name, read in _THROTTLING.items():
+            if not (spec := self._profile.gates.get(name)) or spec.waived or not speeds:
+                continue
+            seen, server = self.telemetry.map(read), Part(next(iter(speeds)).host)
+            values = [Value(g.part, r, name) for g, r in seen.items() if isinstance(r, Reading)]
+            judged = Evaluator(name, spec, server.host).evaluate(values)
+            if any(finding.parts == [server] for finding in findings_in(judged)):
                 return Unmeasured(f"the whole server was slowed; see {name}")
         return speeds
 

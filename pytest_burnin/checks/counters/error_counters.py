@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import SkipTest
 
 from pytest_burnin.checks.counters.kernel_events import ClosingEvents
 from pytest_burnin.checks.counters.nvlink_faults import link_faults
@@ -12,6 +13,7 @@ from pytest_burnin.diagnosis.telemetry.alarms import BY_CHANCE
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, MINUTE, SECOND, Counter
 from pytest_burnin.diagnosis.telemetry.load_telemetry import SLOWDOWN_TIMES
 from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS
+from pytest_burnin.gates.gate import Gate
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import brief_duration, counted, number
@@ -19,13 +21,14 @@ from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
 from pytest_burnin.targets.identity import device_name
-from pytest_burnin.targets.shared_faults import COOLING, SUPPLIES, SWITCHES, as_one_if_shared
 
 _WAS_RESET = Unmeasured(
     "its counters were cleared during the run, by a GPU reset or a driver reload, so errors may "
     "be missing; run again, with persistence mode on"
 )
 _Counters = dict[str, Counter]
+
+NO_LOAD = "no load ran before it, so a count of zero proves nothing"
 
 
 class Closing:
@@ -36,7 +39,15 @@ class Closing:
         self._look = Look(gpus, history_as="run")
         self._tally, self._events = watch.history.tally, watch.history.events
         self.kernel = ClosingEvents(self._look)
+        self.flags = self._look.flags
         self._attach_counters(gpus)
+
+    def check(self, gate: Gate) -> None:
+        """One of the `CLOSING_GATES`."""
+        read, what, needs_a_load = CLOSING_GATES[gate.name]
+        gate.check(read(self), what=what)
+        if needs_a_load and not self.followed_a_load:
+            raise SkipTest(NO_LOAD)
 
     @property
     def followed_a_load(self) -> bool:
@@ -57,9 +68,7 @@ class Closing:
                 seconds, SLOWDOWNS[kind][1].format(f"{brief_duration(seconds)} of the run")
             )
 
-        return as_one_if_shared(
-            self._look.states.map(read), SUPPLIES if kind == "brake" else COOLING
-        )
+        return self._look.states.map(read)
 
     def ecc(self, kind: str) -> PerGpu[Any]:
         """`kind` is `corrected` or `uncorrected`."""
@@ -78,14 +87,6 @@ class Closing:
             return Reading(rise, findings=(once,))
 
         return self._each_gpu(f"ecc_{kind}", read, any_is_a_fault=True)
-
-    @property
-    def remap_flags(self) -> PerGpu[Any]:
-        return self._look.flags(*REMAP_FLAGS)
-
-    @property
-    def sram_flag(self) -> PerGpu[Any]:
-        return self._look.flags(SRAM_FLAG)
 
     @property
     def pcie_replays(self) -> PerGpu[Any]:
@@ -113,7 +114,7 @@ class Closing:
             return Reading(rise, f"{said}; check both ends")
 
         self._look.require_nvlinks()
-        return as_one_if_shared(self._each_gpu("nvlink_replays", read, True), SWITCHES)
+        return self._each_gpu("nvlink_replays", read, True)
 
     @property
     def nvlink_bit_error_rate(self) -> PerGpu[Any]:
@@ -130,8 +131,7 @@ class Closing:
             findings = link_faults(state, flaps, errors, self._look.a_gpu_is_broken)
             return Reading.of(findings)
 
-        faults = self._each_gpu("nvlink_flaps", read, True, also="nvlink_uncorrected")
-        return as_one_if_shared(faults, SWITCHES)
+        return self._each_gpu("nvlink_flaps", read, True, also="nvlink_uncorrected")
 
     def _each_gpu(
         self,
@@ -175,3 +175,34 @@ class Closing:
         ]
         if rows:
             gpus.access.observer.evidence.table("run-counters", rows)
+
+
+class ClosingGate(NamedTuple):
+    read: Callable[[Closing], Any]  # gives what `gate.check` takes
+    what: str | None = None
+    needs_a_load: bool = True  # else it is lasting state
+
+
+# Every level judges these at its end.
+CLOSING_GATES = {
+    "xid.events": ClosingGate(lambda run: run.kernel.xids),
+    "sxid.events": ClosingGate(lambda run: run.kernel.sxids),
+    "slowdown.thermal": ClosingGate(lambda run: run.slowdown("thermal")),
+    "slowdown.brake": ClosingGate(lambda run: run.slowdown("brake")),
+    "ecc.uncorrected": ClosingGate(lambda run: run.ecc("uncorrected")),
+    "ecc.corrected": ClosingGate(lambda run: run.ecc("corrected")),
+    "ecc.remap": ClosingGate(lambda run: run.flags(*REMAP_FLAGS), needs_a_load=False),
+    "ecc.sram": ClosingGate(lambda run: run.flags(SRAM_FLAG), needs_a_load=False),
+    "nvlink.faults": ClosingGate(lambda run: run.nvlink_faults),
+    "nvlink.replays": ClosingGate(lambda run: run.nvlink_replays),
+    "nvlink.corrected": ClosingGate(lambda run: run.nvlink_corrected),
+    "nvlink.bit_error_rate": ClosingGate(
+        lambda run: run.nvlink_bit_error_rate, "on its worst NVLink", needs_a_load=False
+    ),
+    "pcie.replays": ClosingGate(lambda run: run.pcie_replays, "on its PCIe link"),
+    "pcie.corrected": ClosingGate(lambda run: run.kernel.pcie_corrected),
+    "pcie.uncorrected": ClosingGate(lambda run: run.kernel.pcie_uncorrected),
+    "host.machine_checks": ClosingGate(lambda run: run.kernel.machine_checks),
+    "host.memory_corrected": ClosingGate(lambda run: run.kernel.memory_corrected),
+    "host.device_faults": ClosingGate(lambda run: run.kernel.device_faults),
+}

@@ -3,47 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 from unittest import SkipTest
 
-from pytest_burnin.checks.counters.error_counters import Closing
+from pytest_burnin.checks.counters.error_counters import CLOSING_GATES, NO_LOAD, Closing
+from pytest_burnin.gates.evaluator import OF_THE_RACK
 from pytest_burnin.gates.gate import Gate
-from pytest_burnin.gates.rack_faults import OF_THE_RACK
-from pytest_burnin.results.faults import Fault, NotApplicable, TooFewServers
-from pytest_burnin.results.widespread import widespread
+from pytest_burnin.results import common_cause
+from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
+from pytest_burnin.results.records import COUNTERS_READ
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
 
-NVLINKS = (
-    "nvlink.faults",
-    "nvlink.replays",
-    "nvlink.corrected",
-    "nvlink.bit_error_rate",
-    "sxid.events",
-)
-
-_VALUES: dict[str, Callable[[Closing], Any]] = {
-    "xid.events": lambda run: run.kernel.xids,
-    "sxid.events": lambda run: run.kernel.sxids,
-    "slowdown.thermal": lambda run: run.slowdown("thermal"),
-    "slowdown.brake": lambda run: run.slowdown("brake"),
-    "ecc.uncorrected": lambda run: run.ecc("uncorrected"),
-    "ecc.corrected": lambda run: run.ecc("corrected"),
-    "ecc.remap": lambda run: run.remap_flags,
-    "ecc.sram": lambda run: run.sram_flag,
-    "nvlink.faults": lambda run: run.nvlink_faults,
-    "nvlink.replays": lambda run: run.nvlink_replays,
-    "nvlink.corrected": lambda run: run.nvlink_corrected,
-    "nvlink.bit_error_rate": lambda run: run.nvlink_bit_error_rate,
-    "pcie.replays": lambda run: run.pcie_replays,
-    "pcie.corrected": lambda run: run.kernel.pcie_corrected,
-    "pcie.uncorrected": lambda run: run.kernel.pcie_uncorrected,
-    "host.machine_checks": lambda run: run.kernel.machine_checks,
-    "host.memory_corrected": lambda run: run.kernel.memory_corrected,
-    "host.device_faults": lambda run: run.kernel.device_faults,
-}
-THE_REST = tuple(name for name in _VALUES if name not in NVLINKS)
+NVLINKS = tuple(name for name in CLOSING_GATES if name.startswith(("nvlink.", "sxid.")))
+THE_REST = tuple(name for name in CLOSING_GATES if name not in NVLINKS)
 
 
 class GroupCounters:
@@ -56,44 +31,43 @@ class GroupCounters:
 
     def check(self, gate: Gate, names: Collection[str]) -> None:
         """With the limits and the waivers that those gates have at L10."""
-        gates = self._group.profile.gates
-        judged = [n for n in names if n in gates and gates[n].is_judged]
-        # What the rack as a whole has failed for must not come back to blame each server.
-        judged = [name for name in judged if name not in self._group.notes.get(OF_THE_RACK, ())]
-        gate.check(
-            self._with_the_shared_apart({s: self._missed(s, judged) for s in self._closings})
-        )
-        closings = (each for each in self._closings.values() if isinstance(each, Closing))
-        if not any(closing.followed_a_load for closing in closings):
-            raise SkipTest("no load ran before it, so a count of zero proves nothing")
-
-    def _with_the_shared_apart(self, missed: dict[Any, Any]) -> dict[Any, Any]:
+        group = self._group
+        names = [n for n in names if n in group.profile.gates and not group.profile.gates[n].waived]
+        gate.record(COUNTERS_READ, dict.fromkeys(self._closings, len(names)), "counters")
+        missed = {server: self._missed(gate, server, names) for server in self._closings}
         faults = {server: each for server, each in missed.items() if isinstance(each, Fault)}
         every = [finding for fault in faults.values() for finding in fault.findings]
-        shared = widespread(every, {server.name for server in missed}, self._group.name)
+        shared = common_cause.among_servers(every, {server.name for server in missed}, group.name)
         for server, fault in faults.items():
-            findings = [shared.get(finding.signature, finding) for finding in fault.findings]
-            missed[server] = Fault.of(findings)
-        return missed
+            missed[server] = Fault.of([shared.get(f.signature, f) for f in fault.findings])
+        gate.check(missed)
+        closings = (each for each in self._closings.values() if not isinstance(each, Fault))
+        if not any(closing.followed_a_load for closing in closings):
+            raise SkipTest(NO_LOAD)
 
-    def _missed(self, server: Member, names: list[str]) -> int | Fault | NotApplicable:
+    def _missed(self, gate: Gate, server: Member, names: list[str]) -> Any:
         if isinstance(closing := self._closings[server], Fault):
             return closing
-        findings, applies = [], False
+        findings: dict[str, list[Finding]] = {}
         for name in names:
-            spec = self._group.profile.gates[name]
-            own = Gate(name, spec, server.name, self._group.observer.fault)
-            try:
-                values, applies = _VALUES[name](closing), True
-            except NotApplicable:
-                continue
-            except Fault as unread:
-                findings += unread.findings
-                applies = True
-                continue
-            with contextlib.suppress(NotApplicable, Fault):  # `conclude` has its findings
-                own.check(values)
-            findings += own.conclude()
-        if not applies:
+            spec, (read, what, _) = self._group.profile.gates[name], CLOSING_GATES[name]
+            # What the rack as a whole has failed for must not come back to blame each server.
+            is_judged = spec.has_limit and name not in self._group.notes.get(OF_THE_RACK, ())
+            own, found = Gate(name, spec, server.name, lambda _: None), []
+            with contextlib.suppress(NotApplicable):
+                try:
+                    own.check(read(closing), what=what)
+                except Fault as fault:
+                    found = fault.findings
+                if is_judged:
+                    findings[name] = found
+            # For an amendment. Zeros meet any limit, and would be most of a cluster's results.
+            if any(each.value for each in own.measurements):
+                gate.measurements += [
+                    replace(each, name=f"{gate.name}.{name}", limit=None, held=None)
+                    for each in own.measurements
+                ]
+        if not findings:
             return NotApplicable("the profile has no such counters to judge")
-        return Fault.of(findings) if findings else 0
+        every = [finding for found in findings.values() for finding in found]
+        return Fault.of(every) if every else 0

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 from pytest_burnin import _import_on_first_use
 
 if TYPE_CHECKING:
+    from pytest_burnin.diagnosis.measurements.tflops import hungriest_type
+
     from .declaration import HOLD_AND_STEP, STEP_POWER
-    from .power_steps import hungriest_type, wrong_in_the_steps
+    from .power_steps import wrong_in_the_steps
     from .rack_load import hold_arguments
     from .rack_power import RackPower, run_at_full_power
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_burnin.formats.bmc import OWN_INLET, Event, inlet_rank
-from pytest_burnin.results.widespread import is_most
+from pytest_burnin.results.common_cause import is_most
 
 _AT_ONCE_SECONDS = 60.0
 _LANDMARKS = 3

@@ -11,9 +11,9 @@ from pytest_burnin.checks.power import bmc_changes
 from pytest_burnin.checks.power.bmc_changes import Change
 from pytest_burnin.checks.power.meter_series import Series, Timetable
 from pytest_burnin.probes.bmc.client import ABSENT, Event, Fan, Readings, Supply
+from pytest_burnin.results.common_cause import is_most
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
-from pytest_burnin.results.widespread import is_most
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.out_of_band import RackFacility, about
 from pytest_burnin.targets.group.polling import Poll

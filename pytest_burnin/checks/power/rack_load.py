@@ -7,9 +7,9 @@ from typing import Any
 
 from pytest_burnin.checks.power.declaration import HOLD_AND_STEP, Hold
 from pytest_burnin.checks.power.meter_series import Timetable
-from pytest_burnin.checks.power.power_steps import hungriest_type
 from pytest_burnin.diagnosis.measurements import tflops as speed
 from pytest_burnin.diagnosis.measurements.mismatches import describe_mismatch
+from pytest_burnin.diagnosis.measurements.tflops import hungriest_type
 from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Reading, Unmeasured

@@ -9,10 +9,14 @@ from typing import Any
 from pytest_burnin.checks.power.bmc_monitor import NO_LOAD, BmcMonitor
 from pytest_burnin.checks.power.meter_series import Series, Timetable, added_up
 from pytest_burnin.checks.power.rack_load import RackLoad, load_the_rack
-from pytest_burnin.results.faults import CannotJudge, NotApplicable, TooFewServers
+from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
+from pytest_burnin.gates.evaluator import OF_THE_RACK, THROTTLING
+from pytest_burnin.gates.gate import Gate
+from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import number
-from pytest_burnin.results.records import Part, Unmeasured
+from pytest_burnin.results.records import Part, Reading, Unmeasured
 from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.targets.gpus import Gpu, PerGpu
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.out_of_band import about, facility_of
 from pytest_burnin.targets.group.polling import Poll, poll_interval
@@ -110,14 +114,29 @@ class RackPower:
         limit = self._rack.profile.gates[gate].max
         return limit is not None and value > limit
 
-    @property
-    def in_hot_air(self) -> list[str]:
-        """The servers whose inlet went over its gate."""
-        return [
+    def check_throttling(self, gate: Gate, readings: PerGpu[Any]) -> None:
+        """As `gate.check`. Hot air is the rack's fault, and so is the throttling behind it."""
+        gate.in_hot_air = [
             host
             for host in self.bmcs.polls
             if any(self._is_over("rack.inlet", c) for _, c in self.bmcs.series(host, "inlet"))
         ]
+        try:
+            gate.check(readings)
+        except Fault as fault:
+            shared = {f.signature for f in fault.findings if f.parts == [Part(self._rack.name)]}
+            self._rack.notes[OF_THE_RACK] = sorted(
+                {*self._rack.notes.get(OF_THE_RACK, ()), *shared}
+            )
+            raise
+
+    def unless_braked(self, readings: PerGpu[Any]) -> dict[Gpu, Any]:
+        """Without the GPUs that were throttled by a brake for which the rack has failed."""
+        if THROTTLING["rack.load.brake"] not in self._rack.notes.get(OF_THE_RACK, ()):
+            return readings
+        brakes = self.load.telemetry.map(Telemetry.power_brake)
+        braked = {gpu for gpu, each in brakes.items() if isinstance(each, Reading) and each.value}
+        return {gpu: each for gpu, each in readings.items() if gpu not in braked}
 
     def inlet(self, gate: str, *, rise: bool = False) -> dict[object, Any]:
         """Air that is too hot is the rack's: the server behind it is neither blamed nor passed."""
@@ -131,8 +150,5 @@ class RackPower:
             if rise and not problem and self._timetable and series[0][0] >= self._timetable.began:
                 none = CannotJudge("It gave no inlet before the load.", signature="bmc.no_reading")
                 problem = about(str(part), none)
-            if self._is_over(gate, value):
-                readings[f"air in front of {host}"] = value
-            else:
-                readings[part] = problem or value
+            readings[part] = value if self._is_over(gate, value) else problem or value
         return readings

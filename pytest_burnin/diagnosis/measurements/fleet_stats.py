@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
+from pytest_burnin.results.numbers import counted, number, with_unit
+from pytest_burnin.results.records import Reading
 
 LEAST_FOR_A_MEDIAN = 3  # of two that differ, either could be the odd one
 UNCOMPARED = "too few like servers have been measured to compare it with"
@@ -15,6 +17,25 @@ UNCOMPARED = "too few like servers have been measured to compare it with"
 class Norm(NamedTuple):
     median: float
     servers: int
+
+    def beside(self, gate: str, value: float, unit: str, distance: str) -> str:
+        own, median = (with_unit(number(each), unit) for each in (value, self.median))
+        where = f"for its place in {self.servers:,} like servers"
+        return f"{gate} was {own}, {distance} the median of {median} {where}"
+
+    def percent_below(self, gate: str, value: float, unit: str) -> Reading:
+        shortfall = 100 * (self.median - value) / self.median if self.median > 0 else 0
+        return Reading(shortfall, self.beside(gate, value, unit, f"{number(shortfall)}% below"))
+
+    def below_healthy(self, gate: str, healthy: float, unit: str, which: str = "median") -> Reading:
+        shortfall = 100 * (healthy - self.median) / healthy
+        return Reading(
+            shortfall,
+            f"the {which} of {counted(self.servers, 'server')} in {gate} was "
+            f"{with_unit(number(self.median), unit)}, {number(shortfall)}% below the "
+            f"{number(healthy)} of a healthy one; no server is blamed, so look at power, cooling "
+            "and settings",
+        )
 
 
 def norm_of(by_server: Mapping[str, Sequence[float]]) -> Norm | None:

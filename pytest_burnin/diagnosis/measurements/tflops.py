@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pytest_burnin.spec.layer import Device
 
 # A cold GPU boosts until the power cap catches it, so the start of a load flatters it.
 _WARM_UP_SHARE = 0.25
 _LONGEST_WARM_UP_SECONDS = 60.0
+_HUNGRIEST_FIRST = ("bf16", "fp16", "tf32", "fp8", "int8", "fp32", "fp64")
+
+
+def hungriest_type(device: Device) -> str:
+    return next(name for name in _HUNGRIEST_FIRST if name in (device.types or ()))
 
 
 class Window(NamedTuple):

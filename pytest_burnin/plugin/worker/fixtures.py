@@ -93,7 +93,8 @@ def fleet(request: pytest.FixtureRequest) -> Fleet:
     runner = request.config.stash[RUNNER]
     if runner.peers is None:
         raise TypeError("name 'fleet' among the arguments of the test or of one of its fixtures")
-    return Fleet(runner.peers, runner.assignment.target, runner.assignment.profile)
+    runner.fleet = Fleet(runner.peers, runner.assignment.target, runner.assignment.profile)
+    return runner.fleet
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 import allure_commons
 import pytest
 
+from pytest_burnin.gates.fleet import Fleet
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.launch.launcher import Launcher
@@ -76,6 +77,7 @@ class Runner:
         self.gpus: Gpus | None = None  # set by their fixtures
         self.group: Group | None = None
         self.gate: Gate | None = None
+        self.fleet: Fleet | None = None
         self._send = send
         self._planned: dict[pytest.Item, PlannedTest] = {}
         self._bug_reporter = BugReporter(assignment, send)
@@ -133,7 +135,7 @@ class Runner:
         else:
             self.events.begin(test)
             properties = list(item.user_properties)
-            self._causes, self.gate = Causes(), None
+            self._causes, self.gate, self.fleet = Causes(), None, None
             faults_before = self.events.fault_count
             reports = pytest_private.run_phases(item, nextitem)
             result = self._result(test, item, start, reports)
@@ -219,6 +221,7 @@ class Runner:
             gate = self.gate or Gate(test.gate, spec, test.target, self.events.fault)
             result.measurements, result.notes = gate.measurements, gate.notes
             result.ballots = gate.ballots
+            result.comparisons = self.fleet.comparisons if self.fleet else []
             findings = [*gate.conclude(), *findings]
             if not findings and not causes.excuse:
                 findings = gate.omissions(self._gpus_owed_a_value(fixtures))

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_burnin.diagnosis.crashes import rank_failure
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.results.common_cause import among_servers
 from pytest_burnin.results.faults import Fault, Finding
-from pytest_burnin.results.widespread import widespread
 from pytest_burnin.spec.facility import Wiring
 from pytest_burnin.targets.barrier import Crew
 from pytest_burnin.targets.crash_attribution import Coupling
@@ -119,7 +119,7 @@ def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
 
 def _set_aside(group: Group, culprits: dict[str, list[Finding]], among: Iterable[Member]) -> None:
     every = [finding for findings in culprits.values() for finding in findings]
-    shared = widespread(every, {server.name for server in among}, group.name)
+    shared = among_servers(every, {server.name for server in among}, group.name)
     for host, findings in culprits.items():
         if own := [finding for finding in findings if finding.signature not in shared]:
             group.set_aside(group[host], own)

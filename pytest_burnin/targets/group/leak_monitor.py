@@ -13,9 +13,9 @@ from functools import partial
 from operator import methodcaller
 
 from pytest_burnin.probes.bmc.client import LeakDetector
+from pytest_burnin.results.common_cause import is_most
 from pytest_burnin.results.faults import LEAK, CannotJudge, Finding
 from pytest_burnin.results.parts import Part
-from pytest_burnin.results.widespread import is_most
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.out_of_band import facility_of
 from pytest_burnin.targets.group.polling import poll_interval

@@ -3,10 +3,8 @@
 import csv
 import json
 import sys
-from collections import defaultdict
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,14 +17,11 @@ from pytest_burnin.checks.power.bmc_changes import Change
 from pytest_burnin.checks.power.meter_series import Timetable, added_up
 from pytest_burnin.diagnosis.hardware.firmware import FirmwareVote, Image, Sort
 from pytest_burnin.formats.bmc import Event
-from pytest_burnin.gates.rack_faults import blame
 from pytest_burnin.preflight.bmc_login import login_problems
 from pytest_burnin.probes import switch_command
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.spec.facility import SwitchSpec
 from pytest_burnin.spec.inventory_reader import read_inventory
-from pytest_burnin.targets.gpus import PerGpu
 
 FIRMWARE = ("suites/l11/test_firmware.py", "suites/l11/test_fleet.py")
 POWER = "suites/l11/test_power.py"
@@ -343,40 +338,6 @@ def test_a_worker_that_replaces_another_does_not_log_in_again(servers, serve):
     )
     assert ("error", "bmc.login_refused", "r1") in servers.run("test_site.py").findings()
     assert bmc.logins_refused == 1
-
-
-class Rack(dict):
-    """What `blame` needs of one."""
-
-    profile = SimpleNamespace(gates=defaultdict(lambda: SimpleNamespace(max=0)))
-
-    def __init__(self):
-        super().__init__(n0="n0", n1="n1", n2="n2")
-        self.notes = {}
-
-
-@pytest.mark.parametrize(
-    ("gate", "values", "hot", "expected"),
-    [
-        ("brake", "10 00 00", [], {"n0 0"}),
-        ("brake", "11 00 00", [], {"n0"}),
-        ("brake", "10 01 00", [], {"None"}),
-        ("slower", "10 01 00", [], {"n0 0", "n1 1"}),
-        ("slower", "11 11 00", [], {"None"}),
-        ("thermal", "11 00 00", ["n0"], {"None"}),
-        ("thermal", "11 00 00", ["n1"], {"n0"}),
-        ("thermal", "000111 0 0", [], {"n0"}),
-        ("thermal", "000011 0 0", [], {"n0 4", "n0 5"}),
-    ],
-)
-def test_a_slowdown_is_of_the_gpu_the_server_or_the_rack(gate, values, hot, expected):
-    readings = PerGpu(
-        (Part(f"n{server}", str(gpu)), Reading(int(value)))
-        for server, word in enumerate(values.split())
-        for gpu, value in enumerate(word)
-    )
-    blamed = blame(Rack(), f"rack.load.{gate}", readings, hot)
-    assert {str(part) for part, reading in blamed.items() if reading.value} == expected
 
 
 def test_doctor_logs_in_once_to_each_device(servers, serve):
