@@ -11,7 +11,7 @@ ALLURE := .tools/node_modules/.bin/allure
 
 # Tests wait for processes a good deal, so more of them run at a time than there are cores.
 JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? cores + 2 : 8)))
-PYTEST = PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n $(JOBS) --dist worksteal -rs
+PYTEST = PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder -rs
 
 .PHONY: smoke dev test test-fast lint scorecard bench gpu-check
 
@@ -26,7 +26,7 @@ test: $(DEV) $(ALLURE)
 	$(PYTEST)
 
 test-fast: $(DEV)
-	$(PYTEST) -m "not slow and not real_gpu"
+	$(PYTEST) -m "rule and not real_gpu"
 
 lint: $(DEV)
 	$(BIN)ruff check .

@@ -22,15 +22,6 @@ def pytest_configure(config):
     config.pluginmanager.register(WarmStart())
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if {"machine", "shared_machine", "need"} & set(item.fixturenames):
-            item.add_marker("slow")
-    # A test that opens the GPU in this process would make it busy for the burn-ins after it.
-    items.sort(key=lambda item: "device" in item.fixturenames)
-
-
 @pytest.fixture
 def machine(tmp_path, request):
     machine = Machine(tmp_path, real=bool(request.node.get_closest_marker("real_gpu")))

@@ -25,14 +25,14 @@ def python(*arguments):
     return subprocess.run(command, cwd=SCORECARD, stdout=subprocess.PIPE, text=True, check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.process
 def test_a_sample_of_the_wrong_answers_is_caught():
     said = python("wrong_answers.py", "--every=131", "--clean-runs=1").stdout
     assert all(f"| {site}" in said for site in ("Products", "Memory", "Copies", "All-", "Training"))
     assert "every fault that changes a bit is caught: met" in said
 
 
-@pytest.mark.slow
+@pytest.mark.process
 def test_no_server_with_a_fault_of_l10_passes():
     names = {case.fault for case in CASES if case.level == "l10"}
     planted = [{"fault": name, "hosts": f"s{n}"} for n, name in enumerate(sorted(names), 1)]
@@ -42,7 +42,7 @@ def test_no_server_with_a_fault_of_l10_passes():
     assert passed == [f"s{len(planted) + 1}"]
 
 
-@pytest.mark.slow
+@pytest.mark.process
 def test_faults_of_ports_and_fans_are_named():
     cases = [Case("l11", "dead_fan"), Case("l12", "swapped_cables")]
     trials = [simulated_faults.burn_in(case.level, [case], 1)[0][0] for case in cases]

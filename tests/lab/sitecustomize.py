@@ -26,10 +26,11 @@ def plant(module):
         planted.plant_what_is_ordered()
 
 
-if sys.orig_argv[1:2] == ["-m"]:
+if len(sys.orig_argv) > 1:
+    _module = sys.orig_argv[2] if sys.orig_argv[1] == "-m" else os.path.basename(sys.orig_argv[1])
     if os.getenv("LAB_WARM_START"):
         import warm_start
 
-        if sys.orig_argv[2] in warm_start.KINDS:
-            warm_start.hand_over(sys.orig_argv[2])
-    plant(sys.orig_argv[2])
+        if _module in warm_start.KINDS:
+            warm_start.hand_over(_module)
+    plant(_module)

@@ -5,9 +5,11 @@ import ctypes
 import fcntl
 import gc
 import importlib
-import json
+import marshal
 import os
+import resource
 import runpy
+import select
 import shutil
 import signal
 import socket
@@ -15,43 +17,66 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from pathlib import Path
 
 from warm_start import ADDRESS, KINDS, what_must_match
 
-_IMPORTS = {
-    "torch": ["torch._dynamo"],  # which optimizers and DDP import
-    "package": [
-        "pytest",
-        "allure_pytest.plugin",
-        "anyio.pytest_plugin",
-        "xdist.plugin",
-        "pytest_burnin.plugin.head.hooks",
-        "pytest_burnin.plugin.worker.fixtures",
-        "pytest_burnin.cli.main",
-        "pytest_burnin.simulation.agent",
-        "matplotlib.figure",
-        "matplotlib.backends.backend_agg",
-    ],
-}
+import pytest_burnin
+
+_PACKAGE = Path(pytest_burnin.__file__).parent
+_PR_SET_NAME = 15
+
+
+def _modules(*patterns):
+    files = sorted(file for pattern in patterns for file in _PACKAGE.glob(pattern))
+    names = (".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in files)
+    return [name.removesuffix(".__init__") for name in names if "pattern_kernels" not in name]
+
+
+def _imports(server):
+    if server == "torch":  # optimizers and DDP import dynamo
+        workloads = _modules("workloads/*.py", "checks/*/workload.py", "checks/*/workload/*.py")
+        return ["torch._dynamo", "planted", *workloads]
+    if server == "light":
+        return _modules("agent/*.py", "probes/__main__.py", "simulation/__main__.py")
+    checks = [
+        name for name in _modules("checks/*/*.py") if not name.endswith(("workload", "model"))
+    ]
+    return [
+        *("pytest", "allure_pytest.plugin", "anyio.pytest_plugin", "xdist.plugin"),
+        *("matplotlib.figure", "matplotlib.backends.backend_agg"),
+        *_modules("plugin/**/*.py", "cli/[a-z]*.py"),
+        *checks,
+    ]
 
 
 class WarmStart:
+    """The run that was typed keeps the servers, and xdist's workers share them."""
+
     def __init__(self):
         self._folder, self._servers = None, []
 
+    def pytest_configure(self, config):
+        if hasattr(config, "workerinput"):
+            self._folder = config.workerinput["warm"]
+        else:
+            self._folder = tempfile.mkdtemp(prefix="burnin-warm-", dir="/tmp")  # a short path
+            self._servers = [self._start(server) for server in {s for _, s in KINDS.values()}]
+
+    def pytest_configure_node(self, node):
+        node.workerinput["warm"] = self._folder
+
     def pytest_runtest_setup(self, item):
         os.environ.pop(ADDRESS, None)
-        is_cold = item.get_closest_marker("real_gpu") or item.get_closest_marker("cold")
-        if not is_cold and item.get_closest_marker("slow") and not os.getenv("LAB_COLD"):
-            if not self._folder:
-                self._folder = tempfile.mkdtemp(prefix="burnin-warm-", dir="/tmp")  # a short path
-                self._servers = [self._start(kind) for kind in set(KINDS.values())]
-            os.environ[ADDRESS] = self._folder
+        cold = item.get_closest_marker("cold")
+        all_cold = item.get_closest_marker("real_gpu") or (cold and not cold.args)
+        if not (item.get_closest_marker("rule") or all_cold or os.getenv("LAB_COLD")):
+            os.environ[ADDRESS] = ":".join([self._folder, *(cold.args if cold else ())])
 
     def _start(self, kind):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             listener.bind(f"{self._folder}/{kind}")
-            listener.listen(64)
+            listener.listen(512)
             env = {**os.environ, "PYTHONPATH": os.path.dirname(__file__)}
             env.pop("PYTHONDONTWRITEBYTECODE", None)
             return subprocess.Popen(
@@ -65,15 +90,18 @@ class WarmStart:
     def pytest_unconfigure(self):
         for server in self._servers:
             server.communicate()
-        if self._folder:
+        if self._servers:
             shutil.rmtree(self._folder)
 
 
 def _serve(kind, listener):
     _die_when_closed(0)
+    select.select([listener], [], [])  # many runs never need this server
     gc.disable()
-    for name in _IMPORTS[kind]:
+    for name in _imports(kind):
         importlib.import_module(name)
+    for name in KINDS:  # runpy runs these afresh
+        sys.modules.pop(name if name.endswith(".keeper") else f"{name}.__main__", None)
     if rewrite := sys.modules.get("_pytest.assertion.rewrite"):
         rewrite.AssertionRewritingHook._warn_already_imported = lambda *_: None
     gc.freeze()
@@ -102,7 +130,7 @@ def _die_when_closed(pipe):
 def _attend(line):
     """Forks, and tells the process that handed over the fork's id and then how it ended."""
     message, (*streams, lifeline), *_ = socket.recv_fds(line, 2**20, 4)
-    surroundings = json.loads(message)
+    surroundings = marshal.loads(message)
     if surroundings["match"] != what_must_match():
         return
     _enter_the_namespaces_of(surroundings["pid"])
@@ -130,6 +158,17 @@ def _enter_the_namespaces_of(pid):
                 assert not ctypes.CDLL(None).setns(namespace.fileno(), 0), theirs
 
 
+def _search_for_libraries_in(folders):
+    """The loader read LD_LIBRARY_PATH when the server started."""
+    load = ctypes.CDLL.__init__
+
+    def search(self, name, *arguments, **options):
+        paths = (f"{folder}/{name}" for folder in folders if folder)
+        load(self, next(filter(os.path.exists, paths), name), *arguments, **options)
+
+    ctypes.CDLL.__init__ = search
+
+
 def _run(surroundings):
     os.environ.clear()
     os.environ.update(surroundings["environment"])
@@ -137,10 +176,17 @@ def _run(surroundings):
     os.sched_setaffinity(0, surroundings["cpus"])
     sys.path[:], tempfile.tempdir = surroundings["path"], None
     sys.orig_argv = surroundings["argv"]
-    module, sys.argv = sys.orig_argv[2], sys.orig_argv[2:]
+    resource.setrlimit(resource.RLIMIT_NOFILE, surroundings["open_files"])
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, surroundings["kind"].encode())  # for top
+    _search_for_libraries_in(os.getenv("LD_LIBRARY_PATH", "").split(":"))
+    module, is_script = surroundings["module"], sys.orig_argv[1] != "-m"
+    sys.argv = sys.orig_argv[1 if is_script else 2 :]
     sys.modules["sitecustomize"].plant(module)
     try:
-        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        if is_script:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        else:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
     except SystemExit as ending:
         return int(ending.code or 0)
     finally:

@@ -15,6 +15,8 @@ from trainee import BACKWARD, FORWARD, Trainee, batches, huge, not_a_number, sli
 
 from pytest_burnin.training import SpikeGuardError
 
+pytestmark = pytest.mark.shared
+
 RANKS = 3
 
 
