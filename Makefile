@@ -11,9 +11,9 @@ ALLURE := .tools/node_modules/.bin/allure
 
 # Tests wait for processes a good deal, so more of them run at a time than there are cores.
 JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? cores + 2 : 8)))
-PYTEST = PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder -rs
+PYTEST = PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder -rsf --durations=15
 
-.PHONY: smoke dev test test-fast lint scorecard bench gpu-check
+.PHONY: smoke dev test test-fast test-oldest lint scorecard bench gpu-check
 
 smoke: $(PACKAGE)
 	$(RUN) -m pytest suites/l10
@@ -27,6 +27,18 @@ test: $(DEV) $(ALLURE)
 
 test-fast: $(DEV)
 	$(PYTEST) -m "rule and not real_gpu"
+
+# The oldest Python, pytest and libraries that pyproject.toml allows. torch is left out, since its
+# wheels take gigabytes, so these tests are of rules and of simulated servers.
+OLDEST_PYTHON ?= python3.10
+OLDEST_TESTS := tests/spec tests/ledger/test_ledger_formats.py tests/simulation/test_simulated_levels.py
+
+test-oldest: $(DEV)
+	$(BIN)uv venv --quiet --clear --python $(OLDEST_PYTHON) .tools/oldest
+	echo torch > .tools/oldest/left-out.txt
+	$(BIN)uv pip install --quiet --python .tools/oldest --resolution lowest-direct \
+		--excludes .tools/oldest/left-out.txt -e .
+	.tools/oldest/bin/python -m pytest -p no:cacheprovider $(OLDEST_TESTS)
 
 lint: $(DEV)
 	$(BIN)ruff check .
@@ -61,9 +73,10 @@ $(VENV)/.package: pyproject.toml constraints.txt
 	$(RUN) -m pip install --quiet -c constraints.txt -e .
 	touch $@
 
-$(VENV)/.dev: $(PACKAGE)
+$(VENV)/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet -c constraints.txt -e '.[dev]'
-	touch $@
+	touch $(PACKAGE) $@
 
 # Without npm, the test of the Allure page is skipped and says so.
 $(ALLURE):
