@@ -1,1 +1,1 @@
-"""What is specific to NVIDIA: NVML, nvidia-smi, Xids, DCGM and NCCL's log."""
+"""What is specific to NVIDIA: NVML, nvidia-smi, Xids, DCGM, CUDA and NCCL."""

@@ -25,6 +25,26 @@ _VENDOR = "send nvidia-bug-report.sh output to the vendor"
 _LINK = "reset the GPU, and check both ends of the link"
 NVLINK_5 = range(144, 151)  # the line itself says whether it is fatal
 LINK_ERRORS = (74, 136, 155, *NVLINK_5)
+FELL_OFF_THE_BUS = 79
+SWITCH_LINK_DOWN = 20034  # an SXid
+
+
+def _signatures(*codes: int) -> str:
+    return rf"xid\.({'|'.join(map(str, codes))})$"
+
+
+# Patterns for the signatures of the Xids that other rules single out.
+OFF_THE_BUS = _signatures(FELL_OFF_THE_BUS)
+SPOILT_DATA = _signatures(48, 94, 95, 140)
+UNCORRECTED_MEMORY = f"{SPOILT_DATA}|{_signatures(171, 172)}"
+WORN_MEMORY = _signatures(92, 157, 161, 168, 175)
+REPAIR_PENDING = _signatures(63, 156, 160)
+REMAP_FAILED = _signatures(64)
+REPAIR_FAILED = _signatures(64, 157, 161)  # a remap or a retirement, so a reset does not fix it
+FIRMWARE_FAULT = _signatures(119, 120)
+NO_AUXILIARY_POWER = _signatures(54)
+NVLINK_FAULT = _signatures(74, *NVLINK_5)
+ANY_LINK_FAULT = _signatures(*LINK_ERRORS, 121, 167, 173, 176)
 
 _CATALOG: list[tuple[Iterable[int], Xid]] = [
     ([13], Xid("engine exception, usually the application's", "unclear", _RERUN)),
@@ -86,6 +106,10 @@ _CATALOG: list[tuple[Iterable[int], Xid]] = [
 ]
 _BY_CODE = {code: xid for codes, xid in _CATALOG for code in codes}
 _UNKNOWN = Xid("a code that this version does not know", "unclear", "see NVIDIA's Xid catalog")
+
+
+def has_lost_the_gpu(signature: str) -> bool:
+    return signature in ("gpu.lost", f"xid.{FELL_OFF_THE_BUS}")
 
 
 def classify(code: int) -> Xid:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from pytest_burnin.launch.multiplexer import allow_open_files
 from pytest_burnin.launch.protocols.workload import JobOrders
+from pytest_burnin.nvidia.environment import NCCL_LOG_FILE, NCCL_WITHIN_A_SERVER
 from pytest_burnin.nvidia.nccl_log import telling_lines
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.workloads.reporter import Reporter
@@ -20,18 +21,10 @@ _NO_TIMEOUT = timedelta(days=1)  # the agent has the deadline; torch's would abo
 _BACKLOG = 2**16  # all the ranks call at once; the kernel cuts it to net.core.somaxconn
 _SOCKETS_FOR_A_RANK = {"nccl": 1, "gloo": 2}  # to the store, and gloo joins every pair of ranks
 _OTHER_FILES = 512  # the driver's, and NCCL's to its neighbours
-# Nothing leaves the server.
-_WITHIN_A_SERVER = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_MNNVL_ENABLE": "0",
-}
 
 
 def join_within_a_server(device: str, rank: int, ranks: int, meeting_file: str) -> None:
-    os.environ.update(_WITHIN_A_SERVER)
+    os.environ.update(NCCL_WITHIN_A_SERVER, GLOO_SOCKET_IFNAME="lo")
     _start(device, rank, ranks, dist.FileStore(meeting_file, ranks))  # type: ignore[attr-defined]
 
 
@@ -76,7 +69,7 @@ def nccl_log() -> str | None:
     """What this rank's log says of its transport. gloo has none."""
     if dist.get_backend() != "nccl":
         return None
-    log = Path(os.environ["NCCL_DEBUG_FILE"])
+    log = Path(os.environ[NCCL_LOG_FILE])
     return telling_lines(log.read_text(errors="replace")) if log.exists() else ""
 
 

@@ -11,6 +11,7 @@ from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial
 from pytest_burnin.diagnosis.crashes.rank_failure import BROKEN
 from pytest_burnin.diagnosis.isolation.rounds import Isolation, run_searches, search_groups
+from pytest_burnin.nvidia import xids
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.spec.host_lists import fold
@@ -23,7 +24,7 @@ Symptom = Literal["wrong", "broke", "slow"]
 _LONGEST_TRIAL_SECONDS = 20.0
 _CLEARLY_SLOWER = 0.95  # of the good subsets; near the gate, noise alone would split them
 _SPOILS_DATA = re.compile(
-    r".*(wrong_product|replicas)|(ecc|nvlink)\.uncorrected|xid\.(48|94|95|140)"
+    rf".*(wrong_product|replicas)|(ecc|nvlink)\.uncorrected|{xids.SPOILT_DATA}"
 )
 
 

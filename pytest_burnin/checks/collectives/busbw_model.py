@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from pytest_burnin.checks.collectives.collective_run import RING_OVER_THE_NETWORK, Trial
+from pytest_burnin.checks.collectives.collective_run import Trial
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import (
     ALL_REDUCE_BYTES,
     MOST_OF_THE_WIRES,
@@ -14,6 +14,7 @@ from pytest_burnin.diagnosis.measurements.bandwidth_limits import (
     ring_bound,
     with_latency,
 )
+from pytest_burnin.nvidia.environment import RING_OVER_THE_NETWORK
 from pytest_burnin.nvidia.nccl_log import Way
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.numbers import number, number_apart_from

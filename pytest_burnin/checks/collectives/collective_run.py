@@ -15,14 +15,6 @@ from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
-# So that nothing hides a weak NIC: trees, NVLS and the switches' own sums send less than a ring.
-RING_OVER_THE_NETWORK = {
-    "NCCL_ALGO": "Ring",
-    "NCCL_MNNVL_ENABLE": "0",
-    "NCCL_NVLS_ENABLE": "0",
-    "NCCL_COLLNET_ENABLE": "0",
-}
-
 _GLOO = Transport("tcp", "gloo")
 
 

@@ -13,6 +13,7 @@ from pytest_burnin.diagnosis.logs.complaints import diagnose_complaints
 from pytest_burnin.diagnosis.logs.tool_runs import diagnose_nccl_tests
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import Bound
 from pytest_burnin.formats.nccl_tests import NcclTests
+from pytest_burnin.nvidia.environment import SHORT_NCCL_LOG, VISIBLE_GPUS
 from pytest_burnin.nvidia.nccl_log import NcclLog, transport_in
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.results.numbers import counted
@@ -26,7 +27,7 @@ _LEAST_ITERATIONS = 20
 _SPOIL_A_RUN = ("nccl.port", "nccl.transfer", "nccl.slow", "nccl.no_traffic")
 # Inside a Slurm step, mpirun would take the step's one slot for the whole cluster. Without these it
 # reaches the others over ssh, and the first server's ranks see all its GPUs, as theirs do.
-_OF_A_STEP = ("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", "CUDA_VISIBLE_DEVICES")
+_OF_A_STEP = ("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", VISIBLE_GPUS)
 # Thousands of ranks would log more than a command may print.
 _SIEVE = (
     '"$@" 2>&1 | awk \'!/NCCL INFO/ || /Using network|elected [Pp]rovider/ {print; next} '
@@ -59,7 +60,7 @@ def _command(
     group: Group, servers: Sequence[Member], seconds: float, expected: ExpectedSpeed
 ) -> list[str]:
     network, hosts = group.profile.network, [server.name for server in servers]
-    environment = {**expected.environment, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+    environment = {**expected.environment, **SHORT_NCCL_LOG}
     environment |= group.inventory.network.nccl_environment
     bound = expected.bound(hosts)
     # It runs them in place and out of place, and each moves twice its size.

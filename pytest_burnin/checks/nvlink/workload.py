@@ -12,6 +12,7 @@ import torch
 from pytest_burnin.checks.collectives.workload import Rounds
 from pytest_burnin.checks.nvlink.declaration import PAIR_COPY_BYTES, PairRoute, Sums
 from pytest_burnin.checks.pcie.workload import COPIES_TIMED, End, Route, copy_bytes
+from pytest_burnin.nvidia.environment import NCCL_LOG, VISIBLE_GPUS
 from pytest_burnin.workloads.device import Stamp, select
 from pytest_burnin.workloads.job import join_within_a_server
 from pytest_burnin.workloads.reporter import Reporter
@@ -47,7 +48,7 @@ def pair_copies(
         report.speed(min(route.speed for route in routes.values()), "GB/s")
         if any(route.wrong for route in routes.values()):
             break  # the matrix is whole, so the fault can be blamed and journalled
-    uuids = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    uuids = os.environ[VISIBLE_GPUS].split(",")
     return [
         PairRoute(
             **route.result(), source=uuids[a], target=uuids[b], direct=_is_direct(gpus[a], gpus[b])
@@ -71,7 +72,7 @@ def all_reduce(
     meeting: str,
 ) -> Sums:
     """Until `seconds` have passed, or any rank gets a wrong sum."""
-    os.environ["NCCL_DEBUG"] = "INFO"  # so that the log names the transport
+    os.environ.update(NCCL_LOG)
     join_within_a_server(device, rank, ranks, os.path.join(scratch, meeting))
     rounds = Rounds("all-reduce", device, rank, ranks, seed, report)
     speed = rounds.timed(seconds)

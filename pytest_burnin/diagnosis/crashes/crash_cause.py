@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 
 from pytest_burnin.diagnosis.crashes.ending import Cause, Ending
+from pytest_burnin.nvidia.cuda_errors import IF_THE_GPU_IS_BUSY
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
 
@@ -38,7 +39,7 @@ def explain(ending: Ending, shipped: bool) -> Finding:
     # Before the load, the vaguer errors are more often a driver that is not set up.
     if signature and (under_load or signature not in (CRASHED, HUNG)):
         return Finding("fail", signature, f"died {when}: {message}")
-    advice = "; look at `nvidia-smi -q -d COMPUTE`" if cause == "gpu_busy" else ""
+    advice = f"; {IF_THE_GPU_IS_BUSY}" if cause == "gpu_busy" else ""
     return Finding("error", "load.exception", f"the workload raised {when}: {message}{advice}")
 
 

@@ -7,6 +7,7 @@ import signal
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pytest_burnin.nvidia.cuda_errors import ERROR_TEXTS
 from pytest_burnin.results.faults import Severity
 
 Cause = Literal[
@@ -29,17 +30,6 @@ Cause = Literal[
 ]
 
 _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
-# The texts of cudaGetErrorString, of cuBLAS statuses, and of NCCL and gloo, in lower case.
-_ERROR_TEXTS: dict[Cause, str] = {
-    "ecc_error": "uncorrectable ecc error",
-    "nvlink_error": "uncorrectable nvlink error",
-    "launch_failure": "unspecified launch failure|cuda error: unknown error",
-    "launch_timeout": "the launch timed out",
-    "kernel_error": "illegal (memory access|instruction)|misaligned address|hardware stack error"
-    "|invalid program counter|cublas_status_execution_failed",
-    "gpu_busy": "busy or unavailable",
-    "peer_lost": "remote (process|error)|connection (closed|reset)",
-}
 
 
 @dataclass(frozen=True)
@@ -58,7 +48,7 @@ class Ending:
 
     @staticmethod
     def raised(message: str) -> Ending:
-        causes = (c for c, text in _ERROR_TEXTS.items() if re.search(text, message.lower()))
+        causes = (c for c, text in ERROR_TEXTS.items() if re.search(text, message.lower()))
         return Ending(next(causes, "exception"), message)
 
     @staticmethod

@@ -27,30 +27,26 @@ class Attempt(NamedTuple):
     same_slot: bool
 
 
-def _any_xid(*codes: int) -> str:
-    return rf"xid\.({'|'.join(map(str, codes))})$"
-
-
 _INSTALLED = r"firmware\.mismatch\.(driver|kernel)"
 # The first rule that fits any signature wins, so causes come before their symptoms: a GPU that
 # is too hot is also slow. `{unit}` is the unit's name.
 _RULES: list[tuple[str, Action, str]] = [
     (
-        rf"remap\.failed|ecc\.sram_threshold|{_any_xid(64)}",
+        rf"remap\.failed|ecc\.sram_threshold|{xids.REMAP_FAILED}",
         "return",
         "It meets NVIDIA's rule for a return. Confirm that with NVIDIA's field diagnostic, and "
         "return the {unit}.",
     ),
     (
         rf"ecc\.(uncorrected|sram)|census\.(lifetime_ecc|remapped_rows)"
-        rf"|{_any_xid(48, 94, 95, 140, 171, 172)}",
+        rf"|{xids.UNCORRECTED_MEMORY}",
         "replace",
         "Replace the {unit}. A reset would remap the bad memory, but the GPU keeps its lifetime "
         "count of errors. NVIDIA itself takes a return only on the row-remap or SRAM flag, so "
         "agree this one with the vendor.",
     ),
     (
-        rf"gpu\.lost|census\.missing_gpus|host\.part_vanished|{_any_xid(79)}",
+        rf"gpu\.lost|census\.missing_gpus|host\.part_vanished|{xids.OFF_THE_BUS}",
         "reseat",
         "It is gone from the bus. Power the server off, and reseat the {unit} and its power "
         "connectors.",
@@ -63,12 +59,12 @@ _RULES: list[tuple[str, Action, str]] = [
         "{unit}, even if it passes a rerun: such faults come and go.",
     ),
     (
-        rf"ecc\.corrected|{_any_xid(92, 157, 161, 168, 175)}",
+        rf"ecc\.corrected|{xids.WORN_MEMORY}",
         "replace",
         "The fault is within the GPU. Replace the {unit}, and send the vendor this bundle.",
     ),
     (
-        rf"(remap|repair)\.pending|ecc\.remap|gpu\.reset_required|{_any_xid(63, 156, 160)}",
+        rf"(remap|repair)\.pending|ecc\.remap|gpu\.reset_required|{xids.REPAIR_PENDING}",
         "reseat",
         "Power the server off and on, which resets the GPU and applies its pending repair. "
         "Nothing needs to be taken out yet.",
@@ -80,7 +76,7 @@ _RULES: list[tuple[str, Action, str]] = [
         "Reflash it to the version that the failure names. Nothing needs returning.",
     ),
     (
-        rf"gpu\.inforom|{_any_xid(119, 120)}",
+        rf"gpu\.inforom|{xids.FIRMWARE_FAULT}",
         "reflash",
         "The GPU's firmware failed. Check its driver and firmware against the vendor's versions, "
         "reflash what differs, and power the server off and on.",
@@ -92,7 +88,7 @@ _RULES: list[tuple[str, Action, str]] = [
     ),
     (r"rack\.fans", "replace", "Look for a cable in the fan's blades. Otherwise replace the fan."),
     (
-        rf".*\bbrake\b|power\.hardware_slowdown|{_any_xid(54)}",
+        rf".*\bbrake\b|power\.hardware_slowdown|{xids.NO_AUXILIARY_POWER}",
         "reseat",
         "It is short of power. Reseat the server's supplies and cords, and the power connectors "
         "of the {unit}.",
@@ -105,7 +101,7 @@ _RULES: list[tuple[str, Action, str]] = [
     ),
     (
         r"(fleet\.)?(pcie|nvlink|pairs|all_reduce|sxid|domain)\.|census\.nvlink|rack\.nvlink"
-        rf"|{_any_xid(*xids.LINK_ERRORS, 121, 167, 173, 176)}",
+        rf"|{xids.ANY_LINK_FAULT}",
         "reseat",
         "A link is at fault, at either end. Power the server off, look for bent pins, and reseat "
         "the {unit}.",

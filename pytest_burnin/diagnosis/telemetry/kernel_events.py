@@ -11,9 +11,6 @@ from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
 from pytest_burnin.nvidia import xids
 from pytest_burnin.results.faults import Severity
 
-_FELL_OFF_THE_BUS = 79
-_SWITCH_LINK_DOWN = 20034
-
 # Kind of event: severity (None for a note), signature, part, meaning.
 _OTHER: dict[str, tuple[Severity | None, str, str, str]] = {
     "gpu_lost": ("fail", "gpu.lost", "GPU", "fell off the bus; reseat it and reboot"),
@@ -90,7 +87,9 @@ def judge_events(events: Sequence[KernelEvent]) -> Iterator[Judged]:
     # A hardware fault has consequences on other GPUs too; an application's only on its own.
     hardware_cause = any(_origin_as_a_cause(event) == "hardware" for event in events)
     with_own_cause = {event.address for event in events if _origin_as_a_cause(event)}
-    lost_with_xid = {e.address for e in events if (e.kind, e.code) == ("xid", _FELL_OFF_THE_BUS)}
+    lost_with_xid = {
+        e.address for e in events if (e.kind, e.code) == ("xid", xids.FELL_OFF_THE_BUS)
+    }
     lost: set[str | None] = set()
     lines_of: Counter[str] = Counter()
     for event in events:
@@ -119,7 +118,7 @@ def judge_events(events: Sequence[KernelEvent]) -> Iterator[Judged]:
                 severity, meaning = None, f"{meaning}: a consequence of another event"
             elif event.kind == "firmware_corrected" and event.lines > _MOST_CORRECTED_BY_FIRMWARE:
                 severity = "error"
-        if signature in ("gpu.lost", f"xid.{_FELL_OFF_THE_BUS}"):
+        if xids.has_lost_the_gpu(signature):
             lost.add(event.address)
 
         lines = f"{event.lines:,} lines, first" if event.lines > 1 else "logged"
@@ -153,7 +152,7 @@ def _judge_xid(event: KernelEvent, has_a_cause: bool) -> tuple[Severity | None, 
 
 def _judge_sxid(event: KernelEvent, a_gpu_is_lost: bool) -> tuple[Severity | None, str, str, str]:
     signature, meaning = f"sxid.{event.code}", f"SXid {event.code}"
-    if event.code == _SWITCH_LINK_DOWN and a_gpu_is_lost:
+    if event.code == xids.SWITCH_LINK_DOWN and a_gpu_is_lost:
         return None, signature, "NVSwitch", f"{meaning}: links went down after a GPU was lost"
     if event.fatal:
         return "fail", signature, "NVSwitch", f"{meaning}, fatal. Next: reboot, and test again"

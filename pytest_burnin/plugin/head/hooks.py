@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_burnin.launch.signals import handling
+from pytest_burnin.nvidia.environment import VISIBLE_GPUS
 from pytest_burnin.plugin import ordering, pytest_private
 from pytest_burnin.plugin.head.controller import Conductor
 from pytest_burnin.plugin.head.outputs import DEFAULT_PARENT, Outputs
@@ -107,8 +108,8 @@ class Head:
             lines += [f"left alone, as {line}" for line in options.admission.left_alone]
         if options.resumed_folder:
             lines.append(f"resuming {options.resumed_folder}")
-        if "CUDA_VISIBLE_DEVICES" in os.environ and planner.draft.device.kind == "gpu":
-            lines.append("CUDA_VISIBLE_DEVICES is ignored; --burnin-gpus picks GPUs")
+        if VISIBLE_GPUS in os.environ and planner.draft.device.kind == "gpu":
+            lines.append(f"{VISIBLE_GPUS} is ignored; --burnin-gpus picks GPUs")
         return [printable(f"burn-in: {line}") for line in lines]
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:

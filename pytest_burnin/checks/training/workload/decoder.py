@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pytest_burnin.nvidia.environment import REPEATABLE_CUBLAS
 from pytest_burnin.workloads.device import derive_seed
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, select_arithmetic
 
@@ -46,8 +47,7 @@ def size_for(device: torch.device) -> Size:
 
 def make_deterministic() -> None:
     """For the whole process, before its first product. torch then refuses what cannot repeat."""
-    # cuBLAS picks kernels by it, so a server that kept its own value could be outvoted.
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    os.environ.update(REPEATABLE_CUBLAS)  # a server that kept its own value could be outvoted
     # As `use_deterministic_algorithms(True)`, which would also import the compiler.
     torch.set_deterministic_debug_mode("error")
     torch.backends.cudnn.benchmark = False

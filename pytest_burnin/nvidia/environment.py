@@ -1,0 +1,24 @@
+"""The environment variables of CUDA, cuBLAS and NCCL."""
+
+from __future__ import annotations
+
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+# cuBLAS repeats bit for bit only with this set, and picks its kernels by the value.
+REPEATABLE_CUBLAS = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+
+NCCL_LOG_FILE = "NCCL_DEBUG_FILE"
+NCCL_LOG = {"NCCL_DEBUG": "INFO"}  # so that the log names the transport
+SHORT_NCCL_LOG = NCCL_LOG | {"NCCL_DEBUG_SUBSYS": "INIT,NET"}
+NCCL_WITHIN_A_SERVER = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_MNNVL_ENABLE": "0",
+}
+# So that nothing hides a weak NIC: trees, NVLS and the switches' own sums send less than a ring.
+RING_OVER_THE_NETWORK = {
+    "NCCL_ALGO": "Ring",
+    "NCCL_MNNVL_ENABLE": "0",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_COLLNET_ENABLE": "0",
+}
