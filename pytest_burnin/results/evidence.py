@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 
 Store = Callable[[str, str, Iterable[bytes]], None]  # name, media type, content
@@ -74,11 +75,11 @@ class Evidence:
     def table(self, name: str, rows: Iterable[Mapping[str, object]]) -> None:
         """Rows as CSV. The columns are their keys."""
         rows = list(rows)
-        columns = list(dict.fromkeys(column for row in rows for column in row))
+        columns = list(dict.fromkeys(chain.from_iterable(rows)))
         sheet = io.StringIO()
         writer = csv.writer(sheet)
         writer.writerow(map(inert, columns))
-        writer.writerows([inert(row.get(column)) for column in columns] for row in rows)
+        writer.writerows(map(inert, map(row.get, columns)) for row in rows)
         self._store_text(name, ".csv", "text/csv", sheet.getvalue())
 
     def series(self, name: str, points: Iterable[tuple[float, float]], unit: str = "value") -> None:

@@ -65,9 +65,9 @@ def _fold(cell: dict[str, Any], later: Mapping[str, Any]) -> None:
     if later.get("unit") and (later["unit"], later.get("phase")) != cell.get("speed_of"):
         cell.pop("speed", None)  # speeds of different work cannot be compared
         cell["speed_of"] = (later["unit"], later.get("phase"))
-    for key, combine in _FOLD.items():
-        if (value := later.get(key)) is not None:
-            cell[key] = combine(cell[key], value) if key in cell else value
+    for key, value in later.items():
+        if value is not None and key in _FOLD:
+            cell[key] = _FOLD[key](cell[key], value) if key in cell else value
 
 
 class Series:
@@ -88,10 +88,12 @@ class Series:
 
     def rows(self, began: float) -> list[dict[str, Any]]:
         """`began` is a Unix time."""
+        places = {place for place, _ in self._cells}
+        times = {place: timestamp(began + place * self._interval) for place in places}
         return [
             {
                 "seconds": round(place * self._interval, 2),
-                "time": timestamp(began + place * self._interval),
+                "time": times[place],
                 "device": device,
                 "phase": cell.get("phase"),
                 "temperature_c": cell.get("temperature"),
@@ -132,7 +134,8 @@ class Summary:
             for key in _JUDGED:
                 if (value := sample.get(key)) is not None:
                     low, high, total, count = spans.get(key, (value, value, 0, 0))
-                    spans[key] = [min(low, value), max(high, value), total + value, count + 1]
+                    low, high = value if value < low else low, value if value > high else high
+                    spans[key] = [low, high, total + value, count + 1]
         if (reasons := sample.get("clock_reasons")) is not None:
             self.samples_with_reasons += 1
             self.thermal_seconds += interval * bool(reasons & THERMAL)
