@@ -55,6 +55,7 @@ bench: $(PACKAGE)
 	$(RUN) benchmarks/verified_compute.py
 	$(RUN) benchmarks/memory_patterns.py
 	$(RUN) benchmarks/idle_plugin.py
+	$(RUN) benchmarks/probe_processes.py
 	$(RUN) benchmarks/fleet_head.py
 	$(RUN) benchmarks/isolation.py
 	$(RUN) benchmarks/ecmp.py
