@@ -39,10 +39,12 @@ def inspect_files(
     for name in files or ["-"]:
         found = _inspect(name)
         if as_json:
-            data = asdict(found)
-            for plain, finding in zip(data["findings"], found.findings, strict=True):
-                plain["parts"] = [part.label for part in finding.parts]
-            typer.echo(json.dumps({"file": name, **data}))
+            findings = [
+                {"severity": f.severity, "signature": f.signature, "message": f.message}
+                | {"parts": [part.label for part in f.parts]}
+                for f in found.findings
+            ]
+            typer.echo(json.dumps({"file": name, **asdict(found), "findings": findings}))
         else:
             _show("standard input" if name == "-" else name, found)
         understood = found.kind and not found.unread

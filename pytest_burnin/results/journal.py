@@ -39,6 +39,7 @@ from pytest_burnin.results.secrets import (
 )
 
 FORMAT = 2  # format 1 had a label in the place of each part
+_OPENING = b'{"event": "plan", "format": %d,'
 
 NO_END = "the run did not end"
 
@@ -131,6 +132,7 @@ class Journal:
         self._append("history", {"target": target, "packed": packed})
 
     def reopen(self, target: str, tests: Sequence[PlannedTest], attempt: int) -> None:
+        self._file.change_its_start(_OPENING % 1, _OPENING % FORMAT)
         self.run.reopen(target, tests, attempt)
         self._append("resume", {"target": target, "attempt": attempt, "tests": tests})
 

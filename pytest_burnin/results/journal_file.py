@@ -96,6 +96,12 @@ class JournalFile:
     def go_on_from(self, place: int) -> None:
         self._own.written = self._own.synced = place
 
+    def change_its_start(self, old: bytes, new: bytes) -> None:
+        """Of one length. So an older version refuses a journal that this one has added to."""
+        with contextlib.suppress(OSError):
+            if os.pread(self._own.file.fileno(), len(old), 0) == old:
+                os.pwrite(self._own.file.fileno(), new, 0)
+
     def bring_home(self) -> None:
         """Mends it from the spare that an earlier head kept. Raises `OSError` if it cannot."""
         if (found := find(self.path.parent)).path != self.path:
