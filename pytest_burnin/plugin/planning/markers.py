@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +12,7 @@ from pytest_burnin.plugin.planning import site_loads
 from pytest_burnin.plugin.planning.levels import LEVEL_OF
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
-from pytest_burnin.spec.draft import Draft, shipped_profiles
+from pytest_burnin.spec.draft import Draft, shipped_gate_names
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.gates import GateEntry
 from pytest_burnin.spec.layer import GateLayer, Level, validate
@@ -52,7 +51,7 @@ def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
                     entry.where,
                     f"gate {entry.name!r} has other defaults at {earlier.where}; give them once",
                 )
-    shipped = {name for known in shipped_profiles() for name in Draft(known, Path()).gate_names}
+    shipped = shipped_gate_names()
     checked = {parameter(item, "gate") for item in items if not is_shipped(item)}
     profile = draft.freeze(list(defaults.values()))
 
