@@ -7,10 +7,10 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from pytest_burnin.agent import after_loss, discovery, network, rendezvous
 from pytest_burnin.agent.commands import run_command
@@ -22,6 +22,24 @@ from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone
 from pytest_burnin.agent.traffic import run_traffic
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.launch.parcel import unpack
+from pytest_burnin.launch.protocols.agent import (
+    BugReport,
+    FromAgent,
+    Loaded,
+    LoadOrders,
+    Looked,
+    MeetingPlace,
+    MonitorOrders,
+    Operations,
+    Ran,
+    Request,
+    SwitchCounters,
+    SwitchPorts,
+    ToAgent,
+    TrafficOrders,
+)
+from pytest_burnin.launch.protocols.keeper import Hello, LogAcrossBoots, Moment
+from pytest_burnin.launch.protocols.probe import Cuda
 from pytest_burnin.nvidia.bug_report import take_bug_report
 from pytest_burnin.probes import host
 from pytest_burnin.probes.nic_firmware import nic_firmware
@@ -29,9 +47,7 @@ from pytest_burnin.probes.share import share_of_the_machine
 from pytest_burnin.results.faults import Fault
 
 
-class Agent:
-    """A request's `operation` names the method that answers it."""
-
+class Agent(Operations):
     def __init__(self, supervisor: Supervisor, terms: Message, scratch: str) -> None:
         self.supervisor = supervisor
         self._privileged = terms.get("privileged") or ()
@@ -39,53 +55,52 @@ class Agent:
         self._locks = Locks()
         self._watch: Watch | None = None
 
-    def serve(self, request: Message) -> Message:
-        """Every request restates the locks, in case this agent replaces another."""
+    def serve(self, request: Request) -> object:
         with self.supervisor.operation():
             self._take_locks(request["locks"])
             if request["watch"] and not self._watch:
                 self._start_monitor(request["watch"])
-            value: Message = getattr(self, request["operation"])(**request["details"])
-            return value
+            return getattr(self, request["operation"])(**request["details"])
 
     def _take_locks(self, locks: dict[str, bool]) -> None:
         for name, shared in locks.items():
             self._locks.take(name, shared)
 
-    def _start_monitor(self, orders: Message) -> None:
+    def _start_monitor(self, orders: MonitorOrders) -> None:
         self._watch = Watch(self.supervisor, orders, self._privileged)
         self._watch.wait_until_listening()
 
-    def lock(self) -> Message:
-        return {}
+    def lock(self) -> None:
+        """Every request takes the locks that it names."""
 
-    def clock(self) -> Message:
-        return {"monotonic": self.supervisor.clock.monotonic()}
+    def clock(self) -> float:
+        return self.supervisor.clock.monotonic()
 
-    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> Message:
+    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> Looked:
         assert self._watch
         snapshot = take_snapshot(self.supervisor, gpus, timeout, self._privileged, self._watch)
-        return {"snapshot": snapshot, **self._watch.report(with_history)}
+        report = self._watch.report()
+        history = self._watch.whole_run() if with_history else None
+        return {**report, "snapshot": snapshot, "history": history}
 
-    def load(self, workload: Message, parcel: str = "", **request: Any) -> Message:
-        """A `parcel` holds the files of a workload that was written on another machine."""
+    def load(self, orders: LoadOrders) -> Loaded:
         assert self._watch
-        if parcel:
-            unpack(parcel, files := Path(self._scratch, "files"))
+        if orders["parcel"]:
+            unpack(orders["parcel"], files := Path(self._scratch, "files"))
+            workload = orders["workload"]
             workload["file"] = workload["file"] and f"{files}{workload['file']}"
             workload["path"] = [f"{files}{entry}" for entry in workload["path"]]
-        request |= {"workload": workload, "scratch": self._scratch}
-        return run_load(self.supervisor, self._watch, request)
+        return run_load(self.supervisor, self._watch, orders, self._scratch)
 
     # The rest reach the machine directly, so the simulation overrides every one of them.
 
-    def hello(self) -> Message:
+    def hello(self) -> Hello:
         return after_loss.introduce(self._privileged, self._scratch, os.getpid())
 
-    def look_back(self, mark: Message) -> Message:
+    def look_back(self, mark: Moment) -> LogAcrossBoots:
         return after_loss.look_back(mark, host.boot_id(), self._privileged)
 
-    def meeting_place(self, interface: str | None) -> Message:
+    def meeting_place(self, interface: str | None) -> MeetingPlace:
         return rendezvous.meeting_place(interface)
 
     def discover(self, processors: int, with_driver: bool, timeout: float) -> Message:
@@ -96,35 +111,35 @@ class Agent:
     def survey(self, gpus: list[Message], tools: list[str], timeout: float) -> Message:
         return discovery.survey(self.supervisor, gpus, tools, timeout, self._privileged)
 
-    def start_cuda(self, timeout: float) -> Message:
+    def start_cuda(self, timeout: float) -> Cuda:
         return discovery.start_cuda(self.supervisor, timeout)
 
-    def available_memory(self) -> Message:
-        return {"bytes": host.available_memory()}
+    def available_memory(self) -> int:
+        return host.available_memory()
 
-    def nic_firmware(self) -> Message:
+    def nic_firmware(self) -> list[Message]:
         return nic_firmware()
 
-    def command(self, argv: list[str], timeout: float) -> Message:
+    def command(self, argv: Sequence[str], timeout: float) -> Ran:
         return run_command(self.supervisor, argv, timeout)
 
-    def bug_report(self) -> Message:
+    def bug_report(self) -> BugReport:
         gpus = self._watch.gpus if self._watch else ()
         return take_bug_report(self._privileged, self.supervisor.tick, gpus)
 
     def ports(self) -> Message:
         return network.read_ports()
 
-    def neighbours(self) -> Message:
+    def neighbours(self) -> str:
         return network.neighbours(self.supervisor)
 
-    def discover_fabric(self, device: str, port: int) -> Message:
+    def discover_fabric(self, device: str, port: int) -> str:
         return network.discover_fabric(self.supervisor, device, port)
 
-    def switch_counters(self, device: str, port: int, wanted: dict[str, list[int]]) -> Message:
+    def switch_counters(self, device: str, port: int, wanted: SwitchPorts) -> SwitchCounters:
         return network.switch_counters(self.supervisor, device, port, wanted)
 
-    def traffic(self, listen: Message, send: Message, orders: Message) -> Message:
+    def traffic(self, listen: Message, send: Message, orders: TrafficOrders) -> Message:
         return run_traffic(self.supervisor, listen, send, orders)
 
 
@@ -132,22 +147,24 @@ def _leave(*_: object) -> NoReturn:
     raise WorkerGone
 
 
-def main(make_agent: Callable[[Parent, Message, str], Agent]) -> None:
-    """The worker's first message is the terms, which say what agent to make."""
-    parent = Parent()
+def main(make_agent: Callable[[Parent[FromAgent, ToAgent], Message, str], Agent]) -> None:
+    """The terms in the first request say what agent to make."""
+    parent = Parent[FromAgent, ToAgent]()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, _leave)
     with contextlib.suppress(WorkerGone), tempfile.TemporaryDirectory(prefix="burnin-") as scratch:
-        agent = make_agent(parent, (parent.receive() or _leave())["terms"], scratch)
-        while request := agent.supervisor.next_request():
+        first = parent.receive()
+        request = first if first and "operation" in first else None
+        agent = make_agent(parent, (request or _leave())["terms"], scratch)
+        while request:
             try:
-                reply = {"value": agent.serve(request)}
+                agent.supervisor.emit({"event": "reply", "value": agent.serve(request)})
             except Fault as fault:
-                reply = {"finding": asdict(fault.findings[0])}
-            agent.supervisor.emit({"event": "reply", **reply})
+                agent.supervisor.emit({"event": "reply", "finding": asdict(fault.findings[0])})
+            request = agent.supervisor.next_request()
 
 
-def _real_agent(parent: Parent, terms: Message, scratch: str) -> Agent:
+def _real_agent(parent: Parent[FromAgent, ToAgent], terms: Message, scratch: str) -> Agent:
     return Agent(Supervisor(parent, time, HostProbes()), terms, scratch)
 
 

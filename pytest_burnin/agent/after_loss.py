@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_burnin.launch.protocols.keeper import Hello, LogAcrossBoots, LogSince, Moment
+from pytest_burnin.launch.protocols.keeper import NO_LOG, Hello, LogAcrossBoots, LogSince, Moment
 from pytest_burnin.probes import host, kernel_log
 from pytest_burnin.probes.kernel_log import Entry, Record, boot_key
 from pytest_burnin.results.numbers import counted
@@ -40,7 +40,7 @@ def introduce(privileged: Sequence[str], scratch: str, worker: int) -> Hello:
 def log_since(earlier: Moment | None, boot: str | None, privileged: Sequence[str]) -> LogSince:
     """With no `earlier` keeper, the head only asks whether this server answers."""
     if earlier is None:
-        return {"event": "log_since", "rebooted": False, "log": "", "since": "", "gap": ""}
+        return NO_LOG
     if not _has_rebooted(earlier, boot):
         return _same_boot(earlier, privileged, _MOST_LINES)
     found = _earlier_boots(earlier, boot, *kernel_log.journal_by_boot(privileged))

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.child import Stopwatch, wait_for
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import Ran
 from pytest_burnin.results.faults import CannotJudge
 
 _MOST_OUTPUT_BYTES = 64 * 2**20
 _SECONDS_TO_CLEAN_UP = 2.0  # within the time that an interrupted worker gives its agent
 
 
-def run_command(supervisor: Supervisor, argv: list[str], timeout: float) -> Message:
+def run_command(supervisor: Supervisor, argv: Sequence[str], timeout: float) -> Ran:
     try:
         child = supervisor.start(argv, speaks=False)
     except OSError as error:

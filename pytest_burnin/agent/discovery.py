@@ -18,6 +18,7 @@ from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.permissions import logs_sxids
 from pytest_burnin.launch.build import build
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.probe import DISCOVER, LISTEN, START_CUDA, Cuda, Gpus
 from pytest_burnin.probes import accelerators, host, kernel_log
 from pytest_burnin.probes.privileged import sudoers_rules
 from pytest_burnin.results.faults import Finding
@@ -40,9 +41,9 @@ def discover(
     privileged: Sequence[str] = (),
 ) -> Message:
     on_bus = host.gpus_on_the_bus()
-    found: Message = {"gpus": []}
+    found: Gpus = {"gpus": []}
     if with_driver:
-        (answer,) = supervisor.probe([{"discover": True}], timeout)
+        (answer,) = supervisor.probe(DISCOVER, [{}], timeout)
         found = (
             {"gpus": [], "driver_error": answer.message} if isinstance(answer, Finding) else answer
         )
@@ -111,11 +112,11 @@ def _dcgm_complaint(supervisor: Supervisor, timeout: float) -> str | None:
 
 def _without_events(supervisor: Supervisor, gpus: list[Message], timeout: float) -> list[str]:
     """The UUIDs of those whose Xids NVML would not deliver."""
-    answers = supervisor.probe([{"listen": gpu} for gpu in gpus], timeout)
+    answers = supervisor.probe(LISTEN, gpus, timeout)
     return [
         gpu["uuid"]
         for gpu, answer in zip(gpus, answers, strict=True)
-        if isinstance(answer, Finding) or answer["deaf"]
+        if isinstance(answer, Finding) or answer["reason"]
     ]
 
 
@@ -125,6 +126,6 @@ def _torch_has_cuda() -> bool:
     return bool(found and found.origin and any(Path(found.origin).parent.glob("lib/*torch_cuda*")))
 
 
-def start_cuda(supervisor: Supervisor, timeout: float) -> Message:
-    (answer,) = supervisor.probe([{"start_cuda": True}], timeout)
+def start_cuda(supervisor: Supervisor, timeout: float) -> Cuda:
+    (answer,) = supervisor.probe(START_CUDA, [{}], timeout)
     return {"problem": answer.message} if isinstance(answer, Finding) else answer

@@ -12,6 +12,7 @@ from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
 from pytest_burnin.diagnosis.telemetry.series import Summary
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import Loaded, LoadEvidence, LoadOrders, Snapshot
 from pytest_burnin.nvidia import settings
 from pytest_burnin.results.plain import fields_of
 
@@ -20,28 +21,30 @@ _PARTNERS_GRACE_SECONDS = 3.0  # for those that are about to report an error of 
 _STOPS_EVERY_GPU = ("sxid.events", "host.machine_checks")
 
 
-def run_load(supervisor: Supervisor, watch: Watch, request: Message) -> Message:
+def run_load(supervisor: Supervisor, watch: Watch, request: LoadOrders, scratch: str) -> Loaded:
     """Each device's ending is sent as an event when it comes; the reply holds the evidence."""
     before = _snapshot(supervisor, watch, request)
-    fit = [d for d in request["devices"] if not before["gpus"].get(d["uuid"], {}).get("fault")]
+    faulty = {uuid for uuid, gpu in before["gpus"].items() if gpu["fault"]}
+    fit = [d for d in request["devices"] if d["uuid"] not in faulty]
     with watch.recording_a_load() as recording:
-        ranks = [Rank(supervisor, watch, fit, place, request) for place in range(len(fit))]
+        ranks = [Rank(supervisor, watch, fit, place, request, scratch) for place in range(len(fit))]
 
-        def evidence() -> Message:
+        def evidence(after: Snapshot | None = None) -> LoadEvidence:
             logs = {rank.uuid: rank.log for rank in ranks}
-            return {"before": before, "logs": logs, **recording.evidence(watch.events.log_problem)}
+            period = recording.evidence(watch.events.log_problem)
+            return {"event": "evidence", "before": before, "after": after, "logs": logs, **period}
 
         alarms, faults_sent = _Alarms(supervisor, watch, ranks, request["together"]), -1
         for _ in _run_together(supervisor, ranks, alarms, request):
             if faults_sent < (faults := alarms.count + sum(rank.faults for rank in ranks)):
-                faults_sent = faults  # in case the load is cut short before its reply
-                supervisor.emit({"event": "evidence", **evidence()})
+                faults_sent = faults
+                supervisor.emit(evidence())
         summaries = {uuid: _as_it_is(summary) for uuid, summary in recording.summaries.items()}
         supervisor.wait_for([rank.child for rank in ranks], _EXIT_SECONDS)
         after = _snapshot(supervisor, watch, request, ours=[rank.child.pid for rank in ranks])
         watch.catch_up()
         alarms.sound(0)
-        return {**evidence(), **watch.report(), "after": after, "summaries": summaries}
+        return {"evidence": evidence(after), **watch.report(), "summaries": summaries}
 
 
 def _as_it_is(summary: Summary) -> Message:
@@ -83,11 +86,11 @@ class _Alarms:
 
 
 def _run_together(
-    supervisor: Supervisor, ranks: list[Rank], alarms: _Alarms, request: Message
+    supervisor: Supervisor, ranks: list[Rank], alarms: _Alarms, request: LoadOrders
 ) -> Iterator[None]:
     """Yields after each tick."""
     clock, broken_at, as_one_job = supervisor.stopwatch(), None, request["together"]
-    job, has_asked = request.get("job"), False
+    job, has_asked = request["job"], False
     while running := [rank for rank in ranks if not rank.ending]:
         told = {supervisor.told.popleft()["event"] for _ in range(len(supervisor.told))}
         if "stop" in told or (job and len(ranks) < job["local_ranks"]):
@@ -95,13 +98,13 @@ def _run_together(
                 rank.stop("because another part of the job had ended", clock.seconds())
             continue
         if all(rank.waiting for rank in running):
-            if "go" in told or not request.get("with_other_servers"):
+            if "go" in told or not request["with_other_servers"]:
                 moment, has_asked = supervisor.clock.monotonic(), False
                 for rank in running:
                     rank.release(clock.seconds(), moment)
             elif not has_asked:
                 has_asked = True
-                supervisor.emit({"event": "at_barrier"})
+                supervisor.emit({"event": "at_barrier", "shared": {}})
         supervisor.tick()
         alarms.sound(clock.seconds())  # first, so that a cause is told before its consequences
         for rank in running:
@@ -115,8 +118,8 @@ def _run_together(
 
 
 def _snapshot(
-    supervisor: Supervisor, watch: Watch, request: Message, ours: Sequence[int] = ()
-) -> Message:
+    supervisor: Supervisor, watch: Watch, request: LoadOrders, ours: Sequence[int] = ()
+) -> Snapshot:
     """A GPU's `fault` is whatever makes a load on it pointless, or its result worthless."""
     gpus = [device for device in request["devices"] if device["kind"] == "gpu"]
     snapshot = take_snapshot(supervisor, gpus, request["probe_timeout"], watch=watch)
@@ -127,7 +130,7 @@ def _snapshot(
 
 
 def _unfit(
-    uuid: str, state: Message, request: Message, ours: Sequence[int]
+    uuid: str, state: Message, request: LoadOrders, ours: Sequence[int]
 ) -> tuple[str, str] | None:
     if state["mig_on"]:
         return "setting.mig", settings.wrong_mig(uuid, state) or ""

@@ -16,6 +16,8 @@ from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
 from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS
 from pytest_burnin.formats.kernel_log import KernelLog
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import MonitorOrders, MonitorReport, Period
+from pytest_burnin.launch.protocols.probe import SNAPSHOT, FromSampler, GpuSnapshot
 from pytest_burnin.results.clock import timestamp
 
 _SNAPSHOT_PATIENCE_SECONDS = 10.0  # for a sampler, before a probe of its own reads the GPU
@@ -26,20 +28,20 @@ class _Sampler:
         self.gpu = gpu
         self.uuid: str = gpu["uuid"]
         self.child = supervisor.start_resident([sys.executable, "-m", "pytest_burnin.probes"])
-        self.child.send({"follow": gpu, "interval": interval})
+        self.child.send({"topic": "follow", "gpu": gpu, "interval": interval})
         self.silence = supervisor.silence_stopwatch()
         self.latest: Message | None = None
         self.owes_a_snapshot = False
-        self.snapshot: Message = {}
+        self.snapshot: GpuSnapshot
 
 
 class Watch:
     def __init__(
-        self, supervisor: Supervisor, orders: Message, privileged: Sequence[str] = ()
+        self, supervisor: Supervisor, orders: MonitorOrders, privileged: Sequence[str] = ()
     ) -> None:
         self._supervisor = supervisor
         self._orders = orders
-        self.gpus: list[Message] = orders["gpus"]
+        self.gpus = orders["gpus"]
         self.events = RunEvents.from_json(orders["events"])
         self._heard = KernelLog(self.events.heard)
         self._kernel = KernelWatch(self.events, supervisor.clock, supervisor.probes, privileged)
@@ -69,7 +71,7 @@ class Watch:
             lambda: all(s.latest or s.child.returncode is not None for s in self._samplers),
         )
 
-    def snapshots(self, uuids: Collection[str], timeout: float) -> dict[str, Message]:
+    def snapshots(self, uuids: Collection[str], timeout: float) -> dict[str, GpuSnapshot]:
         """By UUID, from the samplers that answer in time. Each is read after it was asked for.
 
         A sampler that still owes an answer is not asked, so a late one is never taken for new.
@@ -77,7 +79,7 @@ class Watch:
         asked = [s for s in self._samplers if s.uuid in uuids and not s.owes_a_snapshot]
         for sampler in asked:
             sampler.owes_a_snapshot = True
-            sampler.child.send({"snapshot": sampler.gpu})
+            sampler.child.send(SNAPSHOT.about(sampler.gpu))
         self.update()
         self._supervisor.wait_until(
             min(timeout, _SNAPSHOT_PATIENCE_SECONDS),
@@ -116,26 +118,25 @@ class Watch:
         self.events.deaf.setdefault(uuid, why)
         self.events.unsampled.setdefault(uuid, why)
 
-    def _take(self, sampler: _Sampler, message: Message) -> None:
-        if message["event"] == "deaf":
-            self.events.deaf[sampler.uuid] = message["reason"]
-        elif message["event"] == "snapshot":
-            sampler.owes_a_snapshot, sampler.snapshot = False, message["snapshot"]
-        elif message["event"] == "counters":
-            self._tally.add(sampler.uuid, message["counters"], message["at"])
-        elif message["event"] == "xid":
-            where, code = sampler.gpu["pci"], message["code"]
-            self._heard.feed(f"Xid (PCI:{where}): {code}, from NVML's events at {timestamp()}")
-            self.events.heard = self._heard.events
-        else:
-            self.add_sample(sampler.uuid, message["at"], message["sample"])
-            for charge in alarms(
-                sampler.uuid, sampler.latest or {}, message["sample"], message["fault"]
-            ):
-                self._from_samples.setdefault((sampler.uuid, charge.signature), charge)
-            self._count_slowdowns(sampler.uuid, message["sample"]["clock_reasons"])
-            sampler.silence = self._supervisor.silence_stopwatch()
-            sampler.latest = message["sample"]
+    def _take(self, sampler: _Sampler, message: FromSampler) -> None:
+        match message["event"]:
+            case "deaf":
+                self.events.deaf[sampler.uuid] = message["reason"]
+            case "snapshot":
+                sampler.owes_a_snapshot, sampler.snapshot = False, message["snapshot"]
+            case "counters":
+                self._tally.add(sampler.uuid, message["values"], message["at"])
+            case "xid":
+                where, code = sampler.gpu["pci"], message["code"]
+                self._heard.feed(f"Xid (PCI:{where}): {code}, from NVML's events at {timestamp()}")
+                self.events.heard = self._heard.events
+            case "sample":
+                sample = message["values"]
+                self.add_sample(sampler.uuid, message["at"], sample)
+                for charge in alarms(sampler.uuid, sampler.latest or {}, sample, message["fault"]):
+                    self._from_samples.setdefault((sampler.uuid, charge.signature), charge)
+                self._count_slowdowns(sampler.uuid, sample["clock_reasons"])
+                sampler.silence, sampler.latest = self._supervisor.silence_stopwatch(), sample
 
     def _count_slowdowns(self, uuid: str, reasons: int | None) -> None:
         slowed = self.events.slowed
@@ -180,11 +181,13 @@ class Watch:
         condemning = ("", *orders["condemning"])
         return [each for each in charges if each.severity == "fail" and each.gate in condemning]
 
-    def report(self, with_history: bool = False) -> Message:
+    def report(self) -> MonitorReport:
         self.catch_up()
-        report = {
+        return {
             "events": asdict(self.events),
             "earlier": [asdict(event) for event in self._kernel.earlier],
             "peaks": self._tally.peaks(),
         }
-        return report | (self._whole_run.evidence(self.events.log_problem) if with_history else {})
+
+    def whole_run(self) -> Period:
+        return self._whole_run.evidence(self.events.log_problem)

@@ -13,6 +13,7 @@ from pytest_burnin.diagnosis.hardware.port_counters import judged_counters
 from pytest_burnin.formats import perfquery
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import SwitchCounters
 from pytest_burnin.probes import host
 from pytest_burnin.probes.ports import ports, rdma_readiness
 from pytest_burnin.results.faults import CannotJudge
@@ -86,18 +87,18 @@ def survey_network(supervisor: Supervisor) -> Message:
     }
 
 
-def neighbours(supervisor: Supervisor) -> Message:
-    return {"text": _printed(supervisor, "lldpctl", "-f", "json", timeout=_BRIEF_SECONDS)}
+def neighbours(supervisor: Supervisor) -> str:
+    return _printed(supervisor, "lldpctl", "-f", "json", timeout=_BRIEF_SECONDS)
 
 
-def discover_fabric(supervisor: Supervisor, device: str, port: int) -> Message:
+def discover_fabric(supervisor: Supervisor, device: str, port: int) -> str:
     via = ("-C", device, "-P", port)
-    return {"text": _printed(supervisor, "ibnetdiscover", *via, timeout=_DISCOVERY_SECONDS)}
+    return _printed(supervisor, "ibnetdiscover", *via, timeout=_DISCOVERY_SECONDS)
 
 
 def switch_counters(
     supervisor: Supervisor, device: str, port: int, wanted: Mapping[str, Sequence[int]]
-) -> Message:
+) -> SwitchCounters:
     """By "LID/port". A third bare argument, like -r and -R, would reset them."""
     complaint = ""
 

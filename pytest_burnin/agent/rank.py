@@ -13,9 +13,11 @@ from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.child import Child, wait_for
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.launch.protocols.workload import FromWorkload, JobOrders, ToWorkload
+from pytest_burnin.launch.protocols.agent import LoadOrders
+from pytest_burnin.launch.protocols.workload import Ended, FromWorkload, JobOrders, ToWorkload
 from pytest_burnin.probes import host
 from pytest_burnin.results.numbers import duration
+from pytest_burnin.results.plain import fields_of
 
 _NCCL_LOG_KEPT = {False: 2000, True: 16000}  # characters, by whether its rank had trouble
 
@@ -76,7 +78,8 @@ class Rank:
         watch: Watch,
         devices: Sequence[Message],
         place: int,
-        request: Message,
+        request: LoadOrders,
+        scratch: str,
     ) -> None:
         device = devices[place]
         # NCCL does not use NVLink between processes that cannot see each other's GPUs.
@@ -92,9 +95,9 @@ class Rank:
         self._last_heard = 0.0
         self._waited = 0.0
         self._last_pulse = self._last_in_collective = 0.0
-        job, self._nccl_log = request.get("job"), None
+        job, self._nccl_log = request["job"], None
         if job:
-            self._nccl_log = Path(request["scratch"], f"nccl-{place}.log")
+            self._nccl_log = Path(scratch, f"nccl-{place}.log")
             self._nccl_log.unlink(missing_ok=True)
         self.child: Child[ToWorkload, FromWorkload] = supervisor.start(
             [sys.executable, "-m", "pytest_burnin.workloads"],
@@ -112,7 +115,7 @@ class Rank:
                 "arguments": request["arguments"],
                 "seed": request["seed"],
                 "together": request["together"],
-                "scratch": request["scratch"],
+                "scratch": scratch,
             }
         )
 
@@ -166,7 +169,7 @@ class Rank:
                 self._end(Ending(**message["ending"]), now)
             case "progress" | "finished" | "fault":
                 self.faults += message["event"] == "fault"
-                self._supervisor.emit({**message, "uuid": self.uuid})
+                self._supervisor.emit({"event": "rank", "uuid": self.uuid, "said": message})
 
     def _overdue(self, now: float) -> str | None:
         request = self._request
@@ -190,10 +193,11 @@ class Rank:
         started = self._released_at is not None
         seconds = 0 if self._released_at is None else now - self._released_at
         self.ending = replace(ending, started=started, seconds=seconds)
-        if started and self._request.get("job") and not self.waiting:
+        if started and self._request["job"] and not self.waiting:
             self.ending = replace(
                 self.ending,
                 frozen_for=now - max(self._last_pulse, self._last_heard),
                 stuck_alone_for=now - max(self._last_in_collective, self._last_heard),
             )
-        self._supervisor.emit({"event": "ended", "uuid": self.uuid, "ending": self.ending})
+        ended: Ended = {"event": "ended", "ending": fields_of(self.ending)}
+        self._supervisor.emit({"event": "rank", "uuid": self.uuid, "said": ended})

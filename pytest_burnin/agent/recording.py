@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 
 from pytest_burnin.diagnosis.telemetry.series import Series, Summary
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import Period
 from pytest_burnin.results.clock import Clock
 
 _LINES_KEPT = 5000  # at each end: the first lines hold the cause, the last ones the outcome
@@ -33,7 +34,7 @@ class Recording:
         full = len(self._first_lines) >= _LINES_KEPT
         (self._last_lines if full else self._first_lines).append(line)
 
-    def evidence(self, log_problem: str | None) -> Message:
+    def evidence(self, log_problem: str | None) -> Period:
         dropped = self._line_count - len(self._first_lines) - len(self._last_lines)
         lines = [*self._first_lines, *[f"({dropped} lines left out)"] * bool(dropped)]
         lines += self._last_lines

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import MeetingPlace
 from pytest_burnin.probes import host
 from pytest_burnin.results.faults import CannotJudge
 
@@ -22,7 +22,7 @@ def addresses_by_interface() -> dict[str, str]:
     }
 
 
-def meeting_place(interface: str | None) -> Message:
+def meeting_place(interface: str | None) -> MeetingPlace:
     """An interface, its address, and a port that is free on it."""
     addresses = addresses_by_interface()
     likely = (*_with_a_default_route(), *sorted(addresses))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pytest_burnin.agent.monitor import Watch
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import Snapshot
+from pytest_burnin.launch.protocols.probe import SNAPSHOT, GpuSnapshot
 from pytest_burnin.nvidia import smi_values
 from pytest_burnin.results.faults import Finding
 
@@ -17,18 +19,19 @@ def take_snapshot(
     timeout: float,
     privileged: Sequence[str] | None = None,
     watch: Watch | None = None,
-) -> Message:
+) -> Snapshot:
     """Each GPU is read by its own process, so one that hangs the driver silences no other.
 
     That is its sampler, or a new probe if it has none that answers.
     nvidia-smi is slow, and is asked only if there is a `privileged` prefix, even an empty one.
     """
     sampled = watch.snapshots([gpu["uuid"] for gpu in identities], timeout) if watch else {}
-    rest = {gpu["uuid"]: {"snapshot": gpu} for gpu in identities if gpu["uuid"] not in sampled}
-    for uuid, answer in zip(rest, supervisor.probe(list(rest.values()), timeout), strict=True):
+    rest = {gpu["uuid"]: gpu for gpu in identities if gpu["uuid"] not in sampled}
+    answers = supervisor.probe(SNAPSHOT, list(rest.values()), timeout)
+    for uuid, answer in zip(rest, answers, strict=True):
         sampled[uuid] = _unanswered(answer) if isinstance(answer, Finding) else answer
     gpus = {gpu["uuid"]: sampled[gpu["uuid"]] for gpu in identities}
-    snapshot = {
+    snapshot: Snapshot = {
         "at": supervisor.clock.monotonic(),
         "host": supervisor.probes.counters(),
         "gpus": gpus,
@@ -38,6 +41,6 @@ def take_snapshot(
     return snapshot
 
 
-def _unanswered(why: Finding) -> Message:
+def _unanswered(why: Finding) -> GpuSnapshot:
     fault = {"severity": why.severity, "signature": why.signature, "message": why.message}
     return {"counters": {}, "state": {}, "unread": {}, "fault": fault}

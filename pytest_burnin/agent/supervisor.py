@@ -9,12 +9,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 from pytest_burnin.launch.child import TICK_SECONDS, Child, Stopwatch, attend, stop
 from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.launch.protocols.agent import FromAgent, Request, ToAgent, Word
+from pytest_burnin.launch.protocols.probe import Answer, FromSampler, Question, ToProbe
 from pytest_burnin.probes import host, host_counters, kernel_log
 from pytest_burnin.probes.kernel_log import KernelLogPoller, KernelLogReader
 from pytest_burnin.results.clock import Clock
@@ -39,14 +41,16 @@ class HostProbes(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, parent: Parent, clock: Clock, probes: HostProbes) -> None:
+    def __init__(
+        self, parent: Parent[FromAgent, ToAgent], clock: Clock, probes: HostProbes
+    ) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay ours to end
         self.clock, self.probes = clock, probes
         self._parent = parent
         self._children: list[Child] = []
         self._residents: list[Child] = []
         self._last_heartbeat = 0.0
-        self.told: deque[Message] = deque()  # by the worker, in the middle of an operation
+        self.told: deque[Word] = deque()  # by the worker, in the middle of an operation
         self.after_each_tick: Callable[[], None] = lambda: None
         self.vitals: Callable[[], Message] = dict  # they ride on each heartbeat
 
@@ -58,7 +62,7 @@ class Supervisor:
         """For the time since a sampler's last sample."""
         return Stopwatch(self.clock)
 
-    def emit(self, message: Message) -> None:
+    def emit(self, message: FromAgent) -> None:
         try:
             self._parent.send(message)
         except BrokenPipeError:
@@ -82,35 +86,35 @@ class Supervisor:
         env: Mapping[str, str] | None = None,
         cpus: Sequence[int] = (),
         speaks: bool = True,
-    ) -> Child:
-        child = Child(argv, env=env, bound=True, cpus=cpus, speaks=speaks)
+    ) -> Child[Any, Any]:
+        child = Child[Any, Any](argv, env=env, bound=True, cpus=cpus, speaks=speaks)
         self._children.append(child)
         return child
 
-    def start_resident(self, argv: Sequence[str]) -> Child:
+    def start_resident(self, argv: Sequence[str]) -> Child[ToProbe, FromSampler]:
         """A child that lives as long as the agent."""
-        self._residents.append(Child(argv, bound=True))
-        return self._residents[-1]
+        self._residents.append(child := Child[ToProbe, FromSampler](argv, bound=True))
+        return child
 
     def _idle(self) -> None:
         while not self._parent.has_spoken(TICK_SECONDS):
             attend(self._residents, patience=0)
             self.after_each_tick()
 
-    def next_request(self) -> Message | None:
+    def next_request(self) -> Request | None:
         while True:
             self._idle()
             message = self._parent.receive()
             if not message or "operation" in message:  # else it was for one that has ended
                 return message
-            if message.get("event") == "ping":
+            if message["event"] == "ping":
                 self.emit({"event": "pong"})
 
     def tick(self) -> None:
         attend([*self._children, *self._residents], parent=self._parent)
         self.after_each_tick()
         while self._parent.has_spoken():
-            if not (message := self._parent.receive()):
+            if not (message := self._parent.receive()) or "operation" in message:
                 raise WorkerGone
             self.told.append(message)
         if time.monotonic() - self._last_heartbeat >= _HEARTBEAT_SECONDS:
@@ -125,16 +129,18 @@ class Supervisor:
     def wait_for(self, children: Sequence[Child], seconds: float) -> None:
         self.wait_until(seconds, lambda: all(child.returncode is not None for child in children))
 
-    def probe(self, questions: Sequence[Message], seconds: float) -> list[Message | Finding]:
-        """Ask the driver each question at once, each in a process of its own."""
-        children = [self.start([sys.executable, "-m", "pytest_burnin.probes"]) for _ in questions]
-        for child, question in zip(children, questions, strict=True):
-            child.send(question)
+    def probe(
+        self, question: Question[Answer], gpus: Sequence[Message], seconds: float
+    ) -> list[Answer | Finding]:
+        """Ask the driver about all of `gpus` at once, each in a process of its own."""
+        children = [self.start([sys.executable, "-m", "pytest_burnin.probes"]) for _ in gpus]
+        for child, gpu in zip(children, gpus, strict=True):
+            child.send(question.about(gpu))
         self.wait_for(children, seconds)
         return [_answer(child, seconds) for child in children]
 
 
-def _answer(probe: Child, seconds: float) -> Message | Finding:
+def _answer(probe: Child[ToProbe, Answer], seconds: float) -> Answer | Finding:
     probe.kill()
     if probe.messages:
         return probe.messages[0]

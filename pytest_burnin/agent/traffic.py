@@ -18,6 +18,7 @@ from pytest_burnin.agent.traffic_tools import Tool, Toolbox, own_trouble
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import TrafficOrders
 from pytest_burnin.probes import host, interfaces
 from pytest_burnin.results.faults import CannotJudge
 
@@ -151,10 +152,12 @@ def _hear(supervisor: Supervisor, seconds: float) -> Message:
     supervisor.wait_until(seconds, lambda: supervisor.told)
     if not supervisor.told:
         raise CannotJudge("the other servers kept it waiting", signature="links.no_partner")
-    return supervisor.told.popleft()
+    return supervisor.told.popleft()["shared"]
 
 
-def run_traffic(supervisor: Supervisor, listen: Message, send: Message, orders: Message) -> Message:
+def run_traffic(
+    supervisor: Supervisor, listen: Message, send: Message, orders: TrafficOrders
+) -> Message:
     """`listen` and `send` hold ports by their rail."""
     toolbox = Toolbox(supervisor, orders)
     listeners = {rail: _End(supervisor, toolbox, port) for rail, port in listen.items()}
@@ -165,13 +168,13 @@ def run_traffic(supervisor: Supervisor, listen: Message, send: Message, orders: 
         for rail, end in listeners.items()
         if end.tool and not end.trouble
     }
-    supervisor.emit({"event": "listening", "places": places})
+    supervisor.emit({"event": "listening", "shared": places})
     for rail, place in _hear(supervisor, orders["patience"])["places"].items():
         senders[rail].send(*place)
     supervisor.wait_until(
         orders["timeout"], lambda: not [e for e in senders.values() if not e.has_sent()]
     )
     sent = {rail: end.outcome() | end.report() for rail, end in senders.items()}
-    supervisor.emit({"event": "sent"})
+    supervisor.emit({"event": "sent", "shared": {}})
     _hear(supervisor, orders["patience"])
     return {"send": sent, "listen": {rail: end.report() for rail, end in listeners.items()}}

@@ -13,6 +13,7 @@ from pytest_burnin.formats import iperf3
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.formats.perftest import Perftest
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import TrafficOrders
 from pytest_burnin.probes.ports import nearest_gpu, rdma_readiness
 from pytest_burnin.results.faults import CannotJudge
 
@@ -53,7 +54,7 @@ class Tool(Protocol):
 
 
 class Iperf3:
-    def __init__(self, port: Message, orders: Message, options: str) -> None:
+    def __init__(self, port: Message, orders: TrafficOrders, options: str) -> None:
         if not port["address"]:
             raise CannotJudge(f"{port['netdev']} has no IP address, which iperf3 needs")
         self.address, self.memory = port["address"], ""
@@ -82,7 +83,7 @@ class Iperf3:
 class WriteBandwidth:
     """Its two ends meet over TCP on the ranks' interface, since a rail may have no address."""
 
-    def __init__(self, port: Message, orders: Message, options: str) -> None:
+    def __init__(self, port: Message, orders: TrafficOrders, options: str) -> None:
         if port["kind"] == "roce" and port["gid_index"] is None:
             raise CannotJudge("it has no RoCE v2 GID; give its interface an address")
         self.address = meeting_place(orders["interface"])["address"]
@@ -128,7 +129,7 @@ class WriteBandwidth:
 
 
 class Toolbox:
-    def __init__(self, supervisor: Supervisor, orders: Message) -> None:
+    def __init__(self, supervisor: Supervisor, orders: TrafficOrders) -> None:
         self._supervisor, self._orders = supervisor, orders
         self._options: dict[str, str] = {}
 

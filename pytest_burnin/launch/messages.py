@@ -6,17 +6,20 @@ import json
 import os
 import select
 import threading
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from pytest_burnin.results.plain import fields_of
 
-Message = Any  # what has no type in `protocols` yet
+# Data inside a message that `protocols` does not spell out: what was read from hardware, or the
+# fields of a record.
+Message = dict[str, Any]
 
-if TYPE_CHECKING:  # `typing` has defaults only from Python 3.13
+# By default nothing can be sent or read. `typing` has defaults only from Python 3.13.
+if TYPE_CHECKING:
     import typing_extensions
 
-    Sent = typing_extensions.TypeVar("Sent", contravariant=True, default=Any)
-    Heard = typing_extensions.TypeVar("Heard", covariant=True, default=Any)
+    Sent = typing_extensions.TypeVar("Sent", contravariant=True, default=NoReturn)
+    Heard = typing_extensions.TypeVar("Heard", covariant=True, default=object)
 else:
     Sent, Heard = TypeVar("Sent"), TypeVar("Heard")
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import BugReport
 from pytest_burnin.probes import accelerators, host, privileged
 from pytest_burnin.results.bug_reports import SCRIPT
 
@@ -24,7 +25,7 @@ _LEFT_TO_A_PERSON = (
 
 def take_bug_report(
     prefix: Sequence[str], meanwhile: Callable[[], object], gpus: Sequence[Message] = ()
-) -> Message:
+) -> BugReport:
     """`gpus` are the identities of those that are watched."""
     if all(map(privileged.is_installed, _ERASING_TOOLS)) and _may_have_nvlink5_switches(gpus):
         return {"log": "", "problem": _LEFT_TO_A_PERSON}

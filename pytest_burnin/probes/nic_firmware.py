@@ -7,7 +7,7 @@ from typing import Any
 from pytest_burnin.probes.ports import ports
 
 
-def nic_firmware() -> dict[str, Any]:
+def nic_firmware() -> list[dict[str, Any]]:
     """One entry for each physical PCI function. An RDMA device outranks its Ethernet interface."""
     by_address = {}
     for port in sorted(ports().values(), key=lambda port: port["kind"] != "ethernet"):
@@ -18,4 +18,4 @@ def nic_firmware() -> dict[str, Any]:
                 "board": port["board_id"] or port["model"],
                 "rdma": port["kind"] != "ethernet",
             }
-    return {"nics": list(by_address.values())}
+    return list(by_address.values())

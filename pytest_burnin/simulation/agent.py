@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn, TypeVar, cast
 
 from pytest_burnin.agent.__main__ import Agent
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.launch.protocols.agent import (
+    FromAgent,
+    Loaded,
+    LoadOrders,
+    Looked,
+    MeetingPlace,
+    MonitorOrders,
+    MonitorReport,
+    Ran,
+    Request,
+    ToAgent,
+    TrafficOrders,
+)
+from pytest_burnin.launch.protocols.keeper import NO_LOG, Hello, LogAcrossBoots, Moment
+from pytest_burnin.launch.protocols.probe import Cuda
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.simulation.catalogue import NOT_MODELLED, modelled
 from pytest_burnin.simulation.commands import run_command
@@ -18,56 +34,62 @@ from pytest_burnin.simulation.supervisor import ModelledSupervisor
 _SAMPLES_IN_A_LOAD = 60
 _LONGEST_INTERVAL_SECONDS = 20.0  # at L10, whose gates judge the samples most closely
 
+_Reply = TypeVar("_Reply", bound=MonitorReport)
+
 
 class SimulatedAgent(Agent):
     supervisor: ModelledSupervisor
 
-    def __init__(self, parent: Parent, terms: Message, scratch: str) -> None:
+    def __init__(self, parent: Parent[FromAgent, ToAgent], terms: Message, scratch: str) -> None:
         self.server = ModelledServer(terms["model"], terms.get("level", "l10"))
         super().__init__(ModelledSupervisor(parent, self.server), terms, scratch)
-        self._orders: Message = {}  # the monitor's, whose interval is set anew for each load
+        self._orders: MonitorOrders | None = (
+            None  # the monitor's, whose interval is set anew for each load
+        )
         self._shortest_interval = 0.0
 
-    def serve(self, request: Message) -> Message:
+    def serve(self, request: Request) -> object:
         """In a rack or cluster, a request has the time, since others may have worked meanwhile."""
         if request["watch"] and not self._watch:
             self._start_monitor(request["watch"])
-        if "elapsed" not in request:
+        if (elapsed := request["details"].pop("elapsed", None)) is None:
             return super().serve(request)
-        self.server.pass_time_until(request["elapsed"])
+        self.server.pass_time_until(elapsed)
         try:
             return super().serve(request)
         finally:
-            self.supervisor.emit({"event": "metered", **self.server.take_meter_readings()})
+            metered = {"event": "metered", **self.server.take_meter_readings()}
+            self.supervisor.emit(cast(FromAgent, metered))  # the backend takes it out
 
     def _take_locks(self, locks: dict[str, bool]) -> None:
         """No other run can reach this server."""
 
-    def _start_monitor(self, orders: Message) -> None:
+    def _start_monitor(self, orders: MonitorOrders) -> None:
         self.server.pass_time_until(orders["events"]["virtual_clock"])
         self._orders, self._shortest_interval = orders, orders["interval"]
         self._pace(0)
         super()._start_monitor(orders)
 
-    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> Message:
+    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> Looked:
         return self._with_the_time(super().look(gpus, timeout, with_history))
 
-    def load(self, workload: Message, parcel: str = "", **request: Any) -> Message:
-        model, arguments = modelled(workload), request["arguments"]
-        seconds = model.seconds(arguments, len(request["devices"]))
+    def load(self, orders: LoadOrders) -> Loaded:
+        model, arguments = modelled(orders["workload"]), orders["arguments"]
+        seconds = model.seconds(arguments, len(orders["devices"]))
         if model.samples:
             self._sample_every(seconds / model.samples)
         else:
             # An interval must see both halves of a power step, and must not look like a hang.
             step = 0.7 * arguments.get("step", _LONGEST_INTERVAL_SECONDS * 2)
-            self._pace(seconds, min(step, 0.5 * (request["hang_after"] or request["timeout"])))
+            self._pace(seconds, min(step, 0.5 * (orders["hang_after"] or orders["timeout"])))
         if model.is_a_soak:
             self.server.begin_to_soak()
-        return self._with_the_time(super().load(workload, **request))
+        return self._with_the_time(super().load({**orders, "parcel": ""}))
 
-    def hello(self) -> Message:
+    def hello(self) -> Hello:
         """With no process ids, a keeper that comes after a loss ends nothing on the head."""
         return {
+            "event": "hello",
             "hostname": self.server.host,
             "boot": self.server.boot_id,
             "scratch": self._scratch,
@@ -77,34 +99,35 @@ class SimulatedAgent(Agent):
             "worker": (0, None),
         }
 
-    def look_back(self, mark: Message) -> Message:
-        return {"rebooted": False, "since": ""}  # no time passes between runs
+    def look_back(self, mark: Moment) -> LogAcrossBoots:
+        """No time passes between runs."""
+        return NO_LOG
 
-    def meeting_place(self, interface: str | None) -> Message:
+    def meeting_place(self, interface: str | None) -> MeetingPlace:
         return {"interface": "eno1", "address": self.server.host, "port": 0}
 
     def discover(self, processors: int, with_driver: bool, timeout: float) -> Message:
         return host.discover(self.server, processors, with_driver)
 
     def survey(self, gpus: list[Message], tools: list[str], timeout: float) -> Message:
-        return take_snapshot(self.supervisor, gpus, timeout) | host.abilities()
+        return {**take_snapshot(self.supervisor, gpus, timeout), **host.abilities()}
 
-    def start_cuda(self, timeout: float) -> Message:
+    def start_cuda(self, timeout: float) -> Cuda:
         return {"status": 0}
 
-    def available_memory(self) -> Message:
-        return {"bytes": self.server.available_memory}
+    def available_memory(self) -> int:
+        return self.server.available_memory
 
-    def nic_firmware(self) -> Message:
+    def nic_firmware(self) -> list[Message]:
         return ports.nic_firmware(self.server)
 
-    def command(self, argv: list[str], timeout: float) -> Message:
+    def command(self, argv: Sequence[str], timeout: float) -> Ran:
         return run_command(self.server, self.supervisor, argv, self._pace)
 
     def ports(self) -> Message:
         return ports.read_ports(self.server)
 
-    def traffic(self, listen: Message, send: Message, orders: Message) -> Message:
+    def traffic(self, listen: Message, send: Message, orders: TrafficOrders) -> Message:
         return ports.run_traffic(self.server, self.supervisor, listen, send, orders)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -121,6 +144,6 @@ class SimulatedAgent(Agent):
             self._orders["interval"] = interval = max(seconds, self._shortest_interval)
             self.supervisor.sample_every(interval)
 
-    def _with_the_time(self, reply: Message) -> Message:
+    def _with_the_time(self, reply: _Reply) -> _Reply:
         reply["events"]["virtual_clock"] = self.server.clock.elapsed
         return reply

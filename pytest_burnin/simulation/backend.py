@@ -9,10 +9,11 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from typing import cast
+from typing import Literal, cast
 
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import AgentEvent, Request
 from pytest_burnin.probes.bmc.client import Bmc, Redfish
 from pytest_burnin.simulation.clock import Clock
 from pytest_burnin.simulation.hardware.out_of_band import (
@@ -115,32 +116,31 @@ class _ModelledConnection(Connection):
     site: ModelledSite
     _job = ""  # also for a load that is no job, of which there is one at a time
 
-    def call(
-        self, operation: str, details: Message, on_event: Callable[[Message], None] | None = None
-    ) -> Message:
+    def _call(
+        self, operation: str, details: Message, on_event: Callable[[AgentEvent], None] | None
+    ) -> object:
         if operation == "discover_fabric":
-            return {"text": self.site.switches.listing}
+            return self.site.switches.listing
         if operation == "switch_counters":
             return {"counters": self.site.switches.counters(details["wanted"]), "complaint": ""}
-        self._job = (details.get("job") or {}).get("name", "")
-        return super().call(operation, details, on_event)
+        self._job = (details.get("orders", {}).get("job") or {}).get("name", "")
+        return super()._call(operation, details, on_event)
 
-    def tell(self, event: str, **details: object) -> None:
-        super().tell(event, **details, company=self.site.companies.get(self._job, Company()))
+    def tell(self, event: Literal["go", "stop"], shared: Message | None = None) -> None:
+        company = self.site.companies.get(self._job, Company())
+        super().tell(event, {**(shared or {}), "company": company})
 
-    def _exchange(
-        self, request: Message, on_event: Callable[[Message], None] | None = None
-    ) -> Message:
+    def _exchange(self, request: Request, on_event: Callable[[AgentEvent], None] | None) -> object:
         site = self.site
 
-        def hear(event: Message) -> None:
-            if event["event"] == "metered":
-                site.bmcs[self.host].take(event)
+        def hear(event: AgentEvent) -> None:
+            if (metered := cast(Message, event))["event"] == "metered":  # only a model sends it
+                site.bmcs[self.host].take(metered)
                 return
             if event["event"] == "at_barrier":
-                site.join(self._job, Company(*event["company"]))
+                site.join(self._job, Company(*event["shared"]["company"]))
             if on_event:
                 on_event(event)
 
-        request = {**request, "elapsed": site.clock.elapsed}
+        request["details"]["elapsed"] = site.clock.elapsed
         return super()._exchange(request, hear)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import Ran
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.simulation.catalogue import NOT_MODELLED
 from pytest_burnin.simulation.hardware import nvml
@@ -40,9 +41,9 @@ _TESTS: tuple[tuple[int, str, str, dict[str, str]], ...] = (
 def run_command(
     server: ModelledServer,
     supervisor: ModelledSupervisor,
-    argv: list[str],
+    argv: Sequence[str],
     set_pace: Callable[[float], None],
-) -> Message:
+) -> Ran:
     """`set_pace` is told how long a command that loads the GPUs will take."""
     command, gpus, status = shlex.join(argv), list(server.gpus.values()), 0
     asked = _DIAGNOSTIC.fullmatch(command)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.child import Child
-from pytest_burnin.launch.messages import Heard, Message, Sent
+from pytest_burnin.launch.messages import Heard, Sent
+from pytest_burnin.launch.protocols.probe import FromSampler, ToProbe
 from pytest_burnin.launch.protocols.workload import FromWorkload, RankOrders, ToWorkload
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.simulation.catalogue import modelled
@@ -41,10 +42,10 @@ class _Process(Child[Sent, Heard]):
             self._status = -signal.SIGKILL
 
 
-class Sampler(_Process):
-    def send(self, message: Message) -> None:
-        if "follow" in message:
-            self._gpu = self._server.gpus[message["follow"]["uuid"]]
+class Sampler(_Process[ToProbe, FromSampler]):
+    def send(self, message: ToProbe) -> None:
+        if message["topic"] == "follow":
+            self._gpu = self._server.gpus[message["gpu"]["uuid"]]
             self.sample()
         else:
             self.messages.append({"event": "snapshot", "snapshot": nvml.snapshot(self._gpu)})

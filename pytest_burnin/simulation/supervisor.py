@@ -6,10 +6,13 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone
-from pytest_burnin.launch.child import Child, Stopwatch
+from pytest_burnin.launch.child import Stopwatch
 from pytest_burnin.launch.messages import Message, Parent
+from pytest_burnin.launch.protocols.agent import FromAgent, ToAgent, Word
+from pytest_burnin.launch.protocols.probe import SNAPSHOT, Answer, Question
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.simulation.hardware import host, nvml
 from pytest_burnin.simulation.hardware.gpu import IDLE
@@ -22,7 +25,7 @@ _HEARTBEAT_SECONDS = 1.0  # of real time
 
 
 class ModelledSupervisor(Supervisor):
-    def __init__(self, parent: Parent, server: ModelledServer) -> None:
+    def __init__(self, parent: Parent[FromAgent, ToAgent], server: ModelledServer) -> None:
         probes = HostProbes(
             boot_id=lambda: server.boot_id,
             counters=lambda: host.counters(server),
@@ -64,17 +67,17 @@ class ModelledSupervisor(Supervisor):
             for gpu in self._server.gpus.values():
                 gpu.draw = IDLE
 
-    def emit(self, message: Message) -> None:
+    def emit(self, message: FromAgent) -> None:
         if message["event"] == "at_barrier":
             self._is_at_a_barrier = True
-            message = {**message, "company": company_of(self._server)}
+            message = {**message, "shared": {"company": company_of(self._server)}}
         super().emit(message)
 
-    def hear(self) -> Message:
+    def hear(self) -> Word:
         """The worker's next word. The virtual clock stands still until it comes."""
         while not self._parent.has_spoken(_HEARTBEAT_SECONDS):
             self.emit({"event": "heartbeat", "vitals": self.vitals()})
-        if not (word := self._parent.receive()):
+        if not (word := self._parent.receive()) or "operation" in word:
             raise WorkerGone
         return word
 
@@ -84,17 +87,20 @@ class ModelledSupervisor(Supervisor):
         env: Mapping[str, str] | None = None,
         cpus: Sequence[int] = (),
         speaks: bool = True,
-    ) -> Child:
+    ) -> Workload:
         assert env, f"{argv} is no workload"
         self._workloads.append(Workload(self._server, env, lambda: self._company))
         return self._workloads[-1]
 
-    def start_resident(self, argv: Sequence[str]) -> Child:
+    def start_resident(self, argv: Sequence[str]) -> Sampler:
         self._samplers.append(Sampler(self._server))
         return self._samplers[-1]
 
-    def probe(self, questions: Sequence[Message], seconds: float) -> list[Message | Finding]:
-        return [nvml.snapshot(self._server.gpus[q["snapshot"]["uuid"]]) for q in questions]
+    def probe(
+        self, question: Question[Answer], gpus: Sequence[Message], seconds: float
+    ) -> list[Answer | Finding]:
+        assert question is SNAPSHOT
+        return [cast(Answer, nvml.snapshot(self._server.gpus[gpu["uuid"]])) for gpu in gpus]
 
     def wait(self, seconds: float) -> None:
         end = self._server.clock.elapsed + seconds
@@ -104,7 +110,7 @@ class ModelledSupervisor(Supervisor):
     def tick(self, no_later_than: float = math.inf) -> None:
         if self._is_at_a_barrier:
             self._is_at_a_barrier, word = False, self.hear()
-            self._company = Company(*word.get("company", ()))
+            self._company = Company(*word["shared"].get("company", ()))
             self.told.append(word)
             return
         # Time stands still until the agent has heard all that was said.

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 
 from pytest_burnin.diagnosis.crashes.ending import Ending
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import AgentEvent
+from pytest_burnin.launch.protocols.workload import JobOrders
 from pytest_burnin.targets.connection import Connection
 
 _PARTNERS_GRACE_SECONDS = 3.0  # for those that are about to report an error of their own
@@ -46,7 +47,7 @@ class Crew:
     """Each server's thread tells it what that server's agent says."""
 
     def __init__(
-        self, connections: Mapping[str, Connection], jobs: Mapping[str, Message] | None = None
+        self, connections: Mapping[str, Connection], jobs: Mapping[str, JobOrders] | None = None
     ) -> None:
         self.endings: dict[tuple[str, str], Ending] = {}  # by host and device
         self.got_going = False  # some rank made progress, so the job could at least be set up
@@ -55,18 +56,20 @@ class Crew:
         self._barrier = Barrier(connections, self._release)
         self._broken_at: float | None = None
 
-    def orders_for(self, host: str) -> Message:
-        return {"with_other_servers": True, "job": self._jobs and self._jobs[host]}
+    def job_of(self, host: str) -> JobOrders | None:
+        return self._jobs[host] if self._jobs else None
 
-    def hear(self, host: str, event: Message) -> None:
+    def hear(self, host: str, event: AgentEvent) -> None:
         if event["event"] == "at_barrier":
             self._barrier.arrive(host)
-        elif event["event"] == "progress":
-            self.got_going = True
-        elif event["event"] == "ended":
-            self.endings[host, event["uuid"]] = ending = Ending(**event["ending"])
-            if ending.cause != "returned":
-                self._break()
+        elif event["event"] == "rank":
+            said = event["said"]
+            if said["event"] == "progress":
+                self.got_going = True
+            elif said["event"] == "ended":
+                self.endings[host, event["uuid"]] = ending = Ending(**said["ending"])
+                if ending.cause != "returned":
+                    self._break()
         if self._broken_at and time.monotonic() - self._broken_at > _PARTNERS_GRACE_SECONDS:
             self._connections[host].tell("stop")
 

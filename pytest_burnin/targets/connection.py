@@ -6,16 +6,38 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from typing import Literal, cast
 
 from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
 from pytest_burnin.launch.launcher import RETRY_SECONDS, Launcher
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import (
+    AgentEvent,
+    Failed,
+    FromAgent,
+    MonitorOrders,
+    Operations,
+    Reply,
+    Request,
+    ToAgent,
+)
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding
 
 _SILENCE_SECONDS = 120.0  # a working agent speaks every second
 _GRACE_SECONDS = 3.0
 
 LOST = "agent.lost"
+
+
+class _Proxy:
+    """Turns a call of any method into a request."""
+
+    def __init__(self, call: Callable[[str, Message], object]) -> None:
+        self._call = call
+
+    def __getattr__(self, operation: str) -> Callable[..., object]:
+        return lambda **details: self._call(operation, details)
 
 
 class Connection:
@@ -33,35 +55,48 @@ class Connection:
         self.host = host
         self._launcher = launcher
         self.terms = launcher.terms(host)
-        self._agent: Child | None = None
+        self._agent: Child[ToAgent, FromAgent] | None = None
         self._lost_after = lost_after
         self.last_heard: float | None = None
         self.last_words = ""  # of the agent that was lost; none if it only stopped answering
         self.is_waiting = False  # for a reply, which has a deadline of its own
         self._pinging = threading.Lock()  # so that a ping's reader takes no request's messages
         self._locks: dict[str, bool] = {}
-        self.watch: Message = {}  # its orders; an agent starts it before its next request
+        self.watch: MonitorOrders | None = None  # an agent starts it before its next request
         self._is_watching = False  # the present agent has those orders, which are long
 
     def lock(self, names: dict[str, bool]) -> None:
         """Take locks, each shared or not. Every later request takes them again if need be."""
         if names.keys() - self._locks.keys():
             locks = {**self._locks, **names}
-            self._exchange({"operation": "lock", "details": {}, "locks": locks, "watch": {}})
+            self._exchange(
+                {"operation": "lock", "details": {}, "locks": locks, "terms": {}, "watch": None},
+                None,
+            )
             self._locks.update(names)
 
-    def call(
-        self, operation: str, details: Message, on_event: Callable[[Message], None] | None = None
-    ) -> Message:
-        request = {"operation": operation, "details": details, "locks": self._locks}
-        value = self._exchange({**request, "watch": self.watch}, on_event)
+    def ask(self, on_event: Callable[[AgentEvent], None] | None = None) -> Operations:
+        """As in `connection.ask().clock()`. `on_event` hears what comes before the reply."""
+        return cast(Operations, _Proxy(partial(self._call, on_event=on_event)))
+
+    def _call(
+        self, operation: str, details: Message, on_event: Callable[[AgentEvent], None] | None
+    ) -> object:
+        request: Request = {
+            "operation": operation,
+            "details": details,
+            "locks": self._locks,
+            "terms": {},
+            "watch": self.watch,
+        }
+        value = self._exchange(request, on_event)
         self._is_watching = bool(self.watch)
         return value
 
-    def tell(self, event: str, **details: object) -> None:
+    def tell(self, event: Literal["go", "stop"], shared: Message | None = None) -> None:
         """In the middle of a request, from any thread."""
         if agent := self._agent:
-            agent.send({"event": event, **details})
+            agent.send({"event": event, "shared": shared or {}})
 
     def ping(self) -> bool:
         """Keeps `last_heard` true of an idle agent, without waiting. False if there is no agent."""
@@ -71,15 +106,13 @@ class Connection:
                 if agent.messages:
                     agent.messages.clear()
                     self.last_heard = time.monotonic()
-                agent.send({"event": "ping"})
+                agent.send({"event": "ping", "shared": {}})
         return agent is not None
 
     def close(self) -> None:
         close_all([self])
 
-    def _exchange(
-        self, request: Message, on_event: Callable[[Message], None] | None = None
-    ) -> Message:
+    def _exchange(self, request: Request, on_event: Callable[[AgentEvent], None] | None) -> object:
         try:
             with self._pinging:
                 self.is_waiting = True
@@ -93,14 +126,18 @@ class Connection:
             finding = Finding(**reply["finding"])
             message = f"{self.host}: {finding.message}"
             raise Fault.of([replace(finding, message=message, parts=[self.host])])
-        value: Message = reply["value"]
-        return value
+        return reply["value"]
 
-    def _reply_to(self, request: Message, on_event: Callable[[Message], None] | None) -> Message:
+    def _reply_to(
+        self, request: Request, on_event: Callable[[AgentEvent], None] | None
+    ) -> Reply | Failed:
         launcher, began = self._launcher, time.monotonic()
         while True:
-            agent = self._agent = self._agent or self._start_agent()
-            agent.send({**request, "watch": {}} if self._is_watching else request)
+            if not (agent := self._agent):
+                module = self.terms.get("agent", "pytest_burnin.agent")
+                agent = self._agent = launcher.start(self.host, module)
+                request["terms"], self._is_watching = self.terms, False
+            agent.send({**request, "watch": None} if self._is_watching else request)
             if reply := self._await_reply(agent, on_event):
                 return reply
             if agent.returncode is None:
@@ -119,15 +156,9 @@ class Connection:
         said = self.last_words
         return f"the agent died ({said})" if said else "the agent stopped answering"
 
-    def _start_agent(self) -> Child:
-        agent = self._launcher.start(self.host, self.terms.get("agent", "pytest_burnin.agent"))
-        agent.send({"terms": self.terms})
-        self._is_watching = False
-        return agent
-
     def _await_reply(
-        self, agent: Child, on_event: Callable[[Message], None] | None
-    ) -> Message | None:
+        self, agent: Child[ToAgent, FromAgent], on_event: Callable[[AgentEvent], None] | None
+    ) -> Reply | Failed | None:
         silence, counted_to = Stopwatch(), time.monotonic()
         to_start = max(self._lost_after, self._launcher.start_seconds)
         while agent.returncode is None and silence.seconds() < (

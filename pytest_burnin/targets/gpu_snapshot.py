@@ -32,18 +32,15 @@ class Look:
         """With `history_as`, the run's telemetry and kernel log are attached under that name."""
         self.gpus = gpus
         access, watch = gpus.access, gpus.access.watch
-        details = {
-            "gpus": [
-                watch.gpus[gpu.uuid] for gpu in gpus if gpu.uuid in watch.gpus and not gpu.fault
-            ],
-            "timeout": server.PROBE_SECONDS,
-            "with_history": bool(history_as),
-        }
-        reply = access.connection.call("look", details)
-        self.snapshot: Message = reply["snapshot"]
+        reply = access.connection.ask().look(
+            gpus=[watch.gpus[gpu.uuid] for gpu in gpus if gpu.uuid in watch.gpus and not gpu.fault],
+            timeout=server.PROBE_SECONDS,
+            with_history=bool(history_as),
+        )
+        self.snapshot = reply["snapshot"]
         watch.absorb(reply, self.snapshot)
-        if history_as:
-            attach_period(access.observer.evidence, history_as, reply, watch.gpus)
+        if history_as and reply["history"]:
+            attach_period(access.observer.evidence, history_as, reply["history"], watch.gpus)
         if earlier := [watch.finding_for(charge).message for charge in watch.earlier]:
             access.observer.evidence.text("kernel-events-before-the-run", "\n".join(earlier))
         self.states: PerGpu[Message] = PerGpu(
@@ -53,7 +50,7 @@ class Look:
     def _state_of(self, gpu: Gpu) -> Message | Fault:
         if gpu.fault:
             return gpu.fault
-        state: Message = self.snapshot["gpus"][gpu.uuid]
+        state = self.snapshot["gpus"][gpu.uuid]
         return gpu.fault_from(state["fault"]) or {**state, "uuid": gpu.uuid}
 
     def each(self, key: str, then: Callable[[Any], Any] = float) -> PerGpu[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pytest_burnin.diagnosis.hardware.as_built import CHANGED, changes
 from pytest_burnin.diagnosis.telemetry.idle_events import LIFETIME_ECC, Mark, charges_since
+from pytest_burnin.launch.protocols.keeper import NO_LOG, Moment
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpus
@@ -20,22 +21,22 @@ def look_back(gpus: Gpus) -> list[Finding]:
     history, host = watch.history, access.connection.host
     if not (mark := history.before):
         return []
-    earlier = {"boot": mark.boot, "logged_to": mark.logged_to, "uptime": mark.uptime}
-    testimony = access.connection.call("look_back", {"mark": earlier}) if mark.boot else {}
+    earlier: Moment = {"boot": mark.boot, "logged_to": mark.logged_to, "uptime": mark.uptime}
+    logs = access.connection.ask().look_back(mark=earlier) if mark.boot else NO_LOG
     Look(gpus)
     counters = {uuid: history.tally.parts.get(uuid, {}).get(LIFETIME_ECC) for uuid in watch.gpus}
     ecc = {uuid: counter.first for uuid, counter in counters.items() if counter}
     judged = access.profile.gates_at_zero
-    charges = charges_since(mark, testimony, list(watch.gpus.values()), ecc, judged)
+    charges = charges_since(mark, logs, list(watch.gpus.values()), ecc, judged)
     if findings := [watch.finding_for(charge) for charge in charges]:
-        boots = (testimony.get("log"), *testimony.get("between", ()), testimony.get("this_boot"))
-        logs = filter(None, boots)
-        access.observer.evidence.text("kernel-log-between-runs.log", "\n".join(logs))
+        boots = (logs["log"], *logs.get("between", ()), logs.get("this_boot"))
+        shown = filter(None, boots)
+        access.observer.evidence.text("kernel-log-between-runs.log", "\n".join(shown))
     if any(finding.severity == "error" for finding in findings):
         raise Fault.of(findings)
     for finding in findings:
         access.observer.fault(finding)
-    history.before, history.gap_before = None, testimony.get("gap", "")
+    history.before, history.gap_before = None, logs["gap"]
     history.corrected_before = mark.corrected
     watch.save()
     if changed := changes(mark.makeup, history.makeup):

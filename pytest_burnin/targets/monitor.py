@@ -16,6 +16,7 @@ from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
 from pytest_burnin.diagnosis.telemetry.idle_events import Mark
 from pytest_burnin.formats.kernel_log import KernelEvent
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import MonitorReport, Snapshot
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.spec.profile import Profile
@@ -93,7 +94,7 @@ class RunWatch:
             "events": asdict(self.history.events),
         }
 
-    def absorb(self, report: Message, *snapshots: Message) -> None:
+    def absorb(self, report: MonitorReport, *snapshots: Snapshot) -> None:
         history = self.history
         events = RunEvents.from_json(report["events"])
         if events.rebooted and events.boot != history.events.boot:
@@ -104,9 +105,11 @@ class RunWatch:
         )
         self.readings += 1
         for snapshot in snapshots:
-            for part, found in {HOST: snapshot["host"], **snapshot["gpus"]}.items():
+            history.tally.add(HOST, snapshot["host"]["counters"], snapshot["at"])
+            for part, found in snapshot["gpus"].items():
                 history.tally.add(part, found["counters"], snapshot["at"])
         history.tally.raise_peaks(report["peaks"])
+        assert self._connection.watch
         self._connection.watch["events"] = asdict(history.events)
         self.save()
 

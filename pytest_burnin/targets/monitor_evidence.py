@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import Period, Snapshot
 from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, Evidence
 from pytest_burnin.results.parts import device_name
 
@@ -13,7 +15,7 @@ VITALS = ("temperature", "memory_temperature", "power", "clock", "clock_reasons"
 
 
 def attach_period(
-    evidence: Evidence, name: str, period: Message, devices: Mapping[str, Message]
+    evidence: Evidence, name: str, period: Period, devices: Mapping[str, Message]
 ) -> None:
     """`devices` are identities, by UUID."""
     rows = [
@@ -29,11 +31,10 @@ def attach_period(
 def attach_counters(
     evidence: Evidence,
     name: str,
-    before: Message,
-    after: Message | None,
+    before: Snapshot,
+    after: Snapshot | None,
     devices: Mapping[str, Message],
 ) -> None:
-    """`before` and `after` are snapshots."""
     evidence.table(f"{name}-counters", CounterRows(before, after, devices))
 
 
@@ -41,8 +42,8 @@ def attach_counters(
 class CounterRows:
     """Hundreds for each server. They never change, so they can wait until somebody needs them."""
 
-    before: Message
-    after: Message | None
+    before: Snapshot
+    after: Snapshot | None
     devices: Mapping[str, Message]
 
     def __iter__(self) -> Iterator[dict[str, object]]:
@@ -52,8 +53,10 @@ class CounterRows:
             yield from _rows(device_name(self.devices[uuid]), state, after and after["gpus"][uuid])
 
 
-def _rows(part: str, before: Message, after: Message | None) -> list[dict[str, object]]:
-    first, last = _values(before), after and _values(after)
+def _rows(
+    part: str, before: Mapping[str, Any], after: Mapping[str, Any] | None
+) -> list[dict[str, object]]:
+    first, last = _values(before), _values(after) if after else None
 
     def shown(values: Message | None, name: str) -> object:
         if values is None:
@@ -68,5 +71,5 @@ def _rows(part: str, before: Message, after: Message | None) -> list[dict[str, o
     ]
 
 
-def _values(part: Message) -> Message:
+def _values(part: Mapping[str, Any]) -> Message:
     return {**part["counters"], **part["state"]}

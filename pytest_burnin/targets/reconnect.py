@@ -10,7 +10,7 @@ from pytest_burnin.diagnosis.crashes.lost_server import Contacts, Loss, judge_lo
 from pytest_burnin.launch.build import build
 from pytest_burnin.launch.child import TICK_SECONDS, Child, Stopwatch, attend, stop
 from pytest_burnin.launch.launcher import Launcher
-from pytest_burnin.launch.protocols.keeper import Call, Hello
+from pytest_burnin.launch.protocols.keeper import Call, FromKeeper, Hello, ToKeeper
 from pytest_burnin.results.faults import Finding
 
 _CALL_SECONDS = 120.0
@@ -32,7 +32,7 @@ class Reconnect:
 
     def __post_init__(self) -> None:
         self.log = ""  # the server's kernel log, if it came back
-        self.call: Child | None = None
+        self.call: Child[ToKeeper, FromKeeper] | None = None
         self._called = self.loss.host
         self._waiting, self._in_the_call = Stopwatch(), Stopwatch()
         self._next_call = 0.0
@@ -75,19 +75,21 @@ class Reconnect:
             if waited >= self._next_call:
                 self._make_call(self.loss.host, self.hello)
             return
-        answer = next((m for m in self.call.messages if m["event"] == "log_since"), None)
+        answer = next(iter(self.call.messages), None)
         in_time = self._in_the_call.seconds() < _CALL_SECONDS
         if not answer and self.call.returncode is None and in_time:
             return
         self.call.kill()
         said, self.call = self.call.log, None
-        if answer and self._called == self.loss.host:
+        if not answer:
+            self._on_no_answer(said)
+        elif self._called != self.loss.host:
+            self.loss.others_answer = self._is_over = True
+        elif answer["event"] == "log_since":
             self.loss.found = "rebooted" if answer["rebooted"] else "same_boot"
             self.loss.kernel_log, self.log, self._is_over = answer["since"], answer["log"], True
-        elif answer:
-            self.loss.others_answer = self._is_over = True
-        else:
-            self._on_no_answer(said)
+        else:  # a keeper with no work refuses for no other reason
+            self.loss.found, self._is_over = "other_build", True
 
     def _on_no_answer(self, said: str) -> None:
         loss, contacts, waited = self.loss, self.contacts, self._waiting.seconds()

@@ -39,18 +39,17 @@ class Observer(Protocol):
 
 
 def discover(connection: Connection, device: Device) -> Message:
-    details = {
-        "processors": device.count if device.kind == "cpu" and device.count else 1,
-        "with_driver": device.kind != "cpu",
-        "timeout": PROBE_SECONDS,
-    }
-    return connection.call("discover", details)
+    return connection.ask().discover(
+        processors=device.count if device.kind == "cpu" and device.count else 1,
+        with_driver=device.kind != "cpu",
+        timeout=PROBE_SECONDS,
+    )
 
 
 def survey(connection: Connection, found: Message, site_tools: Sequence[str] = ()) -> Message:
     tools = sorted({*site_tools, *(tool for load in shipped_loads() for tool in load.tools)})
     gpus = [gpu for gpu in found["gpus"] if not gpu["fault"]]
-    return connection.call("survey", {"gpus": gpus, "tools": tools, "timeout": PROBE_SECONDS})
+    return connection.ask().survey(gpus=gpus, tools=tools, timeout=PROBE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -116,8 +115,7 @@ class Server:
         if not words:
             raise TypeError("server.run() needs a command")
         observer = self._access.observer
-        details = {"argv": words, "timeout": timeout}
-        reply = self._access.connection.call("command", details)
+        reply = self._access.connection.ask().command(argv=words, timeout=timeout)
 
         command, status = shlex.join(words), reply["returncode"]
         ending = reply["cut_short"] or f"exited with status {status}"
@@ -125,7 +123,7 @@ class Server:
             f"command-{os.path.basename(words[0])}.log",
             f"$ {command}\n{reply['stdout']}{reply['stderr']}\n[{ending}]\n",
         )
-        if reply["cut_short"] or (check and status):
+        if reply["cut_short"] or status is None or (check and status):
             last_line = (reply["stderr"].strip() or reply["stdout"].strip()).rpartition("\n")[2]
             raise CannotJudge(
                 f"{self.name}: `{command}` {ending}"

@@ -15,6 +15,8 @@ from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.diagnosis.telemetry.series import Summary
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import AgentEvent, LoadEvidence, LoadOrders, Snapshot
+from pytest_burnin.launch.protocols.workload import Address, ForWorker
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.targets import server
 from pytest_burnin.targets.barrier import Crew
@@ -30,7 +32,7 @@ SET_UP_SECONDS = 600.0  # what a shipped workload may take beyond its load
 _START_SECONDS = 300.0  # importing torch from a network file system is slow
 
 
-def _address(workload: Workload) -> Message:
+def _address(workload: Workload) -> Address:
     if isinstance(workload, str):
         module, colon, name = workload.partition(":")
         if not colon:
@@ -60,23 +62,19 @@ class Load:
         self._crew = crew
         self._devices = {device["uuid"]: device for device in devices}
         self._address = _address(workload)
-        self._terms: Message = {
-            "timeout": timeout,
-            "hang_after": hang_after,
-            "together": coupling is not Coupling.APART,
-        }
-        if crew:
-            self._terms |= crew.orders_for(access.connection.host)
+        self._timeout, self._hang_after = timeout, hang_after
+        self._together, self._parcel = coupling is not Coupling.APART, ""
         if access.sent:
             is_shipped = self._address["module"].startswith("pytest_burnin.")
             self._address["path"] = [] if is_shipped else access.sent.import_path
-            self._terms["parcel"] = "" if is_shipped else access.sent.parcel
+            self._parcel = "" if is_shipped else access.sent.parcel
         self._faults = LoadFaults(access, self._devices, coupling, hang_after or timeout)
         self._values: dict[str, Any] = {}
         self._ended: set[str] = set()
         self._status: dict[str, str] = {}
         self._stages: dict[str, dict[str, Any]] = {uuid: {} for uuid in self._devices}
-        self._seen: Message = {}  # the evidence so far, and then the reply
+        self._seen: LoadEvidence | None = None
+        self._summaries: dict[str, Message] = {}
 
     def run(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A value or a `Fault` for each device."""
@@ -89,8 +87,13 @@ class Load:
             if device.get("fault"):
                 faults.blame(uuid, Finding(**device["fault"]))
         power_gate = access.profile.gates.get("setting.power_limit")
-        request = {
-            **self._terms,
+        orders: LoadOrders = {
+            "timeout": self._timeout,
+            "hang_after": self._hang_after,
+            "together": self._together,
+            "parcel": self._parcel,
+            "with_other_servers": bool(self._crew),
+            "job": self._crew.job_of(access.connection.host) if self._crew else None,
             "devices": [d for uuid, d in self._devices.items() if uuid not in faults.findings],
             "workload": self._address,
             "arguments": arguments,
@@ -101,23 +104,27 @@ class Load:
             "holds_power_limit": bool(power_gate and not power_gate.waived),
         }
         try:
-            self._seen = reply = access.connection.call("load", request, self._on_event)
+            reply = access.connection.ask(self._on_event).load(orders=orders)
+            self._seen, self._summaries = reply["evidence"], reply["summaries"]
             kinds = {self._devices[uuid]["kind"] for uuid in self._ended}
             access.watch.history.tally.loads += access.device.kind in kinds
-            access.watch.absorb(reply, reply["before"], reply["after"])
-            self._weigh_snapshots(reply)
+            access.watch.absorb(reply, *self._snapshots)
+            self._weigh_snapshots()
             faults.settle()
         finally:  # Ctrl-C after a fault must still leave its logs
             if self._seen:
-                self._attach_evidence()
+                self._attach_evidence(self._seen)
         return {uuid: self._result(uuid) for uuid in self._devices}
+
+    @property
+    def _snapshots(self) -> tuple[Snapshot, Snapshot]:
+        assert self._seen and self._seen["after"]
+        return self._seen["before"], self._seen["after"]
 
     def telemetry(self, uuid: str) -> Telemetry:
         nothing: Message = {"counters": {}, "state": {}, "unread": {}}
-        before, after = (
-            self._seen[when]["gpus"].get(uuid, nothing) for when in ("before", "after")
-        )
-        return Telemetry(Summary(**self._seen["summaries"].get(uuid, {})), before, after)
+        before, after = (each["gpus"].get(uuid, nothing) for each in self._snapshots)
+        return Telemetry(Summary(**self._summaries.get(uuid, {})), before, after)
 
     def _result(self, uuid: str) -> Any:
         if uuid not in self._faults.findings:
@@ -127,31 +134,38 @@ class Load:
             fault.finished = self._stages[uuid]
         return fault
 
-    def _on_event(self, event: Message) -> None:
-        observer, uuid = self._access.observer, event.get("uuid", "")
+    def _on_event(self, event: AgentEvent) -> None:
         if self._crew:
             self._crew.hear(self._access.connection.host, event)
-        if event["event"] == "progress":
-            self._status[uuid] = event["text"]
-        elif event["event"] == "fault":
-            finding = Finding("fail", event["signature"], event["message"])
-            observer.fault(self._faults.about(uuid, finding))
-        elif event["event"] == "alarm":
-            self._faults.on_alarm(Charge(**event["charge"]))
-        elif event["event"] == "finished":
-            self._stages[uuid][event["stage"]] = event["value"]
-        elif event["event"] == "evidence":
-            self._seen = event
-        elif event["event"] == "ended":
-            self._on_ending(uuid, Ending(**event["ending"]))
-        else:
-            vitals = {
-                device_name(self._access.watch.gpus[uuid]): [sample.get(key) for key in VITALS]
-                for uuid, sample in event.get("vitals", {}).items()
-            }
-            observer.progress(self._describe_progress(), vitals)
-            if len(self._ended) < len(self._devices):
-                self._faults.while_others_run()
+        match event["event"]:
+            case "rank":
+                self._on_rank(event["uuid"], event["said"])
+            case "alarm":
+                self._faults.on_alarm(Charge(**event["charge"]))
+            case "evidence":
+                self._seen = event
+            case "heartbeat":
+                vitals = {
+                    device_name(self._access.watch.gpus[uuid]): [sample.get(key) for key in VITALS]
+                    for uuid, sample in event["vitals"].items()
+                }
+                self._access.observer.progress(self._describe_progress(), vitals)
+                if len(self._ended) < len(self._devices):
+                    self._faults.while_others_run()
+            case "at_barrier" | "listening" | "sent":
+                pass
+
+    def _on_rank(self, uuid: str, said: ForWorker) -> None:
+        match said["event"]:
+            case "progress":
+                self._status[uuid] = said["text"]
+            case "fault":
+                finding = Finding("fail", said["signature"], said["message"])
+                self._access.observer.fault(self._faults.about(uuid, finding))
+            case "finished":
+                self._stages[uuid][said["stage"]] = said["value"]
+            case "ended":
+                self._on_ending(uuid, Ending(**said["ending"]))
 
     def _on_ending(self, uuid: str, ending: Ending) -> None:
         self._ended.add(uuid)
@@ -167,23 +181,23 @@ class Load:
 
     def _describe_progress(self) -> str:
         if not self._status:
-            return str(self._address["name"])
+            return self._address["name"]
         uuid = next(uuid for uuid in self._devices if uuid in self._status)
         others = len(self._devices) - len(self._ended) - 1
         more = f", and {others} more" if others else ""
         return f"{device_name(self._devices[uuid])}: {self._status[uuid]}{more}"
 
-    def _weigh_snapshots(self, reply: Message) -> None:
-        for moment in ("before", "after"):
-            for uuid, state in reply[moment]["gpus"].items():
+    def _weigh_snapshots(self) -> None:
+        for snapshot in self._snapshots:
+            for uuid, state in snapshot["gpus"].items():
                 if fault := state["fault"]:
                     if fault["severity"] == "error" and fault["signature"] != "driver.hung":
                         self._stages[uuid] = {}  # their speeds were shared or capped
                     self._faults.weigh(uuid, Finding(**fault))
 
-    def _attach_evidence(self) -> None:
-        evidence, name, seen = self._access.observer.evidence, self._address["name"], self._seen
-        attach_counters(evidence, name, seen["before"], seen.get("after"), self._devices)
+    def _attach_evidence(self, seen: LoadEvidence) -> None:
+        evidence, name = self._access.observer.evidence, self._address["name"]
+        attach_counters(evidence, name, seen["before"], seen["after"], self._devices)
         sections = []
         for uuid, device in self._devices.items():
             ending = "finished" if uuid in self._values else "cut short"

@@ -32,7 +32,7 @@ class Server:
         """What each GPU reads, or the signature of its fault, once the counter is at `count`."""
         self.machine.hardware.set(replays=count)
         details = {"gpus": self.gpus, "timeout": timeout, "with_history": False}
-        found = self.connection.call("look", details)["snapshot"]["gpus"]
+        found = self.connection.ask().look(**details)["snapshot"]["gpus"]
         assert list(found) == [uuid(0), uuid(1)]
         return [
             gpu["fault"]["signature"] if gpu["fault"] else gpu["counters"]["pcie_replays"]

@@ -185,7 +185,7 @@ def test_an_agent_waits_for_an_epilog_and_other_refusals_are_told_apart(head, ho
     def answer(host):
         with contextlib.closing(Connection(host, asked)) as connection:
             try:
-                return "".join(connection.call("clock", {}))
+                return connection.ask().clock()
             except CannotJudge as error:
                 return str(error)
 
@@ -193,7 +193,7 @@ def test_an_agent_waits_for_an_epilog_and_other_refusals_are_told_apart(head, ho
         with monkeypatch.context() as patch:
             patch.setattr(slurm_module, "_SCRIPT_SECONDS", 0)
             assert "still completing its last job" in answer("n1")
-        assert answer("n1") == "monotonic"
+        assert isinstance(answer("n1"), float)
 
     head("salloc --no-shell -wn1")
     head("scontrol update nodename=n2 state=drain reason=xid79")

@@ -81,7 +81,7 @@ class Account:
             gpus = discover(agent, Device())["gpus"]
             agent.watch = {"gpus": gpus, "foreign": [], "condemning": [], "probe_timeout": 60}
             agent.watch |= {"interval": 0.5, "events": events or asdict(RunEvents())}
-            yield lambda: agent.call("look", {"gpus": gpus, "timeout": 60, "with_history": False})
+            yield lambda: agent.ask().look(gpus=gpus, timeout=60, with_history=False)
 
 
 @pytest.fixture

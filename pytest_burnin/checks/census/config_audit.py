@@ -175,7 +175,7 @@ class Census:
                 )
             )
         # An A100 does not register, but CUDA refuses to start until its switches are set up.
-        cuda = self._access.connection.call("start_cuda", {"timeout": server.PROBE_SECONDS})
+        cuda = self._access.connection.ask().start_cuda(timeout=server.PROBE_SECONDS)
         if cuda.get("status") == _CUDA_SYSTEM_NOT_READY:
             problem = f"Fabric Manager has not set up the switches; {settings.START_FABRIC_MANAGER}"
             return Reading(len(self._gpus), problem)

@@ -34,7 +34,7 @@ def reading_of(ruling: Ruling) -> Reading:
 def read_firmware(rack: Group) -> RackFirmware:
     """A BMC or switch is not logged in to if its gate is waived."""
     facility, gates = facility_of(rack), rack.profile.gates
-    nics = rack.try_each(lambda server: server.access.connection.call("nic_firmware", {}))
+    nics = rack.try_each(lambda server: server.access.connection.ask().nic_firmware())
     reads_bmcs = facility.has_bmcs and not gates["firmware.bmc"].waived
     hosts = [server.name for server in rack if reads_bmcs]
     bmcs = facility.ask_bmcs(hosts, lambda bmc: bmc.firmware(), "reading the BMCs")
@@ -54,7 +54,7 @@ class RackFirmware:
         self._images = list(self._of_switches())
         for server, reply in self._nics.items():
             if not isinstance(reply, Fault):
-                self._images += self._of_server(server, reply["nics"])
+                self._images += self._of_server(server, reply)
         lacking = (image for server in rack for image in self._pinned_but_not_found(server.name))
         self._rulings = list(map(self._rule, [*self._images, *lacking]))
         rack.evidence.table("firmware", table(self._rulings))

@@ -44,7 +44,7 @@ def run_host_patterns(gpus: Gpus, amount: float) -> HostMemoryResults:
     """On `amount` bytes of their host's memory or, if that is at most 1, that share of the free."""
     access = gpus.access
     identities = _identities(access.found["numa_nodes"])
-    available = access.connection.call("available_memory", {})["bytes"]
+    available = access.connection.ask().available_memory()
     total = amount * available if amount <= 1 else amount
     if total > available * MOST_OF_A_HOST:  # each process would weigh only its own share
         raise CannotJudge(

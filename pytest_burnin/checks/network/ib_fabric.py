@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
 from pytest_burnin.checks.network.ib_links import Wires, merged
 from pytest_burnin.checks.network.rails import Ports
@@ -13,11 +14,13 @@ from pytest_burnin.diagnosis.hardware.topology import Rail, attachments
 from pytest_burnin.formats import ibnetdiscover
 from pytest_burnin.formats.ibnetdiscover import End, Topology
 from pytest_burnin.formats.parser import excerpt
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import Operations, SwitchCounters, SwitchPorts
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.targets.group.fixtures import Group
 
 _MOST_ASKED = 3  # servers, for each rail
+
+_Reply = TypeVar("_Reply")
 
 
 class Fabric:
@@ -40,15 +43,12 @@ class Fabric:
         whole.problems.extend(dict.fromkeys(problems))
         self.wires = Wires(whole, self._guids)
 
-    def _ask(self, via: Rail, operation: str, **details: object) -> Message | Fault:
-        host, rail = via
-        port = self._ports[host][rail]
-        details |= {"device": port["device"], "port": port["port"]}
-        server = self._group[host]
-        answers = self._group.try_each(
-            lambda s: s.access.connection.call(operation, details), [server]
-        )
-        return answers[server]
+    def _ask(self, via: Rail, how: Callable[[Operations, str, int], _Reply]) -> _Reply | Fault:
+        """`how` is given the agent, and the device and number of the port."""
+        server, port = self._group[via[0]], self._ports[via[0]][via[1]]
+        return self._group.try_each(
+            lambda s: how(s.access.connection.ask(), port["device"], port["port"]), [server]
+        )[server]
 
     def _explore(self, rail: str) -> str | None:
         """Finds the subnets of its ports that no known one has, or says why it could not."""
@@ -60,19 +60,23 @@ class Fabric:
             if len(asked) == _MOST_ASKED:
                 break
             asked.add(via)
-            if isinstance(reply := self._ask(via, "discover_fabric"), Fault):
+            reply = self._ask(via, lambda agent, d, p: agent.discover_fabric(device=d, port=p))
+            if isinstance(reply, Fault):
                 problem = str(reply)
                 continue
-            self._group.evidence.text(f"ibnetdiscover-{via[0]}-{rail}.log", reply["text"])
-            topology = ibnetdiscover.parse(reply["text"])
+            self._group.evidence.text(f"ibnetdiscover-{via[0]}-{rail}.log", reply)
+            topology = ibnetdiscover.parse(reply)
             if not topology.links:
-                problem = f"on {via[0]} it said {excerpt(reply['text'])!r}; {UMAD_ACCESS}"
+                problem = f"on {via[0]} it said {excerpt(reply)!r}; {UMAD_ACCESS}"
                 continue
             reaching = list(dict.fromkeys([via, *attachments(topology, self._guids)]))
             self._reached.update(reaching)
             if all(known.nodes.keys().isdisjoint(topology.nodes) for known, _ in self._subnets):
                 self._subnets.append((topology, reaching))
         return None if asked <= self._reached else problem
+
+    def _read(self, via: Rail, wanted: SwitchPorts) -> SwitchCounters | Fault:
+        return self._ask(via, lambda a, d, p: a.switch_counters(device=d, port=p, wanted=wanted))
 
     def counters(self, ends: Collection[End]) -> dict[End, Counters]:
         """Of switches' ports, as this discovery has them. One that did not answer is absent."""
@@ -84,7 +88,7 @@ class Fabric:
                 wanted[str(end.lid)].append(end.port)
             servers = {host: (host, rail) for host, rail in reaching if host in self._group}
             for via in list(servers.values())[:_MOST_ASKED] if own else ():
-                if isinstance(reply := self._ask(via, "switch_counters", wanted=wanted), Fault):
+                if isinstance(reply := self._read(via, wanted), Fault):
                     self.complaint = str(reply)
                     continue
                 read, self.complaint = reply["counters"], reply["complaint"]

@@ -39,7 +39,7 @@ class LinkRecord:
 def read_ports(group: Group) -> dict[str, Message]:
     """By host. A server that cannot say what ports it has is set aside."""
     read = {}
-    for server, reply in group.try_each(lambda s: s.access.connection.call("ports", {})).items():
+    for server, reply in group.try_each(lambda s: s.access.connection.ask().ports()).items():
         if isinstance(reply, Fault):
             group.set_aside(server, reply.findings)
         else:

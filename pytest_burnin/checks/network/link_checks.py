@@ -67,8 +67,8 @@ class LinkSurvey:
         if self._kinds == {"infiniband"} and not self._cables:
             return {}
         able = [s for s in self.group if "lldpctl" not in self._read[s.name]["lacks"]]
-        said = self.group.try_each(lambda s: s.access.connection.call("neighbours", {}), able)
-        return {s.name: lldp.parse(r["text"]) for s, r in said.items() if not isinstance(r, Fault)}
+        said = self.group.try_each(lambda s: s.access.connection.ask().neighbours(), able)
+        return {s.name: lldp.parse(r) for s, r in said.items() if not isinstance(r, Fault)}
 
     def _find_far_ends(self) -> None:
         wires, first = self._fabric.wires, self._rails[0]

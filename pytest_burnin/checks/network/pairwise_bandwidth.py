@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from pytest_burnin.checks.network.link_result import Claim
 from pytest_burnin.checks.network.rails import Ports, kind_of, line_rate, port_trouble
 from pytest_burnin.checks.network.throughput import Route, Throughput, Transfer
 from pytest_burnin.checks.network.traffic_rounds import Paths, Rounds, Wave
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import AgentEvent, TrafficOrders
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.targets.barrier import Barrier
 from pytest_burnin.targets.group.fixtures import Group
@@ -36,9 +38,9 @@ class _Wave:
         self._sent = Barrier(self.servers, self._stop)
         self._places: dict[str, Message] = defaultdict(dict)  # where each receiver listens, by rail
 
-    def hear(self, host: str, event: Message) -> None:
+    def hear(self, host: str, event: AgentEvent) -> None:
         if event["event"] == "listening":
-            self._places[host] = event["places"]
+            self._places[host] = event["shared"]
             self._listening.arrive(host)
         elif event["event"] == "sent":
             self._sent.arrive(host)
@@ -51,7 +53,7 @@ class _Wave:
     def _go(self, host: str) -> None:
         places = {rail: self._places[to].get(rail) for rail, _, to in self.sends[host]}
         known = {rail: place for rail, place in places.items() if place}
-        self.servers[host].access.connection.tell("go", places=known)
+        self.servers[host].access.connection.tell("go", {"places": known})
 
     def _stop(self, host: str) -> None:
         self.servers[host].access.connection.tell("stop")
@@ -98,7 +100,7 @@ class Drive:
         unusable = self.results.unusable
         return all(host in self._group and (host, route.rail) not in unusable for host in route[1:])
 
-    def _orders(self, server: Member, routes: Sequence[Route]) -> Message:
+    def _orders(self, server: Member, routes: Sequence[Route]) -> TrafficOrders:
         group, seconds = self._group, self._group.durations.link_traffic
         kinds = {self._ports[server.name][route.rail]["kind"] for route in routes}
         grace = max((_GRACE_SECONDS.get(kind, _RDMA_GRACE_SECONDS) for kind in kinds), default=0)
@@ -129,13 +131,10 @@ class Drive:
             host = server.name
             server.backlog.doing = f"link traffic, round {self._rounds.count}"
             try:
-                details = {
-                    "listen": ends(host, wave.listens[host]),
-                    "send": ends(host, wave.sends[host]),
-                    "orders": self._orders(server, wave.sends[host]),
-                }
-                return server.access.connection.call(
-                    "traffic", details, lambda event: wave.hear(host, event)
+                return server.access.connection.ask(partial(wave.hear, host)).traffic(
+                    listen=ends(host, wave.listens[host]),
+                    send=ends(host, wave.sends[host]),
+                    orders=self._orders(server, wave.sends[host]),
                 )
             finally:
                 wave.leave(host)

@@ -26,7 +26,7 @@ _LEAST_WINDOWS = 8
 def _clock_offset(site: Site, server: Member) -> float:
     """What to add to its monotonic clock to get the head's. Wall clocks may not agree."""
     asked = site.monotonic()
-    theirs: float = server.access.connection.call("clock", {})["monotonic"]
+    theirs = server.access.connection.ask().clock()
     return (asked + site.monotonic()) / 2 - theirs
 
 

@@ -13,7 +13,7 @@ from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.numbers import counted, duration
 
 # silent: the host itself gave no answer. unknown: the launcher cannot tell what became of it.
-Found = Literal["same_boot", "rebooted", "silent", "unknown"]
+Found = Literal["same_boot", "rebooted", "other_build", "silent", "unknown"]
 
 _QUIET_SECONDS = 6.0  # three heartbeats
 _ORDERLY = re.compile(
@@ -73,6 +73,7 @@ def judge_loss(loss: Loss, lenient: Collection[str]) -> Finding:
     then = {
         "same_boot": "and came back without a reboot",
         "rebooted": "and had rebooted",
+        "other_build": "and came back with another build of pytest-burnin, so its log was not read",
         "silent": f"and did not answer for {duration(loss.waited)}",
         "unknown": f"and could not be reached for {duration(loss.waited)}",
     }[loss.found]

@@ -72,5 +72,13 @@ class LogAcrossBoots(LogSince, total=False):
     this_boot: str
 
 
+NO_LOG: LogAcrossBoots = {
+    "event": "log_since",
+    "rebooted": False,
+    "log": "",
+    "since": "",
+    "gap": "",
+}
+
 ToKeeper = Call | Signal
 FromKeeper = Hello | Refused | WorkerEnded | LogSince

@@ -7,6 +7,7 @@ from typing import Any
 import pynvml
 
 from pytest_burnin.formats.pci import pci_address
+from pytest_burnin.launch.protocols.probe import Gpus
 from pytest_burnin.nvidia.nvml import nvlink
 from pytest_burnin.nvidia.nvml.reader import Reader, text
 from pytest_burnin.probes import host
@@ -43,7 +44,7 @@ def _identity(index: int) -> dict[str, Any]:
     return {**identity, "fault": gpu.fault}
 
 
-def discover() -> dict[str, Any]:
+def discover() -> Gpus:
     try:
         pynvml.nvmlInit()
         gpus = [_identity(index) for index in range(pynvml.nvmlDeviceGetCount())]

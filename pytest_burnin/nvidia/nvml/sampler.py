@@ -11,6 +11,7 @@ import pynvml
 
 from pytest_burnin.diagnosis.telemetry.counter_deltas import SAMPLES_FOR_EACH_COUNT
 from pytest_burnin.diagnosis.telemetry.series import SOFTWARE_THERMAL, is_near_its_limit
+from pytest_burnin.launch.protocols.probe import Deaf, FromSampler
 from pytest_burnin.nvidia.nvml import nvlink
 from pytest_burnin.nvidia.nvml.reader import Reader, text
 
@@ -92,12 +93,12 @@ def _listen_for_xids(gpu: Reader) -> Any:
     return gpu.handle and gpu.call(register)
 
 
-def try_listening(identity: dict[str, Any]) -> dict[str, Any]:
+def try_listening(identity: dict[str, Any]) -> Deaf:
     gpu = Reader.of(identity)
-    return {"deaf": None if _listen_for_xids(gpu) else gpu.last_problem}
+    return {"event": "deaf", "reason": "" if _listen_for_xids(gpu) else gpu.last_problem}
 
 
-def follow(identity: dict[str, Any], interval: float) -> Iterator[dict[str, Any]]:
+def follow(identity: dict[str, Any], interval: float) -> Iterator[FromSampler]:
     gpu = Reader.of(identity)
     events, thermometer = _listen_for_xids(gpu), Thermometer(gpu)
     if not events:
@@ -106,11 +107,11 @@ def follow(identity: dict[str, Any], interval: float) -> Iterator[dict[str, Any]
         if count % SAMPLES_FOR_EACH_COUNT == 0:
             counters = {"pcie_replays": gpu.get("PcieReplayCounter")}
             counters |= nvlink.counters(gpu, nvlink.links_up(gpu))
-            yield {"event": "counters", "at": time.monotonic(), "counters": counters}
+            yield {"event": "counters", "at": time.monotonic(), "values": counters, "fault": None}
         at, sample = time.monotonic(), thermometer.weigh(readings(gpu))
         sample["ecc_uncorrected"] = gpu.get("TotalEccErrors", 1, pynvml.NVML_VOLATILE_ECC)
         sample["ecc_corrected"] = gpu.get("TotalEccErrors", 0, pynvml.NVML_VOLATILE_ECC)
-        yield {"event": "sample", "at": at, "sample": sample, "fault": gpu.fault}
+        yield {"event": "sample", "at": at, "values": sample, "fault": gpu.fault}
         due = max(at + interval, time.monotonic() + interval / 4)
         while events and (left := due - time.monotonic()) > 0:
             try:

@@ -8,6 +8,7 @@ from typing import Any
 import pynvml
 
 from pytest_burnin.diagnosis import permissions
+from pytest_burnin.launch.protocols.probe import GpuSnapshot
 from pytest_burnin.nvidia.nvml import nvlink, sampler
 from pytest_burnin.nvidia.nvml.reader import Reader
 
@@ -16,7 +17,7 @@ _RESETS_OF_ONE_GPU = (1, 4, 6)  # the others, such as a reboot, are asked of eve
 _RETIRED_PAGES = (29, 30, 31)  # for corrected errors, for uncorrected ones, and whether pending
 
 
-def snapshot(identity: dict[str, Any]) -> dict[str, Any]:
+def snapshot(identity: dict[str, Any]) -> GpuSnapshot:
     gpu = Reader.of(identity)
     state = {**_settings(gpu), **_memory_health(gpu), **nvlink.link_state(gpu)}
     state |= sampler.readings(gpu)

@@ -71,7 +71,7 @@ class BugReporter:
         }
         self._send(message)
         try:
-            reply = connection.call("bug_report", {})
+            reply = connection.ask().bug_report()
         except (Fault, OSError) as error:
             reply = {"log": "", "problem": str(error)}
         for start in range(0, len(reply["log"]), _CHUNK):

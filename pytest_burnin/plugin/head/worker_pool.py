@@ -12,8 +12,8 @@ from pytest_burnin.launch.build import build
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.multiplexer import Switchboard
-from pytest_burnin.launch.protocols.keeper import Call, Hello, ToKeeper, Work
-from pytest_burnin.launch.protocols.worker import ToWorker
+from pytest_burnin.launch.protocols.keeper import Call, FromKeeper, Hello, ToKeeper, Work
+from pytest_burnin.launch.protocols.worker import FromWorker, ToWorker
 from pytest_burnin.plugin.head.recorder import Recorder
 from pytest_burnin.plugin.planning.file_sync import Sending
 from pytest_burnin.spec.inventory import LauncherSpec
@@ -21,7 +21,7 @@ from pytest_burnin.spec.inventory import LauncherSpec
 _LOG_BYTES_KEPT = 32 * 1024
 _KEEPERS_PATIENCE = 5  # times the head's, so that a stalled head does not cost the night
 
-WorkerProcess = Child  # or its keeper
+WorkerProcess = Child[ToKeeper | ToWorker, FromKeeper | FromWorker]  # or its keeper
 
 
 @dataclass

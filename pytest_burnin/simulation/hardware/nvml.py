@@ -5,6 +5,7 @@ from __future__ import annotations
 from pytest_burnin.diagnosis.permissions import NOT_SUPPORTED
 from pytest_burnin.diagnosis.telemetry.counter_deltas import MINUTE, SECOND
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.probe import GpuSnapshot, Sample
 from pytest_burnin.simulation.hardware.gpu import DRAW_AT_THE_CAP, FULL_WIDTH, IDLE, ModelledGpu
 
 _IDLE, _POWER_CAP, _SOFTWARE_THERMAL, _BRAKE = 0x1, 0x4, 0x20, 0x88
@@ -93,18 +94,17 @@ def readings(gpu: ModelledGpu) -> Message:
     }
 
 
-def sample(gpu: ModelledGpu) -> Message:
-    """As the sampler sends it."""
+def sample(gpu: ModelledGpu) -> Sample:
     found = readings(gpu)
     found["to_shutdown"] = gpu.system.shutdown - found["temperature"]
     found["ecc_uncorrected"] = gpu.count_of("uncorrected_ecc")
     found["ecc_corrected"] = gpu.count_of("corrected_ecc")
     if lost := fault(gpu):
         found = dict.fromkeys(found)
-    return {"event": "sample", "at": gpu.clock.monotonic(), "sample": found, "fault": lost}
+    return {"event": "sample", "at": gpu.clock.monotonic(), "values": found, "fault": lost}
 
 
-def snapshot(gpu: ModelledGpu) -> Message:
+def snapshot(gpu: ModelledGpu) -> GpuSnapshot:
     state, counters = _state(gpu), _counters(gpu)
     if lost := fault(gpu):
         state, counters = dict.fromkeys(state), dict.fromkeys(counters)

@@ -6,6 +6,7 @@ import math
 
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import TrafficOrders
 from pytest_burnin.simulation.hardware.gpu import ModelledGpu
 from pytest_burnin.simulation.hardware.server import ModelledServer
 from pytest_burnin.simulation.hardware.switches import clean_counters, guid_of, rail
@@ -16,13 +17,13 @@ _ERRORS_FOR_EACH_RETRAIN = 1000
 _MOST_SYMBOL_ERRORS, _MOST_RETRAINS = 2**16 - 1, 2**8 - 1  # where the counters stick
 
 
-def nic_firmware(server: ModelledServer) -> Message:
+def nic_firmware(server: ModelledServer) -> list[Message]:
     versions = {
         name: "28.36.1010" if slot.has("odd_nic_firmware") else "28.39.3560"
         for name, slot in _by_rail(server).items()
     }
     nic = {"board": "MT_0000000838", "rdma": True}
-    return {"nics": [{"name": name, "version": each, **nic} for name, each in versions.items()]}
+    return [{"name": name, "version": each, **nic} for name, each in versions.items()]
 
 
 def read_ports(server: ModelledServer) -> Message:
@@ -62,7 +63,7 @@ def run_traffic(
     supervisor: ModelledSupervisor,
     listen: Message,
     send: Message,
-    orders: Message,
+    orders: TrafficOrders,
 ) -> Message:
     """As the real agent's. Where that gives a sender an address, this gives it the far end."""
     slots = _by_rail(server)
@@ -71,9 +72,9 @@ def run_traffic(
         paces = {"pace": slots[name].left_by("slow_cable"), "uplink": server.left_by("slow_switch")}
         return {"leaf": server.leaf, **paces}
 
-    supervisor.emit({"event": "listening", "places": {name: end(name) for name in listen}})
+    supervisor.emit({"event": "listening", "shared": {name: end(name) for name in listen}})
     sent: Message = {name: {"trouble": None} for name in send}
-    for name, far in supervisor.hear()["places"].items():
+    for name, far in supervisor.hear()["shared"]["places"].items():
         near = end(name)
         limits = ("pace",) if near["leaf"] == far["leaf"] else ("pace", "uplink")
         pace = min(each[limit] for each in (near, far) for limit in limits)
@@ -82,6 +83,6 @@ def run_traffic(
         sent[name] |= {"gbit": gbit, "log": f"ib_write_bw (simulated) on {name}: {gbit} Gb/s"}
     supervisor.sample_every(orders["seconds"])
     supervisor.wait(orders["seconds"])
-    supervisor.emit({"event": "sent"})
+    supervisor.emit({"event": "sent", "shared": {}})
     supervisor.hear()
     return {"send": sent, "listen": {name: {"trouble": None} for name in listen}}

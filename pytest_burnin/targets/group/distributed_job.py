@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pytest_burnin.diagnosis.crashes import rank_failure
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.agent import MeetingPlace
+from pytest_burnin.launch.protocols.workload import JobOrders
 from pytest_burnin.results.common_cause import among_servers
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.spec.facility import Wiring
@@ -127,30 +128,32 @@ def _set_aside(group: Group, culprits: dict[str, list[Finding]], among: Iterable
         group.park([group[host] for host in culprits], finding)
 
 
-def _prepare(server: Member, job: Job, interface: str | None) -> tuple[Gpus, Message | None]:
+def _prepare(server: Member, job: Job, interface: str | None) -> tuple[Gpus, MeetingPlace | None]:
     """Its ranks' devices, and where it can be met."""
     if len(job.servers) > 1:
-        return server.gpus, server.access.connection.call("meeting_place", {"interface": interface})
+        return server.gpus, server.access.connection.ask().meeting_place(interface=interface)
     if server.access.device.kind == "cpu" and len(server.gpus) == 1:
         return server.gpus.processors(_RANKS_ON_A_LONE_PROCESSOR), None
     return server.gpus, None
 
 
 def _orders(
-    job: Job, ready: Mapping[Member, tuple[Gpus, Message | None]], wiring: Wiring
-) -> dict[str, Message]:
+    job: Job, ready: Mapping[Member, tuple[Gpus, MeetingPlace | None]], wiring: Wiring
+) -> dict[str, JobOrders]:
     _, first = next(iter(ready.values()))
-    common = {
-        "name": f"job-{uuid.uuid4().hex}",
-        "ranks": sum(len(gpus) for gpus, _ in ready.values()),
-        "meeting_place": first and [first["address"], first["port"]],
-    }
-    orders, rank = {}, 0
+    name, ranks = f"job-{uuid.uuid4().hex}", sum(len(gpus) for gpus, _ in ready.values())
+    orders: dict[str, JobOrders] = {}
+    rank = 0
     for server, (gpus, place) in ready.items():
         environment = {"GLOO_SOCKET_IFNAME": place["interface"]} if place else {}
-        environment |= wiring.nccl_environment
-        own = {"first_rank": rank, "local_ranks": len(gpus)}
-        orders[server.name] = {**common, **own, "environment": {**environment, **job.environment}}
+        orders[server.name] = {
+            "name": name,
+            "ranks": ranks,
+            "first_rank": rank,
+            "local_ranks": len(gpus),
+            "meeting_place": (first["address"], first["port"]) if first else None,
+            "environment": {**environment, **wiring.nccl_environment, **job.environment},
+        }
         rank += len(gpus)
     return orders
 

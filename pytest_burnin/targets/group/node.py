@@ -11,7 +11,7 @@ from typing import Any
 from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE
 from pytest_burnin.launch.build import build, other_build
 from pytest_burnin.launch.launcher import RETRY_SECONDS, Launcher
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.keeper import Hello
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, Severity
 from pytest_burnin.results.records import Gap, SeenDevice
@@ -102,7 +102,7 @@ class Member(Server):
         self.access = access
         self.backlog = backlog
         self.attributes = attributes  # the inventory's
-        self.hello: Message | None = None  # its agent's, for asking what happened if it is lost
+        self.hello: Hello | None = None  # its agent's, for asking what happened if it is lost
         self.under_load = False
         self._smi_after_reading: int | None = None
 
@@ -139,7 +139,7 @@ class Member(Server):
         if (theirs := access.found.get("build", build())) != build():
             raise self._fault("error", "setup.wrong_version", other_build(theirs, build()))
         grab_server(access, shared=False)
-        self.hello = access.connection.call("hello", {})
+        self.hello = access.connection.ask().hello()
         self.gpus = grab_gpus(access, None, shared=False)
         if access.device.kind == "gpu" and (missing := self.gpus.missing()).value:
             raise self._fault("fail", "census.missing_gpus", missing.explanation)
