@@ -64,6 +64,7 @@ class Load:
     title: str = ""  # `burnin gates` states its first setting, as in "30m of <title>"
     # Hand-over counts its first setting as hours of load, for each such gate that has passed.
     proven_by: tuple[str, ...] = ()
+    hours_in: str = ""  # or else it counts the measurement of this name, by server
     # Each is "module:function". The function of that name in the subject's `model.py` simulates it.
     workloads: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()  # that must be on each server's PATH
@@ -71,6 +72,8 @@ class Load:
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # gates, by NVML value
     # From a server's survey: why each of its other gates cannot be judged there.
     unreadable: Callable[[Mapping[str, Any], Profile], Mapping[str, str]] | None = None
+    # The doctor calls this "module:function" with a server's facts, the profile and the wiring.
+    setup_problems: str = ""
 
     @property
     def level(self) -> str:

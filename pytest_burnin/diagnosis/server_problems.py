@@ -93,9 +93,6 @@ def _of_the_gpus(found: Facts, profile: Profile) -> Iterator[Problem]:
         expected = f"the driver lists {len(gpus)} GPUs, and the profile is for {device.count}"
         advice = settings.part_of_a_board(found) or "look at the kernel log"
         yield Problem("census.missing_gpus", f"{expected}; {advice}")
-    dcgm, complaint = profile.gates.get("dcgm.diag"), found["survey"]["dcgm_complaint"]
-    if dcgm and dcgm.is_judged and complaint is not None:
-        yield Problem("dcgm.not_run", settings.no_host_engine(complaint), ("dcgm.diag",))
     for gpu in gpus:
         if gpu["name"] and device.models and not device.fits(gpu):
             yield Problem("setup.wrong_profile", f"the profile is not for the {gpu['name']}")

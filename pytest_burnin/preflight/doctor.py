@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import NamedTuple
 
-from pytest_burnin.checks.network.setup_problems import lacking_for_l12, network_problems
+from pytest_burnin.checks.network.setup_problems import lacking_for_l12
 from pytest_burnin.diagnosis.hardware.partial_server import too_small_a_share
 from pytest_burnin.diagnosis.server_problems import (
     Problem,
@@ -15,7 +16,7 @@ from pytest_burnin.diagnosis.server_problems import (
     sudoers_lines,
 )
 from pytest_burnin.launch.launcher import Launcher
-from pytest_burnin.loads import Load
+from pytest_burnin.loads import Load, shipped_loads
 from pytest_burnin.preflight.discovery import visit_all
 from pytest_burnin.spec.accelerators import is_part_of_a_board, untested_accelerators
 from pytest_burnin.spec.detection import completed_device, detect_profile
@@ -40,6 +41,7 @@ def check_up(
     """With no `profile`, each server's is detected."""
     tools = [tool for load in site_loads for tool in load.tools]
     answers = visit_all(hosts, launcher, profile.device if profile else Device(), tools)
+    rules = [resolve_name(load.setup_problems) for load in shipped_loads() if load.setup_problems]
     hosts_with, hosts_needing = defaultdict(list), defaultdict(list)
     fleet = {host: found for host, found in answers.items() if not isinstance(found, Problem)}
     detected: dict[object, Profile] = {}
@@ -60,8 +62,8 @@ def check_up(
         fitted = its.model_copy(update={"device": completed_device(its.device, found)})
         if sliver := too_small_a_share(found, fitted, launcher.terms(host).get("remote", False)):
             hosts_with[sliver].append(host)
-        of_the_server = problems_of(found, fitted, site_loads)
-        for problem in (*of_the_server, *network_problems(found, fitted, wiring)):
+        of_loads = (problem for rule in rules for problem in rule(found, fitted, wiring))
+        for problem in (*problems_of(found, fitted, site_loads), *of_loads):
             hosts_with[problem].append(host)
         if lines := sudoers_lines(found, fitted):
             hosts_needing[lines].append(host)

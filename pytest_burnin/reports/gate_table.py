@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import Bound, ring_bound
 from pytest_burnin.diagnosis.measurements.limits import clauses
-from pytest_burnin.loads import shipped_loads
+from pytest_burnin.loads import Load, shipped_loads
 from pytest_burnin.reports.messages import fold_names
 from pytest_burnin.results.numbers import counted, duration, with_unit
+from pytest_burnin.spec.layer import Length
 from pytest_burnin.spec.profile import GateSpec, Profile
 
 HEADINGS = ("Gate", "Limit", "A miss is", "Source")
@@ -60,21 +61,28 @@ def _limits(gate: GateSpec) -> list[tuple[str, str, str]]:
     return rows or [("none set", "", "")]
 
 
+def how_long(loads: Iterable[Load], profile: Profile, length: Length) -> str:
+    """As in "30m of memory patterns; 15m of power steps", for those that the profile gates."""
+    said, types = [], ", ".join(profile.device.types or ())
+    for load in loads:
+        if load.title and load.among(profile.gates):
+            value = getattr(profile.lengths[length], (first := load.settings[0]).key)
+            amount = counted(value, "step") if first.kind == "steps" else duration(value)
+            said.append(f"{amount} of {load.title.format(types=types)}")
+    return "; ".join(said)
+
+
 def terms(profile: Profile) -> list[str]:
     """What the gates are for, and how long the loads run."""
-    device, full = profile.device, profile.lengths["full"]
+    device = profile.device
     models = " or ".join(model for model in device.models or () if ":" not in model)
     equipment = [f"{device.count} x {models or str(device.kind).upper()}"]
     equipment += [f"{counted(device.nvlinks, 'NVLink')} each"] if device.nvlinks else []
     equipment += [f"limited to {device.power_limit:g} W"] if device.power_limit else []
-    lengths = []
-    for load in shipped_loads():
-        if load.title and load.among(profile.gates):
-            first = load.settings[0]
-            value = getattr(full, first.key)
-            amount = counted(value, "step") if first.kind == "steps" else duration(value)
-            lengths.append(f"{amount} of {load.title.format(types=', '.join(device.types or ()))}")
-    lines = [f"Server: {', '.join(equipment)}", f"A full run: {'; '.join(lengths)}"]
+    lines = [
+        f"Server: {', '.join(equipment)}",
+        f"A full run: {how_long(shipped_loads(), profile, 'full')}",
+    ]
     if isinstance(bound := ring_bound(profile, crosses_leaves=True), Bound):
         lines.append(f"Bound of the cluster's all-reduce: {bound.arithmetic}")
     pins = [f"{key} {' or '.join(versions)}" for key, versions in profile.firmware.items()]

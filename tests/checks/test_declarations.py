@@ -54,9 +54,9 @@ def test_every_workload_has_a_model_with_its_arguments_and_its_result(address):
     assert model.return_annotation == f"Steps[{real.return_annotation}]"
 
 
-def test_only_what_reads_firmware_or_runs_a_tool_has_no_workload():
-    bare = {load.suite for load in LOADS if not load.workloads and not load.tools}
-    assert bare == {"suites/l11/test_firmware.py", "suites/l12/test_links.py"}
+def test_only_the_reading_of_firmware_runs_no_workload_and_no_tool():
+    bare = [its for its in LOADS if not (its.workloads or its.tools or its.setup_problems)]
+    assert [load.suite for load in bare] == ["suites/l11/test_firmware.py"]
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnknownMarkWarning")
@@ -73,6 +73,7 @@ def test_a_load_takes_time_for_gates_of_its_own_suite(load, profile):
     assert set(load.among(profile.gates)) <= own
     assert {gate for gates in load.reads.values() for gate in gates} <= own
     assert load_of(load.suite).order == load.order
+    assert load.title or not (load.proven_by or load.hours_in)
     if load.workloads:
         assert load.among(profile.gates)
         assert load.seconds(Sizing(profile, "smoke", own)) > 0

@@ -58,6 +58,7 @@ LOADS = [
         ),
         seconds=_seconds_for_the_soak,
         title="the cluster's soak",
+        hours_in="soak.clean_hours.hours",
         workloads=(SOAK,),
     ),
 ]

@@ -18,5 +18,6 @@ LOADS = [
         settings=(Setting("dcgm_level", gpu="1 2 3", cpu="1 2 3", kind="level", sets="depth"),),
         seconds=_seconds,
         tools=("dcgmi",),
+        setup_problems="pytest_burnin.checks.dcgm.diag:host_engine_problems",
     )
 ]

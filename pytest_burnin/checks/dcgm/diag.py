@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pytest_burnin.diagnosis.server_problems import Facts, Problem
 from pytest_burnin.nvidia.dcgm_findings import diagnose_dcgm
 from pytest_burnin.nvidia.dcgm_output import DcgmDiag, listed_gpus
 from pytest_burnin.nvidia.settings import no_host_engine
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding
 from pytest_burnin.results.records import Reading
+from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpu, Gpus, share_a_board
 from pytest_burnin.targets.server import CommandResult, Server
 
 _NOT_RUN = ("dcgm.not_run", "output.incomplete")
+
+
+def host_engine_problems(found: Facts, profile: Profile, _: object) -> Iterator[Problem]:
+    gate, complaint = profile.gates.get("dcgm.diag"), found["survey"]["dcgm_complaint"]
+    if gate and gate.is_judged and complaint is not None:
+        yield Problem("dcgm.not_run", no_host_engine(complaint), ("dcgm.diag",))
 
 
 def prepare_diagnostic(server: Server, gpus: Gpus) -> Diagnostic:

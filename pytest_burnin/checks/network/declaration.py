@@ -1,4 +1,4 @@
-"""Traffic on every east-west link. Its tools depend on the ports: see `setup_problems`."""
+"""Traffic on every east-west link. Its tools depend on the ports."""
 
 from pytest_burnin.loads import SET_UP_SECONDS, Load, Setting
 
@@ -11,5 +11,6 @@ LOADS = [
         gates=("links.ports", "links.switch_links", "links.cabling", "links.throughput"),
         settings=(Setting("link_traffic", gpu="2s 5s 30s", cpu="1s 5s 30s"),),
         seconds=lambda run: _ROUNDS * _DIRECTIONS * (SET_UP_SECONDS + run.durations.link_traffic),
+        setup_problems="pytest_burnin.checks.network.setup_problems:network_problems",
     )
 ]

@@ -40,6 +40,7 @@ LOADS = [
         gates=("cluster.training.",),
         settings=(Setting("cluster_training", gpu="10s 3m 1h", cpu="2s 2m 1h"),),
         seconds=lambda run: run.durations.cluster_training + SET_UP_SECONDS,
+        title="the cluster's training",
         proven_by=("cluster.training.replicas",),
         workloads=(TRAIN_TOGETHER,),
     ),

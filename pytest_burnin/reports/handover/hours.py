@@ -9,7 +9,7 @@ from pytest_burnin.loads import shipped_loads
 from pytest_burnin.reports.handover.sources import Source
 from pytest_burnin.spec.layer import LEVELS, CampaignRules, Level
 
-_SOAKED = "soak.clean_hours.hours"
+_MEASURED = {load.hours_in for load in shipped_loads()}
 
 
 class CleanHours:
@@ -32,7 +32,7 @@ class CleanHours:
                 for host in hosts.intersection(result.servers) if report.members else hosts:
                     self._hours[host, run.level] += getattr(durations, load.settings[0].key) / 3600
             for each in result.measurements:
-                if each.name == _SOAKED and each.part.host in hosts:
+                if each.name in _MEASURED and each.part.host in hosts:
                     self._hours[each.part.host, run.level] += each.value
 
     def of(self, host: str) -> dict[str, float]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TextIO
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from pytest_burnin.reports.gate_table import gate_rows, terms
+from pytest_burnin.loads import Load, shipped_loads
+from pytest_burnin.reports.gate_table import gate_rows, how_long, terms
 from pytest_burnin.reports.handover.chart import chart_of
 from pytest_burnin.reports.messages import fold_names, printable
 from pytest_burnin.results.numbers import counted, duration, number, with_unit
@@ -56,11 +57,19 @@ def write_page(facts: Mapping[str, Any], profile: Profile, files: list[str], fil
         build_of={host: place for place, each in enumerate(builds, 1) for host in each.hosts},
         measured={level: _varied_and_alike(facts["distributions"], level) for level in LEVELS},
         hours=_spread_of_hours(handed.values()),
-        durations=profile.lengths[facts["campaign"]["length"]],
+        counted_loads={
+            lv: how_long(_counted(lv), profile, facts["campaign"]["length"]) for lv in LEVELS
+        },
         terms=terms(profile),
         gate_rows={level: gate_rows(_only(profile, level), {}) for level in LEVELS},
     )
     file.writelines(page)
+
+
+def _counted(level: str) -> list[Load]:
+    return [
+        its for its in shipped_loads() if its.level == level and (its.proven_by or its.hours_in)
+    ]
 
 
 def _as_shown(value: object) -> object:
