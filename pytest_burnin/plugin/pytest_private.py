@@ -9,7 +9,6 @@ import inspect
 import os
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import _pytest
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     import _pytest.runner
 
 ANY_SERVER = "{server}"  # in the id of a check that a fleet's tests are copies of
-SOURCE_FOLDER = Path(_pytest.__file__).parent
 
 _ID = "_nodeid" if pytest.version_tuple < (9, 2) else "_id.parse"
 # By the object that must have them.

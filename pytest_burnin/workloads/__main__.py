@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from pytest_burnin.diagnosis.crashes.assertions import own_assertion
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.launch.messages import Parent, encode
 from pytest_burnin.launch.protocols.workload import Address, FromWorkload, RankOrders, ToWorkload
@@ -79,15 +80,13 @@ def _run(parent: Parent[FromWorkload, ToWorkload], request: RankOrders) -> Endin
     return Ending("returned", value=value)
 
 
-def _describe(error: BaseException, check_file: str | None) -> Ending:
+def _describe(error: BaseException, check_module: str) -> Ending:
     if isinstance(error, Fault):
         signature = error.findings[0].signature
         return Ending("fault", str(error), severity=error.severity, signature=signature)
-    last_frame = traceback.extract_tb(error.__traceback__)[-1]
+    if said := own_assertion(error, check_module):
+        return Ending("fault", said, severity="fail", signature="assertion")
     first_line = str(error).strip().partition("\n")[0]
-    if isinstance(error, AssertionError) and last_frame.filename == check_file:
-        message = first_line or str(last_frame.line)
-        return Ending("fault", message, severity="fail", signature="assertion")
     return Ending.raised(f"{type(error).__name__}: {first_line}")
 
 
@@ -102,7 +101,7 @@ def main() -> None:
         ending = _run(parent, request)
     except BaseException as error:
         traceback.print_exc()
-        ending = _describe(error, request["workload"]["file"])
+        ending = _describe(error, request["workload"]["module"])
     sys.stdout.flush()
     parent.send({"event": "ended", "ending": fields_of(ending)})
     os._exit(0)  # CUDA's clean-up can hang on a GPU that has just failed

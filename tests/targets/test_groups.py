@@ -182,11 +182,12 @@ def test_a_feed_that_also_takes_an_idle_server_fails_none(servers):
     for name in ("n2", "n3"):
         servers.boot(name, "second")
         servers.crash(name)
-    wait_until(lambda: "rebooted" in (process.folder / "journal.jsonl").read_text(), 120)
-    process.terminate()
-    journal = (servers.machine.finish(process).folder / "journal.jsonl").read_text()
-    assert "server.lost_with_others" in journal
-    assert "server.rebooted" not in journal
+    journal = process.folder / "journal.jsonl"
+    wait_until(lambda: journal.read_text().count("standing of n2") > 1, 120)  # it has been judged
+    servers.release("n1")
+    run = servers.machine.finish(process)
+    assert run.servers == {"n1": "pass", "n2": "error", "n3": "incomplete"}
+    assert ("error", "server.lost_with_others", "n2") in run.findings()
 
 
 def test_a_server_that_was_lost_when_the_run_stopped_must_answer_for_it_on_resuming(servers):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import traceback
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import pytest
 
-from pytest_burnin.plugin.pytest_private import SOURCE_FOLDER
+from pytest_burnin.diagnosis.crashes.assertions import RunningCheck, own_assertion
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.records import OWN_SKIP, Outcome
 
@@ -40,12 +38,12 @@ class Causes:
             for each in inner:
                 self.add(each, item, host, shown_as)
         else:
-            first_line = str(error).strip().partition("\n")[0]
-            if _is_the_checks_own_assertion(error, item):
+            if said := own_assertion(error, RunningCheck.module):
                 name = getattr(item, "originalname", item.name)
-                message = f"{host}: {first_line or 'an assertion failed'}"
+                message = f"{host}: {said}"
                 self.findings.append(Finding("fail", f"assertion.{name}", message, [host]))
             else:
+                first_line = str(error).strip().partition("\n")[0]
                 if isinstance(error, pytest.FixtureLookupError):
                     first_line = error.msg or f"there is no fixture {error.argname!r}"
                 message = f"{host}: the check raised {type(error).__name__}: {first_line}"
@@ -59,14 +57,3 @@ class Causes:
         message = f"{host}: a plugin failed the check: {first_line}"
         self.findings.append(Finding("error", "check.failed_by_plugin", message))
         self.tracebacks.append(shown_as)
-
-
-def _is_the_checks_own_assertion(error: BaseException, item: pytest.Item) -> bool:
-    """An `assert` in a check speaks of the hardware; one deep in a library speaks of a bug."""
-    if not isinstance(error, AssertionError | pytest.fail.Exception):
-        return False
-    files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    raised_in = next(
-        (file for file in reversed(files) if SOURCE_FOLDER not in file.parents), Path()
-    )
-    return raised_in.name == "conftest.py" or raised_in.resolve() == item.path.resolve()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 import allure_commons
 import pytest
 
+from pytest_burnin.diagnosis.crashes.assertions import RunningCheck
 from pytest_burnin.gates.fleet import Fleet
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.peers import Peers
@@ -134,6 +135,7 @@ class Runner:
             result = Result(test, excuse[0], start, start, servers=[test.target], reason=excuse[1])
         else:
             self.events.begin(test)
+            RunningCheck.module = item.module.__name__ if isinstance(item, pytest.Function) else ""
             properties = list(item.user_properties)
             self._causes, self.gate, self.fleet = Causes(), None, None
             faults_before = self.events.fault_count

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from pytest_burnin.diagnosis.crashes.assertions import RunningCheck, own_assertion
 from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.results.faults import Fault, HardwareFault, NotApplicable
 from pytest_burnin.results.parts import Part
@@ -39,8 +39,7 @@ def side_by_side(
 
 def _of_the_server(error: BaseException, server: Member) -> BaseException:
     """What goes wrong in one server's share of the work is that server's."""
-    if isinstance(error, AssertionError) and not _is_ours(error):
-        said = str(error).strip().partition("\n")[0] or "an assertion failed"
+    if said := own_assertion(error, RunningCheck.module):
         error = HardwareFault(said, signature="assertion")
     if not isinstance(error, Fault) or all(finding.parts for finding in error.findings):
         return error
@@ -48,9 +47,3 @@ def _of_the_server(error: BaseException, server: Member) -> BaseException:
     for finding in findings:
         server.backlog.fault(finding)
     return Fault.of(findings)
-
-
-def _is_ours(error: BaseException) -> bool:
-    """An `assert` in a check speaks of the hardware, and one in this package of a bug."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return str(frame.f_globals.get("__name__")).startswith("pytest_burnin.")
