@@ -82,7 +82,7 @@ class _Alarms:
         hit = [rank for rank in self._ranks if rank.uuid == charge.uuid]
         stops_all = charge.gate in _STOPS_EVERY_GPU or (hit and self._as_one_job)
         for rank in self._ranks if stops_all else hit:
-            rank.stop(f"after {charge.signature} on {charge.part or 'this server'}", now)
+            rank.stop(f"after {charge.signature} on {charge.part.label or 'this server'}", now)
 
 
 def _run_together(

@@ -208,7 +208,10 @@ class Gate:
             return Part(self._host, "path", "path", of=tuple(map(self._part, key)))
         if isinstance(key, Gpu):
             return key.part
-        return Part.read(key if hasattr(key, "host") else f"{self._host} {key}")
+        if isinstance(key, Part) and (key.kind != "other" or not key.host or not key.name):
+            return key if key.host else key.placed_in(self._host)
+        # A site's own words, which may be those for a NIC, a drive or a switch.
+        return Part.read(str(key) if hasattr(key, "host") else f"{self._host} {key}")
 
     def _cannot_judge(self, part: object, problem: str) -> list[Finding]:
         name = self._part(part)

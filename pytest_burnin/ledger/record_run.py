@@ -60,7 +60,7 @@ def record_reports(
 ) -> None:
     with ledger.writing() as campaign:
         record, entries = campaign.runs[number], []
-        errors: dict[str, list[str]] = defaultdict(list)
+        errors: dict[tuple[str, str], list[str]] = defaultdict(list)
         traits: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
         for measured in reports:
             for host in measured.servers:
@@ -80,12 +80,15 @@ def record_reports(
                     campaign.tickets[t].failures[-1].run == number
                     for t in campaign.servers[host].parked_by
                 ):
-                    errors[why[:400]].append(host)
+                    errors[why.signature, f"{why.signature}: {why.message}"[:400]].append(host)
         ledger.add(
             "settled",
             run=number,
             reports=entries,
-            errors=[{"why": why, "hosts": hosts} for why, hosts in errors.items()],
+            errors=[
+                {"signature": signature, "why": why, "hosts": hosts}
+                for (signature, why), hosts in errors.items()
+            ],
             traits=[{"traits": dict(its), "hosts": hosts} for its, hosts in traits.items()],
         )
 

@@ -10,6 +10,7 @@ from pytest_burnin.ledger.report import Report, as_run
 from pytest_burnin.ledger.state import Result
 from pytest_burnin.loads import load_of
 from pytest_burnin.results.common_cause import under_a_slow_fleet
+from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.run import CUT_SHORT
 from pytest_burnin.spec.layer import Level
 
@@ -19,7 +20,7 @@ ACROSS_THE_CLUSTER = "cluster.all_reduce.errors"
 class Verdicts(NamedTuple):
     results: dict[Result, list[str]]
     is_whole: bool  # all of its servers worked together, and nothing went wrong
-    errors: dict[str, str]  # by host, why it could not be judged; these use up a retry
+    errors: dict[str, Finding]  # by host, why it could not be judged; these use up a retry
 
 
 def verdicts_of(report: Report, level: Level, was_stopped: bool = False) -> Verdicts:
@@ -29,14 +30,14 @@ def verdicts_of(report: Report, level: Level, was_stopped: bool = False) -> Verd
     hosts = set(plain)
     broken: set[str] = set()
     wired: set[str] = set()
-    reasons: dict[str, str] = {}
+    reasons: dict[str, Finding] = {}
     for finding in under_a_slow_fleet([f for result in report.results for f in result.findings]):
         blamed = finding.servers_among(hosts) if report.members else [report.target]
         if finding.severity == "fail":
             (wired if blames_a_cable(finding.signature, level) else broken).update(blamed)
         elif finding.signature != CUT_SHORT or not was_stopped:
             for host in blamed or [report.target]:
-                reasons.setdefault(host, f"{finding.signature}: {finding.message}")
+                reasons.setdefault(host, finding)
 
     results: dict[Result, list[str]] = defaultdict(list)
     clean = _clean(report)
@@ -51,7 +52,7 @@ def verdicts_of(report: Report, level: Level, was_stopped: bool = False) -> Verd
     left_out = [
         f"{gap.what}: {gap.reason}" for gap in run.gaps(report.target) if gap.kind == "left_out"
     ]
-    unproven = f"incomplete: {next(iter(left_out), 'a check did not prove it')}"
+    unproven = Finding("error", "incomplete", next(iter(left_out), "a check did not prove it"))
     errors = {
         h: why
         for h in results.get("error", ())

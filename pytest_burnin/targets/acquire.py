@@ -61,7 +61,7 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
 def _tell_of(access: Access, gpus: list[Gpu]) -> None:
     devices = [
         SeenDevice(
-            str(gpu),
+            gpu.part,
             gpu.model or "unreadable GPU",
             f"module {gpu.module}" if gpu.module else gpu.name,
         )

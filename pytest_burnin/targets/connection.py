@@ -23,6 +23,7 @@ from pytest_burnin.launch.protocols.agent import (
     ToAgent,
 )
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding
+from pytest_burnin.results.parts import Part
 
 _SILENCE_SECONDS = 120.0  # a working agent speaks every second
 _GRACE_SECONDS = 3.0
@@ -125,7 +126,7 @@ class Connection:
         if "finding" in reply:
             finding = Finding(**reply["finding"])
             message = f"{self.host}: {finding.message}"
-            raise Fault.of([replace(finding, message=message, parts=[self.host])])
+            raise Fault.of([replace(finding, message=message, parts=[Part(self.host)])])
         return reply["value"]
 
     def _reply_to(

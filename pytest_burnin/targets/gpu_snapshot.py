@@ -98,7 +98,7 @@ class Look:
         for gpu, found in self.states.without_faults().items():
             if pids := found["state"]["processes"]:
                 message = f"{gpu}: {settings.in_use(pids)}"
-                readings[gpu] = CannotJudge(message, signature="gpu.busy", parts=[str(gpu)])
+                readings[gpu] = CannotJudge(message, signature="gpu.busy", parts=[gpu.part])
         return readings
 
     def require_nvlinks(self) -> None:

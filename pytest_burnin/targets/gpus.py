@@ -9,12 +9,11 @@ from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.nvidia.settings import part_of_a_board
 from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault
-from pytest_burnin.results.parts import Part
+from pytest_burnin.results.parts import Part, device_name
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.barrier import Crew
 from pytest_burnin.targets.crash_attribution import Coupling
-from pytest_burnin.targets.identity import describe_device, device_name
 from pytest_burnin.targets.server import Access, discover
 from pytest_burnin.targets.workload_run import Load, Workload
 
@@ -38,7 +37,7 @@ class Gpu:
         self.part = Part.device(self.host, identity)
 
     def __str__(self) -> str:
-        return describe_device(self.host, self._identity)
+        return self.part.label
 
     def __repr__(self) -> str:
         return f"<{self}>"
@@ -58,7 +57,7 @@ class Gpu:
         if not fault:
             return None
         kind = HardwareFault if fault["severity"] == "fail" else CannotJudge
-        return kind(f"{self}: {fault['message']}", signature=fault["signature"], parts=[str(self)])
+        return kind(f"{self}: {fault['message']}", signature=fault["signature"], parts=[self.part])
 
     def run(
         self,

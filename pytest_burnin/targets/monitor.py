@@ -18,10 +18,10 @@ from pytest_burnin.formats.kernel_log import KernelEvent
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import MonitorReport, Snapshot
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.plain import fields_of
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.identity import describe_device
 
 
 @dataclass
@@ -124,7 +124,7 @@ class RunWatch:
 
     def finding_for(self, charge: Charge) -> Finding:
         host = self._connection.host
-        part = f"{host} {charge.part}".strip()
+        part = charge.part.placed_in(host)
         if charge.uuid:
-            part = describe_device(host, self.gpus[charge.uuid])
-        return Finding(charge.severity, charge.signature, f"{part}: {charge.message}", [part])
+            part = Part.device(host, self.gpus[charge.uuid])
+        return Finding(charge.severity, charge.signature, charge.message).about(part)

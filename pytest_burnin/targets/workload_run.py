@@ -18,10 +18,10 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import AgentEvent, LoadEvidence, LoadOrders, Snapshot
 from pytest_burnin.launch.protocols.workload import Address, ForWorker
 from pytest_burnin.results.faults import Fault, Finding
+from pytest_burnin.results.parts import Part, device_name
 from pytest_burnin.targets import server
 from pytest_burnin.targets.barrier import Crew
 from pytest_burnin.targets.crash_attribution import Coupling, LoadFaults
-from pytest_burnin.targets.identity import describe_device, device_name
 from pytest_burnin.targets.monitor_evidence import VITALS, attach_counters, attach_period
 from pytest_burnin.targets.server import Access
 
@@ -204,7 +204,7 @@ class Load:
             if uuid in self._faults.findings:
                 ending = self._faults.findings[uuid].message
             printed = seen["logs"].get(uuid, "").rstrip() or "(printed nothing)"
-            title = describe_device(self._access.connection.host, device)
+            title = Part.device(self._access.connection.host, device).label
             sections.append(f"== {title}\n{printed}\n[{ending}]\n")
         evidence.text(f"{name}-workload.log", "\n".join(sections))
         attach_period(evidence, name, seen, self._devices)

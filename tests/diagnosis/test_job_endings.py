@@ -8,12 +8,13 @@ import pytest
 from pytest_burnin.diagnosis.crashes.crash_cause import explain
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.diagnosis.crashes.rank_failure import Rank, first_to_fail
+from pytest_burnin.results.parts import Part
 
 
 def rank(host, ending, seconds=5):
     ending = replace(ending, started=True, seconds=seconds)
     finding = explain(ending, shipped=True)
-    return Rank(host, host, replace(finding, message=f"{host}: {finding.message}"), ending)
+    return Rank(host, Part(host), replace(finding, message=f"{host}: {finding.message}"), ending)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_which_endings_point_to_hardware(host, ending, is_hardware):
 
 
 def test_the_first_rank_to_fail_is_not_one_that_was_stopped():
-    finished = Rank("n0", "n0", None, Ending("returned"))
+    finished = Rank("n0", Part("n0"), None, Ending("returned"))
     ranks = [rank("n1", Ending("stopped"), 1), rank("n2", Ending.exited(1), 9)]
     assert first_to_fail([finished, *ranks, rank("n3", Ending.exited(1), 8)]).host == "n3"
     assert first_to_fail([finished]) is None

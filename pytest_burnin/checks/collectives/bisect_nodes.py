@@ -14,6 +14,7 @@ from pytest_burnin.diagnosis.isolation.rounds import Isolation, run_searches, se
 from pytest_burnin.nvidia import xids
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
@@ -144,7 +145,7 @@ class NodeSearch:
             tally = f"{len(bad)} of the {counted(len(own), 'subset')} that held"
             rest = f"{counted(len(good), 'other subset')} passed"
             if name in behind:
-                part = f"{group} leaf {name}"  # as the link checks name it
+                part = Part.at(str(group), "leaf", name)
                 said = f"{tally} its servers {sign}; {rest}, so look at this leaf and its uplinks"
                 finding = Finding(severity, f"{signature}.leaf", f"{part}: {said}", [part])
                 group.park([group[host] for host in sorted(hosts) if host in group], finding)
@@ -181,7 +182,7 @@ class NodeSearch:
         """A spoilt input reaches every rank, so a result that one alone saw was spoilt there."""
         if len(whole.wrong_on) == 1 and len(whole.hosts) > 2:
             (part,) = whole.wrong_on
-            host = part.partition(" ")[0]
+            host = part.host
             said = f"{part}: it alone got a wrong result from the {self.what}; {whole.wrong}"
             self.group.set_aside(self.group[host], [Finding("fail", self._wrong_as, said, [part])])
             self._explain_by({host})

@@ -10,6 +10,7 @@ from typing import Any
 
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import ALL_REDUCE_BYTES
 from pytest_burnin.nvidia.nccl_log import Transport, transport_in
+from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.group.distributed_job import Job, run_jobs
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
@@ -26,7 +27,7 @@ class Trial:
     checked: int = 0
     seconds: float = 0
     wrong: str = ""  # what a rank got
-    wrong_on: list[str] = field(default_factory=list)  # the devices that got a wrong result
+    wrong_on: list[Part] = field(default_factory=list)  # the devices that got a wrong result
     broke: str = ""
     may_be_hardware: bool = False  # by the way in which it broke
     culprits: list[str] = field(default_factory=list)  # that showed themselves, and are set aside
@@ -52,7 +53,7 @@ def trial_of(job: Job, damage: Callable[[Any], str | None]) -> Trial:
     trial = Trial(tuple(server.name for server in job.servers), broke=job.trouble)
     trial.culprits, trial.may_be_hardware = list(job.culprits), job.may_be_hardware
     results = job.values.without_faults()
-    if damaged := {str(gpu): said for gpu, each in results.items() if (said := damage(each))}:
+    if damaged := {gpu.part: said for gpu, each in results.items() if (said := damage(each))}:
         trial.wrong_on = list(damaged)
         share = f"{len(damaged):,} of {len(job.values):,} ranks got a wrong result"
         trial.wrong = f"{share}: {next(iter(damaged.values()))}"

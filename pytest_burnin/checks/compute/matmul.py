@@ -140,7 +140,7 @@ class TypeResults:
         else:
             problem = "no like device finished the same work, so there was no vote"
             signature = "compute.no_vote"
-        return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[str(gpu)])
+        return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[gpu.part])
 
     def _replay(self, gpu: Gpu, round_index: int, healthy: Gpu) -> str:
         which: dict[str, Any] = {"type_name": self._name, "round_index": round_index}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from pytest_burnin.diagnosis import permissions
@@ -12,18 +11,18 @@ from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, HOUR, Counter
 from pytest_burnin.diagnosis.telemetry.idle_events import MISSED
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpu
 
-_Counters = dict[str, Counter]
+_Counters = dict[Any, Counter]
 
 
 class ClosingEvents:
     def __init__(self, look: Look) -> None:
         self._look = look
         self._watch = look.gpus.access.watch
-        self._host = look.gpus.access.connection.host
         self._tally, self._events = self._watch.history.tally, self._watch.history.events
 
     def notes_on_the_log(self) -> list[str]:
@@ -48,7 +47,7 @@ class ClosingEvents:
         readings: dict[Any, Any] = {}
         for gpu, state in self._look.states.items():
             deaf = self._events.deaf.get(gpu.uuid)
-            if findings := found.pop(self._part(gpu), None):
+            if findings := found.pop(gpu.part, None):
                 readings[gpu] = self._never_tolerated(gpu, findings) or Reading.of(findings)
             elif problem and deaf and not isinstance(state, Fault):
                 readings[gpu] = Unmeasured(f"{problem}; nor are there NVML events ({deaf})")
@@ -107,30 +106,30 @@ class ClosingEvents:
         """An allowance is for the Xids that an application can cause."""
         if all(xid.severity != "fail" for xid in xids):
             return None
-        return Fault.of([replace(x, message=f"{gpu}: {x.message}", parts=[str(gpu)]) for x in xids])
-
-    def _part(self, gpu: Gpu) -> str:
-        return str(gpu).removeprefix(f"{self._host} ")
+        return Fault.of([xid.about(gpu.part) for xid in xids])
 
     def _logged(self, gate: str) -> dict[Any, list[Finding]]:
         """By part, where None is the host."""
-        gpus = {gpu.uuid: self._part(gpu) for gpu in self._look.states}
+        gpus = {gpu.uuid: gpu.part for gpu in self._look.states}
         found = defaultdict(list)
         for charge in self._watch.charges():
             if charge.gate == gate and not charge.foreign:
                 finding = Finding(charge.severity, charge.signature, charge.message)
-                found[gpus.get(charge.uuid or "") or charge.part or None].append(finding)
+                part = gpus.get(charge.uuid or "", charge.part)
+                found[part if part.name else None].append(finding)
         return found
 
     def _aer(self, kind: str) -> _Counters:
         """A GPU answers for both ends of its link."""
         owners = {
-            self._watch.gpus[gpu.uuid][key]: self._part(gpu)
+            self._watch.gpus[gpu.uuid][key]: gpu.part
             for gpu in self._look.states
             for key in ("pci_port", "pci")
         }
         by_rise = sorted(self._tally.of_kind(HOST, kind).items(), key=lambda item: item[1].rise)
-        return {owners.get(address, f"PCI device {address}"): c for address, c in by_rise}
+        return {
+            owners.get(address, Part.at("", "PCI device", address)): c for address, c in by_rise
+        }
 
     @staticmethod
     def _add_rises(

@@ -22,9 +22,8 @@ _NO_NVSWITCH = (
 )
 
 
-def key_of(image: Image) -> Part | str:
-    """A switch is the rack's, and blames no server."""
-    return image.part if image.sort.source == "switch" else Part(image.owner, image.part)
+def key_of(image: Image) -> Part:
+    return image.record or Part(image.owner, image.part, "firmware")
 
 
 def reading_of(ruling: Ruling) -> Reading:
@@ -65,16 +64,17 @@ class RackFirmware:
                 spec = self._facility.switches[name]
                 kind = "nvswitch" if spec.kind == "nvlink" else "switch"
                 sort, part = Sort("switch", kind, "switch", spec.model or ""), f"switch {name}"
-                yield Image(part, part, sort, found, pinned=kind in self._pins)
+                record = Part.at(self._rack.name, "switch", name)  # the rack's, and no server's
+                yield Image(part, part, sort, found, pinned=kind in self._pins, record=record)
 
     def _of_server(self, server: Member, nics: list[dict[str, Any]]) -> list[Image]:
-        host, found = server.name, server.access.found
+        host, found, pins = server.name, server.access.found, self._pins
         gpus = ", ".join(sorted({gpu["name"] or "" for gpu in found["gpus"]}))
         design = ", ".join(filter(None, (found["host"].get("product"), gpus)))
         listed = answer if isinstance(answer := self._bmcs.get(host), list) else []
         images = [
-            Image(host, part, sort, version(written), design, sort.kind in self._pins, optional)
-            for part, sort, written, optional in self._on_the_host(server, nics, gpus, design)
+            Image(host, part.within, sort, version(read), design, sort.kind in pins, optional, part)
+            for part, sort, read, optional in self._on_the_host(server, nics, gpus, design)
         ]
         if any(each.kind == "bios" for each in listed):
             images = [image for image in images if image.version or image.sort.kind != "bios"]
@@ -91,25 +91,36 @@ class RackFirmware:
 
     def _on_the_host(
         self, server: Member, nics: list[dict[str, Any]], gpus: str, design: str
-    ) -> Iterator[tuple[str, Sort, str | None, bool]]:
+    ) -> Iterator[tuple[Part, Sort, str | None, bool]]:
         """Each part, its sort and its version, and whether it may have none."""
         found, maybe_virtual = server.access.found, self._facility.may_lack_bmcs
-        yield "kernel", Sort("host", "kernel", "kernel", gpus), found["software"]["kernel"], False
-        yield "BIOS", Sort("host", "bios", "BIOS", design), found["host"]["bios"], maybe_virtual
+        named = partial(Part, server.name, kind="firmware")
+        yield (
+            named("kernel"),
+            Sort("host", "kernel", "kernel", gpus),
+            found["software"]["kernel"],
+            False,
+        )
+        yield (
+            named("BIOS"),
+            Sort("host", "bios", "BIOS", design),
+            found["host"]["bios"],
+            maybe_virtual,
+        )
         if server.access.device.kind == "gpu":
             driver = found["software"]["driver"]
-            yield "driver", Sort("host", "driver", "driver", gpus), driver, False
+            yield named("driver"), Sort("host", "driver", "driver", gpus), driver, False
             identities = {gpu["uuid"]: gpu for gpu in found["gpus"]}
             for gpu in server.gpus:
-                its, place = identities[gpu.uuid], str(gpu).removeprefix(f"{server} ")
+                its = identities[gpu.uuid]
                 for kind, name in _OF_A_GPU.items():
                     # Only cards for workstations lack an InfoROM.
                     optional = kind == "inforom" and maybe_virtual
                     sort = Sort("host", kind, name, f"{gpu.model} ({its['pci_id']})")
-                    yield f"{name} of {place}", sort, its[kind], optional
+                    yield named(name, of=(gpu.part,)), sort, its[kind], optional
         for nic in nics:
             sort = Sort("host", "nic", "NIC", nic["board"] or "")
-            yield f"NIC {nic['name']}", sort, nic["version"], not nic["rdma"]
+            yield Part.at(server.name, "NIC", nic["name"]), sort, nic["version"], not nic["rdma"]
 
     def _rule(self, image: Image) -> Ruling:
         pins = self._pins[image.sort.kind] if image.pinned else []
@@ -124,7 +135,7 @@ class RackFirmware:
         return Ruling(image, "pinned" if pins else "read", wanted)
 
     @property
-    def ballots(self) -> dict[Part | str, tuple[str, str]]:
+    def ballots(self) -> dict[Part, tuple[str, str]]:
         return {key_of(image): image.ballot for image in self._images}
 
     @property
@@ -141,15 +152,16 @@ class RackFirmware:
     def unread_bmcs(self, gate: str) -> dict[Part, int | Fault]:
         self._facility.require_bmcs(gate)
         return {
-            Part(host, "BMC"): about(f"{host} BMC", found) if isinstance(found, CannotJudge) else 0
+            bmc: about(bmc, found) if isinstance(found, CannotJudge) else 0
             for host, found in self._bmcs.items()
+            for bmc in [Part.at(host, "BMC")]
         }
 
     @property
     def unread_switches(self) -> dict[object, Any]:
         rack, facility = self._rack, self._facility
         readings: dict[object, Any] = {
-            f"switch {name}": about(f"{rack} switch {name}", found)
+            Part.at("", "switch", name): about(Part.at(str(rack), "switch", name), found)
             if isinstance(found, CannotJudge)
             else 0
             for name, found in self._switches.items()
@@ -161,7 +173,7 @@ class RackFirmware:
             if server.name in has_own or self._switches:
                 readings[server] = 0
             if rack.profile.device.fabric and not self._has_trays and server.name not in has_own:
-                part = f"{server} NVSwitch"
+                part = Part.at(server.name, "NVSwitch")
                 readings[server] = (
                     NotApplicable("no BMC is declared")
                     if facility.may_lack_bmcs and not facility.has_bmcs

@@ -85,7 +85,7 @@ class BmcMonitor:
     ) -> Fault | None:
         poll = self.polls[host]
         if poll.problem and not poll.samples:
-            return about(f"{host} BMC", poll.problem)
+            return about(Part.at(host, "BMC"), poll.problem)
         if not (why := self._timetable.shortfall(times) if self._timetable else NO_LOAD):
             return None
         because = f" {self.why_not(host, quantity)}" if self._timetable else ""
@@ -106,7 +106,9 @@ class BmcMonitor:
             lost[host] = list(first.values())
 
         def own(change: Change) -> Finding:
-            return Finding("fail", gate, f"{change.words}; check its cord, then replace it")
+            return Finding(
+                "fail", gate, f"{change.words}; check its cord, then replace it", fru=change.kind
+            )
 
         others = {host: self._doubt_about_supplies(host, gate) for host in self.polls}
         return self._blame(gate, lost, others, own, "its power feeds")
@@ -138,7 +140,7 @@ class BmcMonitor:
             return working <= {s.name for s in found.supplies or () if s.working is not None}
 
         if isinstance(last := self._last[host], CannotJudge):
-            return about(f"{host} BMC", last)
+            return about(Part.at(host, "BMC"), last)
         if not tells(last):
             return _no_reading(host, "It no longer gives the state of every supply.")
         return self.uncovered(host, "supplies", [at for at, each in samples if tells(each)], gate)
@@ -158,14 +160,14 @@ class BmcMonitor:
             for host, its in fans.items()
         }
         others = {
-            host: about(f"{host} BMC", answer)
+            host: about(Part.at(host, "BMC"), answer)
             if isinstance(answer, CannotJudge)
             else _doubt_about_fans(host, gate, fans)
             for host, answer in answers.items()
         }
 
         def own(change: Change) -> Finding:
-            return Finding("fail", gate, change.words)
+            return Finding("fail", gate, change.words, fru=change.kind)
 
         return self._blame(gate, failed, others, own, "whether that fan is fitted at all")
 
@@ -187,7 +189,7 @@ class BmcMonitor:
         others: dict[str, Any] = dict.fromkeys(self._logged)
         for host in self._logged:
             if isinstance(events := self._logs[host], CannotJudge):
-                others[host] = about(f"{host} BMC", events)
+                others[host] = about(Part.at(host, "BMC"), events)
                 continue
             gained = bmc_changes.new_critical(self._old_logs[host], events)
             new[host] = [bmc_changes.change_of(each) for each in gained if not each.of_the_bmc]
@@ -253,4 +255,4 @@ def _doubt_about_fans(host: str, gate: str, fans: Mapping[str, list[Fan]]) -> Fa
 
 
 def _no_reading(host: str, problem: str) -> Fault:
-    return about(str(Part(host, "BMC")), CannotJudge(problem, signature="bmc.no_reading"))
+    return about(Part.at(host, "BMC"), CannotJudge(problem, signature="bmc.no_reading"))

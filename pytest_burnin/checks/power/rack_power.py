@@ -143,12 +143,12 @@ class RackPower:
         self._facility.require_bmcs(gate)
         readings: dict[object, Any] = {}
         for host in self.bmcs.polls:
-            series, part = self.bmcs.series(host, "inlet"), Part(host, "BMC")
+            series, part = self.bmcs.series(host, "inlet"), Part.at(host, "BMC")
             highest = max((celsius for _, celsius in series), default=0)
             value = highest - series[0][1] if rise and series else highest
             problem = self.bmcs.uncovered(host, "inlet", [at for at, _ in series], gate)
             if rise and not problem and self._timetable and series[0][0] >= self._timetable.began:
                 none = CannotJudge("It gave no inlet before the load.", signature="bmc.no_reading")
-                problem = about(str(part), none)
+                problem = about(part, none)
             readings[part] = value if self._is_over(gate, value) else problem or value
         return readings

@@ -74,7 +74,7 @@ class TrainingResults:
             return Reading(1, describe_failure(ruling, result["partings"], self._healthy(ruling)))
         alone = any(list(runs) == [gpu] for runs in _alike(self._results))
         signature, problem = describe_doubt(ruling, result["partings"], alone)
-        return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[str(gpu)])
+        return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[gpu.part])
 
     def _healthy(self, ruling: Ruling) -> str | None:
         healthy = (

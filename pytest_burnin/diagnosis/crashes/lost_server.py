@@ -101,5 +101,5 @@ def judge_loss(loss: Loss, lenient: Collection[str]) -> Finding:
 def _fault_in(log: str, lenient: Collection[str]) -> tuple[str, str] | None:
     for charge in charges_in(log, []):
         if charge.severity == "fail" and charge.gate not in lenient:
-            return charge.signature, ": ".join(filter(None, (charge.part, charge.message)))
+            return charge.signature, ": ".join(filter(None, (charge.part.label, charge.message)))
     return None

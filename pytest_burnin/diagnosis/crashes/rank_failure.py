@@ -11,6 +11,7 @@ from pytest_burnin.diagnosis.crashes import crash_cause
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
+from pytest_burnin.results.parts import Part
 
 BROKEN = "job.broken"
 
@@ -23,7 +24,7 @@ _MOST_AT_ONCE = 0.1  # of the servers; more that do the same point to the softwa
 
 class Rank(NamedTuple):
     host: str
-    part: str
+    part: Part
     finding: Finding | None  # None: it finished
     ending: Ending | None  # None: its process was never started
 
@@ -40,7 +41,7 @@ def culprits(
 ) -> dict[str, list[Finding]]:
     """By host. `seen` are the hardware faults that were journalled while the job ran."""
     hosts = {rank.host for rank in ranks}
-    guilty: dict[str, dict[tuple[str, ...], Finding]] = defaultdict(dict)
+    guilty: dict[str, dict[tuple[object, ...], Finding]] = defaultdict(dict)
     own = [r.finding for r in ranks if r.finding and r.finding.signature not in _MAY_BE_A_PARTNERS]
     for finding in (*seen, *own):
         for host in finding.servers_among(hosts):

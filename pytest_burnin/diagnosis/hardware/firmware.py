@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from pytest_burnin.diagnosis.measurements.vote import Majority, majority_of
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import Ballot
 
 Source = Literal["host", "BMC", "switch"]
@@ -39,14 +40,15 @@ class Image(NamedTuple):
     design: str = ""  # servers of one design should list the same parts
     pinned: bool = False
     optional: bool = False  # some models have no version, so only its likes can tell
+    record: Part | None = None  # of the part, if it is more than a name
 
     @property
     def ballot(self) -> tuple[str, str]:
-        return json.dumps(self._replace(version=None)), self.version or ""
+        return json.dumps(self._replace(version=None)[:-1]), self.version or ""
 
     @classmethod
     def of(cls, ballot: Ballot) -> Image:
-        image = cls(*json.loads(ballot.among))
+        image = cls(*json.loads(ballot.among))._replace(record=ballot.part)
         return image._replace(sort=Sort(*image.sort), version=ballot.digest or None)
 
 

@@ -18,7 +18,7 @@ def alarms(
     """One with no gate stands whatever the profile says."""
 
     def charge(gate: str, signature: str, text: str, ends_the_load: bool = True) -> Charge:
-        return Charge(gate, "fail", signature, text, uuid, "", ends_the_load=ends_the_load)
+        return Charge(gate, "fail", signature, text, uuid, ends_the_load=ends_the_load)
 
     if fault and fault["severity"] == "fail":
         yield charge("", fault["signature"], fault["message"])

@@ -9,6 +9,8 @@ from typing import Any
 from pytest_burnin.diagnosis.telemetry.kernel_events import judge_events
 from pytest_burnin.formats.kernel_log import KernelEvent, KernelLog
 from pytest_burnin.results.faults import Severity
+from pytest_burnin.results.parts import THE_HOST, Part
+from pytest_burnin.results.records import OfAPart
 
 XIDS = "xid.events"
 
@@ -22,13 +24,13 @@ _GATES = {
 
 
 @dataclass(frozen=True)
-class Charge:
+class Charge(OfAPart):
     gate: str
     severity: Severity
     signature: str
     message: str
     uuid: str | None  # of the GPU, if it is one of ours
-    part: str  # else the part, or "" for the host itself
+    part: Part = THE_HOST  # else the part, with no host yet
     foreign: bool = False  # of a GPU that this run does not test
     ends_the_load: bool = True
 
@@ -98,7 +100,7 @@ class RunEvents:
                     signature,
                     message,
                     owners.get(address or ""),
-                    f"{noun} {address}" if address else "",
+                    Part.at("", noun, address) if address else THE_HOST,
                     address in not_ours,
                 )
             )

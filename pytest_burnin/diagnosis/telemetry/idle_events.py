@@ -67,7 +67,7 @@ def charges_since(
     for uuid, count in ecc.items() if "ecc.uncorrected" in judged else ():
         if (rise := int(count - mark.ecc.get(uuid, count))) > 0:
             said = counted(rise, "uncorrected ECC error")
-            charges.append(Charge("ecc.uncorrected", "fail", "ecc.uncorrected", said, uuid, ""))
+            charges.append(Charge("ecc.uncorrected", "fail", "ecc.uncorrected", said, uuid))
     if not charges:
         charges += [
             replace(each, severity="error", message=_UNPLACED.format(what=each.message))
@@ -77,9 +77,9 @@ def charges_since(
     is_explained = mark.may_have_rebooted or (were_orderly and not testimony.get("ending_unseen"))
     if testimony.get("rebooted") and not is_explained and not charges:
         if why := testimony.get("ending_unseen"):
-            charges.append(Charge("", "error", REBOOTED, _UNSEEN.format(why=why), None, ""))
+            charges.append(Charge("", "error", REBOOTED, _UNSEEN.format(why=why), None))
         else:
-            charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None, ""))
+            charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None))
     standing = (each for each in charges if each.signature not in mark.voided)
     return (replace(each, message=f"between runs: {each.message}") for each in standing)
 

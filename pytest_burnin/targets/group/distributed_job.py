@@ -167,7 +167,7 @@ def _conclude(
     }
     endings, got_going = (crew.endings, crew.got_going) if crew else ({}, False)
     ranks = [
-        rank_failure.Rank(gpu.host, str(gpu), findings.get(gpu), endings.get((gpu.host, gpu.uuid)))
+        rank_failure.Rank(gpu.host, gpu.part, findings.get(gpu), endings.get((gpu.host, gpu.uuid)))
         for gpu in job.values
     ]
     job.culprits = rank_failure.culprits(ranks, seen, job.hang_after or job.timeout or 0)

@@ -12,6 +12,7 @@ from pytest_burnin.diagnosis.crashes.lost_server import Contacts, Loss
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.group.node import Member
 from pytest_burnin.targets.reconnect import Reconnect
@@ -47,7 +48,7 @@ class Membership:
             known = self.aside.setdefault(host, [])
             for finding in findings:
                 if host not in finding.servers_among([host]):
-                    finding = replace(finding, parts=[host, *finding.parts])
+                    finding = replace(finding, parts=[Part(host), *finding.parts])
                 if finding not in known:
                     known.append(finding)
                     self._news.append(finding)

@@ -11,6 +11,7 @@ from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.probes.bmc.client import Bmc, Redfish, login_of, open_bmc
 from pytest_burnin.probes.switch_command import switch_version
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
+from pytest_burnin.results.parts import Part
 from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.facility import Login
 from pytest_burnin.spec.inventory import Inventory
@@ -98,7 +99,7 @@ def at_once(
     return fan_out({key: partial(ask, key) for key in calls}, _MOST_AT_ONCE, meanwhile)
 
 
-def about(part: str, problem: CannotJudge) -> CannotJudge:
+def about(part: Part, problem: CannotJudge) -> CannotJudge:
     """A device's problem, which names no device, as that of `part`."""
     return CannotJudge(f"{part}: {problem}", signature=problem.findings[0].signature, parts=[part])
 

@@ -70,7 +70,7 @@ def judge(tmp_path, monkeypatch):
             try:
                 gate.check(read(key, gate.limit.min, gate.note))
             except Fault as fault:
-                found |= {(f.severity, key, f.parts[0].removeprefix("n1 ")) for f in fault.findings}
+                found |= {(f.severity, key, f.parts[0].within or "n1") for f in fault.findings}
                 judge.said = str(fault)
         return found
 
