@@ -18,7 +18,7 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.group.backend import Site
+from pytest_burnin.targets.group.backend import Backend
 from pytest_burnin.targets.server import discover, survey
 
 _AT_ONCE = 64
@@ -32,7 +32,7 @@ def visit_all(
 
     def visit(host: str) -> Message | Problem:
         turnstile.acquire()
-        threading.Timer(Site.seconds_between_logins, turnstile.release).start()
+        threading.Timer(Backend.seconds_between_logins, turnstile.release).start()
         return _look_at(host, launcher, device, site_tools)
 
     return fan_out({host: partial(visit, host) for host in hosts}, _AT_ONCE)

@@ -1,1 +1,1 @@
-"""A modelled server, which stands in for the probes and workloads under the real agent."""
+"""A simulated server, which stands in for the probes and workloads under the real agent."""

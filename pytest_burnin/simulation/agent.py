@@ -27,8 +27,8 @@ from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.simulation.catalogue import NOT_MODELLED, modelled
 from pytest_burnin.simulation.commands import run_command
 from pytest_burnin.simulation.hardware import host, ports
-from pytest_burnin.simulation.hardware.server import ModelledServer
-from pytest_burnin.simulation.supervisor import ModelledSupervisor
+from pytest_burnin.simulation.hardware.server import SimulatedServer
+from pytest_burnin.simulation.supervisor import SimulatedSupervisor
 
 # Sampling six hours every second would cost twenty times the CPU, and show the same.
 _SAMPLES_IN_A_LOAD = 60
@@ -38,14 +38,12 @@ _Reply = TypeVar("_Reply", bound=MonitorReport)
 
 
 class SimulatedAgent(Agent):
-    supervisor: ModelledSupervisor
+    supervisor: SimulatedSupervisor
 
     def __init__(self, parent: Parent[FromAgent, ToAgent], terms: Message, scratch: str) -> None:
-        self.server = ModelledServer(terms["model"], terms.get("level", "l10"))
-        super().__init__(ModelledSupervisor(parent, self.server), terms, scratch)
-        self._orders: MonitorOrders | None = (
-            None  # the monitor's, whose interval is set anew for each load
-        )
+        self.server = SimulatedServer(terms["model"], terms.get("level", "l10"))
+        super().__init__(SimulatedSupervisor(parent, self.server), terms, scratch)
+        self._orders: MonitorOrders | None = None  # their interval is set anew for each load
         self._shortest_interval = 0.0
 
     def serve(self, request: Request) -> object:

@@ -1,4 +1,4 @@
-"""What the modelled servers of a rack or cluster share: one clock, their jobs and their switches.
+"""What the simulated servers of a rack or cluster share: one clock, their jobs and their switches.
 
 Each agent models one server. All that it must know of the others passes through here.
 """
@@ -18,25 +18,25 @@ from pytest_burnin.probes.bmc.client import Bmc, Redfish
 from pytest_burnin.simulation.clock import Clock
 from pytest_burnin.simulation.hardware.out_of_band import (
     SWITCH_VERSION,
-    ModelledBmc,
-    ModelledFeed,
-    ModelledSwitchBmc,
+    SimulatedBmc,
+    SimulatedFeed,
+    SimulatedSwitchBmc,
 )
 from pytest_burnin.simulation.hardware.planted import planted_in
-from pytest_burnin.simulation.hardware.switches import ModelledSwitches
+from pytest_burnin.simulation.hardware.switches import SimulatedSwitches
 from pytest_burnin.simulation.hardware.systems import SYSTEMS
-from pytest_burnin.simulation.peers import Company
+from pytest_burnin.simulation.peers import JobPeers
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Level
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.group.backend import Site
+from pytest_burnin.targets.group.backend import Backend
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.out_of_band import RackFacility, Value
 
 _POLLS_FOR_EACH_MADE = 4  # which still leaves no gap that a gate would mind
 
 
-class ModelledSite(Site):
+class SimulatedBackend(Backend):
     seconds_between_logins = 0.0
     most_workers = len(os.sched_getaffinity(0)) + 1  # they all run here
     draws_power = takes_bug_reports = has_logins = False
@@ -46,12 +46,12 @@ class ModelledSite(Site):
         system = SYSTEMS[inventory.simulation.system]
         self.level, self.clock = level, Clock()
         models = [inventory.simulation.model_of(*each) for each in inventory.attributes.items()]
-        self.switches = ModelledSwitches(system, models, level, self.clock)
+        self.switches = SimulatedSwitches(system, models, level, self.clock)
         self.bmcs = {
-            model["host"]: ModelledBmc(system, planted_in(model, level), self.clock)
+            model["host"]: SimulatedBmc(system, planted_in(model, level), self.clock)
             for model in models
         }
-        self.companies: dict[str, Company] = {}  # by job
+        self.peers_of: dict[str, JobPeers] = {}  # by job
         self._polls: list[tuple[Callable[[], None], float, threading.Event]] = []
         self._lock = threading.Lock()
 
@@ -61,8 +61,8 @@ class ModelledSite(Site):
     def connect(
         self, host: str, launcher: Launcher, on_wait: Callable[[float], None], lost_after: float
     ) -> Connection:
-        connection = _ModelledConnection(host, launcher, on_wait, lost_after)
-        connection.site = self
+        connection = _SimulatedConnection(host, launcher, on_wait, lost_after)
+        connection.backend = self
         connection.terms["level"] = self.level
         return connection
 
@@ -75,9 +75,9 @@ class ModelledSite(Site):
     def repeat(self, action: Callable[[], None], interval: float, until: threading.Event) -> None:
         self._polls.append((action, interval * _POLLS_FOR_EACH_MADE, until))
 
-    def join(self, job: str, company: Company) -> None:
+    def join(self, job: str, peers: JobPeers) -> None:
         with self._lock:
-            self.companies[job] = self.companies.get(job, Company()).joined_by(company)
+            self.peers_of[job] = self.peers_of.get(job, JobPeers()).joined_by(peers)
 
     def catch_up(self) -> None:
         """Only here does the clock move, so work that is side by side begins at one moment."""
@@ -89,13 +89,13 @@ class ModelledSite(Site):
                 clock.elapsed = (tick + 1) * interval
                 action()
         clock.elapsed = now
-        self.companies.clear()
+        self.peers_of.clear()
 
 
 class _SimulatedFacility(RackFacility):
     """Every simulated server has a BMC. No address in the inventory is ever contacted."""
 
-    def __init__(self, rack: Group, bmcs: dict[str, ModelledBmc]) -> None:
+    def __init__(self, rack: Group, bmcs: dict[str, SimulatedBmc]) -> None:
         super().__init__(rack)
         self.has_bmcs, self._bmcs = True, bmcs
 
@@ -103,44 +103,44 @@ class _SimulatedFacility(RackFacility):
         return question(self._bmcs[host])
 
     def ask_feed(self, address: str, question: Callable[[Redfish], Value]) -> Value:
-        return question(cast(Redfish, ModelledFeed(self._bmcs.values(), len(self.feeds))))
+        return question(cast(Redfish, SimulatedFeed(self._bmcs.values(), len(self.feeds))))
 
     def switch_version(self, name: str) -> str:
         return SWITCH_VERSION
 
     def ask_switch(self, name: str, question: Callable[[Redfish], Value]) -> Value:
-        return question(cast(Redfish, ModelledSwitchBmc()))
+        return question(cast(Redfish, SimulatedSwitchBmc()))
 
 
-class _ModelledConnection(Connection):
-    site: ModelledSite
+class _SimulatedConnection(Connection):
+    backend: SimulatedBackend
     _job = ""  # also for a load that is no job, of which there is one at a time
 
     def _call(
         self, operation: str, details: Message, on_event: Callable[[AgentEvent], None] | None
     ) -> object:
         if operation == "discover_fabric":
-            return self.site.switches.listing
+            return self.backend.switches.listing
         if operation == "switch_counters":
-            return {"counters": self.site.switches.counters(details["wanted"]), "complaint": ""}
+            return {"counters": self.backend.switches.counters(details["wanted"]), "complaint": ""}
         self._job = (details.get("orders", {}).get("job") or {}).get("name", "")
         return super()._call(operation, details, on_event)
 
     def tell(self, event: Literal["go", "stop"], shared: Message | None = None) -> None:
-        company = self.site.companies.get(self._job, Company())
-        super().tell(event, {**(shared or {}), "company": company})
+        peers = self.backend.peers_of.get(self._job, JobPeers())
+        super().tell(event, {**(shared or {}), "peers": peers})
 
     def _exchange(self, request: Request, on_event: Callable[[AgentEvent], None] | None) -> object:
-        site = self.site
+        backend = self.backend
 
         def hear(event: AgentEvent) -> None:
             if (metered := cast(Message, event))["event"] == "metered":  # only a model sends it
-                site.bmcs[self.host].take(metered)
+                backend.bmcs[self.host].take(metered)
                 return
             if event["event"] == "at_barrier":
-                site.join(self._job, Company(*event["shared"]["company"]))
+                backend.join(self._job, JobPeers(*event["shared"]["peers"]))
             if on_event:
                 on_event(event)
 
-        request["details"]["elapsed"] = site.clock.elapsed
+        request["details"]["elapsed"] = backend.clock.elapsed
         return super()._exchange(request, hear)

@@ -12,9 +12,9 @@ from pytest_burnin.launch.protocols.agent import Ran
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.simulation.catalogue import NOT_MODELLED
 from pytest_burnin.simulation.hardware import nvml
-from pytest_burnin.simulation.hardware.gpu import IDLE, ModelledGpu
-from pytest_burnin.simulation.hardware.server import DRIVER, ModelledServer
-from pytest_burnin.simulation.supervisor import ModelledSupervisor
+from pytest_burnin.simulation.hardware.gpu import IDLE, SimulatedGpu
+from pytest_burnin.simulation.hardware.server import DRIVER, SimulatedServer
+from pytest_burnin.simulation.supervisor import SimulatedSupervisor
 
 _DIAGNOSTIC = re.compile(r"dcgmi diag -r ([1-4]) -i ([0-9]+(?:,[0-9]+)*) -j")
 _SECONDS_BY_LEVEL = {1: 3, 2: 150, 3: 1800, 4: 5400}
@@ -39,8 +39,8 @@ _TESTS: tuple[tuple[int, str, str, dict[str, str]], ...] = (
 
 
 def run_command(
-    server: ModelledServer,
-    supervisor: ModelledSupervisor,
+    server: SimulatedServer,
+    supervisor: SimulatedSupervisor,
     argv: Sequence[str],
     set_pace: Callable[[float], None],
 ) -> Ran:
@@ -68,7 +68,7 @@ def run_command(
     return {"returncode": status, "stdout": output, "stderr": "", "cut_short": None}
 
 
-def _nvidia_smi(gpus: list[ModelledGpu]) -> str:
+def _nvidia_smi(gpus: list[SimulatedGpu]) -> str:
     def rows(values: Message, indent: str = "") -> list[str]:
         return [f"{indent + name:<42}: {value}" for name, value in values.items()]
 
@@ -99,7 +99,7 @@ def _nvidia_smi(gpus: list[ModelledGpu]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _dcgm_listing(gpus: list[ModelledGpu]) -> str:
+def _dcgm_listing(gpus: list[SimulatedGpu]) -> str:
     border = f"+{'-' * 8}+{'-' * 70}+"
     lines = [f"{len(gpus)} GPUs found.", border, f"| GPU ID | {'Device Information':<69}|", border]
     for number, gpu in enumerate(gpus):
@@ -111,7 +111,7 @@ def _dcgm_listing(gpus: list[ModelledGpu]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _dcgm_diagnostic(gpus: dict[int, ModelledGpu], level: int) -> tuple[str, int]:
+def _dcgm_diagnostic(gpus: dict[int, SimulatedGpu], level: int) -> tuple[str, int]:
     categories: dict[str, list[Message]] = {}
     status = 0
     for first_level, category, name, sees in _TESTS:

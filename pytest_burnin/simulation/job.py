@@ -1,4 +1,4 @@
-"""What a modelled workload works with."""
+"""What a simulated workload works with."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 from pytest_burnin.launch.protocols.workload import FromWorkload, JobOrders, RankOrders
-from pytest_burnin.simulation.hardware.gpu import ModelledGpu
-from pytest_burnin.simulation.hardware.server import ModelledServer
-from pytest_burnin.simulation.peers import KILLED_BY, Company
+from pytest_burnin.simulation.hardware.gpu import SimulatedGpu
+from pytest_burnin.simulation.hardware.server import SimulatedServer
+from pytest_burnin.simulation.peers import KILLED_BY, JobPeers
 
 Result = TypeVar("Result")
 # A workload yields the latest time at which it wants to go on, and is resumed at every tick.
@@ -29,12 +29,12 @@ class Job:
 
     def __init__(
         self,
-        server: ModelledServer,
-        gpu: ModelledGpu | None,
-        visible: Sequence[ModelledGpu],
+        server: SimulatedServer,
+        gpu: SimulatedGpu | None,
+        visible: Sequence[SimulatedGpu],
         request: RankOrders,
         say: Callable[[FromWorkload], None],
-        company: Company,
+        peers: JobPeers,
     ) -> None:
         """`gpu` is None for a process on the host."""
         self.server = server
@@ -42,14 +42,14 @@ class Job:
         self.seed = request["seed"]
         self.rank = request["rank"]
         self.ranks = request["ranks"]
-        self.company = company
+        self.peers = peers
         self._orders = request["job"]
         self.on_the_host = gpu is None
         self._gpu = gpu
         self.say = say
 
     @property
-    def gpu(self) -> ModelledGpu:
+    def gpu(self) -> SimulatedGpu:
         if self._gpu is None:
             raise CudaError("a simulated processor runs only the memory patterns")
         return self._gpu

@@ -1,11 +1,11 @@
-"""What the servers of one load bring to it. They pool it at the barrier, and so share one fate."""
+"""The paces and faults of a load's servers. They are pooled at the barrier."""
 
 from __future__ import annotations
 
 import math
 from typing import NamedTuple
 
-from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.hardware.server import SimulatedServer
 
 KILLED_BY = {
     "off_the_bus": "unspecified launch failure",
@@ -13,7 +13,7 @@ KILLED_BY = {
 }
 
 
-class Company(NamedTuple):
+class JobPeers(NamedTuple):
     """Paces are shares of a healthy speed, and times are seconds of the run."""
 
     servers: int = 0
@@ -26,14 +26,14 @@ class Company(NamedTuple):
     hangs_at: float = math.inf
     breaks_at: float = math.inf
 
-    def joined_by(self, other: Company) -> Company:
+    def joined_by(self, other: JobPeers) -> JobPeers:
         """The worst of each holds for all."""
         leaf = other.leaf if not self.servers or self.leaf == other.leaf else None
-        return Company(self.servers + other.servers, leaf, *map(min, self[2:], other[2:]))
+        return JobPeers(self.servers + other.servers, leaf, *map(min, self[2:], other[2:]))
 
 
-def company_of(server: ModelledServer) -> Company:
-    return Company(
+def as_a_peer(server: SimulatedServer) -> JobPeers:
+    return JobPeers(
         servers=1,
         leaf=server.leaf,
         port_pace=server.worst_left_by("slow_cable"),

@@ -16,13 +16,13 @@ from pytest_burnin.results.plain import fields_of
 from pytest_burnin.simulation.catalogue import modelled
 from pytest_burnin.simulation.hardware import nvml
 from pytest_burnin.simulation.hardware.gpu import IDLE
-from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.hardware.server import SimulatedServer
 from pytest_burnin.simulation.job import CudaError, Job, NcclError, Steps
-from pytest_burnin.simulation.peers import Company
+from pytest_burnin.simulation.peers import JobPeers
 
 
 class _Process(Child[Sent, Heard]):
-    def __init__(self, server: ModelledServer) -> None:
+    def __init__(self, server: SimulatedServer) -> None:
         self.pid = 0
         self.messages = deque()
         self._server = server
@@ -56,10 +56,10 @@ class Sampler(_Process[ToProbe, FromSampler]):
 
 class Workload(_Process[ToWorkload, FromWorkload]):
     def __init__(
-        self, server: ModelledServer, env: Mapping[str, str], company: Callable[[], Company]
+        self, server: SimulatedServer, env: Mapping[str, str], peers: Callable[[], JobPeers]
     ) -> None:
         super().__init__(server)
-        self._company = company
+        self._peers = peers
         self.due = math.inf  # the latest time at which it must be resumed
         self._gpu = server.gpus.get(env["BURNIN_DEVICE"])
         self._visible = [server.gpus[u] for u in env["CUDA_VISIBLE_DEVICES"].split(",") if u]
@@ -73,7 +73,7 @@ class Workload(_Process[ToWorkload, FromWorkload]):
             self.messages.append({"event": "ready"})
             return
         request = self._request
-        job = Job(self._server, self._gpu, self._visible, request, self._say, self._company())
+        job = Job(self._server, self._gpu, self._visible, request, self._say, self._peers())
         self._steps = modelled(request["workload"]).run(job, **request["arguments"])
         self.resume()
 

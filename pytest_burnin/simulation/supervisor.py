@@ -16,20 +16,20 @@ from pytest_burnin.launch.protocols.probe import SNAPSHOT, Answer, Question
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.simulation.hardware import host, nvml
 from pytest_burnin.simulation.hardware.gpu import IDLE
-from pytest_burnin.simulation.hardware.kernel import ModelledKernelLog
-from pytest_burnin.simulation.hardware.server import ModelledServer
-from pytest_burnin.simulation.peers import Company, company_of
+from pytest_burnin.simulation.hardware.kernel import SimulatedKernelLog
+from pytest_burnin.simulation.hardware.server import SimulatedServer
+from pytest_burnin.simulation.peers import JobPeers, as_a_peer
 from pytest_burnin.simulation.processes import Sampler, Workload
 
 _HEARTBEAT_SECONDS = 1.0  # of real time
 
 
-class ModelledSupervisor(Supervisor):
-    def __init__(self, parent: Parent[FromAgent, ToAgent], server: ModelledServer) -> None:
+class SimulatedSupervisor(Supervisor):
+    def __init__(self, parent: Parent[FromAgent, ToAgent], server: SimulatedServer) -> None:
         probes = HostProbes(
             boot_id=lambda: server.boot_id,
             counters=lambda: host.counters(server),
-            open_log=lambda _: ModelledKernelLog(server),
+            open_log=lambda _: SimulatedKernelLog(server),
             log_problem=lambda: None,
             environment={},
         )
@@ -39,7 +39,7 @@ class ModelledSupervisor(Supervisor):
         self._workloads: list[Workload] = []
         self._interval = 1.0
         self._sample_due = 0.0
-        self._company = Company()
+        self._peers = JobPeers()
         self._is_at_a_barrier = False
 
     def stopwatch(self) -> Stopwatch:
@@ -58,7 +58,7 @@ class ModelledSupervisor(Supervisor):
     @contextmanager
     def operation(self) -> Iterator[None]:
         self._last_heartbeat = time.monotonic()
-        self._company, self._is_at_a_barrier = Company(), False
+        self._peers, self._is_at_a_barrier = JobPeers(), False
         self.told.clear()
         try:
             yield
@@ -70,7 +70,7 @@ class ModelledSupervisor(Supervisor):
     def emit(self, message: FromAgent) -> None:
         if message["event"] == "at_barrier":
             self._is_at_a_barrier = True
-            message = {**message, "shared": {"company": company_of(self._server)}}
+            message = {**message, "shared": {"peers": as_a_peer(self._server)}}
         super().emit(message)
 
     def hear(self) -> Word:
@@ -89,7 +89,7 @@ class ModelledSupervisor(Supervisor):
         speaks: bool = True,
     ) -> Workload:
         assert env, f"{argv} is no workload"
-        self._workloads.append(Workload(self._server, env, lambda: self._company))
+        self._workloads.append(Workload(self._server, env, lambda: self._peers))
         return self._workloads[-1]
 
     def start_resident(self, argv: Sequence[str]) -> Sampler:
@@ -110,7 +110,7 @@ class ModelledSupervisor(Supervisor):
     def tick(self, no_later_than: float = math.inf) -> None:
         if self._is_at_a_barrier:
             self._is_at_a_barrier, word = False, self.hear()
-            self._company = Company(*word["shared"].get("company", ()))
+            self._peers = JobPeers(*word["shared"].get("peers", ()))
             self.told.append(word)
             return
         # Time stands still until the agent has heard all that was said.

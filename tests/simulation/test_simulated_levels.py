@@ -1,11 +1,11 @@
-"""Modelled racks and clusters, burnt in by the real command, and their repairs."""
+"""Simulated racks and clusters, burnt in by the real command, and their repairs."""
 
 import re
 
 import pytest
 import yaml
 
-from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.hardware.server import SimulatedServer
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.spec.simulated import Simulation
@@ -128,7 +128,7 @@ def server(fault, *replaced, level="l10"):
     """After one repair for each of `replaced`."""
     repairs = [{"of": "a1", "replaced": each} for each in replaced]
     simulation = Simulation(faults=[{**fault, "hosts": "a1"}], repairs=repairs)
-    return ModelledServer(simulation.only({"a1": {}}).model_of("a1", {}), level)
+    return SimulatedServer(simulation.only({"a1": {}}).model_of("a1", {}), level)
 
 
 def identity(modelled):

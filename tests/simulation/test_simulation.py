@@ -1,4 +1,4 @@
-"""Modelled servers, burnt in by the real command."""
+"""Simulated servers, burnt in by the real command."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from pytest_burnin.launch.launcher import launcher_for
-from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.hardware.server import SimulatedServer
 from pytest_burnin.simulation.hardware.systems import SYSTEMS
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
@@ -169,7 +169,7 @@ def test_every_shipped_system_is_modelled():
 def test_no_healthy_server_comes_near_a_gate(system):
     gates = Draft(system, Path()).freeze().gates
     models = (Simulation(system=system, seed=seed).model_of("a", {}) for seed in range(200))
-    gpus = [gpu for model in models for gpu in ModelledServer(model).gpus.values()]
+    gpus = [gpu for model in models for gpu in SimulatedServer(model).gpus.values()]
     for gpu in gpus:
         gpu.draw = 1
         gpu.pass_time(600)

@@ -23,18 +23,18 @@ _PULSE_SECONDS = 30.0
 
 def _is_over_the_network(job: Job) -> bool:
     is_forced = job.orders["environment"].get("NCCL_MNNVL_ENABLE") == "0"
-    return job.company.servers > 1 and (is_forced or not job.server.system.rack_speed)
+    return job.peers.servers > 1 and (is_forced or not job.server.system.rack_speed)
 
 
 def _pace(job: Job) -> float:
-    company = job.company
+    peers = job.peers
     if not _is_over_the_network(job):
-        return company.nvlink_pace * company.sum_pace
-    return min(company.port_pace, company.sum_pace, 1 if company.leaf else company.uplink_pace)
+        return peers.nvlink_pace * peers.sum_pace
+    return min(peers.port_pace, peers.sum_pace, 1 if peers.leaf else peers.uplink_pace)
 
 
 def communicator(job: Job) -> Communicator:
-    system, servers = job.server.system, job.company.servers
+    system, servers = job.server.system, job.peers.servers
     if _is_over_the_network(job):
         healthy, nodes = _SHARE_OF_THE_PORTS * len(system.modules) * system.port_gbit / 8, servers
     else:
@@ -56,18 +56,18 @@ def take_part(
     job: Job, phase: str, seconds: float, draw: float, speed: float, unit: str = "GB/s"
 ) -> Iterator[float]:
     """Until the time is up or a sum is wrong, unless any server's rank dies or hangs first."""
-    company, began = job.company, job.now
-    end = min(began + seconds, max(began + _SECONDS_TO_SHOW, company.spoilt_from))
+    peers, began = job.peers, job.now
+    end = min(began + seconds, max(began + _SECONDS_TO_SHOW, peers.spoilt_from))
     job.gpu.draw = draw
     job.phase(phase)
     while job.now < end:
-        yield min(end, company.breaks_at, company.hangs_at)
+        yield min(end, peers.breaks_at, peers.hangs_at)
         for planted in job.gpu.planted:
             if planted.fault in KILLED_BY and began < planted.at <= job.now:
                 raise CudaError(KILLED_BY[planted.fault])
-        if job.now >= company.breaks_at:
+        if job.now >= peers.breaks_at:
             raise NcclError("remote process exited or there was a network error")
-        while job.now >= company.hangs_at:
+        while job.now >= peers.hangs_at:
             job.say({"event": "pulse", "waits": not job.gpu.has("hang")})
             yield job.now + _PULSE_SECONDS
         job.speed(speed, unit)
@@ -76,7 +76,7 @@ def take_part(
 
 def rank_result(job: Job, checked: float, speed: float, kind: str = "all-reduce") -> RankResult:
     damage = None
-    if job.now >= job.company.spoilt_from:  # a ring passes it on to every rank
+    if job.now >= job.peers.spoilt_from:  # a ring passes it on to every rank
         chance = Chance.of(job.seed, job.now)
         expected = chance.randrange(0x4A000000, 0x4B000000)
         damage = (

@@ -9,13 +9,13 @@ from pytest_burnin.checks.nvlink.declaration import PAIR_COPY_BYTES, PairRoute, 
 from pytest_burnin.checks.pcie.model import DRAW_OF_COPIES, measured, route
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import ALL_REDUCE_BYTES
 from pytest_burnin.simulation.catalogue import paced
-from pytest_burnin.simulation.hardware.gpu import ModelledGpu
+from pytest_burnin.simulation.hardware.gpu import SimulatedGpu
 from pytest_burnin.simulation.job import Job, Steps
 
 
 @paced(seconds=lambda given, gpus: given["seconds"] * gpus * (gpus - 1))
 def pair_copies(job: Job, seconds: float) -> Steps[list[PairRoute] | None]:
-    def speed(*gpus: ModelledGpu) -> float:
+    def speed(*gpus: SimulatedGpu) -> float:
         return measured(job, job.gpu.system.pair_speed * min(gpu.nvlink_pace for gpu in gpus))
 
     pairs = list(itertools.permutations(job.visible, 2))

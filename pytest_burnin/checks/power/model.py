@@ -43,7 +43,7 @@ def hold_and_step(
 ) -> Steps[Hold]:
     clock, edges = job.server.clock, []
     yield from job.work(_SET_UP_SECONDS, IDLE)
-    job.gpu.is_crowded = job.company.servers > 1
+    job.gpu.is_crowded = job.peers.servers > 1
     products = Products(job, type_name, max(window, hold / _MOST_WINDOWS), "rack.load.errors")
     began = clock.monotonic()
     job.phase("hold")

@@ -14,7 +14,7 @@ from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpus import Gpu, LoadResults, PerGpu
-from pytest_burnin.targets.group.backend import Site
+from pytest_burnin.targets.group.backend import Backend
 from pytest_burnin.targets.group.distributed_job import load_together
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Member
@@ -23,11 +23,11 @@ from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 _LEAST_WINDOWS = 8
 
 
-def _clock_offset(site: Site, server: Member) -> float:
+def _clock_offset(backend: Backend, server: Member) -> float:
     """What to add to its monotonic clock to get the head's. Wall clocks may not agree."""
-    asked = site.monotonic()
+    asked = backend.monotonic()
     theirs = server.access.connection.ask().clock()
-    return (asked + site.monotonic()) / 2 - theirs
+    return (asked + backend.monotonic()) / 2 - theirs
 
 
 def hold_arguments(group: Group, seconds: float, steps: float = 0) -> dict[str, Any]:

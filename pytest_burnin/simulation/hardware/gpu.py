@@ -1,4 +1,4 @@
-"""One modelled GPU: how it differs from its like, what is planted in it, and how hot it runs."""
+"""One simulated GPU: how it differs from its like, what is planted in it, and how hot it runs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from uuid import UUID
 
 from pytest_burnin.simulation.chance import Chance
 from pytest_burnin.simulation.clock import Clock
-from pytest_burnin.simulation.hardware.planted import ModelledPart, Planted
+from pytest_burnin.simulation.hardware.planted import Planted, SimulatedPart
 from pytest_burnin.simulation.hardware.systems import System
 
 IDLE = 0.11  # of the power limit
@@ -32,7 +32,7 @@ class Surroundings(NamedTuple):
     rack: str
 
 
-class ModelledGpu(ModelledPart):
+class SimulatedGpu(SimulatedPart):
     def __init__(
         self, around: Surroundings, slot: int, chance: Chance, planted: list[Planted]
     ) -> None:

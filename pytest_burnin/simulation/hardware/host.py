@@ -1,4 +1,4 @@
-"""What the host probes would read from a modelled server."""
+"""What the host probes would read from a simulated server."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pytest_burnin import __version__
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.hardware import nvml
-from pytest_burnin.simulation.hardware.server import DRIVER, KERNEL, TORCH, ModelledServer
+from pytest_burnin.simulation.hardware.server import DRIVER, KERNEL, TORCH, SimulatedServer
 
 _SOCKETS = 2
 _DIMMS = 32
@@ -14,16 +14,16 @@ _FAULTY_DIMM = "DIMM CPU1_C1"
 _FREE_DISK_BYTES = 800 * 10**9
 
 
-def _nics(server: ModelledServer) -> list[str]:
+def _nics(server: SimulatedServer) -> list[str]:
     count = len(server.slots) - server.has("missing_nic")
     return [f"0000:{0xE0 + slot:02x}:00.0" for slot in range(count)]
 
 
-def _drives(server: ModelledServer) -> list[str]:
+def _drives(server: SimulatedServer) -> list[str]:
     return ["nvme0n1"] if server.has("missing_drive") else ["nvme0n1", "nvme1n1"]
 
 
-def discover(server: ModelledServer, processors: int, with_driver: bool) -> Message:
+def discover(server: SimulatedServer, processors: int, with_driver: bool) -> Message:
     system, each = server.system, server.system.cores // _SOCKETS
     nodes = {node: list(range(node * each, (node + 1) * each)) for node in range(_SOCKETS)}
     gpus = [nvml.identity(gpu, index, nodes) for index, gpu in enumerate(server.gpus.values())]
@@ -79,7 +79,7 @@ def abilities() -> Message:
     }
 
 
-def counters(server: ModelledServer) -> Message:
+def counters(server: SimulatedServer) -> Message:
     found = {
         "machine_checks": server.count_of("machine_check"),
         f"edac_corrected.{_FAULTY_DIMM}": server.accrued("dimm_errors", HOUR),

@@ -1,4 +1,4 @@
-"""A modelled server's kernel log. It follows from the time alone, so every agent reads the same."""
+"""A simulated server's kernel log. It follows from the time alone, so all agents agree."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pytest_burnin.probes.kernel_log import KernelLogReader, Record
 from pytest_burnin.simulation.clock import uptime
-from pytest_burnin.simulation.hardware.server import DRIVER, KERNEL, ModelledServer
+from pytest_burnin.simulation.hardware.server import DRIVER, KERNEL, SimulatedServer
 
 _AT_BOOT = (
     (0.0, f"Linux version {KERNEL} (simulated)"),
@@ -39,10 +39,10 @@ _OF_THE_SERVER = {
 }
 
 
-class ModelledKernelLog(KernelLogReader):
+class SimulatedKernelLog(KernelLogReader):
     problem = None
 
-    def __init__(self, server: ModelledServer) -> None:
+    def __init__(self, server: SimulatedServer) -> None:
         self._server = server
         self._read = 0
 

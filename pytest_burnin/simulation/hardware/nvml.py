@@ -1,4 +1,4 @@
-"""What the NVML probes would read from a modelled GPU."""
+"""What the NVML probes would read from a simulated GPU."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pytest_burnin.diagnosis.permissions import NOT_SUPPORTED
 from pytest_burnin.diagnosis.telemetry.counter_deltas import MINUTE, SECOND
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.probe import GpuSnapshot, Sample
-from pytest_burnin.simulation.hardware.gpu import DRAW_AT_THE_CAP, FULL_WIDTH, IDLE, ModelledGpu
+from pytest_burnin.simulation.hardware.gpu import DRAW_AT_THE_CAP, FULL_WIDTH, IDLE, SimulatedGpu
 
 _IDLE, _POWER_CAP, _SOFTWARE_THERMAL, _BRAKE = 0x1, 0x4, 0x20, 0x88
 _MEMORY_DEGREES_ABOVE_THE_CORE = 6
@@ -26,14 +26,14 @@ _CLEAR_FLAGS = (
 _HAS_FALLEN_OFF = "the driver says that it has fallen off the bus"
 
 
-def vbios(gpu: ModelledGpu) -> str:
+def vbios(gpu: SimulatedGpu) -> str:
     parts = gpu.system.vbios.split(".")
     if gpu.has("odd_firmware"):
         parts[2] = _ODD_VBIOS_BUILD
     return ".".join(parts)
 
 
-def identity(gpu: ModelledGpu, index: int, numa_nodes: dict[int, list[int]]) -> Message:
+def identity(gpu: SimulatedGpu, index: int, numa_nodes: dict[int, list[int]]) -> Message:
     system = gpu.system
     node = gpu.slot * len(numa_nodes) // len(system.modules)
     domain, bus, _ = gpu.pci.split(":")
@@ -64,13 +64,13 @@ def identity(gpu: ModelledGpu, index: int, numa_nodes: dict[int, list[int]]) -> 
     }
 
 
-def fault(gpu: ModelledGpu) -> Message | None:
+def fault(gpu: SimulatedGpu) -> Message | None:
     if gpu.has("off_the_bus"):
         return {"severity": "fail", "signature": "gpu.lost", "message": _HAS_FALLEN_OFF}
     return None
 
 
-def readings(gpu: ModelledGpu) -> Message:
+def readings(gpu: SimulatedGpu) -> Message:
     system, jitter = gpu.system, gpu.chance.jitter
     temperature = gpu.temperature + jitter(0.5)
     clock, reasons = system.top_clock * gpu.throttle, 0
@@ -94,7 +94,7 @@ def readings(gpu: ModelledGpu) -> Message:
     }
 
 
-def sample(gpu: ModelledGpu) -> Sample:
+def sample(gpu: SimulatedGpu) -> Sample:
     found = readings(gpu)
     found["to_shutdown"] = gpu.system.shutdown - found["temperature"]
     found["ecc_uncorrected"] = gpu.count_of("uncorrected_ecc")
@@ -104,7 +104,7 @@ def sample(gpu: ModelledGpu) -> Sample:
     return {"event": "sample", "at": gpu.clock.monotonic(), "values": found, "fault": lost}
 
 
-def snapshot(gpu: ModelledGpu) -> GpuSnapshot:
+def snapshot(gpu: SimulatedGpu) -> GpuSnapshot:
     state, counters = _state(gpu), _counters(gpu)
     if lost := fault(gpu):
         state, counters = dict.fromkeys(state), dict.fromkeys(counters)
@@ -113,7 +113,7 @@ def snapshot(gpu: ModelledGpu) -> GpuSnapshot:
     return {"counters": counters, "state": state, "unread": unread, "fault": lost}
 
 
-def _fabric(gpu: ModelledGpu) -> Message | None:
+def _fabric(gpu: SimulatedGpu) -> Message | None:
     if not gpu.system.registers_with_the_fabric:
         return None
     domain = {"cluster": gpu.rack.encode().hex(), "clique": 1} if gpu.system.rack_speed else {}
@@ -121,7 +121,7 @@ def _fabric(gpu: ModelledGpu) -> Message | None:
     return {"state": 3, "status": 0, "health": health, **domain}
 
 
-def _state(gpu: ModelledGpu) -> Message:
+def _state(gpu: SimulatedGpu) -> Message:
     system, errors = gpu.system, gpu.count_of("uncorrected_ecc")
     return {
         "fabric": _fabric(gpu),
@@ -145,7 +145,7 @@ def _state(gpu: ModelledGpu) -> Message:
     }
 
 
-def _counters(gpu: ModelledGpu) -> Message:
+def _counters(gpu: SimulatedGpu) -> Message:
     corrected, uncorrected = gpu.count_of("corrected_ecc"), gpu.count_of("uncorrected_ecc")
     kinds = ["corrected", "replays", "flaps", *["uncorrected"] * gpu.system.is_blackwell]
     links = {f"nvlink_{kind}.{link}": 0 for link in gpu.nvlinks_up for kind in kinds}

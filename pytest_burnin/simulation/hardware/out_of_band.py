@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pytest_burnin.formats.bmc import Event, Fan, Firmware, LeakDetector, Readings, Supply
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.clock import Clock
-from pytest_burnin.simulation.hardware.planted import ModelledPart, Planted
+from pytest_burnin.simulation.hardware.planted import Planted, SimulatedPart
 from pytest_burnin.simulation.hardware.systems import System
 
 SWITCH_VERSION = "31.2014.2036"
@@ -29,8 +29,8 @@ class _Metered(NamedTuple):
     is_crowded: bool  # the rest of the rack was under load with it
 
 
-class ModelledBmc(ModelledPart):
-    """It tells what its server's agent has metered, as of the site's clock."""
+class SimulatedBmc(SimulatedPart):
+    """It tells what its server's agent has metered, as of the backend's clock."""
 
     address = "simulated"
 
@@ -105,15 +105,15 @@ class ModelledBmc(ModelledPart):
         """It holds no connection."""
 
 
-class ModelledSwitchBmc:
+class SimulatedSwitchBmc:
     def leak_detectors(self) -> list[LeakDetector]:
         return []
 
 
-class ModelledFeed:
+class SimulatedFeed:
     """One of `feeds` that share a rack's draw evenly."""
 
-    def __init__(self, bmcs: Iterable[ModelledBmc], feeds: int) -> None:
+    def __init__(self, bmcs: Iterable[SimulatedBmc], feeds: int) -> None:
         self._watts = sum(bmc.now.watts for bmc in bmcs) / feeds
 
     def rack_watts(self) -> float:

@@ -1,4 +1,4 @@
-"""The faults that are planted in a modelled part, and how far each has got by now."""
+"""The faults that are planted in a simulated part, and how far each has got by now."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def planted_in(model: Message, level: str, slot: int | None = None) -> list[Plan
     ]
 
 
-class ModelledPart:
+class SimulatedPart:
     """All of this follows from the time alone, so it agrees between the agents of one run."""
 
     def __init__(self, planted: list[Planted], clock: Clock) -> None:

@@ -1,4 +1,4 @@
-"""A modelled server's InfiniBand ports, and what `ib_write_bw` would measure on them."""
+"""A simulated server's InfiniBand ports, and what `ib_write_bw` would measure on them."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ import math
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import TrafficOrders
-from pytest_burnin.simulation.hardware.gpu import ModelledGpu
-from pytest_burnin.simulation.hardware.server import ModelledServer
+from pytest_burnin.simulation.hardware.gpu import SimulatedGpu
+from pytest_burnin.simulation.hardware.server import SimulatedServer
 from pytest_burnin.simulation.hardware.switches import clean_counters, guid_of, rail
-from pytest_burnin.simulation.supervisor import ModelledSupervisor
+from pytest_burnin.simulation.supervisor import SimulatedSupervisor
 
 _SHARE_OF_LINE_RATE = 0.975
 _ERRORS_FOR_EACH_RETRAIN = 1000
 _MOST_SYMBOL_ERRORS, _MOST_RETRAINS = 2**16 - 1, 2**8 - 1  # where the counters stick
 
 
-def nic_firmware(server: ModelledServer) -> list[Message]:
+def nic_firmware(server: SimulatedServer) -> list[Message]:
     versions = {
         name: "28.36.1010" if slot.has("odd_nic_firmware") else "28.39.3560"
         for name, slot in _by_rail(server).items()
@@ -26,7 +26,7 @@ def nic_firmware(server: ModelledServer) -> list[Message]:
     return [{"name": name, "version": each, **nic} for name, each in versions.items()]
 
 
-def read_ports(server: ModelledServer) -> Message:
+def read_ports(server: SimulatedServer) -> Message:
     ports = {
         name: {
             "kind": "infiniband",
@@ -43,11 +43,11 @@ def read_ports(server: ModelledServer) -> Message:
     return {"ports": ports, "boot": server.boot_id, "lacks": {"lldpctl": "it is not modelled"}}
 
 
-def _by_rail(server: ModelledServer) -> dict[str, ModelledGpu]:
+def _by_rail(server: SimulatedServer) -> dict[str, SimulatedGpu]:
     return {rail(slot.slot): slot for slot in server.slots}
 
 
-def _counters(slot: ModelledGpu) -> dict[str, int]:
+def _counters(slot: SimulatedGpu) -> dict[str, int]:
     errors = slot.accrued("noisy_cable", HOUR)
     is_severe = slot.size_of("noisy_cable") >= _ERRORS_FOR_EACH_RETRAIN
     retrains = math.ceil(errors / _ERRORS_FOR_EACH_RETRAIN) if is_severe else 0
@@ -59,8 +59,8 @@ def _counters(slot: ModelledGpu) -> dict[str, int]:
 
 
 def run_traffic(
-    server: ModelledServer,
-    supervisor: ModelledSupervisor,
+    server: SimulatedServer,
+    supervisor: SimulatedSupervisor,
     listen: Message,
     send: Message,
     orders: TrafficOrders,

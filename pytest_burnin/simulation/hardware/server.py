@@ -1,4 +1,4 @@
-"""One modelled server, built from what the inventory says of it."""
+"""One simulated server, built from what the inventory says of it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from uuid import UUID
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.chance import Chance
 from pytest_burnin.simulation.clock import Clock
-from pytest_burnin.simulation.hardware.gpu import ModelledGpu, Surroundings
-from pytest_burnin.simulation.hardware.planted import ModelledPart, Planted, planted_in
+from pytest_burnin.simulation.hardware.gpu import SimulatedGpu, Surroundings
+from pytest_burnin.simulation.hardware.planted import Planted, SimulatedPart, planted_in
 from pytest_burnin.simulation.hardware.systems import SYSTEMS
 
 DRIVER = "580.95.05"
@@ -21,7 +21,7 @@ _WATTS_BESIDE_A_GPU = 300  # processors, NICs and fans
 _FREE_SHARE_OF_MEMORY = 0.97
 
 
-class ModelledServer(ModelledPart):
+class SimulatedServer(SimulatedPart):
     def __init__(self, model: Message, level: str = "l10") -> None:
         super().__init__(planted_in(model, level), Clock())
         self.system = system = SYSTEMS[model["system"]]
@@ -35,7 +35,7 @@ class ModelledServer(ModelledPart):
         self.inlet, pace = _INLET_DEGREES + chance.spread(0.8), 1 + chance.spread(0.005)
         around = Surroundings(system, self.clock, self.inlet, pace, model["rack"])
         self.slots = [
-            ModelledGpu(around, slot, Chance.of(*names, name), planted_in(model, level, slot))
+            SimulatedGpu(around, slot, Chance.of(*names, name), planted_in(model, level, slot))
             for slot in range(len(system.modules))
             for name in [str(slot) + " anew" * replaced.count(slot)]
         ]

@@ -1,4 +1,4 @@
-"""A modelled InfiniBand fabric: each server's ports on one leaf, and every leaf on two spines."""
+"""A simulated InfiniBand fabric: each server's ports on one leaf, and every leaf on two spines."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pytest_burnin.formats.ibnetdiscover import LANE_GBIT
 from pytest_burnin.formats.perfquery import BYTES_PER_WORD
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.simulation.clock import Clock
-from pytest_burnin.simulation.hardware.planted import ModelledPart, planted_in
+from pytest_burnin.simulation.hardware.planted import SimulatedPart, planted_in
 from pytest_burnin.simulation.hardware.systems import System
 
 _UPLINKS = ("spine1", "spine1", "spine2", "spine2")  # where those of every leaf lead
@@ -54,7 +54,7 @@ class _Cable(NamedTuple):
     lanes: int = _LANES
 
 
-class ModelledSwitches:
+class SimulatedSwitches:
     def __init__(self, system: System, models: Sequence[Message], level: str, clock: Clock) -> None:
         """`models` are those of all the servers."""
         self._system, self._models, self._level, self._clock = system, models, level, clock
@@ -62,7 +62,7 @@ class ModelledSwitches:
     def _cables(self) -> Iterator[_Cable]:
         """Each leaf has its servers' ports in the inventory's order, and then its uplinks."""
         used: Counter[str] = Counter()
-        leaves: dict[str, ModelledPart] = {}
+        leaves: dict[str, SimulatedPart] = {}
 
         def next_port(switch: str) -> _Plug:
             used[switch] += 1
@@ -90,8 +90,8 @@ class ModelledSwitches:
     def _slots(self) -> range:
         return range(len(self._system.modules))
 
-    def _part(self, model: Message, slot: int | None = None) -> ModelledPart:
-        return ModelledPart(planted_in(model, self._level, slot), self._clock)
+    def _part(self, model: Message, slot: int | None = None) -> SimulatedPart:
+        return SimulatedPart(planted_in(model, self._level, slot), self._clock)
 
     @cached_property
     def listing(self) -> str:

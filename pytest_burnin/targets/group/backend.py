@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from pytest_burnin.targets.group.fixtures import Group
 
 
-def backend_of(inventory: Inventory) -> type[Site]:
+def backend_of(inventory: Inventory) -> type[Backend]:
     """The simulation is loaded only for an inventory that asks for it."""
-    simulated = "pytest_burnin.simulation.backend:ModelledSite"
-    return pkgutil.resolve_name(simulated) if inventory.simulation else Site
+    simulated = "pytest_burnin.simulation.backend:SimulatedBackend"
+    return pkgutil.resolve_name(simulated) if inventory.simulation else Backend
 
 
-class Site:
-    """That of real hardware. An instance serves one rack or cluster."""
+class Backend:
+    """The backend of real hardware. An instance serves one rack or cluster."""
 
     seconds_between_logins = 0.05  # a jump host drops those that come in a burst
     most_workers = math.inf

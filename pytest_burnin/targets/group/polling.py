@@ -10,7 +10,7 @@ from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.spec.profile import Durations
 
 if TYPE_CHECKING:
-    from pytest_burnin.targets.group.backend import Site
+    from pytest_burnin.targets.group.backend import Backend
 
 Value = TypeVar("Value")
 
@@ -24,8 +24,8 @@ def poll_interval(durations: Durations) -> float:
 
 
 class Poll(Generic[Value]):
-    def __init__(self, read: Callable[[], Value], site: Site) -> None:
-        self._read, self._site = read, site
+    def __init__(self, read: Callable[[], Value], backend: Backend) -> None:
+        self._read, self._backend = read, backend
         self._samples: list[tuple[float, Value]] = []
         self.problem: CannotJudge | None = None  # the latest
         self._stopped = threading.Event()
@@ -36,17 +36,17 @@ class Poll(Generic[Value]):
         return sorted(self._samples, key=lambda sample: sample[0])
 
     def once(self) -> Value:
-        asked = self._site.monotonic()
+        asked = self._backend.monotonic()
         try:
             value = self._read()
         except CannotJudge as problem:
             self.problem = problem
             raise
-        self._samples.append(((asked + self._site.monotonic()) / 2, value))
+        self._samples.append(((asked + self._backend.monotonic()) / 2, value))
         return value
 
     def start(self, interval: float) -> None:
-        self._site.repeat(self._try, interval, self._stopped)
+        self._backend.repeat(self._try, interval, self._stopped)
 
     def stop(self) -> None:
         """It does not wait for a request that is on its way."""
