@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from pytest_burnin.launch.messages import Message
+from pytest_burnin.launch.protocols.workload import Address
 from pytest_burnin.loads import shipped_loads
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.simulation.job import Steps
@@ -18,7 +18,9 @@ NOT_MODELLED = "simulation.not_modelled"
 class Modelled(NamedTuple):
     run: Callable[..., Steps[Any]]
     # About how long it takes, from its arguments and the number of devices.
-    seconds: Callable[[Message, int], float] = lambda arguments, _: arguments.get("seconds", 0)
+    seconds: Callable[[Mapping[str, Any], int], float] = lambda arguments, _: arguments.get(
+        "seconds", 0
+    )
     samples: int | None = None  # in all, for a load whose gates need only a few
     is_a_soak: bool = False
 
@@ -28,7 +30,7 @@ def paced(**pace: Any) -> Callable[[Callable[..., Steps[Any]]], Modelled]:
     return functools.partial(Modelled, **pace)
 
 
-def modelled(address: Message) -> Modelled:
+def modelled(address: Address) -> Modelled:
     module, name = address["module"], address["name"]
     if any(f"{module}:{name}" in load.workloads for load in shipped_loads()):
         model = getattr(import_module(f"{module.partition('.workload')[0]}.model"), name)

@@ -110,7 +110,7 @@ class Period(TypedDict):
 class MonitorReport(TypedDict):
     events: Message
     earlier: list[Message]  # the fields of each `KernelEvent` from before the run
-    peaks: Message
+    peaks: list[tuple[str, str, int, float]]  # as `Tally.peaks` gives them
 
 
 class Looked(MonitorReport):
