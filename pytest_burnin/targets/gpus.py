@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.launch.messages import Message
@@ -17,6 +18,7 @@ from pytest_burnin.targets.crash_attribution import Coupling
 from pytest_burnin.targets.server import Access, discover
 from pytest_burnin.targets.workload_run import Load, Workload
 
+Key = TypeVar("Key")
 Value = TypeVar("Value")
 Mapped = TypeVar("Mapped")
 
@@ -77,18 +79,25 @@ class Gpu:
         return results[self]
 
 
-class PerGpu(dict[Gpu, Value | Fault]):
+class Outcomes(dict[Key, Value | Fault]):
+    """A value or a fault for each GPU, or for each server."""
+
+    def map(self, function: Callable[[Value], Mapped]) -> Outcomes[Key, Mapped]:
+        """Apply `function` to the values, and keep the faults."""
+        mapped: Outcomes[Key, Any] = copy.copy(self)
+        mapped.update((key, function(value)) for key, value in self.without_faults().items())
+        return mapped
+
+    def without_faults(self) -> dict[Key, Value]:
+        return {key: value for key, value in self.items() if not isinstance(value, Fault)}
+
+
+class PerGpu(Outcomes[Gpu, Value]):
     """A value or a fault for each GPU."""
 
-    def map(self, function: Callable[[Value], Mapped]) -> PerGpu[Mapped]:
-        """Apply `function` to the values, and keep the faults."""
-        return PerGpu(
-            (gpu, value if isinstance(value, Fault) else function(value))
-            for gpu, value in self.items()
-        )
+    if TYPE_CHECKING:
 
-    def without_faults(self) -> dict[Gpu, Value]:
-        return {gpu: value for gpu, value in self.items() if not isinstance(value, Fault)}
+        def map(self, function: Callable[[Value], Mapped]) -> PerGpu[Mapped]: ...
 
 
 class LoadResults(PerGpu[Any]):

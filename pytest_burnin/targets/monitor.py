@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import json
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 
@@ -19,8 +16,8 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import MonitorReport, Snapshot
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.parts import Part
-from pytest_burnin.results.plain import fields_of
 from pytest_burnin.spec.profile import Profile
+from pytest_burnin.targets.checkpoint import pack, unpack
 from pytest_burnin.targets.connection import Connection
 
 
@@ -37,14 +34,11 @@ class History:
     gap_before: str = ""  # why the kernel log does not cover all of that time
 
     def pack(self) -> str:
-        """The head holds a thousand of these, and journals each one many times."""
-        return base64.b64encode(
-            zlib.compress(json.dumps(self, default=fields_of).encode())
-        ).decode()
+        return pack(self)
 
     @staticmethod
     def unpack(packed: str) -> History:
-        history = _parse(_unpacked(packed))
+        history = _parse(unpack(packed) if packed else {})
         events = history.events  # format 1 kept the virtual clock among the slowdown totals
         events.virtual_clock = events.slowed.pop("simulated seconds", events.virtual_clock)
         return history
@@ -52,12 +46,8 @@ class History:
 
 def makeup_in(packed: str) -> Makeup:
     """Without the cost of checking the rest."""
-    makeup: Makeup = _unpacked(packed).get("makeup", {})
+    makeup: Makeup = unpack(packed).get("makeup", {}) if packed else {}
     return makeup
-
-
-def _unpacked(packed: str) -> Message:
-    return json.loads(zlib.decompress(base64.b64decode(packed))) if packed else {}
 
 
 _parse = TypeAdapter(History).validate_python

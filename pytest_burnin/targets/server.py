@@ -13,7 +13,7 @@ from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.loads import shipped_loads
 from pytest_burnin.results.evidence import Evidence
-from pytest_burnin.results.faults import CannotJudge, Finding
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding
 from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Durations, Profile
@@ -21,6 +21,7 @@ from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.monitor import RunWatch
 
 PROBE_SECONDS = 60.0
+_SMI_SECONDS = 30.0
 
 
 class Observer(Protocol):
@@ -99,6 +100,7 @@ class Server:
     def __init__(self, access: Access) -> None:
         self._access = access
         self.name = self.host = access.connection.host
+        self._smi_after_reading: int | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -136,3 +138,19 @@ class Server:
     def read(self, path: str | os.PathLike[str]) -> str:
         """A text file on the server, such as one in /sys or /proc."""
         return self.run("cat", "--", path).stdout
+
+    # The rest is for the plugin.
+
+    @property
+    def owes_nvidia_smi(self) -> bool:
+        """It is run once for all the gates that read one load."""
+        watch = self._access.watch
+        return bool(watch.gpus) and self._smi_after_reading != watch.readings
+
+    def attach_nvidia_smi(self) -> None:
+        self._smi_after_reading = self._access.watch.readings
+        try:
+            self.run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
+        except Fault as fault:
+            self._access.observer.evidence.text("nvidia-smi-was-not-run", str(fault))
+            raise

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_burnin.diagnosis.crashes import crash_cause
+from pytest_burnin.diagnosis.crashes.assertions import RunningCheck
 from pytest_burnin.diagnosis.crashes.ending import Ending
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
@@ -37,12 +38,14 @@ def _address(workload: Workload) -> Address:
         module, colon, name = workload.partition(":")
         if not colon:
             raise ValueError(f"{workload!r} is not of the form 'module:function'")
-        return {"module": module, "name": name, "file": None, "path": sys.path}
-    name = getattr(workload, "__qualname__", "")
-    if not name.isidentifier():
-        raise TypeError(f"a workload must be a top-level function, and {workload!r} is not")
-    file = inspect.getfile(inspect.unwrap(workload))
-    return {"module": workload.__module__, "name": name, "file": file, "path": sys.path}
+        file = None
+    else:
+        module, name = workload.__module__, getattr(workload, "__qualname__", "")
+        if not name.isidentifier():
+            raise TypeError(f"a workload must be a top-level function, and {workload!r} is not")
+        file = inspect.getfile(inspect.unwrap(workload))
+    check = RunningCheck.module
+    return {"module": module, "name": name, "file": file, "path": sys.path, "check": check}
 
 
 class Load:

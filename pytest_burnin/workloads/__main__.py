@@ -101,7 +101,7 @@ def main() -> None:
         ending = _run(parent, request)
     except BaseException as error:
         traceback.print_exc()
-        ending = _describe(error, request["workload"]["module"])
+        ending = _describe(error, request["workload"]["check"])
     sys.stdout.flush()
     parent.send({"event": "ended", "ending": fields_of(ending)})
     os._exit(0)  # CUDA's clean-up can hang on a GPU that has just failed

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import base64
-import json
-import zlib
 from typing import Any
 
 from pytest_burnin.checks.network.link_table import LinkTable
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Fault, NotApplicable
+from pytest_burnin.targets.checkpoint import unpack
 from pytest_burnin.targets.group.fixtures import Group
 
 _KEY = "links"
@@ -20,8 +18,8 @@ class LinkRecord:
         if group.is_a_lone_server:
             raise NotApplicable("a lone server has no east-west links")
         self._group = group
-        packed = group.notes.get(_KEY)
-        self._data = json.loads(zlib.decompress(base64.b64decode(packed))) if packed else {}
+        data = group.notes.read(_KEY, {})
+        self._data = unpack(data) if isinstance(data, str) else data  # format 1 packed it twice
         self.rails: list[str] = self._data.setdefault("rails", [])
         # By host: its boot, and for each rail the time, the rate and the counters.
         self.servers: dict[str, Any] = self._data.setdefault("servers", {})
@@ -31,8 +29,7 @@ class LinkRecord:
         self.table = LinkTable(self._data.setdefault("table", {}))
 
     def save(self) -> None:
-        packed = zlib.compress(json.dumps(self._data, separators=(",", ":")).encode())
-        self._group.notes[_KEY] = base64.b64encode(packed).decode()
+        self._group.notes.leave(_KEY, self._data)
         self._group.save()
 
 

@@ -13,6 +13,7 @@ class Address(TypedDict):
     name: str
     file: str | None  # None: the module is imported by its name
     path: list[str]
+    check: str  # the module of the check that runs it
 
 
 class JobOrders(TypedDict):

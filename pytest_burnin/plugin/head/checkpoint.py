@@ -8,7 +8,7 @@ from pytest_burnin.plugin.head.bug_reports import hosts_to_ask
 from pytest_burnin.plugin.head.recorder import Recorder
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.results.faults import Finding
-from pytest_burnin.targets.group.checkpoint import notes_prefix
+from pytest_burnin.targets.checkpoint import notes_prefix
 from pytest_burnin.targets.monitor import History
 
 

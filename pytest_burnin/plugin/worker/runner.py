@@ -34,7 +34,6 @@ from pytest_burnin.targets.server import Access, Server
 RUNNER = pytest.StashKey["Runner"]()
 
 _SMI = "nvidia-smi"
-_SMI_SECONDS = 30.0
 
 
 def set_up_for_checks(config: pytest.Config) -> None:
@@ -85,7 +84,7 @@ class Runner:
         self._causes = Causes()
         self._failures = 0
         self._census_failed = assignment.census_failed
-        self._smi_after_reading = -1
+        self._server = Server(self.access)
 
     def run(self, session: pytest.Session, checks: Mapping[str, pytest.Item]) -> None:
         """`checks` are by the ids of the planned tests."""
@@ -162,15 +161,9 @@ class Runner:
         group.save()
 
     def _attach_nvidia_smi(self, result: Result) -> None:
-        """Run once for all the gates that read one load."""
-        watch = self.access.watch
-        if watch.gpus and watch.readings != self._smi_after_reading:
-            self._smi_after_reading = watch.readings
-            with self.events.setting_up(_SMI):
-                try:
-                    Server(self.access).run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
-                except Fault as fault:
-                    self.events.evidence.text("nvidia-smi-was-not-run", str(fault))
+        if self._server.owes_nvidia_smi:
+            with self.events.setting_up(_SMI), contextlib.suppress(Fault):
+                self._server.attach_nvidia_smi()
         result.attachments = list(
             dict.fromkeys(result.attachments + self.events.attachments([_SMI]))
         )

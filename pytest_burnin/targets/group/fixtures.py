@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
 import threading
@@ -17,13 +16,14 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.probes.bmc.client import Bmc
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import counted
+from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Level
 from pytest_burnin.spec.profile import Durations, Profile
+from pytest_burnin.targets.checkpoint import Notes
 from pytest_burnin.targets.connection import LOST, close_all
 from pytest_burnin.targets.gpus import LoadResults
 from pytest_burnin.targets.group.backend import backend_of
-from pytest_burnin.targets.group.checkpoint import Notes
 from pytest_burnin.targets.group.distributed_job import Job, load_together, run_jobs
 from pytest_burnin.targets.group.exclusions import Membership
 from pytest_burnin.targets.group.fan_out import side_by_side
@@ -244,22 +244,31 @@ class Group:
         """As `each`, for every server's BMC."""
         facility = facility_of(self)
         facility.require_bmcs("this check")
-        answers = facility.ask_bmcs([server.name for server in self], ask, "reading the BMCs")
-        outcomes: PerServer[Value] = PerServer(
-            (self[host], about(f"{host} BMC", each) if isinstance(each, CannotJudge) else each)
-            for host, each in answers.items()
-        )
-        self._report(outcomes.values())
-        return outcomes
+
+        def attempt(bmc: Bmc) -> Value | BaseException:
+            try:
+                return ask(bmc)
+            except CannotJudge:
+                raise  # the facility must hear of a refused login
+            except BaseException as error:
+                return error
+
+        def outcome(server: Member) -> Value:
+            if isinstance(answer := answers[server.name], CannotJudge):
+                raise about(Part.at(server.name, "BMC"), answer)
+            if isinstance(answer, BaseException):
+                raise answer
+            return answer
+
+        answers = facility.ask_bmcs([server.name for server in self], attempt, "reading the BMCs")
+        return self.each(outcome)
 
     def remember(self, name: str, value: Any) -> None:
         """Journal a JSON value at once, for `recall` in a later check or a resumed run."""
-        self.notes[_REMEMBERED + name] = text = json.dumps(value)
-        self.notes.leave(_REMEMBERED + name, text)
+        self.notes.leave(_REMEMBERED + name, value)
 
     def recall(self, name: str, default: Any = None) -> Any:
-        text = self.notes.get(_REMEMBERED + name)
-        return default if text is None else json.loads(text)
+        return self.notes.read(_REMEMBERED + name, default)
 
     def set_aside(self, server: Member, findings: Sequence[Finding]) -> None:
         """It takes no further part. The findings are reported with the check that is running."""
@@ -324,7 +333,7 @@ class Group:
     # The rest is for the plugin.
 
     def grab(self) -> None:
-        standings = {s: self.notes.pop(f"{_STANDING}{s}", {}) for s in self}
+        standings = {s: self.notes.read(f"{_STANDING}{s}", {}) for s in self}
         known = [server for server in self if standings[server]]
         self._membership.recall_moments(standings)
         self.try_each(lambda server: self._membership.recall(server, standings[server]), known)
@@ -367,7 +376,7 @@ class Group:
         worst_first = sorted(findings, key=lambda finding: finding.severity != "fail")
         blamed = [host for f in worst_first for host in f.servers_among(self._members)]
         hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
-        self.try_each(Member.ask_nvidia_smi, [self._members[host] for host in hosts])
+        self.try_each(Member.attach_nvidia_smi, [h for h in hosts if self[h].owes_nvidia_smi])
         if not all(finding.servers_among(self._members) for finding in findings):
             parked = [host for host, why in list(self._membership.aside.items()) if not why]
             hosts += [*parked, *(server.name for server in self)][:_WITNESSES]

@@ -18,13 +18,12 @@ from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.targets.acquire import grab_gpus, grab_server
 from pytest_burnin.targets.connection import LOST
 from pytest_burnin.targets.gpu_snapshot import Look
-from pytest_burnin.targets.gpus import Gpus, Mapped, Value
+from pytest_burnin.targets.gpus import Gpus, Outcomes, Value
 from pytest_burnin.targets.idle_events import look_back
 from pytest_burnin.targets.monitor_evidence import CounterRows
 from pytest_burnin.targets.server import Access, Server
 
 _ATTACHMENTS_HELD = 12  # those of three loads
-_SMI_SECONDS = 30.0
 _LOGIN_SECONDS = 60.0  # a try that took longer was no dropped login
 
 
@@ -80,18 +79,8 @@ class Backlog:
         self.seen, self.gaps = devices, gaps
 
 
-class PerServer(dict["Member", Value | Fault]):
+class PerServer(Outcomes["Member", Value]):
     """A value or a fault for each server."""
-
-    def map(self, function: Callable[[Value], Mapped]) -> PerServer[Mapped]:
-        """Apply `function` to the values, and keep the faults."""
-        return PerServer(
-            (server, value if isinstance(value, Fault) else function(value))
-            for server, value in self.items()
-        )
-
-    def without_faults(self) -> dict[Member, Value]:
-        return {server: value for server, value in self.items() if not isinstance(value, Fault)}
 
 
 class Member(Server):
@@ -104,7 +93,6 @@ class Member(Server):
         self.attributes = attributes  # the inventory's
         self.hello: Hello | None = None  # its agent's, for asking what happened if it is lost
         self.under_load = False
-        self._smi_after_reading: int | None = None
 
     def __repr__(self) -> str:
         return f"<{self}>"
@@ -126,13 +114,6 @@ class Member(Server):
                 raise
             time.sleep(RETRY_SECONDS)  # sshd drops a few logins
             self._grab()
-
-    def ask_nvidia_smi(self) -> None:
-        """For the evidence, unless nothing has happened since it last did."""
-        watch = self.access.watch
-        if watch.gpus and self._smi_after_reading != watch.readings:
-            self._smi_after_reading = watch.readings
-            self.run("nvidia-smi", "-q", timeout=_SMI_SECONDS, check=False)
 
     def _grab(self) -> None:
         access = self.access

@@ -12,6 +12,7 @@ from servers import Servers
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import ring_bound
 from pytest_burnin.results.journal import read_journal
 from pytest_burnin.spec.draft import Draft
+from pytest_burnin.targets.checkpoint import unpack
 from pytest_burnin.workloads.exchanges import Parcels
 
 ALL_REDUCE, SOAK = "suites/l12/test_all_reduce.py", "suites/l12/test_soak.py"
@@ -110,7 +111,7 @@ def test_a_resumed_soak_keeps_its_hours_and_its_failures(servers):
     def soak_notes():
         if not (process.folder / "profile.yaml").exists():
             return {}
-        return json.loads(read_journal(process.folder).histories.get("cluster notes: soak", "{}"))
+        return unpack(read_journal(process.folder).histories.get("cluster notes: soak", "{}"))
 
     wait_until(lambda: soak_notes().get("earned"), 120)
     process.kill()
