@@ -150,9 +150,11 @@ class Amended:
             ]
 
         hosts, stored = [each.part.host for each in read], _by_blame(result.findings)
-        misses = [f for key in _by_blame(findings(self.old, self.results)) for f in stored[key]]
-        answered = [each.part for each in read]
-        return self._with(result, misses, findings(self.new, earlier), answered=answered)
+        was, now = findings(self.old, self.results), findings(self.new, earlier)
+        if set(map(_identity, was)) == set(map(_identity, now)):
+            return result
+        misses = [finding for key in _by_blame(was) for finding in stored[key]]
+        return self._with(result, misses, now, answered=[each.part for each in read])
 
     def _speeds(self, gate: str, result: Result) -> Result:
         old, new = SpeedLimits(self.old), SpeedLimits(self.new)

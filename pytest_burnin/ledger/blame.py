@@ -12,6 +12,7 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.report import Report
 from pytest_burnin.ledger.state import RunRecord, Ticket, TicketKind
+from pytest_burnin.results.common_cause import is_all
 from pytest_burnin.results.faults import LEAK, Finding
 from pytest_burnin.results.numbers import spelled
 from pytest_burnin.results.parts import ALL_GPUS, Part
@@ -57,7 +58,9 @@ def blames_in(report: Report, run: RunRecord) -> list[Blame]:
             kind, host = _kind_of_shared(part, finding.signature, run.level), None
         elif blames_a_cable(finding.signature, run.level):
             kind = "cable"
-        elif len(its := gpus[host]) > 1 and part in its and its <= showing[finding.signature]:
+        elif part in (its := gpus[host]) and is_all(
+            len(its & showing[finding.signature]), len(its)
+        ):
             name = Part.at(part.host, ALL_GPUS)
             serials = [serial for gpu in sorted(its, key=str) for serial in gpu.serials]
         elif images[_of_any_gpu(part)] > 1:

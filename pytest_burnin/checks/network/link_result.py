@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pytest_burnin.results.common_cause import is_all
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Part
 from pytest_burnin.spec.cabling import Plug
@@ -48,11 +49,8 @@ def link_name(a: Plug, b: Plug) -> str:
 
 def shared_if_alike(claims: list[Claim], part: str, least: int = 2) -> list[Claim]:
     """What is wrong in the same way on every server is not the fault of any."""
-    if (
-        len(claims) < least
-        or claims[0].shared
-        or any(c.findings != claims[0].findings for c in claims)
-    ):
+    alike = sum(claim.findings == claims[0].findings for claim in claims)
+    if not is_all(alike, len(claims), least) or claims[0].shared:
         return claims
     opening = f"on all {len(claims):,} servers, "
     findings = tuple(replace(f, message=opening + f.message) for f in claims[0].findings)

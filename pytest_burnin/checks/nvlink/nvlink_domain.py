@@ -7,6 +7,7 @@ from typing import Any
 from pytest_burnin.diagnosis.measurements.vote import majority
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.nvidia import settings
+from pytest_burnin.results.common_cause import is_most
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Unmeasured
 from pytest_burnin.targets.gpu_snapshot import Look
@@ -35,7 +36,8 @@ def outside_the_domain(rack: Group) -> dict[Any, Any]:
     rack.evidence.table("nvlink-domain", ({"GPU": str(g), **f} for g, f in fabrics.items()))
     usual = majority(_clique(f) for f in fabrics.values() if not settings.unregistered(f)).winner
     unhealthy = {gpu.host for gpu, fabric in fabrics.items() if settings.unhealthy(fabric)}
-    is_widespread = 2 * len(unhealthy) > len({gpu.host for gpu in fabrics})
+    hosts = {gpu.host for gpu in fabrics}
+    is_widespread = is_most(len(unhealthy), len(hosts)) or len(hosts) == 1  # none to compare with
     for gpu, fabric in fabrics.items():
         values[gpu] = _judge(gpu, fabric, usual, is_widespread)
     for server in rack:

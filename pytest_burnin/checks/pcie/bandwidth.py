@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_burnin.checks.pcie.declaration import Copies
 from pytest_burnin.checks.pcie.path import Link, PciePath
+from pytest_burnin.results.common_cause import is_all
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.records import Reading, Unmeasured
@@ -112,7 +113,7 @@ def _as_one_if_all_miss(
         for each in readings.values()
         if isinstance(each, Reading) and each.value < (each.floor or least or 0)
     ]
-    if len(missed) < max(len(readings), 1 if one_is_all else 2):
+    if not is_all(len(missed), len(readings), least=1 if one_is_all else 2):
         return readings
     shares = [each.value / (each.floor or least or 1) for each in missed]
     if min(shares) < _ALIKE * max(shares):

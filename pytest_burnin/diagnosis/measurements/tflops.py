@@ -15,7 +15,7 @@ _HUNGRIEST_FIRST = ("bf16", "fp16", "tf32", "fp8", "int8", "fp32", "fp64")
 
 
 def hungriest_type(device: Device) -> str:
-    return next(name for name in _HUNGRIEST_FIRST if name in (device.types or ()))
+    return next(name for name in _HUNGRIEST_FIRST if name in device.possible_types)
 
 
 class Window(NamedTuple):

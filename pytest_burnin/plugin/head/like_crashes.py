@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_burnin.diagnosis.crashes.crash_cause import could_be_software
+from pytest_burnin.results.common_cause import is_all
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import PlannedTest, Result, SeenFault
 from pytest_burnin.results.run import Run
@@ -52,7 +53,7 @@ class LikeCrashes:
         planned = sum(
             t.target == test.target and _check_of(t) == check for t in self._run.unreported
         )
-        if planned > 1 and sum(isinstance(each, Result) for each in held) < planned:
+        if planned > 1 and not is_all(sum(isinstance(each, Result) for each in held), planned):
             return []
         return _settled(self._held.pop(check))
 
