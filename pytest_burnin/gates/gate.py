@@ -155,7 +155,7 @@ class Gate:
     def _by_part(self, values: Any) -> dict[object, Any]:
         if not isinstance(values, Mapping):
             return {self._subject: values}
-        return {Part(k, "") if k in self._members else k: value for k, value in values.items()}
+        return {Part(str(k)) if k in self._members else k: value for k, value in values.items()}
 
     def _sort(
         self, by_part: dict[object, Any], what: str | None

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.shipped import FLEET_SPEED
 
 _SUSPECTS = {
@@ -36,9 +37,13 @@ def is_all(count: int, whole: int, least: int = 2) -> bool:
     return count >= max(least, whole)
 
 
+def no_server_is_blamed(why: str, suspects: str, example: str) -> str:
+    return f"{why}, so no server is blamed; look at {suspects} first. {example}"
+
+
 def blame(group: str, why: str, suspects: str, example: Finding) -> Finding:
-    said = f"{group}: {why}, so no server is blamed; look at {suspects} first. {example.message}"
-    return Finding("fail", example.signature, said, [group])
+    said = no_server_is_blamed(why, suspects, example.message)
+    return Finding("fail", example.signature, f"{group}: {said}", [Part(group)])
 
 
 def among_servers(

@@ -11,7 +11,7 @@ from pytest_burnin.checks.power import bmc_changes
 from pytest_burnin.checks.power.bmc_changes import Change
 from pytest_burnin.checks.power.meter_series import Series, Timetable
 from pytest_burnin.probes.bmc.client import ABSENT, Event, Fan, Readings, Supply
-from pytest_burnin.results.common_cause import is_most
+from pytest_burnin.results.common_cause import is_most, no_server_is_blamed
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.targets.group.fixtures import Group
@@ -222,10 +222,8 @@ class BmcMonitor:
         shared, of_the_rack = bmc_changes.shared(changes, len(others)), []
         for each in shared.values():
             host, change = next(iter(each.items()))
-            message = (
-                f"{len(each)} of its {len(others)} servers show this, so none is blamed; "
-                f"look at {suspects} first. {host}: {change.words}"
-            )
+            why = f"{len(each)} of its {len(others)} servers show this"
+            message = no_server_is_blamed(why, suspects, f"{host}: {change.words}")
             of_the_rack.append(Finding("fail", f"{gate}.shared", message))
         readings: dict[object, Any] = {None: Reading.of(of_the_rack)} if of_the_rack else {}
         for host, doubt in others.items():
