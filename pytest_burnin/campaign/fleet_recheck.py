@@ -22,8 +22,8 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.peers import compared_gates, latest_reports, stored_peers
 from pytest_burnin.ledger.rejudging import as_judged_now
 from pytest_burnin.ledger.report import Report, as_run
+from pytest_burnin.results.common_cause import FLEET_SPEED
 from pytest_burnin.results.faults import Fault, NotApplicable
-from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.layer import Level
 from pytest_burnin.spec.profile import Profile
 

@@ -24,11 +24,11 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.reports.messages import fold_names
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.common_cause import FLEET_SPEED
 from pytest_burnin.results.evidence import CENSUS_FILE
 from pytest_burnin.results.journal import FILE_NAME, read_journal
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.run import Run
-from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.profile import Profile

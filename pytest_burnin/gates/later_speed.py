@@ -10,9 +10,9 @@ from dataclasses import replace
 from pytest_burnin.diagnosis.measurements import fleet_stats
 from pytest_burnin.diagnosis.measurements.tflops import hungriest_type
 from pytest_burnin.gates.evaluator import Evaluator, Value, peers_of
+from pytest_burnin.results.common_cause import FLEET_SPEED
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Part, Reading
-from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.profile import GateSpec, Profile
 
 SPEEDS = "tflops"  # recorded beside the gate

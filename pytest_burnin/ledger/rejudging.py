@@ -12,9 +12,9 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.report import Report, load
 from pytest_burnin.ledger.state import RunRecord
 from pytest_burnin.loads import shipped_loads
+from pytest_burnin.results.common_cause import FLEET_SPEED
 from pytest_burnin.results.records import Gap, Result
 from pytest_burnin.results.run import outcome_of
-from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.layer import LEVELS, Length, Level
 from pytest_burnin.spec.profile import GateSpec, Profile
 

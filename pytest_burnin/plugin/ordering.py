@@ -8,9 +8,9 @@ import pytest
 
 from pytest_burnin.loads import load_of
 from pytest_burnin.plugin.pytest_private import fixture_definitions
+from pytest_burnin.results.common_cause import FLEET_SPEED
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import Brief
-from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.profile import Profile
 
 # Under these, the loads that follow would hang, or fail good hardware.

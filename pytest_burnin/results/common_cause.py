@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.parts import Part
-from pytest_burnin.results.shipped import FLEET_SPEED
 
+FLEET_SPEED = "fleet.speed"  # the gate that judges by the `healthy` figures of the others
 _SUSPECTS = {
     r"slowdown\.thermal|thermal\.shutdown": "the cooling",
     r"slowdown\.brake": "the power feeds",

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pytest_burnin.results.common_cause import FLEET_SPEED
 from pytest_burnin.results.numbers import number, number_apart_from, spelled, with_unit
 from pytest_burnin.results.records import Limit
-from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.profile import Profile
 
 

@@ -28,9 +28,9 @@ from pytest_burnin.plugin.planning.selection import (
 )
 from pytest_burnin.preflight.profile_detection import Fit, fit_to_fleet, fit_to_server, fit_unseen
 from pytest_burnin.reports.repro import Repro
+from pytest_burnin.results.common_cause import FLEET_SPEED
 from pytest_burnin.results.evidence import unique_file_name
 from pytest_burnin.results.records import Gap, Plan, PlannedTest
-from pytest_burnin.results.shipped import FLEET_SPEED
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory_reader import with_cabling_read
 from pytest_burnin.spec.layer import CheckFile, Level
