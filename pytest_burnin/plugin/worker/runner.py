@@ -22,7 +22,7 @@ from pytest_burnin.plugin.planning.markers import declare_marker
 from pytest_burnin.plugin.worker.classify_exception import Causes
 from pytest_burnin.plugin.worker.event_stream import LiveEvents
 from pytest_burnin.plugin.worker_config import Assignment
-from pytest_burnin.results.faults import Fault, Finding
+from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.records import Outcome, PlannedTest, Result
 from pytest_burnin.results.run import outcome_of
 from pytest_burnin.targets.connection import Connection
@@ -34,6 +34,8 @@ from pytest_burnin.targets.server import Access, Server
 RUNNER = pytest.StashKey["Runner"]()
 
 _SMI = "nvidia-smi"
+# No report shows their tracebacks, and pytest would parse the source of every frame to format one.
+_VERDICTS = (Fault, NotApplicable, TooFewServers)
 
 
 def set_up_for_checks(config: pytest.Config) -> None:
@@ -179,6 +181,8 @@ class Runner:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if call.excinfo and call.excinfo.errisinstance(_VERDICTS) and not item.config.option.usepdb:
+            call.excinfo.traceback = call.excinfo.traceback[:0]
         report = yield
         host = self.assignment.target
         if call.excinfo:
