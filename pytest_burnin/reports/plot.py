@@ -39,6 +39,7 @@ def read_telemetry(path: Path) -> dict[str, list[Row]]:
 def draw(by_device: dict[str, list[Row]], picked: Mapping[str, str], title: str) -> bytes:
     """A PNG. `picked` has the failing devices, each with its name in full."""
     from matplotlib.figure import Figure  # a second to import, which a pass need not pay
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     rows = [row for device_rows in by_device.values() for row in device_rows]
     wanted = [
@@ -70,6 +71,9 @@ def draw(by_device: dict[str, list[Row]], picked: Mapping[str, str], title: str)
     lines = {line.get_label(): line for line in panels[0].lines if line.get_label()[0] != "_"}
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle(title, parse_math=False)
+    # Left to savefig, the layout would cost a second drawing.
+    ConstrainedLayoutEngine().execute(figure)
+    figure.set_layout_engine(None)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=100)
     return image.getvalue()

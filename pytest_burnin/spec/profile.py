@@ -97,7 +97,8 @@ class Profile(Strict):
 
     def as_yaml(self) -> str:
         """A profile file of its own, which extends nothing."""
-        return yaml.safe_dump(self.as_data(), sort_keys=False, default_flow_style=None, width=200)
+        data, dumper = self.as_data(), yaml.CSafeDumper
+        return yaml.dump(data, Dumper=dumper, sort_keys=False, default_flow_style=None, width=200)
 
     def demands(self) -> dict[str, Any]:
         """Whatever it is called, and wherever its files lie."""
