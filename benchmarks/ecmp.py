@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_burnin.checks.network.link_result import port_name
+from pytest_burnin.checks.network.link_result import port_of
 from pytest_burnin.checks.network.throughput import Route, Throughput, Transfer
 from pytest_burnin.checks.network.traffic_rounds import Paths, Rounds, Wave
 
@@ -115,7 +115,7 @@ def slow_port(pace: float) -> Plant:
     def plant(fabric: Fabric) -> set[str]:
         server = fabric.rng.integers(fabric.site.servers)
         fabric.ports[server] = pace
-        return {port_name(str(server), RAIL)}
+        return {port_of(str(server), RAIL)}
 
     return plant
 

@@ -66,7 +66,7 @@ def peers_of(value: Value, among: Sequence[Value]) -> list[float]:
 
 
 def against(part: Part, findings: Sequence[Finding], opening: str = "") -> list[Finding]:
-    return [replace(f, message=f"{part}: {opening}{f.message}", parts=[part]) for f in findings]
+    return [replace(f, message=opening + f.message).about(part) for f in findings]
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,7 @@ class Evaluator:
                 "; ".join(
                     filter(None, [f.message or reading.explanation or miss.sentence, advice])
                 ),
+                fru=f.fru,
             )
             for f in reading.findings or [plain]
         ]

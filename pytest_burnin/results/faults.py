@@ -20,7 +20,7 @@ class Finding:
     severity: Severity
     signature: str
     message: str
-    parts: list[Any]  # each is a `Part`
+    parts: list[Part]
     fru: str = ""  # the PSU or fan to swap, as the BMC names it
 
     def __init__(
@@ -34,10 +34,6 @@ class Finding:
         """A host's name stands for the whole server."""
         said = {"severity": severity, "signature": signature, "message": message, "fru": fru}
         vars(self).update(said, parts=list(map(Part.read, parts)))
-
-    def __post_init__(self) -> None:
-        """pydantic calls this, and not `__init__`."""
-        vars(self).update(parts=list(map(Part.read, self.parts)))
 
     def about(self, part: Part) -> Finding:
         """The same finding, blaming that part and opening with its label."""

@@ -137,11 +137,6 @@ class Part:
     def __hash__(self) -> int:
         return hash(self.label)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("partition", "startswith", "removeprefix", "split"):
-            raise AttributeError(name)
-        return getattr(self.label, name)  # for the callers that still take a label
-
 
 THE_HOST = Part("")  # the whole server, where its name is not known
 

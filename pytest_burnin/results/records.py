@@ -67,7 +67,7 @@ class OfAPart:
 @dataclass(frozen=True)
 class Measurement(OfAPart):
     name: str
-    part: Any
+    part: Part
     value: float
     unit: str
     limit: Limit | None = None
@@ -81,7 +81,7 @@ class Measurement(OfAPart):
 class Ballot(OfAPart):
     """One part's digest of seeded work, for the vote among servers."""
 
-    part: Any
+    part: Part
     among: str  # what must be alike for two parts to get the same bits
     digest: str
 
@@ -170,7 +170,7 @@ class SeenFault:
 
 @dataclass(frozen=True, slots=True)
 class SeenDevice(OfAPart):
-    part: Any
+    part: Part
     model: str
     position: str  # its module or else its number, which is alike in like servers
 

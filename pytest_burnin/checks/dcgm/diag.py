@@ -60,10 +60,9 @@ class Diagnostic:
         found: dict[Any, list[Finding]] = defaultdict(list)
         diagnosis = diagnose_dcgm(output, share_a_board(access))
         note(*(f"in DCGM's numbering, {line}" for line in diagnosis.notes))
-        for finding in diagnosis.findings:
-            gpu = next((g for n, g in by_id.items() if finding.parts == [f"GPU {n}"]), None)
-            message = finding.message.partition(": ")[2] if gpu else finding.message
-            found[gpu].append(replace(finding, message=message))
+        for finding, words in zip(diagnosis.findings, diagnosis.words, strict=True):
+            gpu = next((g for n, g in by_id.items() for p in finding.parts if p.index == n), None)
+            found[gpu].append(replace(finding, message=words) if gpu else finding)
         if ran.returncode and not found:
             problem = f"dcgmi exited with status {ran.returncode}, but named no failed test"
             found[None].append(Finding("error", "dcgm.not_run", problem))
@@ -79,5 +78,5 @@ def _judged(gpu: Gpu | None, findings: list[Finding]) -> Reading | Fault:
     if not any(finding.signature in _NOT_RUN for finding in findings):
         return Reading.of(findings)
     if gpu:
-        findings = [replace(f, message=f"{gpu}: {f.message}", parts=[str(gpu)]) for f in findings]
+        findings = [finding.about(gpu.part) for finding in findings]
     return Fault.of(findings)

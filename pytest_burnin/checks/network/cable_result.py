@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_burnin.checks.network.cabling import compare
 from pytest_burnin.checks.network.ib_links import Wires
-from pytest_burnin.checks.network.link_result import Claim, counting, link_name, port_name
+from pytest_burnin.checks.network.link_result import Claim, counting, link_between, port_of
 from pytest_burnin.checks.network.rails import Ports
 from pytest_burnin.diagnosis.hardware.topology import Rail
 from pytest_burnin.formats.lldp import Neighbour
@@ -76,6 +76,6 @@ def cable_claims(
             for end in (a, b)
             if end.key.device in hosts
         ]
-        claims += [counting(port_name(*rail), rail[0], findings) for rail in at_servers]
-        claims += [counting(link_name(a, b), None, findings)] * (not at_servers)
+        claims += [counting(port_of(*rail), rail[0], findings) for rail in at_servers]
+        claims += [counting(link_between(a, b), None, findings)] * (not at_servers)
     return claims, len(compared.unlisted)

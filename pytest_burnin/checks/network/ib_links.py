@@ -8,14 +8,22 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
 
-from pytest_burnin.checks.network.link_result import Claim, counting, doubt, link_name, port_name
+from pytest_burnin.checks.network.link_result import (
+    NO_LINK,
+    Claim,
+    counting,
+    doubt,
+    link_between,
+    port_of,
+)
 from pytest_burnin.diagnosis.hardware import topology as rules
 from pytest_burnin.diagnosis.hardware.topology import Rail
 from pytest_burnin.formats.ibnetdiscover import End, Link, Topology
 from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.cabling import Plug, short_name
 
-FABRIC = "fabric"
+FABRIC = Part("", "fabric")
 _NEARLY = 0.95  # people round an oversubscription
 
 
@@ -61,8 +69,8 @@ class Wires:
     def plug(self, end: End) -> Plug:
         return Plug(self.names.get(end.guid, end.guid), str(end.port))
 
-    def name(self, link: Link) -> str:
-        return link_name(self.plug(link.a), self.plug(link.b))
+    def name(self, link: Link) -> Part:
+        return link_between(self.plug(link.a), self.plug(link.b))
 
     def _on_a_path(self) -> set[Link]:
         """The links on a shortest path between two leaves of one rail."""
@@ -89,7 +97,7 @@ class Wires:
         return {self.names[guid] for guid in self.leaves if spare[guid] >= 0}
 
     def gaps(self) -> list[Claim]:
-        return [counting("", None, [each], FABRIC) for each in rules.incomplete(self.topology)]
+        return [counting(NO_LINK, None, [each], FABRIC) for each in rules.incomplete(self.topology)]
 
     def claims(self, rate: float, up: Collection[Rail]) -> list[Claim]:
         """`up` are the servers' ports that must be in the fabric."""
@@ -100,13 +108,13 @@ class Wires:
         ]
         for guid, finding in rules.uneven_uplinks(self.topology, self.leaves).items():
             said = replace(finding, message=finding.message.replace(str(finding.parts[0]), "it"))
-            claims.append(counting(f"leaf {self.names[guid]}", None, [said]))
+            claims.append(counting(Part.at("", "leaf", self.names[guid]), None, [said]))
         unseen = "it is up, but ibnetdiscover does not show it on a switch"
         return [
             *self.gaps(),
             *claims,
             *(
-                doubt(port_name(*rail), rail[0], "port.not_in_fabric", unseen)
+                doubt(port_of(*rail), rail[0], "port.not_in_fabric", unseen)
                 for rail in up
                 if rail not in self.attached and self.names and self.topology.whole
             ),

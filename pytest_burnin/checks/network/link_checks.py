@@ -9,7 +9,7 @@ from pytest_burnin.checks.network.cable_result import cable_claims, lldp_ends, p
 from pytest_burnin.checks.network.ib_fabric import Fabric
 from pytest_burnin.checks.network.ib_links import FABRIC
 from pytest_burnin.checks.network.link_baseline import LinkRecord, read_ports
-from pytest_burnin.checks.network.link_result import Claim, doubt, port_name
+from pytest_burnin.checks.network.link_result import NO_LINK, Claim, doubt, port_of
 from pytest_burnin.checks.network.pairwise_bandwidth import Drive
 from pytest_burnin.checks.network.rails import (
     choose_rails,
@@ -95,13 +95,13 @@ class LinkSurvey:
         table, wires = self.record.table, self._fabric.wires
         for host in self.group.inventory.attributes:
             for rail in self._rails:
-                name = port_name(host, rail)
+                name = port_of(host, rail).label
                 table.enter(name, "server port", name, self._far_ends.get((host, rail)))
         ours = set(wires.ours)
         for link in wires.between_switches:
             a, b = sorted(map(wires.plug, (link.a, link.b)))
             table.enter(
-                wires.name(link), "switch link" if link in ours else "other", str(a), str(b)
+                wires.name(link).label, "switch link" if link in ours else "other", str(a), str(b)
             )
 
     def _take_the_baseline(self) -> None:
@@ -120,15 +120,16 @@ class LinkSurvey:
                     entry = [now, own[rail]["rate_gbit"], own[rail]["counters"]]
                     record.servers[host]["rails"].setdefault(rail, entry)
         links = {wires.name(link): (link, None) for link in wires.ours} | {
-            port_name(*rail): (link, rail[0]) for rail, link in wires.attached.items()
+            port_of(*rail): (link, rail[0]) for rail, link in wires.attached.items()
         }
         ends = {end for link, _ in links.values() for end in (link.a, link.b)}
         counters = self._fabric.counters([end for end in ends if end.kind == "switch"])
-        for name, (link, server) in links.items():
-            earlier = record.wires.get(name)
+        for part, (link, server) in links.items():
+            earlier = record.wires.get(part.label)
             if not earlier or server in fresh or None in earlier["counters"].values():
                 own_ends = [end for end in (link.a, link.b) if end.kind == "switch"]
-                record.wires[name] = {
+                record.wires[part.label] = {
+                    "part": part,
                     "ends": [astuple(link.a), astuple(link.b)],
                     "host": server,
                     "on_a_path": link in wires.on_a_path,
@@ -145,7 +146,7 @@ class LinkSurvey:
         """Why the fabric may hold more than was seen."""
         if None in self._kinds or ("infiniband" in self._kinds and not self._fabric.up):
             said = "it could not be read, since a rail has no active port"
-            return [doubt("", None, "fabric.incomplete", said, FABRIC)]
+            return [doubt(NO_LINK, None, "fabric.incomplete", said, FABRIC)]
         return self._fabric.wires.gaps()
 
     def ports(self) -> list[Claim]:
@@ -184,8 +185,10 @@ class LinkSurvey:
         claims, far_ends = drive.run(self._rails, lacks), {}
         for host in self._ports:
             for rail in self._rails:
-                far_ends[port_name(host, rail)] = self._far_ends.get((host, rail))
-                self.record.table.measure(port_name(host, rail), *drive.results.best(host, rail))
+                far_ends[port_of(host, rail)] = self._far_ends.get((host, rail))
+                self.record.table.measure(
+                    port_of(host, rail).label, *drive.results.best(host, rail)
+                )
         for why, hosts in drive.host_memory.items():
             self.notes.append(f"{fold(sorted(hosts))}: host memory was used, since {why}")
         slow = sum(drive.results.is_slow(transfer) for transfer, _ in drive.transfers)

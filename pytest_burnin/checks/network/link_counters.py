@@ -10,14 +10,17 @@ from pytest_burnin.checks.network.ib_links import FABRIC, of_it
 from pytest_burnin.checks.network.link_baseline import LinkRecord, read_ports
 from pytest_burnin.checks.network.link_checks import NO_INFINIBAND, NO_SWITCH_LINKS
 from pytest_burnin.checks.network.link_errors import Span, Wear
-from pytest_burnin.checks.network.link_result import Claim, doubt, port_name
+from pytest_burnin.checks.network.link_result import NO_LINK, Claim, doubt, port_of
 from pytest_burnin.checks.network.rails import port_trouble, refuse_efa
 from pytest_burnin.diagnosis.hardware.topology import lost_links
 from pytest_burnin.formats.ibnetdiscover import End, Link, Topology
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import counted
+from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.group.fixtures import Group
+
+_UNREAD = "port.counter_unreadable"
 
 
 def _unspanned(why: str) -> Finding:
@@ -50,7 +53,7 @@ class LinkCounters:
         return [self._of_port(host, rail) for host in self._read for rail in self.record.rails]
 
     def _of_port(self, host: str, rail: str) -> Wear:
-        name, port = port_name(host, rail), self._ports[host].get(rail)
+        name, port = port_of(host, rail), self._ports[host].get(rail)
         if host not in self.record.servers or rail not in self.record.servers[host]["rails"]:
             return Wear(name, host, trouble=_unspanned("it was not up at the start"))
         if not self._has_stayed_up(host):
@@ -71,7 +74,11 @@ class LinkCounters:
     def _of_wires(self) -> list[Wear]:
         # A server's reboot shows on its leaf as a flap.
         wires = {
-            name: (Link(End(*wire["ends"][0]), End(*wire["ends"][1]), None, None), wire)
+            # Format 1 kept only the label, and a link between switches has no host.
+            Part.read(wire.get("part") or (name if wire["host"] else f" {name}")): (
+                Link(End(*wire["ends"][0]), End(*wire["ends"][1]), None, None),
+                wire,
+            )
             for name, wire in self.record.wires.items()
             if not wire["host"] or self._has_stayed_up(wire["host"])
         }
@@ -95,7 +102,7 @@ class LinkCounters:
             elif len(spans) < len(wire["counters"]):
                 why = self._fabric.complaint or self.record.fabric["complaint"] or "no answer"
                 said = f"perfquery could not read its switch's counters: {why}"
-                unread = Finding("error", "port.counter_unreadable", said)
+                unread = Finding("error", _UNREAD, said)
                 wears.append(Wear(name, wire["host"], trouble=unread))
             else:
                 wears.append(Wear(name, wire["host"], spans))
@@ -103,17 +110,19 @@ class LinkCounters:
 
     def _with_gaps(self, claims: list[Claim]) -> list[Claim]:
         if problem := self.record.fabric["problem"]:
-            claims.append(doubt("", None, "fabric.incomplete", f"at the start, {problem}", FABRIC))
+            claims.append(
+                doubt(NO_LINK, None, "fabric.incomplete", f"at the start, {problem}", FABRIC)
+            )
         elif self.record.fabric["exists"] and not self._fabric.up:
             said = "it could not be read, since no port is active"
-            claims.append(doubt("", None, "fabric.incomplete", said, FABRIC))
+            claims.append(doubt(NO_LINK, None, "fabric.incomplete", said, FABRIC))
         else:
             claims += self._fabric.wires.gaps()
         # A switch that does not answer is no fault of the servers that hang on it.
-        unread = {wear.link for wear in self._of_wires if not wear.spans}
+        unread = [w.trouble for w in self._of_wires if w.trouble and w.trouble.signature == _UNREAD]
         return [
             replace(claim, shared=FABRIC)
-            if claim.link in unread and any("perfquery" in f.message for f in claim.findings)
+            if any(finding in unread for finding in claim.findings)
             else claim
             for claim in claims
         ]
@@ -141,10 +150,10 @@ class LinkCounters:
             if wear.host or (wear.trouble and wear.trouble.severity == "fail"):
                 continue
             claim = wear.traffic(least)
-            if claim.findings and not self.record.wires[wear.link]["on_a_path"]:
+            if claim.findings and not self.record.wires[wear.link.label]["on_a_path"]:
                 spared += 1
                 why = "no two servers of one rail are joined through it, and it was idle"
-                self.record.table.mark(wear.link, "switch_traffic", "not proven", why)
+                self.record.table.mark(wear.link.label, "switch_traffic", "not proven", why)
             else:
                 claims.append(claim)
         if spared:

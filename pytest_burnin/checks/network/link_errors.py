@@ -16,6 +16,7 @@ from pytest_burnin.diagnosis.hardware.port_counters import (
 )
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import number
+from pytest_burnin.results.parts import Part
 
 
 class Span(NamedTuple):
@@ -33,7 +34,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Wear:
-    link: str
+    link: Part
     host: str | None
     spans: Sequence[Span] = ()
     trouble: Finding | None = None  # seen without the counters, or why there are none

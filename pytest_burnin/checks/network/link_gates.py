@@ -10,14 +10,14 @@ from typing import Any
 
 from pytest_burnin.checks.network.link_checks import LinkSurvey
 from pytest_burnin.checks.network.link_counters import LinkCounters
-from pytest_burnin.checks.network.link_result import Claim
+from pytest_burnin.checks.network.link_result import NO_LINK, Claim
 from pytest_burnin.checks.network.link_table import Status
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.targets.group.fixtures import Group
 
-_SOUND = "links between switches"
+_SOUND = Part("", "links between switches")
 _CLOSING = ("links.port_errors", "links.switch_errors", "links.error_rate", "links.switch_traffic")
 _MOST_SHARED_PARTS = 64  # the rest are one finding of each kind; the table has them all
 # A server with one of these would slow or hang the collectives.
@@ -61,12 +61,12 @@ def listing_links(links: Links, gate: Gate) -> Iterator[None]:
                 )
 
 
-def _name(group: Group, part: object) -> str:
-    return f"{group} {part}" if isinstance(part, str) else str(part)
+def _name(group: Group, part: Part) -> Part:
+    return part if part.host else part.placed_in(group.name)
 
 
 def _values(
-    group: Group, gate: Gate, claims: Sequence[Claim], blamed: dict[Part | str, list[Claim]]
+    group: Group, gate: Gate, claims: Sequence[Claim], blamed: dict[Part, list[Claim]]
 ) -> dict[object, Any]:
     worst: Callable[[list[float]], float] = min if gate.limit.max is None else max
     # A gate takes any one value as proof of a server, so one that is in doubt gives none.
@@ -83,8 +83,7 @@ def _values(
             values[part] = Reading(worst(missed), findings=failures)
         # Apart, so that a limit that tolerates failures does not tolerate these.
         if errors := [f for f in findings if f.severity == "error"]:
-            named = [replace(f, message=f"{name}: {f.message}", parts=[name]) for f in errors]
-            values[f"{name} in doubt"] = Fault.of(named)
+            values[Part("", f"{name} in doubt")] = Fault.of([f.about(name) for f in errors])
     spoken_of = {claim.host for claim in claims}
     if gate.key in ("cabling", "switch_links") and spoken_of - {None}:
         nothing = NotApplicable("nothing of this server's was there to judge")
@@ -96,15 +95,15 @@ def _mark(
     links: Links,
     key: str,
     claims: Sequence[Claim],
-    blamed: dict[Part | str, list[Claim]],
+    blamed: dict[Part, list[Claim]],
     findings: Sequence[Finding],
 ) -> None:
     """By what the gate reported, since a limit may be provisional or tolerant."""
     group, failed = links.group, {f.parts[0] for f in findings if f.severity == "fail"}
     reported = {f.parts[0] for f in findings}
-    marks: dict[str, tuple[Status, str]] = {
+    marks: dict[Part, tuple[Status, str]] = {
         claim.link: ("not proven", f"its server missed links.{key}")
-        if claim.host in reported
+        if claim.host and Part(claim.host) in reported
         else ("proven", "")
         for claim in claims
     }
@@ -117,9 +116,9 @@ def _mark(
             elif marks[claim.link][0] != "failed":
                 why = f"{claim.shared}: {why}" if claim.shared else why
                 marks[claim.link] = ("not proven", why)
-    marks.pop("", None)
+    marks.pop(NO_LINK, None)
     for link, mark in marks.items():
-        links.record.table.mark(link, key, *mark)
+        links.record.table.mark(link.label, key, *mark)
 
 
 def _exclude_the_unfit(group: Group, findings: Sequence[Finding]) -> None:
@@ -132,13 +131,15 @@ def _exclude_the_unfit(group: Group, findings: Sequence[Finding]) -> None:
         group.set_aside(group[host], its)
 
 
-def _by_part(claims: Sequence[Claim]) -> dict[Part | str, list[Claim]]:
-    blamed: dict[Part | str, list[Claim]] = defaultdict(list)
+def _by_part(claims: Sequence[Claim]) -> dict[Part, list[Claim]]:
+    blamed: dict[Part, list[Claim]] = defaultdict(list)
     for claim in claims:
         if claim.findings:
             blamed[claim.part].append(claim)
-    if rest := [part for part in blamed if isinstance(part, str)][_MOST_SHARED_PARTS:]:
-        blamed[f"{len(rest):,} more links"] = [c for part in rest for c in blamed.pop(part)]
+    if rest := [part for part in blamed if not part.host][_MOST_SHARED_PARTS:]:
+        blamed[Part("", f"{len(rest):,} more links")] = [
+            c for part in rest for c in blamed.pop(part)
+        ]
     return blamed
 
 

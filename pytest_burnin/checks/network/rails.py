@@ -12,7 +12,7 @@ from pytest_burnin.checks.network.link_result import (
     Claim,
     counting,
     doubt,
-    port_name,
+    port_of,
     shared_if_alike,
 )
 from pytest_burnin.diagnosis.hardware.topology import Rail
@@ -21,6 +21,7 @@ from pytest_burnin.diagnosis.isolation.pairing import by_leaf
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import MOST_OF_THE_WIRES
 from pytest_burnin.results.faults import CannotJudge, Finding
 from pytest_burnin.results.numbers import counted, number
+from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.layer import Network
 
 Port = Mapping[str, Any]
@@ -130,11 +131,15 @@ def port_claims(
                 if rail in has
                 else _absent(has, kind, len(rails), rate)
             )
-            own[host] = counting(port_name(host, rail), host, [trouble] if trouble else [])
-        own = dict(zip(own, shared_if_alike(list(own.values()), f"rail {rail}"), strict=True))
+            own[host] = counting(port_of(host, rail), host, [trouble] if trouble else [])
+        own = dict(
+            zip(own, shared_if_alike(list(own.values()), Part.at("", "rail", rail)), strict=True)
+        )
         leaves = {host: leaf_of[host, rail] for host in own if (host, rail) in leaf_of}
         for leaf, hosts in by_leaf(leaves, leaves).items():
-            alike = shared_if_alike([own[h] for h in hosts], f"leaf {leaf}", LEAST_FOR_A_SWITCH)
+            alike = shared_if_alike(
+                [own[h] for h in hosts], Part.at("", "leaf", leaf), LEAST_FOR_A_SWITCH
+            )
             own.update(zip(hosts, alike, strict=True))
         claims += [with_far_end(claim, far_ends.get((host, rail))) for host, claim in own.items()]
     return claims
@@ -181,4 +186,4 @@ def if_plausible(claim: Claim) -> Claim:
     if claim.findings or claim.value <= 100 * MOST_OF_THE_WIRES:
         return claim
     why = "its ports are faster than the profile's network.rate allows; correct that"
-    return doubt(claim.link, claim.host, "setup.wrong_profile", why, "network")
+    return doubt(claim.link, claim.host, "setup.wrong_profile", why, Part("", "network"))

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_burnin.checks.network.link_result import Claim, doubt, port_name, shared_if_alike
+from pytest_burnin.checks.network.link_result import NO_LINK, Claim, doubt, port_of, shared_if_alike
 from pytest_burnin.diagnosis.hardware.topology import Rail
 from pytest_burnin.diagnosis.isolation.search import Answer, Isolation
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import counted, number, number_apart_from
+from pytest_burnin.results.parts import Part
 
 _MOST_NAMED = 6
 
@@ -89,13 +90,15 @@ class Throughput:
         claims = {host: self._guilty(host, rail) for host in found.guilty}
         for host in found.cleared:
             worse_way = min(map(self._percent, self.best(host, rail)))
-            claims[host] = Claim(port_name(host, rail), host, worse_way)
+            claims[host] = Claim(port_of(host, rail), host, worse_way)
         of_leaves = []
         for leaf in found.leaves:
             under = [host for host in hosts if leaf_of.get(host) == leaf]
             said = f"the switch or its uplinks slow rail {rail}"
-            shared = self._shared(rail, under, f"leaf {leaf}", "links.slow_leaf", said)
-            of_leaves.append(Claim("", None, shared[0].value, shared[0].findings, shared[0].shared))
+            shared = self._shared(rail, under, Part.at("", "leaf", leaf), "links.slow_leaf", said)
+            of_leaves.append(
+                Claim(NO_LINK, None, shared[0].value, shared[0].findings, shared[0].shared)
+            )
             claims = dict(zip(under, shared, strict=True)) | claims
         # A slow transfer with a guilty partner says nothing of this end.
         guilty = set(found.guilty)
@@ -109,10 +112,12 @@ class Throughput:
             said = f"which of {_few(suspects)} is slow is not isolated"
             if len(suspects) > 2 and not found.cleared and not found.guilty:
                 said = "it is slow wherever it was driven, so look at the switches and the settings"
-            shared = self._shared(rail, suspects, f"rail {rail}", "links.slow_rail", said)
+            shared = self._shared(
+                rail, suspects, Part.at("", "rail", rail), "links.slow_rail", said
+            )
             claims.update(zip(suspects, shared, strict=True))
         every = [claims.get(host) or self._undriven(host, rail) for host in hosts]
-        return shared_if_alike(every, f"rail {rail}") + of_leaves
+        return shared_if_alike(every, Part.at("", "rail", rail)) + of_leaves
 
     def _guilty(self, host: str, rail: str) -> Claim:
         slow = self.slow(rail, [host])
@@ -125,10 +130,10 @@ class Throughput:
         ]
         value, miss = self._miss(slow)
         finding = Finding("fail", "links.throughput", f"it {', and '.join(ways)}: {miss}")
-        return Claim(port_name(host, rail), host, value, (finding,))
+        return Claim(port_of(host, rail), host, value, (finding,))
 
     def _shared(
-        self, rail: str, hosts: Sequence[str], part: str, signature: str, said: str
+        self, rail: str, hosts: Sequence[str], part: Part, signature: str, said: str
     ) -> list[Claim]:
         slow = self.slow(rail, hosts)
         value, miss = self._miss(slow)
@@ -136,10 +141,10 @@ class Throughput:
         example = f"{first.route.sender} to {first.route.receiver} at {_told(first)}"
         said += f": {counted(len(slow), 'slow transfer')}, such as {example}; typically {miss}"
         findings = (Finding("fail", signature, said),)
-        return [Claim(port_name(host, rail), host, value, findings, part) for host in hosts]
+        return [Claim(port_of(host, rail), host, value, findings, part) for host in hosts]
 
     def _undriven(self, host: str, rail: str) -> Claim:
-        link = port_name(host, rail)
+        link = port_of(host, rail)
         if why := self.unusable.get((host, rail)):
             return doubt(link, host, "links.not_driven", f"it could not be driven: {why}")
         for transfer in reversed(self._of[host, rail]):
@@ -148,4 +153,4 @@ class Throughput:
                 said = f"the transfer from {sender} to {receiver} failed: {transfer.remark}"
                 return doubt(link, host, "links.not_driven", said)
         said = "some of its ports are not proven, for want of a partner that works"
-        return doubt(link, host, "links.no_partner", said, f"rail {rail}")
+        return doubt(link, host, "links.no_partner", said, Part.at("", "rail", rail))

@@ -83,4 +83,4 @@ def _judge(gpu: Gpu, fabric: Message, usual: str | None, is_widespread: bool) ->
     else:
         return 0
     message = f"{gpu}: {finding.message}"
-    return Fault.of([Finding(finding.severity, finding.signature, message, [str(gpu)])])
+    return Fault.of([Finding(finding.severity, finding.signature, message, [gpu.part])])

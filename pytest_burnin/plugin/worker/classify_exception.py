@@ -8,6 +8,7 @@ import pytest
 
 from pytest_burnin.diagnosis.crashes.assertions import RunningCheck, own_assertion
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import OWN_SKIP, Outcome
 
 
@@ -23,7 +24,7 @@ class Causes:
         """`shown_as` is pytest's traceback, which is kept only where the code is in question."""
         if isinstance(error, Fault):
             self.findings += [
-                replace(finding, message=f"{host}: {finding.message}", parts=[host])
+                replace(finding, message=f"{host}: {finding.message}", parts=[Part(host)])
                 if not finding.parts
                 else finding
                 for finding in error.findings

@@ -32,7 +32,7 @@ class LiveEvents:
         self._of_fixtures: dict[str, list[Attachment]] = {}
         self._fixtures_in_set_up: list[str] = []
         self.faults: list[Finding] = []
-        self._faults_seen: set[tuple[str, ...]] = set()
+        self._faults_seen: set[tuple[object, ...]] = set()
         self._by_first_word: dict[str, list[Attachment]] = defaultdict(list)
         self.begin(first_test)
 
