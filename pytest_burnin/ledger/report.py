@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_burnin.ledger.book import Ledger, to_json
+from pytest_burnin.results import format1
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal import scrubber_if_older
 from pytest_burnin.results.plain import fields_of
@@ -94,7 +95,7 @@ def load(ledger: Ledger, report: int, gates: Container[str | None] | None = None
         data["members"],
         [SeenDevice(**device) for device in data["devices"]],
         [Gap(**gap) for gap in data["gaps"]],
-        [_whole(each) for each in wanted],
+        [_whole(format1.result(each)) for each in wanted],
         data["strays"],
     )
 
@@ -109,6 +110,7 @@ def _slim(result: Result) -> dict[str, Any]:
         "reason": result.reason,
         "notes": result.notes,
         "unfinished": result.unfinished,
+        "skipped_itself": result.skipped_itself,
         "findings": result.findings,
         "measurements": [
             (m.name, m.part, m.value, m.unit, m.held, *m.findings) for m in result.measurements

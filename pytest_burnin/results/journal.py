@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 
 from pydantic import TypeAdapter
 
+from pytest_burnin.results import format1
 from pytest_burnin.results.attributes import shown
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal_file import FILE_NAME as FILE_NAME
@@ -200,6 +201,8 @@ def _event(line: bytes, folder: Path) -> dict[str, Any]:
     event: dict[str, Any] = json.loads(line)
     for test in [event["test"]] if event["event"] == "result" else event.get("tests", ()):
         test["repro"] = without_own_options(test["repro"])
+    if event["event"] == "result":
+        format1.result(event)
     errors = [each for each in event.get("findings", ()) if each["severity"] == "error"]
     if errors and (scrubber := scrubber_if_older(folder.absolute())):
         for finding in errors:

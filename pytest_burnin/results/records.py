@@ -12,7 +12,6 @@ from pytest_burnin.results.parts import Part as Part
 
 Outcome = Literal["pass", "fail", "error", "waived", "not_applicable", "skipped"]
 
-OWN_SKIP = "skipped: "  # begins the reason that a check gave
 EXTREME_PAIRS = ("lowest_pair", "highest_pair")  # recorded beside a gate of pairs
 COUNTERS_READ = "read"  # recorded for each server whose counters a rack or cluster has judged
 OWN_FLOOR = "floor"  # recorded beside a gate, for a part that is built for less than it asks
@@ -148,15 +147,11 @@ class Result:
     ballots: list[Ballot] = field(default_factory=list)
     comparisons: list[tuple[str, str]] = field(default_factory=list)  # as in `Fleet`
     unfinished: bool = False  # the check never came to its end, so a resumed run takes it again
+    skipped_itself: bool = False  # it ran, and called `pytest.skip`
 
     @property
     def went_wrong(self) -> bool:
         return self.outcome in ("fail", "error")
-
-    @property
-    def skipped_itself(self) -> bool:
-        """It ran, and called `pytest.skip`."""
-        return self.outcome == "skipped" and self.reason.startswith(OWN_SKIP)
 
 
 @dataclass(frozen=True)

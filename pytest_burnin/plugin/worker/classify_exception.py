@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pytest
 
 from pytest_burnin.diagnosis.crashes.assertions import RunningCheck, own_assertion
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.parts import Part
-from pytest_burnin.results.records import OWN_SKIP, Outcome
+from pytest_burnin.results.records import Outcome
 
 
 @dataclass
@@ -19,14 +19,13 @@ class Causes:
     findings: list[Finding] = field(default_factory=list)
     tracebacks: list[str] = field(default_factory=list)
     excuse: tuple[Outcome, str] | None = None
+    skipped_itself: bool = False
 
     def add(self, error: BaseException, item: pytest.Item, host: str, shown_as: str) -> None:
         """`shown_as` is pytest's traceback, which is kept only where the code is in question."""
         if isinstance(error, Fault):
             self.findings += [
-                replace(finding, message=f"{host}: {finding.message}", parts=[Part(host)])
-                if not finding.parts
-                else finding
+                finding if finding.parts else finding.about(Part(host))
                 for finding in error.findings
             ]
         elif isinstance(error, NotApplicable):
@@ -34,7 +33,8 @@ class Causes:
         elif isinstance(error, TooFewServers):
             self.excuse = ("skipped", str(error))
         elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
-            self.excuse = ("skipped", OWN_SKIP + (error.msg or "no reason given"))
+            self.excuse = ("skipped", f"skipped: {error.msg or 'no reason given'}")
+            self.skipped_itself = True
         elif inner := getattr(error, "exceptions", None):  # several teardowns failed
             for each in inner:
                 self.add(each, item, host, shown_as)

@@ -247,6 +247,7 @@ class Runner:
             result.findings = list(distinct.values())
         elif causes.excuse:
             result.outcome, result.reason = causes.excuse
+            result.skipped_itself = causes.skipped_itself
         return result
 
     def _gpus_owed_a_value(self, fixtures: Sequence[str]) -> list[Gpu]:
