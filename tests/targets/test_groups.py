@@ -76,6 +76,27 @@ def test_a_fault_in_each_counts_though_the_check_ignores_it(servers):
     assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
 
 
+def test_a_librarys_assertion_fails_no_server_and_the_checks_own_does(servers):
+    only_site_checks(
+        servers,
+        """
+    import unittest
+
+    def odd():
+        assert os.environ["LAB_HOST"] != "n2", "it is odd"
+
+    def test_library(rack):
+        rack.each(lambda _: unittest.TestCase().assertEqual(1, 2))
+
+    def test_workload(rack):
+        rack.load(odd)
+    """,
+    )
+    run = servers.run("test_site.py")
+    assert [(*what, part[:2]) for *what, part in run.findings()] == [("fail", "assertion", "n2")]
+    assert run.outcomes == {"test_library[r1]": "error", "test_workload[r1]": "fail"}
+
+
 def test_a_fault_of_the_whole_blames_no_server_and_passes_none(servers):
     only_site_checks(
         servers,
