@@ -18,6 +18,7 @@ from pytest_burnin.formats.kernel_log import KernelLog
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import MonitorOrders, MonitorReport, Period
 from pytest_burnin.launch.protocols.probe import SNAPSHOT, FromSampler, GpuSnapshot
+from pytest_burnin.nvidia import xids
 from pytest_burnin.results.clock import timestamp
 
 _SNAPSHOT_PATIENCE_SECONDS = 10.0  # for a sampler, before a probe of its own reads the GPU
@@ -172,7 +173,7 @@ class Watch:
     def _charges(self) -> list[Charge]:
         orders = self._orders
         charges = self.events.charges(self.gpus, orders["foreign"])
-        lost = {charge.uuid for charge in charges if charge.signature in ("xid.79", "gpu.lost")}
+        lost = {charge.uuid for charge in charges if xids.has_lost_the_gpu(charge.signature)}
         charges += [
             charge
             for charge in self._from_samples.values()

@@ -15,6 +15,7 @@ from pytest_burnin.launch.child import Child, wait_for
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import LoadOrders
 from pytest_burnin.launch.protocols.workload import Ended, FromWorkload, JobOrders, ToWorkload
+from pytest_burnin.nvidia import environment
 from pytest_burnin.probes import host
 from pytest_burnin.results.numbers import duration
 from pytest_burnin.results.plain import fields_of
@@ -23,29 +24,12 @@ _NCCL_LOG_KEPT = {False: 2000, True: 16000}  # characters, by whether its rank h
 
 # Each changes the arithmetic or its speed, and would make good hardware look bad.
 _UNSAFE_VARIABLES = (
+    *environment.UNSAFE_FOR_A_LOAD,
     "ATEN_CPU_CAPABILITY",
-    "CUBLASLT_WORKSPACE_SIZE",
-    "CUBLAS_EMULATE_DOUBLE_PRECISION",
-    "CUBLAS_EMULATE_SINGLE_PRECISION",
-    "CUDA_LAUNCH_BLOCKING",
-    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
-    "DISABLE_ADDMM_CUDA_LT",
     "DNNL_DEFAULT_FPMATH_MODE",
-    "NCCL_ALGO",
-    "NCCL_MAX_NCHANNELS",
-    "NCCL_P2P_DISABLE",
-    "NCCL_P2P_LEVEL",
-    "NCCL_PROTO",
-    "NCCL_SHM_DISABLE",
-    "NVIDIA_TF32_OVERRIDE",
     "ONEDNN_DEFAULT_FPMATH_MODE",
     "PYTORCH_ALLOC_CONF",
-    "PYTORCH_CUDA_ALLOC_CONF",
-    "PYTORCH_NO_CUDA_MEMORY_CACHING",
     "PYTORCH_TUNABLEOP_ENABLED",
-    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
-    "TORCH_BLAS_PREFER_CUBLASLT",
-    "TORCH_CUBLASLT_UNIFIED_WORKSPACE",
     "TRITON_INTERPRET",
 )
 
@@ -54,8 +38,8 @@ def _environment(
     ours: Mapping[str, str], device: Message, visible: Sequence[Message]
 ) -> dict[str, str]:
     env = {name: value for name, value in ours.items() if name not in _UNSAFE_VARIABLES}
-    env["CUDA_VISIBLE_DEVICES"] = ",".join(d["uuid"] for d in visible if d["kind"] == "gpu")
-    env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS repeats bit for bit only with this set
+    env[environment.VISIBLE_GPUS] = ",".join(d["uuid"] for d in visible if d["kind"] == "gpu")
+    env |= environment.REPEATABLE_CUBLAS
     env["TORCH_DISABLE_NATIVE_JIT"] = "1"  # or what else is installed picks the kernels of a vote
     env["OMP_WAIT_POLICY"] = "PASSIVE"  # on a busy machine, spinning threads starve each other
     env["BURNIN_DEVICE"] = device["uuid"]
@@ -65,8 +49,8 @@ def _environment(
 
 def _of_a_job(job: JobOrders | None, nccl_log: Path | None) -> dict[str, str]:
     """NCCL logs to a file, since thousands of ranks' logs would swamp the head."""
-    logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
-    return {**logging, "NCCL_DEBUG_FILE": str(nccl_log), **job["environment"]} if job else {}
+    logging = {**environment.SHORT_NCCL_LOG, environment.NCCL_LOG_FILE: str(nccl_log)}
+    return {**logging, **job["environment"]} if job else {}
 
 
 class Rank:

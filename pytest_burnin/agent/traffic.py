@@ -19,6 +19,7 @@ from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import TrafficOrders
+from pytest_burnin.nvidia.environment import VISIBLE_GPUS
 from pytest_burnin.probes import host, interfaces
 from pytest_burnin.results.faults import CannotJudge
 
@@ -73,7 +74,7 @@ class _End:
         return (counters.get("tx_bytes") or 0) + (counters.get("rx_bytes") or 0)
 
     def _start(self, commands: Sequence[list[str]]) -> None:
-        env = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
+        env = {key: value for key, value in os.environ.items() if key != VISIBLE_GPUS}
         cpus = host.numa_nodes().get(self._port["numa_node"], [])
         self._command = shlex.join(commands[0])
         try:

@@ -2,41 +2,58 @@
 
 from __future__ import annotations
 
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import typer
 
-from pytest_burnin.cli import gates, hold, repair
-from pytest_burnin.cli.demo import demo
-from pytest_burnin.cli.doctor import doctor
-from pytest_burnin.cli.handover import handover
-from pytest_burnin.cli.init import write_profile
-from pytest_burnin.cli.inspect import inspect_files
-from pytest_burnin.cli.page import page
 from pytest_burnin.cli.refusal import RefusingBadUsage
-from pytest_burnin.cli.report import report
-from pytest_burnin.cli.run import run
-from pytest_burnin.cli.serve import serve
-from pytest_burnin.cli.status import status
 
-app = typer.Typer(
-    cls=RefusingBadUsage,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command("doctor")(doctor)
-app.command("init")(write_profile)
-app.command("run")(run)
-app.command("status")(status)
-app.command("handover")(handover)
-app.command("serve")(serve)
-app.command("page")(page)
-app.command("demo")(demo)
-app.command("report")(report)
-app.command("inspect")(inspect_files)
-app.add_typer(repair.app, name="repair")
-app.add_typer(hold.app, name="hold")
-app.add_typer(gates.app, name="gates")
+_SETTINGS: dict[str, Any] = {"rich_markup_mode": None, "add_completion": False}
+_COMMANDS = {
+    "doctor": "doctor:doctor",
+    "init": "init:write_profile",
+    "run": "run:run",
+    "status": "status:status",
+    "handover": "handover:handover",
+    "serve": "serve:serve",
+    "page": "page:page",
+    "demo": "demo:demo",
+    "report": "report:report",
+    "inspect": "inspect:inspect_files",
+    "repair": "repair:app",
+    "hold": "hold:app",
+    "gates": "gates:app",
+}
+
+
+class _ImportedOnUse(Mapping[str, Any]):
+    """Importing every command would double the time that `burnin status` takes."""
+
+    def __getitem__(self, name: str) -> Any:
+        found = pkgutil.resolve_name(f"pytest_burnin.cli.{_COMMANDS[name]}")
+        alone = typer.Typer(**_SETTINGS)
+        if isinstance(found, typer.Typer):
+            alone.add_typer(found, name=name)
+        else:
+            alone.command(name)(found)
+        return typer.main.get_group(alone).commands[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+class _Burnin(RefusingBadUsage):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands: Any = _ImportedOnUse()
+
+
+app = typer.Typer(cls=_Burnin, no_args_is_help=True, pretty_exceptions_enable=False, **_SETTINGS)
 
 
 @app.callback()

@@ -8,20 +8,19 @@ from array import array
 from collections import defaultdict
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.measurements.limits import describe_limit
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.peers import latest_reports
 from pytest_burnin.ledger.rejudging import as_judged_now
 from pytest_burnin.ledger.report import Report, load
 from pytest_burnin.ledger.state import Standing
-from pytest_burnin.reports.handover.distributions import binned, share_of
+from pytest_burnin.reports.histogram import Axis, binned, limit_in_words, limits_of
 from pytest_burnin.results.records import Measurement
 from pytest_burnin.spec.layer import LEVELS, Level
 from pytest_burnin.spec.profile import GateSpec
 
 MOST_SERVERS = 128  # of the fleet: more would slow the page, and hardly move a median
 
-_BINS, _LEFT, _WIDTH, _TALLEST, _SHORTEST = 40, 6, 200, 18, 2
+_BINS, _LEFT, _WIDTH, _TALLEST = 40, 6, 200, 18
 
 
 class Spread(NamedTuple):
@@ -146,7 +145,7 @@ def _row(gate: GateSpec, own: list[Measurement], fleet: Spread | None) -> Row:
     return Row(
         own[0].name,
         own[0].unit,
-        "waived" if gate.waived else describe_limit(gate.limit) or "none set",
+        limit_in_words(gate),
         *(low, high),
         [each for each in own if each.held is False],
         fleet,
@@ -155,21 +154,13 @@ def _row(gate: GateSpec, own: list[Measurement], fleet: Spread | None) -> Row:
 
 
 def _strip(gate: GateSpec, own: list[Measurement], fleet: Spread) -> Strip:
-    limits = [end for end in (gate.min, gate.max) if end is not None and not gate.waived]
+    limits = [end for end in limits_of(gate) if end is not None]
     ends = [fleet.lowest, fleet.highest, *limits, *(each.value for each in own)]
-    low, high = min(ends), max(ends)
-
-    def place(value: float) -> float:
-        return round(_LEFT + _WIDTH * share_of(value, low, high), 1)
-
+    axis = Axis(min(ends), max(ends), _LEFT, _WIDTH)
+    place = axis.place
     start, width = place(fleet.lowest), _WIDTH / _BINS
     step, heights = (place(fleet.highest) - start) / _BINS, [0] * _BINS
     for at, count in enumerate(fleet.counts):  # onto the wider axis
         heights[min(_BINS - 1, int((start + (at + 0.5) * step - _LEFT) / width))] += count
-    bars = [
-        (_LEFT + at * width, round(max(_SHORTEST, _TALLEST * count / max(heights)), 1))
-        for at, count in enumerate(heights)
-        if count
-    ]
     marks = sorted({(place(each.value), each.held is False) for each in own}, key=lambda m: m[::-1])
-    return Strip(width, bars, list(map(place, limits)), marks)
+    return Strip(width, axis.bars(heights, _TALLEST), list(map(place, limits)), marks)

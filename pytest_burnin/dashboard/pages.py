@@ -10,10 +10,10 @@ from pytest_burnin.campaign.handover_blockers import deliverable, least_to_deliv
 from pytest_burnin.campaign.status import DRIVER, waits
 from pytest_burnin.dashboard import floor, overview
 from pytest_burnin.dashboard.exhibits import Exhibits
-from pytest_burnin.dashboard.history import Histories
 from pytest_burnin.dashboard.links import Links
 from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.rendering import render
+from pytest_burnin.dashboard.timeline import Timelines
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.holds import labels_of, suspects_of
 from pytest_burnin.ledger.state import Ticket
@@ -80,7 +80,7 @@ class Pages:
         campaign, exhibits = self._campaign, self._exhibits
         server = campaign.servers[host]
         levels, labels = fleet.levels_of(server), labels_of(server)
-        still_open = (ticket for ticket in self._histories.tickets_of(host) if not ticket.closing)
+        still_open = (ticket for ticket in self._timelines.tickets_of(host) if not ticket.closing)
         return self._render(
             "server.html",
             server=server,
@@ -91,7 +91,7 @@ class Pages:
             levels=[
                 (at, exhibits.plots_of(at, host), exhibits.files_of(at, host)) for at in levels
             ],
-            history=self._histories.of(server),
+            history=self._timelines.of(server),
         )
 
     @cached_property
@@ -103,8 +103,8 @@ class Pages:
         return Sheets(self._ledger)
 
     @cached_property
-    def _histories(self) -> Histories:
-        return Histories(self._campaign)
+    def _timelines(self) -> Timelines:
+        return Timelines(self._campaign)
 
     @cached_property
     def _frame(self) -> dict[str, object]:

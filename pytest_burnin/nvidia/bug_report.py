@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import BugReport
+from pytest_burnin.nvidia.bug_report_files import SCRIPT
 from pytest_burnin.probes import accelerators, host, privileged
-from pytest_burnin.results.bug_reports import SCRIPT
 
 _MOST_BYTES = 64 * 2**20
 _GZIP = b"\x1f\x8b"

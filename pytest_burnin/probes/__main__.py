@@ -8,11 +8,12 @@ import threading
 
 from pytest_burnin.launch.messages import Parent
 from pytest_burnin.launch.protocols.probe import Cuda, FromProbe, ToProbe
+from pytest_burnin.nvidia.environment import VISIBLE_GPUS
 from pytest_burnin.nvidia.nvml import identity, sampler, snapshot
 
 
 def _start_cuda() -> Cuda:
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ.pop(VISIBLE_GPUS, None)
     return {"status": ctypes.CDLL("libcuda.so.1").cuInit(0)}
 
 

@@ -21,8 +21,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from pytest_burnin.nvidia.bug_report_files import SCRIPT
 from pytest_burnin.probes import host
-from pytest_burnin.results.bug_reports import SCRIPT
 from pytest_burnin.results.secrets import Scrubber, words_in
 
 _MOST_KERNEL_LINES = 50_000

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pytest_burnin.diagnosis.hardware.fru import concerns_the_driver
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import Failure, Ticket
-from pytest_burnin.results.bug_reports import LOG_FILE, log_path, read_note
+from pytest_burnin.nvidia.bug_report_files import LOG_FILE, log_path, read_note
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.numbers import counted
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from pytest_burnin.diagnosis.permissions import UNREPAIRABLE_FLAG
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.nvidia import settings
+from pytest_burnin.nvidia import settings, xids
 from pytest_burnin.nvidia.gpu_state import FLAGS
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Reading, Unmeasured
@@ -24,7 +25,6 @@ REMAP_FLAGS = (
     "reset_required",
     "recovery_required",
 )
-_LASTING_XIDS = ("xid.64", "xid.157", "xid.161")  # a remap or a retirement that failed
 
 
 class Look:
@@ -76,7 +76,8 @@ class Look:
                 findings += tuple(
                     Finding("fail", charge.signature, f"before the run: {charge.message}")
                     for charge in self.gpus.access.watch.earlier
-                    if charge.uuid == found["uuid"] and charge.signature in _LASTING_XIDS
+                    if charge.uuid == found["uuid"]
+                    and re.match(xids.REPAIR_FAILED, charge.signature)
                 )
             if not findings and state[names[0]] is None:
                 return Unmeasured(found["unread"][names[0]])

@@ -15,7 +15,11 @@ rewritten = [
 assert code == 0 and "suites.l10.test_memory" in rewritten, rewritten
 assert all(name.startswith("suites.") for name in rewritten), rewritten
 
-import pytest_burnin.cli.main, pytest_burnin.plugin.worker.__main__
+import pytest_burnin.plugin.worker.__main__
+from pytest_burnin.cli.main import app
+app(["status", "--help"], standalone_mode=False)
+assert "pytest_burnin.cli.status" in sys.modules and "pytest_burnin.cli.run" not in sys.modules
+app(["--help"], standalone_mode=False)
 assert not {"httpx", "rich", "torch", "matplotlib"} & sys.modules.keys()
 """
 

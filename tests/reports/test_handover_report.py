@@ -17,8 +17,7 @@ from pytest_burnin.campaign import amending, hold_actions, ticket_actions
 from pytest_burnin.campaign.handover_blockers import deliverable
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.reports.handover import files, sheets
-from pytest_burnin.reports.handover.chart import chart_of
-from pytest_burnin.reports.handover.distributions import Distributions
+from pytest_burnin.reports.handover.distributions import Distributions, chart_of
 from pytest_burnin.reports.handover.omissions import shortfalls
 from pytest_burnin.results.records import Measurement
 
@@ -170,8 +169,10 @@ def test_a_lone_outlier_shows_in_a_large_fleets_chart(ledger):
         distributions.add(Measurement("compute.tflops.bf16", str(part), value, "TFLOP/s"))
     (entry,) = distributions.entries()
     chart = chart_of(entry)
-    (middle, short), (right, tall) = chart.bars
-    assert middle - chart.floor == pytest.approx((right + chart.bar_width - chart.floor) / 2)
+    (middle, short), (right, tall) = chart["bars"]
+    assert middle - chart["floor"] == pytest.approx(
+        (right + chart["bar_width"] - chart["floor"]) / 2
+    )
     assert 2 <= short < tall
     assert entry["lowest"] == {"value": 655, "part": "8191"}
 

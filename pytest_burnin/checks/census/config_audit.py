@@ -7,7 +7,7 @@ from typing import Any
 from pytest_burnin.diagnosis.hardware.versions import OF_A_GPU, host_versions
 from pytest_burnin.diagnosis.permissions import NO_NVLINKS, SRAM_FLAG
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.nvidia import settings
+from pytest_burnin.nvidia import cuda_errors, settings
 from pytest_burnin.results.evidence import CENSUS_FILE
 from pytest_burnin.results.faults import Finding, NotApplicable
 from pytest_burnin.results.numbers import counted
@@ -17,7 +17,6 @@ from pytest_burnin.targets import server
 from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
 from pytest_burnin.targets.gpus import Gpus, PerGpu
 
-_CUDA_SYSTEM_NOT_READY = 802
 _NO_BRIDGE = "if it has no bridge, set device.nvlinks to 0"
 
 
@@ -176,7 +175,7 @@ class Census:
             )
         # An A100 does not register, but CUDA refuses to start until its switches are set up.
         cuda = self._access.connection.ask().start_cuda(timeout=server.PROBE_SECONDS)
-        if cuda.get("status") == _CUDA_SYSTEM_NOT_READY:
+        if cuda.get("status") == cuda_errors.SYSTEM_NOT_READY:
             problem = f"Fabric Manager has not set up the switches; {settings.START_FABRIC_MANAGER}"
             return Reading(len(self._gpus), problem)
         if cuda.get("status") != 0:

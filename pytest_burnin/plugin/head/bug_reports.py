@@ -14,8 +14,8 @@ from pathlib import Path
 
 from pytest_burnin.diagnosis.hardware.fru import concerns_the_driver
 from pytest_burnin.launch.protocols.worker import BugReportChunk
+from pytest_burnin.nvidia.bug_report_files import BugReportNote, log_path, note_path, write_note
 from pytest_burnin.plugin.worker_config import Assignment
-from pytest_burnin.results.bug_reports import BugReportNote, log_path, note_path, write_note
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.connection import Connection

@@ -17,6 +17,7 @@ import jinja2
 from pytest_burnin import __version__
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import Failure, Ticket
+from pytest_burnin.nvidia.bug_report_files import LOG_FILE, SCRIPT
 from pytest_burnin.reports.bundle.measured import Measured, Row, measured_in, rows_of
 from pytest_burnin.reports.bundle.portable_repro import PortableRepro
 from pytest_burnin.reports.campaign_text import caveats
@@ -24,7 +25,6 @@ from pytest_burnin.reports.messages import SIMULATED
 from pytest_burnin.reports.shown import shown_content
 from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
 from pytest_burnin.reports.work_order import Sheets
-from pytest_burnin.results.bug_reports import LOG_FILE, SCRIPT
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import inert, unique_file_name
 from pytest_burnin.results.journal import scrubber_if_older

@@ -5,15 +5,15 @@ from __future__ import annotations
 import statistics
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_burnin.diagnosis.measurements.limits import describe_limit
+from pytest_burnin.reports.histogram import Axis, binned, limit_in_words, limits_of
 from pytest_burnin.results.records import Measurement
 from pytest_burnin.spec.profile import GateSpec, Profile
 
-_BINS = 60
+_BINS, _LEFT, _WIDTH, _TALLEST = 60, 12, 216, 26
 
 
 @dataclass
@@ -49,13 +49,13 @@ class Distributions:
 
 def _entry(name: str, gate: GateSpec, its: _Values) -> dict[str, Any]:
     assert its.lowest and its.highest
-    floor, ceiling = (None, None) if gate.waived else (gate.min, gate.max)
+    floor, ceiling = limits_of(gate)
     ends = [end for end in (its.lowest.value, its.highest.value, floor, ceiling) if end is not None]
     return {
         "gate": name,
         "level": gate.level,
         "unit": gate.unit,
-        "limit": "waived" if gate.waived else describe_limit(gate.limit) or "none set",
+        "limit": limit_in_words(gate),
         "min": floor,
         "max": ceiling,
         "count": len(its.values),
@@ -74,14 +74,13 @@ def _histogram(values: array[float], low: float, high: float) -> dict[str, Any]:
     return {"from": low, "to": high, "counts": binned(values, low, high, _BINS)}
 
 
-def binned(values: Iterable[float], low: float, high: float, bins: int) -> list[int]:
-    counts = [0] * bins
-    for value in values:
-        counts[min(bins - 1, int(bins * share_of(value, low, high)))] += 1
-    return counts
-
-
-def share_of(value: float, low: float, high: float) -> float:
-    """Halved, since the span of two finite numbers need not be finite."""
-    span = high / 2 - low / 2
-    return (value / 2 - low / 2) / span if span else 0.5
+def chart_of(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Where its bars and limits lie. The page draws them, and escapes the labels."""
+    counts = entry["histogram"]["counts"]
+    axis = Axis(entry["histogram"]["from"], entry["histogram"]["to"], _LEFT, _WIDTH)
+    return {
+        "bar_width": round(_WIDTH / len(counts), 1),
+        "bars": axis.bars(counts, _TALLEST),
+        "floor": None if entry["min"] is None else axis.place(entry["min"]),
+        "ceiling": None if entry["max"] is None else axis.place(entry["max"]),
+    }

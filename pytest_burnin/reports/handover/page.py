@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from pytest_burnin.loads import Load, shipped_loads
 from pytest_burnin.reports.gate_table import gate_rows, how_long, terms
-from pytest_burnin.reports.handover.chart import chart_of
+from pytest_burnin.reports.handover.distributions import chart_of
 from pytest_burnin.reports.messages import fold_names, printable
 from pytest_burnin.results.numbers import counted, duration, number, with_unit
 from pytest_burnin.spec.host_lists import fold

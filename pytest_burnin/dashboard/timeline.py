@@ -33,7 +33,7 @@ class Line(NamedTuple):
     ticket: int | None = None
 
 
-class Histories:
+class Timelines:
     """Indexed once, since an export asks for every server's."""
 
     def __init__(self, campaign: Campaign) -> None:
@@ -73,7 +73,7 @@ class Histories:
                 outcome = _RESULTS[results[run.id]]
             else:
                 outcome = "failed" if run.id in failed else "no result of it counts now"
-            why = f" for hold {run.hold}" * bool(run.hold)
+            why = f" for hold {run.hold}" if run.hold else ""
             yield Line(run.started, f"{run.level.upper()}, run {run.id}{why}: {outcome}")
 
     def _of_tickets(self, server: Standing) -> Iterator[Line]:
@@ -86,8 +86,8 @@ class Histories:
     def _of_the_rest(self, server: Standing) -> Iterator[Line]:
         host = server.host
         for note in self._notes.get(host, ()):
-            what = _NOTES.get(note.kind, note.kind) + f" by {note.by}" * bool(note.by)
-            yield Line(note.time, what + f": {note.text}" * bool(note.text))
+            what = _NOTES.get(note.kind, note.kind) + (f" by {note.by}" if note.by else "")
+            yield Line(note.time, f"{what}: {note.text}" if note.text else what)
         for flag in self._flags.get(host, ()):
             yield Line(flag.time, f"Flag, {flag.kind}: {flag.message}")
         for hold in self._campaign.holds.values():
