@@ -22,22 +22,8 @@ from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone
 from pytest_burnin.agent.traffic import run_traffic
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.launch.parcel import unpack
-from pytest_burnin.launch.protocols.agent import (
-    BugReport,
-    FromAgent,
-    Loaded,
-    LoadOrders,
-    Looked,
-    MeetingPlace,
-    MonitorOrders,
-    Operations,
-    Ran,
-    Request,
-    SwitchCounters,
-    SwitchPorts,
-    ToAgent,
-    TrafficOrders,
-)
+from pytest_burnin.launch.protocols import agent as protocol
+from pytest_burnin.launch.protocols.agent import FromAgent, Operations, ToAgent
 from pytest_burnin.launch.protocols.keeper import Hello, LogAcrossBoots, Moment
 from pytest_burnin.launch.protocols.probe import Cuda
 from pytest_burnin.nvidia.bug_report import take_bug_report
@@ -55,7 +41,7 @@ class Agent(Operations):
         self._locks = Locks()
         self._watch: Watch | None = None
 
-    def serve(self, request: Request) -> object:
+    def serve(self, request: protocol.Request) -> object:
         with self.supervisor.operation():
             self._take_locks(request["locks"])
             if request["watch"] and not self._watch:
@@ -66,7 +52,7 @@ class Agent(Operations):
         for name, shared in locks.items():
             self._locks.take(name, shared)
 
-    def _start_monitor(self, orders: MonitorOrders) -> None:
+    def _start_monitor(self, orders: protocol.MonitorOrders) -> None:
         self._watch = Watch(self.supervisor, orders, self._privileged)
         self._watch.wait_until_listening()
 
@@ -76,14 +62,14 @@ class Agent(Operations):
     def clock(self) -> float:
         return self.supervisor.clock.monotonic()
 
-    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> Looked:
+    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> protocol.Looked:
         assert self._watch
         snapshot = take_snapshot(self.supervisor, gpus, timeout, self._privileged, self._watch)
         report = self._watch.report()
         history = self._watch.whole_run() if with_history else None
         return {**report, "snapshot": snapshot, "history": history}
 
-    def load(self, orders: LoadOrders) -> Loaded:
+    def load(self, orders: protocol.LoadOrders) -> protocol.Loaded:
         assert self._watch
         if orders["parcel"]:
             unpack(orders["parcel"], files := Path(self._scratch, "files"))
@@ -100,7 +86,7 @@ class Agent(Operations):
     def look_back(self, mark: Moment) -> LogAcrossBoots:
         return after_loss.look_back(mark, host.boot_id(), self._privileged)
 
-    def meeting_place(self, interface: str | None) -> MeetingPlace:
+    def meeting_place(self, interface: str | None) -> protocol.MeetingPlace:
         return rendezvous.meeting_place(interface)
 
     def discover(self, processors: int, with_driver: bool, timeout: float) -> Message:
@@ -120,10 +106,10 @@ class Agent(Operations):
     def nic_firmware(self) -> list[Message]:
         return nic_firmware()
 
-    def command(self, argv: Sequence[str], timeout: float) -> Ran:
+    def command(self, argv: Sequence[str], timeout: float) -> protocol.Ran:
         return run_command(self.supervisor, argv, timeout)
 
-    def bug_report(self) -> BugReport:
+    def bug_report(self) -> protocol.BugReport:
         gpus = self._watch.gpus if self._watch else ()
         return take_bug_report(self._privileged, self.supervisor.tick, gpus)
 
@@ -136,10 +122,12 @@ class Agent(Operations):
     def discover_fabric(self, device: str, port: int) -> str:
         return network.discover_fabric(self.supervisor, device, port)
 
-    def switch_counters(self, device: str, port: int, wanted: SwitchPorts) -> SwitchCounters:
+    def switch_counters(
+        self, device: str, port: int, wanted: protocol.SwitchPorts
+    ) -> protocol.SwitchCounters:
         return network.switch_counters(self.supervisor, device, port, wanted)
 
-    def traffic(self, listen: Message, send: Message, orders: TrafficOrders) -> Message:
+    def traffic(self, listen: Message, send: Message, orders: protocol.TrafficOrders) -> Message:
         return run_traffic(self.supervisor, listen, send, orders)
 
 

@@ -8,19 +8,8 @@ from typing import NoReturn, TypeVar, cast
 from pytest_burnin.agent.__main__ import Agent
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.launch.messages import Message, Parent
-from pytest_burnin.launch.protocols.agent import (
-    FromAgent,
-    Loaded,
-    LoadOrders,
-    Looked,
-    MeetingPlace,
-    MonitorOrders,
-    MonitorReport,
-    Ran,
-    Request,
-    ToAgent,
-    TrafficOrders,
-)
+from pytest_burnin.launch.protocols import agent as protocol
+from pytest_burnin.launch.protocols.agent import FromAgent, ToAgent
 from pytest_burnin.launch.protocols.keeper import NO_LOG, Hello, LogAcrossBoots, Moment
 from pytest_burnin.launch.protocols.probe import Cuda
 from pytest_burnin.results.faults import CannotJudge
@@ -34,7 +23,7 @@ from pytest_burnin.simulation.supervisor import SimulatedSupervisor
 _SAMPLES_IN_A_LOAD = 60
 _LONGEST_INTERVAL_SECONDS = 20.0  # at L10, whose gates judge the samples most closely
 
-_Reply = TypeVar("_Reply", bound=MonitorReport)
+_Reply = TypeVar("_Reply", bound=protocol.MonitorReport)
 
 
 class SimulatedAgent(Agent):
@@ -43,10 +32,12 @@ class SimulatedAgent(Agent):
     def __init__(self, parent: Parent[FromAgent, ToAgent], terms: Message, scratch: str) -> None:
         self.server = SimulatedServer(terms["model"], terms.get("level", "l10"))
         super().__init__(SimulatedSupervisor(parent, self.server), terms, scratch)
-        self._orders: MonitorOrders | None = None  # their interval is set anew for each load
+        self._orders: protocol.MonitorOrders | None = (
+            None  # their interval is set anew for each load
+        )
         self._shortest_interval = 0.0
 
-    def serve(self, request: Request) -> object:
+    def serve(self, request: protocol.Request) -> object:
         """In a rack or cluster, a request has the time, since others may have worked meanwhile."""
         if request["watch"] and not self._watch:
             self._start_monitor(request["watch"])
@@ -62,16 +53,16 @@ class SimulatedAgent(Agent):
     def _take_locks(self, locks: dict[str, bool]) -> None:
         """No other run can reach this server."""
 
-    def _start_monitor(self, orders: MonitorOrders) -> None:
+    def _start_monitor(self, orders: protocol.MonitorOrders) -> None:
         self.server.pass_time_until(orders["events"]["virtual_clock"])
         self._orders, self._shortest_interval = orders, orders["interval"]
         self._pace(0)
         super()._start_monitor(orders)
 
-    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> Looked:
+    def look(self, gpus: list[Message], timeout: float, with_history: bool) -> protocol.Looked:
         return self._with_the_time(super().look(gpus, timeout, with_history))
 
-    def load(self, orders: LoadOrders) -> Loaded:
+    def load(self, orders: protocol.LoadOrders) -> protocol.Loaded:
         model, arguments = modelled(orders["workload"]), orders["arguments"]
         seconds = model.seconds(arguments, len(orders["devices"]))
         if model.samples:
@@ -101,7 +92,7 @@ class SimulatedAgent(Agent):
         """No time passes between runs."""
         return NO_LOG
 
-    def meeting_place(self, interface: str | None) -> MeetingPlace:
+    def meeting_place(self, interface: str | None) -> protocol.MeetingPlace:
         return {"interface": "eno1", "address": self.server.host, "port": 0}
 
     def discover(self, processors: int, with_driver: bool, timeout: float) -> Message:
@@ -119,13 +110,13 @@ class SimulatedAgent(Agent):
     def nic_firmware(self) -> list[Message]:
         return ports.nic_firmware(self.server)
 
-    def command(self, argv: Sequence[str], timeout: float) -> Ran:
+    def command(self, argv: Sequence[str], timeout: float) -> protocol.Ran:
         return run_command(self.server, self.supervisor, argv, self._pace)
 
     def ports(self) -> Message:
         return ports.read_ports(self.server)
 
-    def traffic(self, listen: Message, send: Message, orders: TrafficOrders) -> Message:
+    def traffic(self, listen: Message, send: Message, orders: protocol.TrafficOrders) -> Message:
         return ports.run_traffic(self.server, self.supervisor, listen, send, orders)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
