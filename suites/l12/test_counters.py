@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import Cluster, Gate
-from pytest_burnin.checks.counters.group_counters import NVLINKS, THE_REST, GroupCounters
+from pytest_burnin.checks.counters import NVLINK_GATES, OTHER_GATES, check_counters, read_counters
 from pytest_burnin.checks.network import (
     LinkCounters,
     check_links,
@@ -15,7 +15,8 @@ from pytest_burnin.checks.network import (
 @pytest.mark.gate("cluster.counters")
 def test_counters_stayed_clean(cluster: Cluster, gate: Gate) -> None:
     """Xids, ECC, NVLinks, PCIe and machine checks, against the limits that they have at L10."""
-    GroupCounters(cluster).check(gate, (*NVLINKS, *THE_REST))
+    counters = cluster.try_each(lambda server: read_counters(server.gpus))
+    check_counters(cluster, gate, counters, (*NVLINK_GATES, *OTHER_GATES))
 
 
 @pytest.fixture(scope="module")

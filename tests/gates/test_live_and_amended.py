@@ -16,7 +16,7 @@ from pytest_burnin.campaign.amending import amend
 from pytest_burnin.campaign.fleet_recheck import take_a_second_look
 from pytest_burnin.checks.compute import speed_recheck
 from pytest_burnin.checks.counters.error_counters import CLOSING_GATES
-from pytest_burnin.checks.counters.group_counters import GroupCounters
+from pytest_burnin.checks.counters.group_counters import check_counters
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.ledger import record_run
 from pytest_burnin.ledger.rejudging import rejudged
@@ -26,7 +26,6 @@ from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import PlannedTest, Result, SeenDevice
 from pytest_burnin.results.run import outcome_of
-from pytest_burnin.targets.group.node import PerServer
 
 HOSTS = ["n1", "n2", "n3", "n4"]
 BF16 = "compute.tflops.bf16"
@@ -214,9 +213,6 @@ class Group(SimpleNamespace):
 
     name, was_halted, wait_for_the_lost = "r", False, Mock()
 
-    def try_each(self, _):
-        return PerServer(self.closings)
-
 
 @dataclass(frozen=True)
 class Member:
@@ -236,8 +232,8 @@ def closing_counters(gates, name, counts):
         errors = {gpu: by_chance if count == 1 else count for gpu, count in own.items()}
         return SimpleNamespace(followed_a_load=True, ecc=lambda _: errors, slowdown=lambda _: own)
 
-    group = Group(profile=gates, notes={}, closings={Member(h): closing(h) for h in HOSTS})
-    return live(gates, name, lambda gate: GroupCounters(group).check(gate, CLOSING_GATES))
+    group, counters = Group(profile=gates, notes={}), {Member(h): closing(h) for h in HOSTS}
+    return live(gates, name, lambda gate: check_counters(group, gate, counters, CLOSING_GATES))
 
 
 @pytest.mark.parametrize("level", ["l11", "l12"])

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from pytest_burnin import _import_on_first_use
 
 if TYPE_CHECKING:
-    from .error_counters import Closing
-    from .group_counters import NVLINKS, THE_REST, GroupCounters
+    from .error_counters import ErrorCounters, read_counters
+    from .group_counters import NVLINK_GATES, OTHER_GATES, check_counters
 
-__all__ = ["NVLINKS", "THE_REST", "Closing", "GroupCounters"]
+__all__ = ["NVLINK_GATES", "OTHER_GATES", "ErrorCounters", "check_counters", "read_counters"]
 __getattr__ = _import_on_first_use(__name__)

@@ -31,16 +31,21 @@ _Counters = dict[str, Counter]
 NO_LOAD = "no load ran before it, so a count of zero proves nothing"
 
 
-class Closing:
-    def __init__(self, gpus: Gpus) -> None:
-        self._watch = watch = gpus.access.watch
-        if not watch.history.tally.parts:
-            Look(gpus)
-        self._look = Look(gpus, history_as="run")
+def read_counters(gpus: Gpus) -> ErrorCounters:
+    """One server's, with its kernel log, against what they were at the start of the level."""
+    if not gpus.access.watch.history.tally.parts:
+        Look(gpus)
+    return ErrorCounters(Look(gpus, history_as="run"))
+
+
+class ErrorCounters:
+    def __init__(self, look: Look) -> None:
+        self._look = look
+        self._watch = watch = look.gpus.access.watch
         self._tally, self._events = watch.history.tally, watch.history.events
         self.kernel = ClosingEvents(self._look)
         self.flags = self._look.flags
-        self._attach_counters(gpus)
+        self._attach_counters(look.gpus)
 
     def check(self, gate: Gate) -> None:
         """One of the `CLOSING_GATES`."""
@@ -81,7 +86,7 @@ class Closing:
                 return Reading(rise, said)
             had_one = gpu.uuid in self._watch.history.corrected_before or counters[""].first
             if had_one or rise > BY_CHANCE:
-                return Reading(rise, said + ", and it has had one before" * bool(had_one))
+                return Reading(rise, f"{said}, and it has had one before" if had_one else said)
             advice = "that may be chance, so take the level again; the GPU fails if it recurs"
             once = Finding("error", "ecc.corrected_once", f"{said}; {advice}")
             return Reading(rise, findings=(once,))
@@ -178,7 +183,7 @@ class Closing:
 
 
 class ClosingGate(NamedTuple):
-    read: Callable[[Closing], Any]  # gives what `gate.check` takes
+    read: Callable[[ErrorCounters], Any]  # gives what `gate.check` takes
     what: str | None = None
     needs_a_load: bool = True  # else it is lasting state
 

@@ -8,66 +8,65 @@ from dataclasses import replace
 from typing import Any
 from unittest import SkipTest
 
-from pytest_burnin.checks.counters.error_counters import CLOSING_GATES, NO_LOAD, Closing
+from pytest_burnin.checks.counters.error_counters import CLOSING_GATES, NO_LOAD, ErrorCounters
 from pytest_burnin.gates.evaluator import OF_THE_RACK
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.results import common_cause
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.records import COUNTERS_READ
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Member, PerServer
 
-NVLINKS = tuple(name for name in CLOSING_GATES if name.startswith(("nvlink.", "sxid.")))
-THE_REST = tuple(name for name in CLOSING_GATES if name not in NVLINKS)
+NVLINK_GATES = tuple(name for name in CLOSING_GATES if name.startswith(("nvlink.", "sxid.")))
+OTHER_GATES = tuple(name for name in CLOSING_GATES if name not in NVLINK_GATES)
 
 
-class GroupCounters:
-    def __init__(self, group: Group) -> None:
-        if group.was_halted and not len(group):
-            raise TooFewServers("a leak set all of its servers aside")
-        self._group = group
-        self._closings = group.try_each(lambda server: Closing(server.gpus))
-        group.wait_for_the_lost()
+def check_counters(
+    group: Group, gate: Gate, counters: PerServer[ErrorCounters], names: Collection[str]
+) -> None:
+    """Judge the gates of L10 that have these `names`, with their limits and waivers, as one."""
+    if group.was_halted and not counters:
+        raise TooFewServers("a leak set all of its servers aside")
+    group.wait_for_the_lost()
+    names = [n for n in names if n in group.profile.gates and not group.profile.gates[n].waived]
+    gate.record(COUNTERS_READ, dict.fromkeys(counters, len(names)), "counters")
+    missed = {s: _missed(group, gate, s, each, names) for s, each in counters.items()}
+    faults = {server: each for server, each in missed.items() if isinstance(each, Fault)}
+    every = [finding for fault in faults.values() for finding in fault.findings]
+    shared = common_cause.among_servers(every, {server.name for server in missed}, group.name)
+    for server, fault in faults.items():
+        missed[server] = Fault.of([shared.get(f.signature, f) for f in fault.findings])
+    gate.check(missed)
+    read = (each for each in counters.values() if not isinstance(each, Fault))
+    if not any(each.followed_a_load for each in read):
+        raise SkipTest(NO_LOAD)
 
-    def check(self, gate: Gate, names: Collection[str]) -> None:
-        """With the limits and the waivers that those gates have at L10."""
-        group = self._group
-        names = [n for n in names if n in group.profile.gates and not group.profile.gates[n].waived]
-        gate.record(COUNTERS_READ, dict.fromkeys(self._closings, len(names)), "counters")
-        missed = {server: self._missed(gate, server, names) for server in self._closings}
-        faults = {server: each for server, each in missed.items() if isinstance(each, Fault)}
-        every = [finding for fault in faults.values() for finding in fault.findings]
-        shared = common_cause.among_servers(every, {server.name for server in missed}, group.name)
-        for server, fault in faults.items():
-            missed[server] = Fault.of([shared.get(f.signature, f) for f in fault.findings])
-        gate.check(missed)
-        closings = (each for each in self._closings.values() if not isinstance(each, Fault))
-        if not any(closing.followed_a_load for closing in closings):
-            raise SkipTest(NO_LOAD)
 
-    def _missed(self, gate: Gate, server: Member, names: list[str]) -> Any:
-        if isinstance(closing := self._closings[server], Fault):
-            return closing
-        findings: dict[str, list[Finding]] = {}
-        for name in names:
-            spec, (read, what, _) = self._group.profile.gates[name], CLOSING_GATES[name]
-            # What the rack as a whole has failed for must not come back to blame each server.
-            is_judged = spec.has_limit and name not in self._group.notes.get(OF_THE_RACK, ())
-            own, found = Gate(name, spec, server.name, lambda _: None), []
-            with contextlib.suppress(NotApplicable):
-                try:
-                    own.check(read(closing), what=what)
-                except Fault as fault:
-                    found = fault.findings
-                if is_judged:
-                    findings[name] = found
-            # For an amendment. Zeros meet any limit, and would be most of a cluster's results.
-            if any(each.value for each in own.measurements):
-                gate.measurements += [
-                    replace(each, name=f"{gate.name}.{name}", limit=None, held=None)
-                    for each in own.measurements
-                ]
-        if not findings:
-            return NotApplicable("the profile has no such counters to judge")
-        every = [finding for found in findings.values() for finding in found]
-        return Fault.of(every) if every else 0
+def _missed(
+    group: Group, gate: Gate, server: Member, counters: ErrorCounters | Fault, names: list[str]
+) -> Any:
+    if isinstance(counters, Fault):
+        return counters
+    findings: dict[str, list[Finding]] = {}
+    for name in names:
+        spec, (read, what, _) = group.profile.gates[name], CLOSING_GATES[name]
+        # What the rack as a whole has failed for must not come back to blame each server.
+        is_judged = spec.has_limit and name not in group.notes.get(OF_THE_RACK, ())
+        own, found = Gate(name, spec, server.name, lambda _: None), []
+        with contextlib.suppress(NotApplicable):
+            try:
+                own.check(read(counters), what=what)
+            except Fault as fault:
+                found = fault.findings
+            if is_judged:
+                findings[name] = found
+        # For an amendment. Zeros meet any limit, and would be most of a cluster's results.
+        if any(each.value for each in own.measurements):
+            gate.measurements += [
+                replace(each, name=f"{gate.name}.{name}", limit=None, held=None)
+                for each in own.measurements
+            ]
+    if not findings:
+        return NotApplicable("the profile has no such counters to judge")
+    every = [finding for found in findings.values() for finding in found]
+    return Fault.of(every) if every else 0

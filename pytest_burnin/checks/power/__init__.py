@@ -7,6 +7,7 @@ from pytest_burnin import _import_on_first_use
 if TYPE_CHECKING:
     from pytest_burnin.diagnosis.measurements.tflops import hungriest_type
 
+    from .bmc_polls import poll_bmcs
     from .declaration import HOLD_AND_STEP, STEP_POWER
     from .power_steps import wrong_in_the_steps
     from .rack_load import hold_arguments
@@ -18,6 +19,7 @@ __all__ = [
     "RackPower",
     "hold_arguments",
     "hungriest_type",
+    "poll_bmcs",
     "run_at_full_power",
     "wrong_in_the_steps",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS, Summary
+from pytest_burnin.diagnosis.telemetry.series import JUDGED, SLOWDOWNS, Summary
 from pytest_burnin.results.numbers import brief_duration, duration
 from pytest_burnin.results.records import Reading, Unmeasured
 
@@ -26,7 +26,7 @@ class Telemetry:
         span = self._span(key)
         return span if isinstance(span, Unmeasured) else span[1]
 
-    def lowest(self, key: str, phase: str) -> float | Unmeasured:
+    def lowest(self, key: str, phase: str = "") -> float | Unmeasured:
         span = self._span(key, phase)
         return span if isinstance(span, Unmeasured) else span[0]
 
@@ -78,6 +78,8 @@ class Telemetry:
         return self.summary.longest_silence > _LONGEST_SILENCE_SECONDS
 
     def _span(self, key: str, phase: str = "") -> list[float] | Unmeasured:
+        if key not in JUDGED:
+            raise ValueError(f"telemetry has no {key!r}; it has {', '.join(JUDGED)}")
         span = self.summary.spans.get(phase, {}).get(key)
         return span if span and not self._fell_silent else self._why_not(key)
 

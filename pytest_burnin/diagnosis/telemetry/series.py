@@ -24,7 +24,7 @@ _CORE_LIMIT, _MEMORY_LIMIT = 83, 85
 
 _MOST_INTERVALS = 512
 _MOST_PHASES = 64
-_JUDGED = ("temperature", "memory_temperature", "power", "pcie_width", "pcie_generation")
+JUDGED = ("temperature", "memory_temperature", "power", "pcie_width", "pcie_generation")
 # A wide interval keeps its worst reading, so that a spike survives three days of folding.
 _FOLD: dict[str, Callable[[Any, Any], Any]] = {
     "temperature": max,
@@ -131,7 +131,7 @@ class Summary:
         has_room = phase in self.spans or len(self.spans) <= _MOST_PHASES
         for name in ("", phase) if phase and has_room else ("",):
             spans = self.spans.setdefault(name, {})
-            for key in _JUDGED:
+            for key in JUDGED:
                 if (value := sample.get(key)) is not None:
                     low, high, total, count = spans.get(key, (value, value, 0, 0))
                     low, high = value if value < low else low, value if value > high else high
