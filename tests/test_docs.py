@@ -56,8 +56,8 @@ def test_the_doctor_finds_the_example_checks_missing_tool(machine):
     assert "scratch.read cannot be judged: fio is not on the PATH" in doctor.text
 
 
-@pytest.mark.skipif(not shutil.which("fio"), reason="needs fio")
-def test_the_example_check_with_a_tool_runs(machine):
+def test_the_example_check_with_a_tool_runs(machine, need):
+    need("fio")
     shutil.copy(CHECKOUT / "examples/disk_checks.py", machine.path)
     machine.profile(checks={"l10": "disk_checks.py"}, gates={"scratch.read": {"min": 1}})
     assert "fio" not in machine.burnin("doctor", "--profile=site.yaml").text
