@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +35,12 @@ def declare_marker(config: pytest.Config) -> None:
 
 
 def is_shipped(item: pytest.Item) -> bool:
-    return suites_around(item.path.resolve()) is not None
+    return _is_in_the_suites(item.path)
+
+
+@functools.cache  # the head asks for each comparison of each server
+def _is_in_the_suites(file: Path) -> bool:
+    return suites_around(file.resolve()) is not None
 
 
 def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
