@@ -94,7 +94,7 @@ def test_a_librarys_assertion_fails_no_server_and_the_checks_own_does(servers):
     )
     run = servers.run("test_site.py")
     assert [(*what, part[:2]) for *what, part in run.findings()] == [("fail", "assertion", "n2")]
-    assert run.outcomes == {"test_library[r1]": "error", "test_workload[r1]": "fail"}
+    assert run.of("r1") == (["error", "fail"], {"check.exception", "assertion"})
 
 
 def test_a_fault_of_the_whole_blames_no_server_and_passes_none(servers):
