@@ -183,13 +183,7 @@ class Runner:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         if call.excinfo and call.excinfo.errisinstance(_VERDICTS) and not item.config.option.usepdb:
             call.excinfo.traceback = call.excinfo.traceback[:0]
-        options, style = item.config.option, item.config.option.tbstyle
-        if call.excinfo and isinstance(call.excinfo.value, Fault | NotApplicable):
-            options.tbstyle = "no"  # its traceback is never shown, and is slow to make
-        try:
-            report = yield
-        finally:
-            options.tbstyle = style
+        report = yield
         host = self.assignment.target
         if call.excinfo:
             self._causes.add(call.excinfo.value, item, host, report.longreprtext)
