@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_burnin import SET_UP_SECONDS, Burnin, Gate, Gpus, LoadResults, Telemetry
-from pytest_burnin.checks.power import STEP_POWER, hungriest_type, wrong_in_the_steps
+from pytest_burnin.checks.power import STEP_POWER, hungriest_type, wrong_matmuls
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def steps(gpus: Gpus, burnin: Burnin) -> LoadResults:
 @pytest.mark.gate("steps.errors")
 def test_products_survive_the_steps(steps: LoadResults, gate: Gate) -> None:
     """No GPU dies or computes wrongly as the voltage dips and recovers."""
-    gate.check(steps.map(wrong_in_the_steps))
+    gate.check(steps.map(lambda result: wrong_matmuls([result], under="power steps")))
 
 
 @pytest.mark.gate("steps.brake")

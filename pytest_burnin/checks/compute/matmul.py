@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_burnin.checks.compute.declaration import BURN, COMPARE_PRODUCT, SAVE_PRODUCT, Burnt
-from pytest_burnin.checks.compute.temperature import degrees_above_peers
+from pytest_burnin.checks.compute.thermal_peers import degrees_above_peers
 from pytest_burnin.diagnosis.measurements import tflops as speed
 from pytest_burnin.diagnosis.measurements.limits import slow_below
 from pytest_burnin.diagnosis.measurements.mismatches import Mismatch, Way, describe_mismatch

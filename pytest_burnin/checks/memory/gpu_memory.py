@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_burnin.checks.memory.declaration import CHECK_MEMORY, Patterns
 from pytest_burnin.diagnosis.measurements.mismatches import describe_bad_sweep
@@ -25,29 +25,19 @@ def run_patterns(gpus: Gpus, amount: float, signature: str = "memory.errors") ->
         hang_after=durations.hang_after,
     )
     _attach(gpus.access.observer.evidence, results.without_faults())
-    return MemoryResults(results)
+    return MemoryResults(
+        wrong_words=results.map(_wrong_words),
+        bandwidth=results.map(lambda result: result["bandwidth"]),
+        bytes_covered=results.map(lambda result: result["bytes"]),
+        percent_covered=results.map(lambda r: round(100 * r["bytes"] / r["free_bytes"], 2)),
+    )
 
 
-@dataclass(frozen=True)
-class MemoryResults:
-    _results: PerGpu[Patterns]
-
-    @property
-    def bytes_covered(self) -> PerGpu[int]:
-        return self._results.map(lambda result: int(result["bytes"]))
-
-    @property
-    def percent_covered(self) -> PerGpu[float]:
-        """Of the memory that was free."""
-        return self._results.map(lambda r: round(float(100 * r["bytes"] / r["free_bytes"]), 2))
-
-    @property
-    def bandwidth(self) -> PerGpu[float]:
-        return self._results.map(lambda result: float(result["bandwidth"]))
-
-    @property
-    def wrong_words(self) -> PerGpu[Reading]:
-        return self._results.map(_wrong_words)
+class MemoryResults(NamedTuple):
+    wrong_words: PerGpu[Reading]
+    bandwidth: PerGpu[float]
+    bytes_covered: PerGpu[int]
+    percent_covered: PerGpu[float]  # of the memory that was free
 
 
 def _attach(evidence: Evidence, results: dict[Gpu, Patterns]) -> None:

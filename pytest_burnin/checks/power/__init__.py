@@ -9,8 +9,7 @@ if TYPE_CHECKING:
 
     from .bmc_polls import poll_bmcs
     from .declaration import HOLD_AND_STEP, STEP_POWER
-    from .power_steps import wrong_in_the_steps
-    from .rack_load import hold_arguments
+    from .rack_load import hold_arguments, wrong_matmuls
     from .rack_power import RackPower, run_at_full_power
 
 __all__ = [
@@ -21,6 +20,6 @@ __all__ = [
     "hungriest_type",
     "poll_bmcs",
     "run_at_full_power",
-    "wrong_in_the_steps",
+    "wrong_matmuls",
 ]
 __getattr__ = _import_on_first_use(__name__)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pytest_burnin.checks.power.declaration import HOLD_AND_STEP, Hold
+from pytest_burnin.checks.power.declaration import HOLD_AND_STEP
 from pytest_burnin.checks.power.meter_series import Timetable
 from pytest_burnin.diagnosis.measurements import tflops as speed
-from pytest_burnin.diagnosis.measurements.mismatches import describe_mismatch
+from pytest_burnin.diagnosis.measurements.mismatches import Matmuls, describe_mismatch
 from pytest_burnin.diagnosis.measurements.tflops import hungriest_type
 from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.numbers import number
@@ -52,9 +52,10 @@ def _hold(rack: Group, servers: Sequence[Member], seconds: float, steps: float =
     return load_together(rack, servers, HOLD_AND_STEP, arguments, timeout, hang_after)
 
 
-def wrong_matmuls(results: Sequence[Hold]) -> Reading:
+def wrong_matmuls(results: Sequence[Matmuls], under: str = "the rack's load") -> Reading:
+    """From what `STEP_POWER` or `HOLD_AND_STEP` gave on one GPU."""
     first = next((m for result in results for m in result["mismatches"]), None)
-    words = f"under the rack's load, {describe_mismatch(first)}" if first else ""
+    words = f"under {under}, {describe_mismatch(first)}" if first else ""
     return Reading(sum(sum(result["wrong"].values()) for result in results), words)
 
 
