@@ -9,6 +9,7 @@ from functools import partial
 from pytest_burnin.checks.power.meter_series import Timetable
 from pytest_burnin.probes.bmc.client import Bmc
 from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.results.records import Part
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import PerServer
 from pytest_burnin.targets.group.out_of_band import about, facility_of
@@ -30,4 +31,4 @@ def poll_bmcs(rack: Group, ask: Callable[[Bmc], Value | None]) -> Iterator[PerSe
         answers[server] = [value for _, value in samples]
         if gap := Timetable(began, ended, ended).shortfall([at for at, _ in samples]):
             problem = poll.problem or CannotJudge(gap, signature="bmc.no_reading")
-            answers[server] = about(f"{server} BMC", problem)
+            answers[server] = about(Part.at(server.name, "BMC"), problem)
