@@ -46,7 +46,7 @@ def test_each_server_has_its_own_clock_and_the_process_keeps_its_own():
     ours = (time.time, time.monotonic, dict(os.environ))
     busy, idle = new_agent(), new_agent()
     ask(busy, "command", argv=["dcgmi", "diag", "-r", "3", "-i", "0", "-j"], timeout=3600)
-    assert ask(busy, "clock")["monotonic"] - ask(idle, "clock")["monotonic"] == 1800
+    assert ask(busy, "clock") - ask(idle, "clock") == 1800
     assert (time.time, time.monotonic, dict(os.environ)) == ours
 
 
