@@ -11,7 +11,7 @@ from typing import Any
 from pytest_burnin.campaign.handover_blockers import obstacles
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.eligibility import awaits_peers, turn_at
+from pytest_burnin.ledger.eligibility import awaits_peers, obstacle, turn_at
 from pytest_burnin.ledger.holds import failed_in, suspects_of
 from pytest_burnin.ledger.state import STAGES, Hold, RunRecord
 from pytest_burnin.reports.campaign_text import caveats, listed, to_watch
@@ -144,12 +144,13 @@ def waits(campaign: Campaign) -> Iterator[str]:
         yield f"Could not be judged: {listed([s.host for s in servers])}: {why}; {then}"
     idle = [s for s in campaign.servers.values() if s.is_in_play and s.run is None]
     for level in LEVELS:
-        owing = {s.host for s in idle if s.host not in told and (s.parked_by or s.owes(level))}
+        there = (s for s in idle if s.host not in told and len(s.passes) >= LEVELS.index(level))
+        owing = {s.host for s in there if s.owes(level) or obstacle(campaign, s, level)}
         if not owing:
             continue
         turn = turn_at(campaign, level, campaign.servers)
         for why, hosts in [("due", turn.hosts), *turn.others.items()]:
-            if "through" not in why.split()[:2] and (its := [h for h in hosts if h in owing]):
+            if its := [host for host in hosts if host in owing]:
                 yield f"Waiting for {level.upper()}, {why}: {listed(its)}"
                 told.update(its)
 

@@ -123,10 +123,10 @@ def is_only_misconfigured(fabric: Mapping[str, int]) -> bool:
     return bool(unhealthy(fabric)) and not unhealthy({"health": fabric["health"] & 0xFF})
 
 
-def unhealthy(fabric: Mapping[str, int]) -> str | None:
+def unhealthy(fabric: Mapping[str, int], then: str = "; the part is not isolated") -> str | None:
     mask = fabric["health"] or 0  # older drivers do not report it
     troubles = [trouble for shift, trouble in _FABRIC_TROUBLES.items() if mask >> shift & 3 == 1]
     troubles += ["a wrong configuration"] * (mask >> 8 & 0xF > 1)
     if not troubles:
         return None
-    return f"its NVLink fabric reports {', '.join(troubles)}; the part is not isolated"
+    return f"its NVLink fabric reports {', '.join(troubles)}{then}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pytest_burnin.diagnosis.measurements.limits import describe_limit
@@ -84,19 +84,19 @@ def fold_names(names: Iterable[str]) -> str:
     )
 
 
-def gap_lines(gaps: Iterable[Gap]) -> list[str]:
+def gap_lines(gaps: Iterable[Gap], cut: Callable[[str], str] = str) -> list[str]:
     grouped: dict[tuple[str, str], list[str]] = defaultdict(list)
     for gap in gaps:
         grouped[gap.kind.replace("_", " "), gap.reason].append(gap.what)
     return [
-        printable(f"{kind}: {fold_names(names)} ({reason})")
+        printable(f"{kind}: {cut(fold_names(names))} ({reason})")
         for (kind, reason), names in grouped.items()
     ]
 
 
-def hosts_by_gaps(run: Run) -> dict[tuple[str, ...], list[str]]:
+def hosts_by_gaps(run: Run, cut: Callable[[str], str] = str) -> dict[tuple[str, ...], list[str]]:
     hosts = defaultdict(list)
     for target in run.targets:
-        if lines := gap_lines(run.gaps(target)):
+        if lines := gap_lines(run.gaps(target), cut):
             hosts[tuple(lines)].append(target)
     return hosts

@@ -45,7 +45,9 @@ def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
     yield from (Line(note, "yellow") for note in text.caveats(run.plan))
     yield Line(f"Reports: {folder}/ (summary.json, junit.xml, evidence/)")
     yield Line(f"To browse: allure serve {shlex.quote(str(folder / 'allure-results'))}")
-    unfinished = any(brief.unfinished for target in run.targets for brief in run.briefs(target))
+    briefs = (brief for target in run.targets for brief in run.briefs(target))
+    # A fault that no planned test reported is not taken again.
+    unfinished = any(brief.unfinished and brief.test.id in run.tests for brief in briefs)
     if unfinished and (command := run.plan.resume_with):
         there = Path(run.plan.started_in)
         go, folder = (
@@ -115,11 +117,11 @@ def _of_a_fleet(run: Run, folder: Path) -> Iterator[Line]:
         yield Line(f"and {len(causes) - _MOST_CAUSES} more, in summary.json")
 
     hosts_with: dict[str, list[str]] = defaultdict(list)
-    for lines, alike in text.hosts_by_gaps(run).items():
+    for lines, alike in text.hosts_by_gaps(run, _cut).items():
         for line in lines:
             hosts_with[line] += alike
     widest_first = sorted(hosts_with.items(), key=lambda item: -len(item[1]))
-    gaps = [f"{_listed(each, noun)}: {_cut_names(line)}" for line, each in widest_first]
+    gaps = [f"{_listed(each, noun)}: {line}" for line, each in widest_first]
     yield from _section("Not checked:", gaps, _MOST_NOTES)
     if noted := [target for target in run.targets if run.notes(target)]:
         if run.plan.members:
@@ -167,11 +169,6 @@ def _listed(hosts: Sequence[str], noun: str) -> str:
 
 def _cut(words: str) -> str:
     return words if len(words) <= _LONGEST_LIST else f"{words[:_LONGEST_LIST]}..."
-
-
-def _cut_names(gap_line: str) -> str:
-    names, bracket, reason = gap_line.partition(" (")
-    return _cut(names) + bracket + reason
 
 
 def _indented(words: str) -> Line:

@@ -26,20 +26,22 @@ from pytest_burnin.ledger.file import MIGRATIONS, LedgerFile
 HERE = Path(__file__).resolve().parent
 SIGNED = "--by Ada --reason"
 
+SPEED = {"healthy": 560}  # so low that a slow server passes while it has no peers
 PROFILE: dict[str, Any] = {
     "extends": "hgx-h100",
     "device": {"types": ["bf16"]},
+    "gates": {"compute.tflops.bf16": SPEED},
     "stop": {"l10": {"failed_servers": 2, "at_least": 1}},
     "campaign": {"hold_at": {"pallet": 2}, "retries": 0, "cluster_quorum": 2},
 }
 FAULTS = [
     {"fault": "narrow_pcie", "hosts": "a1"},
     {"fault": "narrow_pcie", "hosts": "a2", "outlasts": 1},
-    {"fault": "slow", "hosts": "b1", "gpu": 5, "size": "9%"},
     {"fault": "slow", "hosts": "c1", "gpu": "all", "size": "14%"},
     {"fault": "weak_feed", "rack": "b"},
     {"fault": "slow_cable", "hosts": "b3", "port": 2},
 ]
+SLOW_GPU = {"fault": "slow", "hosts": "b1", "gpu": 5, "size": "9%"}  # L12 would fail it again
 HOT_HALL = [
     {"fault": "hot", "hosts": "b2", "gpu": 0, "size": "20C"},  # misses a provisional limit
     {"fault": "weak_supply", "hosts": "a3"},
@@ -54,12 +56,12 @@ class Site:
     def write(self, name: str, data: object) -> None:
         (self.folder / name).write_text(yaml.safe_dump(data))
 
-    def deliver(self, faults: list[Any], last_rack: str = "c") -> None:
+    def deliver(self, faults: list[Any], last_rack: str = "c", lots: int = 3) -> None:
         servers = [
             {"hosts": "a[1-3]", "rack": "a", "pallet": "P-1"},
             {"hosts": "b[1-3]", "rack": "b", "pallet": "P-2"},
             {"hosts": "c1", "rack": last_rack, "pallet": "P-3"},
-        ]
+        ][-lots:]
         simulation = {"seed": 1, "faults": faults}
         self.write(
             "hall.yaml", {"profile": "site.yaml", "simulation": simulation, "servers": servers}
@@ -91,19 +93,21 @@ class Site:
 
 
 def run_a_campaign(site: Site) -> None:
-    site.deliver([*FAULTS, *HOT_HALL])
-    site.take("l10", "c1")  # alone, so that nothing shows it to be slow
+    site.deliver([fault for fault in FAULTS if fault.get("hosts") == "c1"], lots=1)
+    site.take("l10", "c1")  # it arrives alone, so that nothing shows it to be slow
+    site.deliver([*FAULTS, SLOW_GPU, *HOT_HALL])
     site.take("l10", "a3,b[2-3]")
     site.take("l10", "a[1-2]")
     site.take("l10", "b1")  # the third failure trips the stop rule
     with site.ledger() as ledger:
         ticket_actions.go_on(ledger, "l10", "Ada", "two are of one pallet")
         ticket_actions.retry(ledger)
-    site.write("site.yaml", PROFILE | {"gates": {"compute.tflops.bf16": {"below_peers": "12%"}}})
+    looser = SPEED | {"below_peers": "12%"}
+    site.write("site.yaml", PROFILE | {"gates": {"compute.tflops.bf16": looser}})
     site.burnin(f"gates amend site.yaml --accept-length {SIGNED} 'the customer allows 12%'")
     site.burnin(f"repair done a[1-2] --action reseat {SIGNED} 'risers were loose'")
     site.burnin(f"hold release 1 {SIGNED} 'the pallet was dropped'")
-    site.deliver([*FAULTS, HOT_HALL[1]])
+    site.deliver([*FAULTS, SLOW_GPU, HOT_HALL[1]])
     site.take("l10", "a[1-2],b[1-2]")
     with site.ledger() as ledger:
         take_a_second_look(ledger)

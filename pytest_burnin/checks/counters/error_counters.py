@@ -17,10 +17,10 @@ from pytest_burnin.gates.gate import Gate
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import brief_duration, counted, number
+from pytest_burnin.results.parts import device_name
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
-from pytest_burnin.targets.identity import device_name
 
 _WAS_RESET = Unmeasured(
     "its counters were cleared during the run, by a GPU reset or a driver reload, so errors may "

@@ -167,7 +167,7 @@ class RackFirmware:
             for name, found in self._switches.items()
         }
         if not any(spec.kind == "network" for spec in facility.switches.values()):
-            readings["network switches"] = NotApplicable("none is declared for this rack")
+            readings[Part("", "network switches")] = NotApplicable("none is declared for this rack")
         has_own = {image.owner for image in self._images if image.sort.kind == "nvswitch"}
         for server in rack:
             if server.name in has_own or self._switches:

@@ -67,8 +67,7 @@ def _judge(gpu: Gpu, fabric: Message, usual: str | None, is_widespread: bool) ->
     elif settings.is_only_misconfigured(fabric):
         problem = "its NVLink fabric reports a wrong configuration; check the rack's partitions"
         finding = Finding("error", "domain.misconfigured", problem)
-    elif problem := settings.unhealthy(fabric):
-        problem = problem.partition(";")[0]
+    elif problem := settings.unhealthy(fabric, then=""):
         finding = Finding("fail", "domain.unhealthy", f"{problem}, and most servers' does not")
         if is_widespread:
             finding = Finding(
@@ -82,5 +81,4 @@ def _judge(gpu: Gpu, fabric: Message, usual: str | None, is_widespread: bool) ->
         finding = Finding("error", "domain.other_clique", problem)
     else:
         return 0
-    message = f"{gpu}: {finding.message}"
-    return Fault.of([Finding(finding.severity, finding.signature, message, [gpu.part])])
+    return Fault.of([finding.about(gpu.part)])
