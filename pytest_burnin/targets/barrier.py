@@ -43,7 +43,7 @@ class Barrier:
             self._waiting.clear()
 
 
-class Crew:
+class GroupLoad:
     """Each server's thread tells it what that server's agent says."""
 
     def __init__(

@@ -26,7 +26,7 @@ class Coupling(Enum):
     ACROSS_SERVERS = auto()  # one job with other servers, whose faults may be what ends it
 
 
-class LoadFaults:
+class CrashAttribution:
     def __init__(
         self, access: Access, devices: Mapping[str, Message], coupling: Coupling, hang: float
     ) -> None:

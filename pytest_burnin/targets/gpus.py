@@ -13,7 +13,7 @@ from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault
 from pytest_burnin.results.parts import Part, device_name
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.layer import Device
-from pytest_burnin.targets.barrier import Crew
+from pytest_burnin.targets.barrier import GroupLoad
 from pytest_burnin.targets.crash_attribution import Coupling
 from pytest_burnin.targets.server import Access, discover
 from pytest_burnin.targets.workload_run import Load, Workload
@@ -155,12 +155,12 @@ class Gpus:
         timeout: float | None = None,
         hang_after: float | None = None,
         coupling: Coupling = Coupling.APART,
-        crew: Crew | None = None,
+        group_load: GroupLoad | None = None,
     ) -> LoadResults:
         """As `run`, but the faults are the caller's to weigh."""
         timeout = timeout or self.access.durations.check_timeout
         identities = [gpu._identity for gpu in self]
-        load = Load(self.access, identities, workload, timeout, hang_after, coupling, crew)
+        load = Load(self.access, identities, workload, timeout, hang_after, coupling, group_load)
         by_uuid = load.run(arguments)
         results = LoadResults()
         for gpu in self:

@@ -21,8 +21,8 @@ from pytest_burnin.launch.protocols.workload import Address, ForWorker
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.parts import Part, device_name
 from pytest_burnin.targets import server
-from pytest_burnin.targets.barrier import Crew
-from pytest_burnin.targets.crash_attribution import Coupling, LoadFaults
+from pytest_burnin.targets.barrier import GroupLoad
+from pytest_burnin.targets.crash_attribution import Coupling, CrashAttribution
 from pytest_burnin.targets.monitor_evidence import VITALS, attach_counters, attach_period
 from pytest_burnin.targets.server import Access
 
@@ -59,10 +59,10 @@ class Load:
         timeout: float,
         hang_after: float | None,
         coupling: Coupling,
-        crew: Crew | None = None,
+        group_load: GroupLoad | None = None,
     ) -> None:
         self._access = access
-        self._crew = crew
+        self._group_load = group_load
         self._devices = {device["uuid"]: device for device in devices}
         self._address = _address(workload)
         self._timeout, self._hang_after = timeout, hang_after
@@ -71,7 +71,7 @@ class Load:
             is_shipped = self._address["module"].startswith("pytest_burnin.")
             self._address["path"] = [] if is_shipped else access.sent.import_path
             self._parcel = "" if is_shipped else access.sent.parcel
-        self._faults = LoadFaults(access, self._devices, coupling, hang_after or timeout)
+        self._faults = CrashAttribution(access, self._devices, coupling, hang_after or timeout)
         self._values: dict[str, Any] = {}
         self._ended: set[str] = set()
         self._status: dict[str, str] = {}
@@ -95,8 +95,8 @@ class Load:
             "hang_after": self._hang_after,
             "together": self._together,
             "parcel": self._parcel,
-            "with_other_servers": bool(self._crew),
-            "job": self._crew.job_of(access.connection.host) if self._crew else None,
+            "with_other_servers": bool(self._group_load),
+            "job": self._group_load.job_of(access.connection.host) if self._group_load else None,
             "devices": [d for uuid, d in self._devices.items() if uuid not in faults.findings],
             "workload": self._address,
             "arguments": arguments,
@@ -138,8 +138,8 @@ class Load:
         return fault
 
     def _on_event(self, event: AgentEvent) -> None:
-        if self._crew:
-            self._crew.hear(self._access.connection.host, event)
+        if self._group_load:
+            self._group_load.hear(self._access.connection.host, event)
         match event["event"]:
             case "rank":
                 self._on_rank(event["uuid"], event["said"])

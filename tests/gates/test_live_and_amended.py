@@ -215,7 +215,7 @@ class Group(SimpleNamespace):
 
 
 @dataclass(frozen=True)
-class Member:
+class Node:
     name: str
     host = property(lambda self: self.name)
 
@@ -232,7 +232,7 @@ def closing_counters(gates, name, counts):
         errors = {gpu: by_chance if count == 1 else count for gpu, count in own.items()}
         return SimpleNamespace(followed_a_load=True, ecc=lambda _: errors, slowdown=lambda _: own)
 
-    group, counters = Group(profile=gates, notes={}), {Member(h): closing(h) for h in HOSTS}
+    group, counters = Group(profile=gates, notes={}), {Node(h): closing(h) for h in HOSTS}
     return live(gates, name, lambda gate: check_counters(group, gate, counters, CLOSING_GATES))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_burnin.diagnosis.crashes.lost_server import Contacts
 from pytest_burnin.launch.launcher import Launcher
-from pytest_burnin.targets.group.exclusions import Membership
+from pytest_burnin.targets.group.exclusions import Exclusions
 
 REBOOTED = {"event": "log_since", "rebooted": True, "log": "", "since": "", "gap": ""}
 HELLO = {"boot": "first"}
@@ -40,31 +40,31 @@ class Server:
 
 
 def rack(up, kept):
-    return Membership(Network(up), 120, 0, (), lambda _: None, kept.__setitem__)
+    return Exclusions(Network(up), 120, 0, (), lambda _: None, kept.__setitem__)
 
 
-def verdicts(membership):
-    while membership.is_searching:
+def verdicts(exclusions):
+    while exclusions.is_searching:
         time.sleep(0.05)
-    return {host: findings[-1].signature for host, findings in membership.aside.items()}
+    return {host: findings[-1].signature for host, findings in exclusions.aside.items()}
 
 
 @pytest.mark.parametrize(
     ("apart", "signature"), [(10, "server.lost_with_others"), (40, "server.rebooted")]
 )
 def test_servers_that_reboot_within_half_a_minute_went_together(apart, signature):
-    membership = rack(["n1", "n2"], {})
-    membership.lose(Server("n1", 100 + apart))
-    membership.lose(Server("n2", 100))
-    assert verdicts(membership)["n2"] == signature
+    exclusions = rack(["n1", "n2"], {})
+    exclusions.lose(Server("n1", 100 + apart))
+    exclusions.lose(Server("n2", 100))
+    assert verdicts(exclusions)["n2"] == signature
 
 
 @pytest.mark.parametrize(("up", "signature"), [(["n2"], "server.dead"), ([], "server.lost")])
 def test_silence_fails_a_server_only_if_another_really_answers(up, signature):
-    membership = rack(up, {})
-    membership._contacts.heard["n2"] = time.monotonic() - 60
-    membership.lose(Server("n1", 100))
-    assert verdicts(membership) == {"n1": signature}
+    exclusions = rack(up, {})
+    exclusions._contacts.heard["n2"] = time.monotonic() - 60
+    exclusions.lose(Server("n1", 100))
+    assert verdicts(exclusions) == {"n1": signature}
 
 
 def test_on_a_resume_a_server_that_came_back_early_still_excuses_a_late_one():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_burnin.checks.network.link_baseline import LinkRecord
+from pytest_burnin.checks.network.link_baseline import LinkBaseline
 from pytest_burnin.targets.checkpoint import Notes
 from pytest_burnin.targets.monitor import History
 
@@ -33,11 +33,11 @@ def test_a_note_of_format_1_opens_and_is_carried_on(value):
 def test_a_link_baseline_of_format_1_opens_and_a_later_save_does_not_undo_its_change():
     journal = {"r1 notes: links": json.dumps(deflated({"rails": ["mlx5_0"]}))}
     group = worker(journal)
-    record = LinkRecord(group)
+    record = LinkBaseline(group)
     record.rails.append("mlx5_1")
     record.save()
     group.save()
-    assert LinkRecord(group).rails == LinkRecord(worker(journal)).rails == ["mlx5_0", "mlx5_1"]
+    assert LinkBaseline(group).rails == LinkBaseline(worker(journal)).rails == ["mlx5_0", "mlx5_1"]
 
 
 def test_a_history_of_format_1_opens():

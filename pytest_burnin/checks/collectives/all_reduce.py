@@ -16,7 +16,7 @@ from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 
 
 def run_collective(
@@ -30,7 +30,7 @@ def run_collective(
     speed_gate, kind = f"{gates}.efficiency", gates.rpartition(".")[2].replace("_", "-")
     expected = ExpectedSpeed(group, speed_gate if speed_gate in selected else None, over_nvlink)
 
-    def measure(subsets: list[list[Member]], seconds: float) -> list[Trial]:
+    def measure(subsets: list[list[Node]], seconds: float) -> list[Trial]:
         if group.profile.network.nccl_tests and kind == "all-reduce":
             return run_nccl_tests(group, subsets, seconds, expected)
         workload, arguments = COLLECTIVE, {"kind": kind, "seconds": seconds}
@@ -79,6 +79,6 @@ class CollectiveResults(JobResults):
         return [f"{counted(count, 'server')} used {name}" for name, count in counts.items()]
 
     @property
-    def detours(self) -> dict[Member, Any]:
+    def detours(self) -> dict[Node, Any]:
         found = self._expected.detours(self._trial)
         return {s: Fault.of([found[s.name]]) if s.name in found else 0 for s in self._group}

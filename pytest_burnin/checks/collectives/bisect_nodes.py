@@ -17,9 +17,9 @@ from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 
-Measure = Callable[[list[list[Member]], float], list[Trial]]  # subsets, side by side; seconds
+Measure = Callable[[list[list[Node]], float], list[Trial]]  # subsets, side by side; seconds
 Symptom = Literal["wrong", "broke", "slow"]
 
 _LONGEST_TRIAL_SECONDS = 20.0

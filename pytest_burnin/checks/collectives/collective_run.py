@@ -13,7 +13,7 @@ from pytest_burnin.nvidia.nccl_log import Transport, transport_in
 from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.group.distributed_job import Job, run_jobs
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
 _GLOO = Transport("tcp", "gloo")
@@ -37,7 +37,7 @@ class Trial:
 
 def run_trials(
     group: Group,
-    subsets: Sequence[Sequence[Member]],
+    subsets: Sequence[Sequence[Node]],
     workload: str,
     arguments: Mapping[str, Any],
     environment: Mapping[str, str],

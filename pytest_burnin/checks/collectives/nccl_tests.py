@@ -18,7 +18,7 @@ from pytest_burnin.nvidia.nccl_log import NcclLog, transport_in
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 from pytest_burnin.targets.server import CommandResult
 
 _GIBIBYTES = 8
@@ -37,12 +37,12 @@ _SIEVE = (
 
 
 def run_nccl_tests(
-    group: Group, subsets: Sequence[Sequence[Member]], seconds: float, expected: ExpectedSpeed
+    group: Group, subsets: Sequence[Sequence[Node]], seconds: float, expected: ExpectedSpeed
 ) -> list[Trial]:
     """Each subset's first server runs its mpirun."""
     led_by = {subset[0]: subset for subset in subsets}
 
-    def lead(first: Member) -> CommandResult:
+    def lead(first: Node) -> CommandResult:
         command = _command(group, led_by[first], seconds, expected)
         timeout = 10 * seconds + group.durations.hang_after
         return first.run("sh", "-c", _SIEVE, "sh", *command, timeout=timeout, check=False)
@@ -57,7 +57,7 @@ def run_nccl_tests(
 
 
 def _command(
-    group: Group, servers: Sequence[Member], seconds: float, expected: ExpectedSpeed
+    group: Group, servers: Sequence[Node], seconds: float, expected: ExpectedSpeed
 ) -> list[str]:
     network, hosts = group.profile.network, [server.name for server in servers]
     environment = {**expected.environment, **SHORT_NCCL_LOG}
@@ -78,7 +78,7 @@ def _command(
     ]
 
 
-def _trial_of(servers: Sequence[Member], outcome: CommandResult | Fault | None) -> Trial:
+def _trial_of(servers: Sequence[Node], outcome: CommandResult | Fault | None) -> Trial:
     trial = Trial(tuple(server.name for server in servers))
     if not isinstance(outcome, CommandResult):
         trial.broke = re.sub("`sh -c .*` ", "nccl-tests ", str(outcome), flags=re.DOTALL)

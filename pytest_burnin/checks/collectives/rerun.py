@@ -11,7 +11,7 @@ from pytest_burnin.diagnosis.crashes.rank_failure import BROKEN
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, TooFewServers
 from pytest_burnin.targets.group.distributed_job import Job, run_jobs
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 from pytest_burnin.targets.workload_run import Workload
 
 _MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one share a cause
@@ -33,7 +33,7 @@ def run_job(
     excluded, with this `signature` for a wrong result, and the rest run the job again.
     """
 
-    def measure(subsets: list[list[Member]], _: float) -> list[Trial]:
+    def measure(subsets: list[list[Node]], _: float) -> list[Trial]:
         jobs = [Job(each, workload, arguments, timeout, hang_after) for each in subsets]
         run_jobs(group, jobs)
         return [trial_of(job, _describe_count) for job in jobs]

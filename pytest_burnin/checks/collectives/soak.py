@@ -17,7 +17,7 @@ from pytest_burnin.results.faults import Fault, Finding, TooFewServers
 from pytest_burnin.results.numbers import counted, duration
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 
 _SPEED_GATE = "soak.efficiency"
 _MOST_LOST_IN_A_ROW = 3  # with nobody to blame
@@ -95,10 +95,10 @@ class _Soak:
             # A shortfall that no search has explained would cost a search in every segment.
             self.search.looks_for_the_slow = not self._expected.is_slow(trial)
 
-    def earned(self, server: Member) -> float:
+    def earned(self, server: Node) -> float:
         return float(self.record["earned"].get(server.name, 0))
 
-    def _measure(self, subsets: list[list[Member]], seconds: float) -> list[Trial]:
+    def _measure(self, subsets: list[list[Node]], seconds: float) -> list[Trial]:
         group = self._group
         arguments = {
             "type_name": hungriest_type(group.profile.device),
@@ -152,11 +152,11 @@ class SoakResults:
         return Reading(self._record["lowest"], f"{self._record['slow']}; {shared}")
 
     @property
-    def hours(self) -> dict[Member, float]:
+    def hours(self) -> dict[Node, float]:
         return {server: self._earned[server.name] / HOUR for server in self._group}
 
     @property
-    def share_earned(self) -> dict[Member, Reading]:
+    def share_earned(self) -> dict[Node, Reading]:
         if not len(self._group):
             raise TooFewServers("no server was left in the soak")
         owed = self._group.durations.soak

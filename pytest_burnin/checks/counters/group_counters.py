@@ -15,7 +15,7 @@ from pytest_burnin.results import common_cause
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.records import COUNTERS_READ
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member, PerServer
+from pytest_burnin.targets.group.node import Node, PerServer
 
 NVLINK_GATES = tuple(name for name in CLOSING_GATES if name.startswith(("nvlink.", "sxid.")))
 OTHER_GATES = tuple(name for name in CLOSING_GATES if name not in NVLINK_GATES)
@@ -43,7 +43,7 @@ def check_counters(
 
 
 def _missed(
-    group: Group, gate: Gate, server: Member, counters: ErrorCounters | Fault, names: list[str]
+    group: Group, gate: Gate, server: Node, counters: ErrorCounters | Fault, names: list[str]
 ) -> Any:
     if isinstance(counters, Fault):
         return counters

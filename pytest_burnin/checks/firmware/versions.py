@@ -12,7 +12,7 @@ from pytest_burnin.probes.bmc.client import Firmware
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member, PerServer
+from pytest_burnin.targets.group.node import Node, PerServer
 from pytest_burnin.targets.group.out_of_band import about, facility_of
 
 _OF_A_GPU = {"vbios": "VBIOS", "inforom": "InfoROM"}
@@ -67,7 +67,7 @@ class RackFirmware:
                 record = Part.at(self._rack.name, "switch", name)  # the rack's, and no server's
                 yield Image(part, part, sort, found, pinned=kind in self._pins, record=record)
 
-    def _of_server(self, server: Member, nics: list[dict[str, Any]]) -> list[Image]:
+    def _of_server(self, server: Node, nics: list[dict[str, Any]]) -> list[Image]:
         host, found, pins = server.name, server.access.found, self._pins
         gpus = ", ".join(sorted({gpu["name"] or "" for gpu in found["gpus"]}))
         design = ", ".join(filter(None, (found["host"].get("product"), gpus)))
@@ -90,7 +90,7 @@ class RackFirmware:
             yield Image(host, kind, Sort("host", kind, kind, ""), None, pinned=True)
 
     def _on_the_host(
-        self, server: Member, nics: list[dict[str, Any]], gpus: str, design: str
+        self, server: Node, nics: list[dict[str, Any]], gpus: str, design: str
     ) -> Iterator[tuple[Part, Sort, str | None, bool]]:
         """Each part, its sort and its version, and whether it may have none."""
         found, maybe_virtual = server.access.found, self._facility.may_lack_bmcs

@@ -13,7 +13,7 @@ from pytest_burnin.targets.group.fixtures import Group
 _KEY = "links"
 
 
-class LinkRecord:
+class LinkBaseline:
     def __init__(self, group: Group) -> None:
         if group.is_a_lone_server:
             raise NotApplicable("a lone server has no east-west links")

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_burnin.checks.network.cable_result import cable_claims, lldp_ends, planned_ends
 from pytest_burnin.checks.network.ib_fabric import Fabric
 from pytest_burnin.checks.network.ib_links import FABRIC
-from pytest_burnin.checks.network.link_baseline import LinkRecord, read_ports
+from pytest_burnin.checks.network.link_baseline import LinkBaseline, read_ports
 from pytest_burnin.checks.network.link_result import NO_LINK, Claim, doubt, port_of
 from pytest_burnin.checks.network.pairwise_bandwidth import Drive
 from pytest_burnin.checks.network.rails import (
@@ -36,7 +36,7 @@ NO_SWITCH_LINKS = "the rails' fabric has no links between switches"
 
 def survey_links(group: Group) -> LinkSurvey:
     """Find every link, and read the counters that the closing ones are held against."""
-    record, read = LinkRecord(group), read_ports(group)
+    record, read = LinkBaseline(group), read_ports(group)
     if not read:
         raise TooFewServers("none of its servers could take part")
     survey = LinkSurvey(group, record, read)
@@ -45,7 +45,7 @@ def survey_links(group: Group) -> LinkSurvey:
 
 
 class LinkSurvey:
-    def __init__(self, group: Group, record: LinkRecord, read: dict[str, Message]) -> None:
+    def __init__(self, group: Group, record: LinkBaseline, read: dict[str, Message]) -> None:
         self.group, self.record, self._read = group, record, read
         self.notes: list[str] = []  # for the gate that is being judged
         self._rate = line_rate(group.profile.network)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from pytest_burnin.checks.network.ib_fabric import Fabric
 from pytest_burnin.checks.network.ib_links import FABRIC, of_it
-from pytest_burnin.checks.network.link_baseline import LinkRecord, read_ports
+from pytest_burnin.checks.network.link_baseline import LinkBaseline, read_ports
 from pytest_burnin.checks.network.link_checks import NO_INFINIBAND, NO_SWITCH_LINKS
 from pytest_burnin.checks.network.link_errors import Span, Wear
 from pytest_burnin.checks.network.link_result import NO_LINK, Claim, doubt, port_of
@@ -29,7 +29,7 @@ def _unspanned(why: str) -> Finding:
 
 def read_link_counters(group: Group) -> LinkCounters | None:
     """None unless `survey_links` read them at the start of the level."""
-    if not (record := LinkRecord(group)).servers:
+    if not (record := LinkBaseline(group)).servers:
         return None
     if not (read := read_ports(group)):
         raise TooFewServers("none of its servers still takes part")
@@ -37,7 +37,7 @@ def read_link_counters(group: Group) -> LinkCounters | None:
 
 
 class LinkCounters:
-    def __init__(self, group: Group, record: LinkRecord, read: dict[str, Message]) -> None:
+    def __init__(self, group: Group, record: LinkBaseline, read: dict[str, Message]) -> None:
         self.group, self.record, self._read = group, record, read
         self.notes: list[str] = []  # for the gate that is being judged
         self._at = group.site.time()

@@ -15,7 +15,7 @@ from pytest_burnin.launch.protocols.agent import AgentEvent, TrafficOrders
 from pytest_burnin.results.faults import Fault
 from pytest_burnin.targets.barrier import Barrier
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 
 _GRACE_SECONDS = {"ethernet": 15.0}
 _RDMA_GRACE_SECONDS = 60.0  # eight CUDA contexts start slowly
@@ -100,7 +100,7 @@ class Drive:
         unusable = self.results.unusable
         return all(host in self._group and (host, route.rail) not in unusable for host in route[1:])
 
-    def _orders(self, server: Member, routes: Sequence[Route]) -> TrafficOrders:
+    def _orders(self, server: Node, routes: Sequence[Route]) -> TrafficOrders:
         group, seconds = self._group, self._group.durations.link_traffic
         kinds = {self._ports[server.name][route.rail]["kind"] for route in routes}
         grace = max((_GRACE_SECONDS.get(kind, _RDMA_GRACE_SECONDS) for kind in kinds), default=0)
@@ -127,7 +127,7 @@ class Drive:
         def ends(host: str, own: Sequence[Route]) -> Message:
             return {r.rail: {**self._ports[host][r.rail], "flows": flows[r]} for r in own}
 
-        def take_part(server: Member) -> Message:
+        def take_part(server: Node) -> Message:
             host = server.name
             server.backlog.doing = f"link traffic, round {self._rounds.count}"
             try:

@@ -17,13 +17,13 @@ from pytest_burnin.targets.gpus import Gpu, LoadResults, PerGpu
 from pytest_burnin.targets.group.backend import Backend
 from pytest_burnin.targets.group.distributed_job import load_together
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 from pytest_burnin.targets.workload_run import SET_UP_SECONDS
 
 _LEAST_WINDOWS = 8
 
 
-def _clock_offset(backend: Backend, server: Member) -> float:
+def _clock_offset(backend: Backend, server: Node) -> float:
     """What to add to its monotonic clock to get the head's. Wall clocks may not agree."""
     asked = backend.monotonic()
     theirs = server.access.connection.ask().clock()
@@ -46,7 +46,7 @@ def hold_arguments(group: Group, seconds: float, steps: float = 0) -> dict[str, 
     }
 
 
-def _hold(rack: Group, servers: Sequence[Member], seconds: float, steps: float = 0) -> LoadResults:
+def _hold(rack: Group, servers: Sequence[Node], seconds: float, steps: float = 0) -> LoadResults:
     arguments = hold_arguments(rack, seconds, steps)
     timeout, hang_after = arguments.pop("timeout"), arguments.pop("hang_after")
     return load_together(rack, servers, HOLD_AND_STEP, arguments, timeout, hang_after)

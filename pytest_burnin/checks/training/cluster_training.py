@@ -16,7 +16,7 @@ from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.spec.profile import Profile
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 
 _STRAGGLER = 0.9  # of the median speed alone
 _MOST_NAMED = 8
@@ -29,7 +29,7 @@ def run_cluster_training(group: Group) -> ClusterTraining:
     # The ring adds in one order, so a replay can repeat its bits.
     expected = ExpectedSpeed(group, None, over_nvlink=False)
 
-    def measure(subsets: list[list[Member]], seconds: float) -> list[Trial]:
+    def measure(subsets: list[list[Node]], seconds: float) -> list[Trial]:
         workload = TRAIN_TOGETHER
         return run_trials(group, subsets, workload, {"seconds": seconds}, expected.environment)
 

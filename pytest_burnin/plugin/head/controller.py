@@ -27,7 +27,7 @@ from pytest_burnin.plugin.head.rack_scheduling import Groups
 from pytest_burnin.plugin.head.recorder import Recorder
 from pytest_burnin.plugin.head.report_relay import Replay
 from pytest_burnin.plugin.head.scheduler import Dispatcher, Pace, Phases
-from pytest_burnin.plugin.head.worker_pool import HeadState
+from pytest_burnin.plugin.head.worker_pool import WorkerPool
 from pytest_burnin.plugin.planning import markers, site_loads
 from pytest_burnin.plugin.planning.arguments import Shared
 from pytest_burnin.plugin.planning.file_sync import Sending
@@ -239,7 +239,7 @@ class Conductor:
 
     def run_workers(self, should_abort: Callable[[], object]) -> None:
         planner = self._planner
-        head = HeadState(
+        head = WorkerPool(
             Launcher() if self._groups else planner.launcher,
             LauncherSpec(kind="local") if self._groups else planner.options.inventory.launcher,
             self._dead_after,

@@ -11,7 +11,7 @@ from pytest_burnin.launch.child import TICK_SECONDS, stop
 from pytest_burnin.plugin.head.checkpoint import CarryOver
 from pytest_burnin.plugin.head.progress import Progress, Tallies
 from pytest_burnin.plugin.head.worker_handle import GRACE_SECONDS, Lane
-from pytest_burnin.plugin.head.worker_pool import HeadState
+from pytest_burnin.plugin.head.worker_pool import WorkerPool
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.spec.inventory import Delivered
 
@@ -27,7 +27,7 @@ class Pace:
 
 
 class _Server:
-    def __init__(self, host: str, phases: Phases, lanes: int, head: HeadState) -> None:
+    def __init__(self, host: str, phases: Phases, lanes: int, head: WorkerPool) -> None:
         self.host = host
         self.lanes: list[Lane] = []
         self._phases = deque(deque(phase) for phase in phases)
@@ -66,7 +66,7 @@ class Dispatcher:
         servers: Iterable[Delivered],
         work: Callable[[str], Phases],
         pace: Pace,
-        head: HeadState,
+        head: WorkerPool,
         progress: Progress,
     ) -> None:
         self._waiting: dict[str | None, deque[str]] = {}  # by feed, if feeds are capped
@@ -110,7 +110,7 @@ class Dispatcher:
                 if self._running or self._waiting:
                     self._head.board.listen(self._patience())
             for lane in self._lanes():
-                lane.keep_testimony()
+                lane.settle_loss()
         finally:
             self._stop_all()
 

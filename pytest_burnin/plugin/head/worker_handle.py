@@ -16,7 +16,7 @@ from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.head.checkpoint import CarryOver
 from pytest_burnin.plugin.head.flight_recorder import LastMoments
 from pytest_burnin.plugin.head.progress import Activity
-from pytest_burnin.plugin.head.worker_pool import HeadState, WorkerProcess
+from pytest_burnin.plugin.head.worker_pool import WorkerPool, WorkerProcess
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
@@ -52,7 +52,7 @@ class Lane:
     def __init__(
         self,
         assignment: Assignment,
-        head: HeadState,
+        head: WorkerPool,
         carry_over: CarryOver,
         on_news: Callable[[], None],
     ) -> None:
@@ -99,7 +99,7 @@ class Lane:
         if not (self._line or self.lost_server or self.done) and time.monotonic() >= self._start_at:
             self._start_worker()
 
-    def keep_testimony(self) -> None:
+    def settle_loss(self) -> None:
         """The run is being aborted, but what a server has already said of itself stands."""
         if self.lost_server and (finding := self.lost_server.finding_so_far()):
             self._close_search(self.lost_server, finding)

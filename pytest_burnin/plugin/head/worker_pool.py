@@ -25,7 +25,7 @@ WorkerProcess = Child[ToKeeper | ToWorker, FromKeeper | FromWorker]  # or its ke
 
 
 @dataclass
-class HeadState:
+class WorkerPool:
     launcher: Launcher
     spec: LauncherSpec
     dead_after: float

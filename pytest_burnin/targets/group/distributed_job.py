@@ -13,10 +13,10 @@ from pytest_burnin.launch.protocols.workload import JobOrders
 from pytest_burnin.results.common_cause import among_servers
 from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.spec.facility import Wiring
-from pytest_burnin.targets.barrier import Crew
+from pytest_burnin.targets.barrier import GroupLoad
 from pytest_burnin.targets.crash_attribution import Coupling
 from pytest_burnin.targets.gpus import Gpus, LoadResults
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 from pytest_burnin.targets.workload_run import Workload
 
 if TYPE_CHECKING:
@@ -25,17 +25,17 @@ if TYPE_CHECKING:
 _RANKS_ON_A_LONE_PROCESSOR = 2
 
 
-def _take_part(server: Member, crew: Crew, load: Callable[[], LoadResults]) -> LoadResults:
+def _take_part(server: Node, group_load: GroupLoad, load: Callable[[], LoadResults]) -> LoadResults:
     finished, server.under_load = False, True
     try:
         loaded = load()
         finished, server.under_load = len(loaded.without_faults()) == len(loaded), False
         return loaded
     finally:
-        crew.leave(server.name, finished)
+        group_load.leave(server.name, finished)
 
 
-def _by_gpu(outcomes: Mapping[Member, LoadResults | Fault]) -> LoadResults:
+def _by_gpu(outcomes: Mapping[Node, LoadResults | Fault]) -> LoadResults:
     results = LoadResults()
     for server, outcome in outcomes.items():
         if isinstance(outcome, Fault):
@@ -48,18 +48,20 @@ def _by_gpu(outcomes: Mapping[Member, LoadResults | Fault]) -> LoadResults:
 
 def load_together(
     group: Group,
-    servers: Sequence[Member],
+    servers: Sequence[Node],
     workload: Workload,
     arguments: Mapping[str, Any],
     timeout: float | None,
     hang_after: float | None,
 ) -> LoadResults:
     """As `Gpus.load`. Each GPU works alone, so one that dies stops no other."""
-    crew = Crew({server.name: server.access.connection for server in servers if server in group})
+    group_load = GroupLoad(
+        {server.name: server.access.connection for server in servers if server in group}
+    )
 
-    def load(server: Member) -> LoadResults:
-        how = (workload, arguments, timeout, hang_after, Coupling.APART, crew)
-        return _take_part(server, crew, lambda: server.gpus.load(*how))
+    def load(server: Node) -> LoadResults:
+        how = (workload, arguments, timeout, hang_after, Coupling.APART, group_load)
+        return _take_part(server, group_load, lambda: server.gpus.load(*how))
 
     return _by_gpu(group.try_each(load, servers))
 
@@ -68,7 +70,7 @@ def load_together(
 class Job:
     """One torch.distributed job and, after `run_jobs`, what came of it."""
 
-    servers: Sequence[Member]
+    servers: Sequence[Node]
     workload: Workload
     arguments: Mapping[str, Any]
     timeout: float | None
@@ -93,32 +95,32 @@ def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
     faults_before = {server: len(server.backlog.faults) for server in job_of}
     interface = group.inventory.network.interface
     places = group.try_each(lambda server: _prepare(server, job_of[server], interface), job_of)
-    crews: dict[Member, Crew] = {}
+    group_loads: dict[Node, GroupLoad] = {}
     for job in jobs:
         ready = {s: place for s in job.servers if isinstance(place := places.get(s), tuple)}
         # A leak may have set one aside meanwhile, and the others would wait for it.
         if len(ready) == len(job.servers) and all(server in group for server in ready):
             connections = {server.name: server.access.connection for server in ready}
-            crews |= dict.fromkeys(
-                ready, Crew(connections, _orders(job, ready, group.inventory.network))
+            group_loads |= dict.fromkeys(
+                ready, GroupLoad(connections, _orders(job, ready, group.inventory.network))
             )
 
-    def load(server: Member) -> LoadResults:
-        job, crew, place = job_of[server], crews[server], places[server]
+    def load(server: Node) -> LoadResults:
+        job, group_load, place = job_of[server], group_loads[server], places[server]
         assert isinstance(place, tuple)
         how = (job.workload, job.arguments, job.timeout, job.hang_after, Coupling.ACROSS_SERVERS)
-        return _take_part(server, crew, lambda: place[0].load(*how, crew))
+        return _take_part(server, group_load, lambda: place[0].load(*how, group_load))
 
     outcomes = {s: place for s, place in places.items() if isinstance(place, Fault)}
-    outcomes_of_loads = group.try_each(load, crews)
+    outcomes_of_loads = group.try_each(load, group_loads)
     for job in jobs:
         own = {s: o for s in job.servers if (o := outcomes_of_loads.get(s) or outcomes.get(s))}
         seen = [f for s in job.servers for f in s.backlog.faults[faults_before[s] :]]
-        _conclude(job, own, crews.get(job.servers[0]), seen)
+        _conclude(job, own, group_loads.get(job.servers[0]), seen)
     _set_aside(group, {h: each for job in jobs for h, each in job.culprits.items()}, job_of)
 
 
-def _set_aside(group: Group, culprits: dict[str, list[Finding]], among: Iterable[Member]) -> None:
+def _set_aside(group: Group, culprits: dict[str, list[Finding]], among: Iterable[Node]) -> None:
     every = [finding for findings in culprits.values() for finding in findings]
     shared = among_servers(every, {server.name for server in among}, group.name)
     for host, findings in culprits.items():
@@ -128,7 +130,7 @@ def _set_aside(group: Group, culprits: dict[str, list[Finding]], among: Iterable
         group.park([group[host] for host in culprits], finding)
 
 
-def _prepare(server: Member, job: Job, interface: str | None) -> tuple[Gpus, MeetingPlace | None]:
+def _prepare(server: Node, job: Job, interface: str | None) -> tuple[Gpus, MeetingPlace | None]:
     """Its ranks' devices, and where it can be met."""
     if len(job.servers) > 1:
         return server.gpus, server.access.connection.ask().meeting_place(interface=interface)
@@ -138,7 +140,7 @@ def _prepare(server: Member, job: Job, interface: str | None) -> tuple[Gpus, Mee
 
 
 def _orders(
-    job: Job, ready: Mapping[Member, tuple[Gpus, MeetingPlace | None]], wiring: Wiring
+    job: Job, ready: Mapping[Node, tuple[Gpus, MeetingPlace | None]], wiring: Wiring
 ) -> dict[str, JobOrders]:
     _, first = next(iter(ready.values()))
     name, ranks = f"job-{uuid.uuid4().hex}", sum(len(gpus) for gpus, _ in ready.values())
@@ -159,13 +161,16 @@ def _orders(
 
 
 def _conclude(
-    job: Job, outcomes: Mapping[Member, LoadResults | Fault], crew: Crew | None, seen: list[Finding]
+    job: Job,
+    outcomes: Mapping[Node, LoadResults | Fault],
+    group_load: GroupLoad | None,
+    seen: list[Finding],
 ) -> None:
     job.values = _by_gpu(outcomes)
     findings = {
         gpu: value.findings[0] for gpu, value in job.values.items() if isinstance(value, Fault)
     }
-    endings, got_going = (crew.endings, crew.got_going) if crew else ({}, False)
+    endings, got_going = (group_load.endings, group_load.got_going) if group_load else ({}, False)
     ranks = [
         rank_failure.Rank(gpu.host, gpu.part, findings.get(gpu), endings.get((gpu.host, gpu.uuid)))
         for gpu in job.values

@@ -14,13 +14,13 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.group.node import Member
+from pytest_burnin.targets.group.node import Node
 from pytest_burnin.targets.reconnect import Reconnect
 
 _PING_SECONDS = 2.0
 
 
-class Membership:
+class Exclusions:
     def __init__(
         self,
         launcher: Launcher,
@@ -71,13 +71,13 @@ class Membership:
         if self._launcher.is_remote:
             threading.Thread(target=keep_on, daemon=True).start()
 
-    def recall_moments(self, standings: Mapping[Member, Message]) -> None:
+    def recall_moments(self, standings: Mapping[Node, Message]) -> None:
         """Before any `recall`, so that each knows which servers were lost with its own."""
         for server, standing in standings.items():
             if heard := standing.get("heard"):
                 self._contacts.lost[server.name] = heard - time.time() + time.monotonic()
 
-    def recall(self, server: Member, standing: Message) -> None:
+    def recall(self, server: Node, standing: Message) -> None:
         """One that failed stays out. One that was lost must first say what became of it."""
         host = server.name
         if failures := standing.get("failures"):
@@ -113,7 +113,7 @@ class Membership:
     def is_searching(self) -> bool:
         return any(search.is_alive() for search in self._searches)
 
-    def lose(self, server: Member) -> None:
+    def lose(self, server: Node) -> None:
         """It is an error at once, and a failure later if the evidence says so."""
         host, connection, is_remote = (
             server.name,
@@ -146,7 +146,7 @@ class Membership:
             thread.start()
 
     def _reconnect(
-        self, server: Member, standing: Message, dead_after: float
+        self, server: Node, standing: Message, dead_after: float
     ) -> tuple[bool, Finding]:
         """Whether it came back, and the verdict."""
         loss = Loss(server.name, standing["how"], standing["under_load"])

@@ -11,18 +11,18 @@ from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.results.faults import Fault, HardwareFault, NotApplicable
 from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.gpus import Value
-from pytest_burnin.targets.group.node import Member, PerServer
+from pytest_burnin.targets.group.node import Node, PerServer
 
 
 def side_by_side(
-    servers: Sequence[Member],
-    work: Callable[[Member], Value],
-    on_fault: Callable[[Member, Fault], Fault],
-    meanwhile: Callable[[list[Member], float], None],
+    servers: Sequence[Node],
+    work: Callable[[Node], Value],
+    on_fault: Callable[[Node, Fault], Fault],
+    meanwhile: Callable[[list[Node], float], None],
 ) -> PerServer[Value]:
     """`meanwhile` hears each second of those still busy, and of the time that has passed."""
 
-    def attempt(server: Member) -> Any:
+    def attempt(server: Node) -> Any:
         server.backlog.doing = ""
         try:
             return work(server)
@@ -37,7 +37,7 @@ def side_by_side(
     return PerServer(fan_out(calls, meanwhile=meanwhile))
 
 
-def _of_the_server(error: BaseException, server: Member) -> BaseException:
+def _of_the_server(error: BaseException, server: Node) -> BaseException:
     """What goes wrong in one server's share of the work is that server's."""
     if said := own_assertion(error, RunningCheck.module):
         error = HardwareFault(said, signature="assertion")

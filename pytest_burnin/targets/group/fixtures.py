@@ -25,9 +25,9 @@ from pytest_burnin.targets.connection import LOST, close_all
 from pytest_burnin.targets.gpus import LoadResults
 from pytest_burnin.targets.group.backend import backend_of
 from pytest_burnin.targets.group.distributed_job import Job, load_together, run_jobs
-from pytest_burnin.targets.group.exclusions import Membership
+from pytest_burnin.targets.group.exclusions import Exclusions
 from pytest_burnin.targets.group.fan_out import side_by_side
-from pytest_burnin.targets.group.node import Backlog, Member, PerServer
+from pytest_burnin.targets.group.node import Backlog, Node, PerServer
 from pytest_burnin.targets.group.out_of_band import about, facility_of
 from pytest_burnin.targets.monitor import History, RunWatch
 from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
@@ -36,7 +36,7 @@ from pytest_burnin.targets.workload_run import Workload
 Value = TypeVar("Value")
 
 _MOST_TELLING = 16  # servers whose evidence goes with one result
-_WITNESSES = 4  # of a fault that blames no server
+_SAMPLED = 4  # of a fault that blames no server
 _STANDING, _REMEMBERED = "standing of ", "remembered as "  # in the notes
 
 
@@ -79,7 +79,7 @@ class Group:
         self.notes = Notes(self.name, histories, observer.remember)
         lenient = self.profile.lenient_gates
         lost_after = self.inventory.launcher.lost_after
-        self._membership = Membership(
+        self._exclusions = Exclusions(
             settings.launcher, lost_after, settings.dead_after, lenient, observer.fault, self._keep
         )
         self.was_cut_short = False  # by a check, which a resumed run should take again
@@ -89,7 +89,7 @@ class Group:
         self._released = threading.Event()
         self._members = {h: self._enlist(h, histories.get(h, "")) for h in settings.hosts}
 
-    def _enlist(self, host: str, packed: str) -> Member:
+    def _enlist(self, host: str, packed: str) -> Node:
         def on_wait(seconds: float) -> None:
             if host in self._halted and host in self:  # its agent ends, with all that it runs
                 raise Fault.of(self._halted[host])
@@ -113,29 +113,29 @@ class Group:
             settings.stagger,
             settings.sent,
         )
-        return Member(access, backlog, self.inventory.attributes[host])
+        return Node(access, backlog, self.inventory.attributes[host])
 
     def __str__(self) -> str:
         return self.name
 
-    def __iter__(self) -> Iterator[Member]:
-        return iter([m for host, m in self._members.items() if host not in self._membership.aside])
+    def __iter__(self) -> Iterator[Node]:
+        return iter([m for host, m in self._members.items() if host not in self._exclusions.aside])
 
     def __len__(self) -> int:
-        return len(self._members) - len(self._membership.aside)
+        return len(self._members) - len(self._exclusions.aside)
 
-    def __getitem__(self, which: str | int) -> Member:
+    def __getitem__(self, which: str | int) -> Node:
         """By name, or by place among those that still take part."""
         return self._members[which] if isinstance(which, str) else list(self)[which]
 
-    def __contains__(self, server: Member | str) -> bool:
-        return str(server) in self._members and str(server) not in self._membership.aside
+    def __contains__(self, server: Node | str) -> bool:
+        return str(server) in self._members and str(server) not in self._exclusions.aside
 
-    def _among(self, on: Iterable[Member | str] | None) -> list[Member]:
+    def _among(self, on: Iterable[Node | str] | None) -> list[Node]:
         return list(self) if on is None else [self._members[str(server)] for server in on]
 
     def each(
-        self, work: Callable[[Member], Value], on: Iterable[Member | str] | None = None
+        self, work: Callable[[Node], Value], on: Iterable[Node | str] | None = None
     ) -> PerServer[Value]:
         """`work` for every server at once. A fault is reported, even if the check ignores it."""
         outcomes = self._work_on(work, on)
@@ -143,11 +143,11 @@ class Group:
         return outcomes
 
     def try_each(
-        self, work: Callable[[Member], Value], on: Iterable[Member | str] | None = None
+        self, work: Callable[[Node], Value], on: Iterable[Node | str] | None = None
     ) -> PerServer[Value]:
         """As `each`, but the faults are the caller's to weigh. A lost server is still set aside."""
 
-        def attempt(server: Member) -> Value:
+        def attempt(server: Node) -> Value:
             before = len(server.access.returned)
             try:
                 return work(server)
@@ -157,7 +157,7 @@ class Group:
         return self._work_on(attempt, on)
 
     def _work_on(
-        self, work: Callable[[Member], Value], on: Iterable[Member | str] | None
+        self, work: Callable[[Node], Value], on: Iterable[Node | str] | None
     ) -> PerServer[Value]:
         servers = list(filter(self.__contains__, self._among(on)))
         outcomes = side_by_side(servers, work, self._on_fault, self._meanwhile)
@@ -171,15 +171,15 @@ class Group:
 
     def report(self, findings: Sequence[Finding]) -> None:
         """From any thread: with the check that is running, though nobody is set aside for them."""
-        self._membership.report(findings)
+        self._exclusions.report(findings)
 
-    def _on_fault(self, server: Member, fault: Fault) -> Fault:
+    def _on_fault(self, server: Node, fault: Fault) -> Fault:
         if self._released.is_set() or fault.findings[0].signature != LOST:
             return fault
-        self._membership.lose(server)
-        return Fault.of(self._membership.aside[server.name][:1])
+        self._exclusions.lose(server)
+        return Fault.of(self._exclusions.aside[server.name][:1])
 
-    def _meanwhile(self, busy: Sequence[Member], seconds: float) -> None:
+    def _meanwhile(self, busy: Sequence[Node], seconds: float) -> None:
         if any(server.access.connection.is_waiting for server in busy):
             self.observer.waited(seconds)
         if telling := next((server for server in busy if server.backlog.doing), None):
@@ -193,7 +193,7 @@ class Group:
         *argv: str | os.PathLike[str],
         timeout: float = 60,
         check: bool = True,
-        on: Iterable[Member | str] | None = None,
+        on: Iterable[Node | str] | None = None,
     ) -> PerServer[CommandResult]:
         """As `server.run`, on every server at once."""
         results = self.each(lambda server: server.run(*argv, timeout=timeout, check=check), on)
@@ -215,7 +215,7 @@ class Group:
         *,
         timeout: float | None = None,
         hang_after: float | None = None,
-        on: Iterable[Member | str] | None = None,
+        on: Iterable[Node | str] | None = None,
         **arguments: Any,
     ) -> LoadResults:
         """As `gpus.run`, with one barrier for the GPUs of all the servers."""
@@ -230,7 +230,7 @@ class Group:
         *,
         timeout: float | None = None,
         hang_after: float | None = None,
-        on: Iterable[Member | str] | None = None,
+        on: Iterable[Node | str] | None = None,
         **arguments: Any,
     ) -> LoadResults:
         """One torch.distributed job, with a rank for each GPU. Raises a `Fault` if it breaks."""
@@ -253,7 +253,7 @@ class Group:
             except BaseException as error:
                 return error
 
-        def outcome(server: Member) -> Value:
+        def outcome(server: Node) -> Value:
             if isinstance(answer := answers[server.name], CannotJudge):
                 raise about(Part.at(server.name, "BMC"), answer)
             if isinstance(answer, BaseException):
@@ -270,9 +270,9 @@ class Group:
     def recall(self, name: str, default: Any = None) -> Any:
         return self.notes.read(_REMEMBERED + name, default)
 
-    def set_aside(self, server: Member, findings: Sequence[Finding]) -> None:
+    def set_aside(self, server: Node, findings: Sequence[Finding]) -> None:
         """It takes no further part. The findings are reported with the check that is running."""
-        self._membership.set_aside(server.name, findings)
+        self._exclusions.set_aside(server.name, findings)
         server.backlog.hand_over(server.name, self.evidence)
 
     def halt(self, host: str, findings: list[Finding]) -> None:
@@ -287,14 +287,14 @@ class Group:
         """Between pieces of work, as with a lost server, so that no check sees the group shrink."""
         for host, findings in list(self._halted.items()):
             if host in self or any(finding.severity == "fail" for finding in findings):
-                self._membership.set_aside(host, findings)
+                self._exclusions.set_aside(host, findings)
 
     def failures_of(self, host: str) -> list[Finding]:
-        return [each for each in self._membership.aside.get(host, ()) if each.severity == "fail"]
+        return [each for each in self._exclusions.aside.get(host, ()) if each.severity == "fail"]
 
-    def park(self, servers: Sequence[Member], finding: Finding) -> None:
+    def park(self, servers: Sequence[Node], finding: Finding) -> None:
         """They sit behind a shared part that is at fault. They are neither blamed nor proven."""
-        self._membership.park([server.name for server in servers], finding)
+        self._exclusions.park([server.name for server in servers], finding)
 
     @contextmanager
     def doing(self, what: str) -> Iterator[None]:
@@ -325,7 +325,7 @@ class Group:
         self.notes.leave(_STANDING + host, standing)
 
     def wait_for_the_lost(self) -> None:
-        while self._membership.is_searching:
+        while self._exclusions.is_searching:
             time.sleep(1)
             self.observer.waited(1)
             self.observer.progress("calling the servers that were lost", {})
@@ -335,14 +335,14 @@ class Group:
     def grab(self) -> None:
         standings = {s: self.notes.read(f"{_STANDING}{s}", {}) for s in self}
         known = [server for server in self if standings[server]]
-        self._membership.recall_moments(standings)
-        self.try_each(lambda server: self._membership.recall(server, standings[server]), known)
-        self._membership.keep_in_touch([s.access.connection for s in self], self._released)
+        self._exclusions.recall_moments(standings)
+        self.try_each(lambda server: self._exclusions.recall(server, standings[server]), known)
+        self._exclusions.keep_in_touch([s.access.connection for s in self], self._released)
         pauses = {s: turn * self.site.seconds_between_logins for turn, s in enumerate(self)}
         outcomes = self.try_each(lambda s: s.grab(self.settings.launcher, pauses[s]))
         for server, outcome in outcomes.items():
             if isinstance(outcome, Fault):
-                self._membership.set_aside(server.name, outcome.findings)
+                self._exclusions.set_aside(server.name, outcome.findings)
         backlogs = [server.backlog for server in self._members.values()]
         gaps = dict.fromkeys(gap for backlog in backlogs for gap in backlog.gaps)
         self.observer.devices([seen for b in backlogs for seen in b.seen], list(gaps))
@@ -352,9 +352,9 @@ class Group:
         self._released.set()
         close_all(server.access.connection for server in self._members.values())
 
-    def call_on(self, hosts: Sequence[str], work: Callable[[Member], None]) -> None:
+    def call_on(self, hosts: Sequence[str], work: Callable[[Node], None]) -> None:
         """Also on those that were set aside, unless lost. It has no say in their standing."""
-        servers = [self._members[host] for host in hosts if not self._membership.was_lost(host)]
+        servers = [self._members[host] for host in hosts if not self._exclusions.was_lost(host)]
         side_by_side(servers, work, lambda _, fault: fault, self._meanwhile)
         if self._released.is_set():
             close_all(server.access.connection for server in servers)
@@ -363,12 +363,12 @@ class Group:
         """Why servers were set aside since the last check, but for what a later one will tell."""
         self.set_aside_the_halted()
         returned = [f for server in self._members.values() for f in server.access.take_returned()]
-        return [*self._membership.take_news(later_gates), *returned]
+        return [*self._exclusions.take_news(later_gates), *returned]
 
     @property
     def has_work_left(self) -> bool:
         """That a resumed run could do."""
-        aside = list(self._membership.aside.items())
+        aside = list(self._exclusions.aside.items())
         return self.was_cut_short or any(why and not self.failures_of(host) for host, why in aside)
 
     def give_evidence_for(self, findings: Sequence[Finding]) -> list[str]:
@@ -376,10 +376,10 @@ class Group:
         worst_first = sorted(findings, key=lambda finding: finding.severity != "fail")
         blamed = [host for f in worst_first for host in f.servers_among(self._members)]
         hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
-        self.try_each(Member.attach_nvidia_smi, [h for h in hosts if self[h].owes_nvidia_smi])
+        self.try_each(Node.attach_nvidia_smi, [h for h in hosts if self[h].owes_nvidia_smi])
         if not all(finding.servers_among(self._members) for finding in findings):
-            parked = [host for host, why in list(self._membership.aside.items()) if not why]
-            hosts += [*parked, *(server.name for server in self)][:_WITNESSES]
+            parked = [host for host, why in list(self._exclusions.aside.items()) if not why]
+            hosts += [*parked, *(server.name for server in self)][:_SAMPLED]
         for host in hosts:
             self._members[host].backlog.hand_over(host, self.evidence)
         return hosts

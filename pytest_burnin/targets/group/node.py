@@ -79,11 +79,11 @@ class Backlog:
         self.seen, self.gaps = devices, gaps
 
 
-class PerServer(Outcomes["Member", Value]):
+class PerServer(Outcomes["Node", Value]):
     """A value or a fault for each server."""
 
 
-class Member(Server):
+class Node(Server):
     gpus: Gpus
 
     def __init__(self, access: Access, backlog: Backlog, attributes: dict[str, str]) -> None:
