@@ -13,12 +13,12 @@ from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.telemetry.alarms import alarms
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, SAMPLES_FOR_EACH_COUNT, Tally
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
-from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS
 from pytest_burnin.formats.kernel_log import KernelLog
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import MonitorOrders, MonitorReport, Period
 from pytest_burnin.launch.protocols.probe import SNAPSHOT, FromSampler, GpuSnapshot
 from pytest_burnin.nvidia import xids
+from pytest_burnin.nvidia.throttling import SLOWDOWNS
 from pytest_burnin.results.clock import timestamp
 
 _SNAPSHOT_PATIENCE_SECONDS = 10.0  # for a sampler, before a probe of its own reads the GPU

@@ -11,10 +11,9 @@ from pytest_burnin.checks.counters.nvlink_faults import link_faults
 from pytest_burnin.diagnosis.permissions import SRAM_FLAG
 from pytest_burnin.diagnosis.telemetry.alarms import BY_CHANCE
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, MINUTE, SECOND, Counter
-from pytest_burnin.diagnosis.telemetry.load_telemetry import SLOWDOWN_TIMES
-from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.nvidia.throttling import SLOWDOWN_TIMES, SLOWDOWNS
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import brief_duration, counted, number
 from pytest_burnin.results.parts import device_name

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
-from pytest_burnin.diagnosis.telemetry.series import SLOWDOWNS
+from pytest_burnin.nvidia.throttling import SLOWDOWNS
 
 BY_CHANCE = 1  # corrected ECC error, which some GPU of a large fleet will have
 _TOO_NEAR_SHUTDOWN = 2  # degrees, in both samples

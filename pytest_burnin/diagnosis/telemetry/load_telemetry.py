@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_burnin.diagnosis.telemetry.series import JUDGED, SLOWDOWNS, Summary
+from pytest_burnin.diagnosis.telemetry.series import JUDGED, Summary
+from pytest_burnin.nvidia.throttling import SLOWDOWN_TIMES, SLOWDOWNS
 from pytest_burnin.results.numbers import brief_duration, duration
 from pytest_burnin.results.records import Reading, Unmeasured
 
 _LONGEST_SILENCE_SECONDS = 30.0
-# The totals that later drivers keep, which miss nothing between samples. That of software thermal
-# slowdown rises on a cold GPU too, so the sampler weighs it against the temperature.
-SLOWDOWN_TIMES = {"thermal": "hardware_thermal_s", "brake": "brake_s"}
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_burnin.nvidia.throttling import BRAKE, HARDWARE, REASON_NAMES, THERMAL
 from pytest_burnin.results.clock import timestamp
-
-# Bits of NVML's clock event reasons. The power cap, 0x4, is normal under load.
-SOFTWARE_THERMAL = 0x20
-THERMAL, BRAKE, HARDWARE = SOFTWARE_THERMAL | 0x40, 0x80, 0x8
-SLOWDOWNS = {
-    "thermal": (THERMAL, "heat slowed it for {}; check its cooling"),
-    "brake": (BRAKE, "its power brake was on for {}; check the power supplies"),
-}
-_REASON_NAMES = {0x4: "power cap", THERMAL: "thermal", BRAKE: "power brake", HARDWARE: "hardware"}
-
-_NEAR_THE_LIMIT = 5  # degrees
-# For a GPU that does not state its own: a V100's, the lowest among the parts that we know.
-_CORE_LIMIT, _MEMORY_LIMIT = 83, 85
 
 _MOST_INTERVALS = 512
 _MOST_PHASES = 64
@@ -38,27 +26,6 @@ _FOLD: dict[str, Callable[[Any, Any], Any]] = {
     "phase": lambda _, later: later,
     "fault": lambda first, _: first,
 }
-
-
-def is_near_its_limit(
-    margin: int | None,
-    core: int | None,
-    core_limit: int | None,
-    memory: int | None,
-    memory_limit: int | None,
-) -> bool:
-    """Whether heat can explain software thermal slowdown, which a GB200 also shows when cold.
-
-    `margin` is the driver's T.Limit, which counts down to the nearer of the core's and the
-    memory's limits. Unread is never cool.
-    """
-    if margin is None:
-        if core is None:
-            return True
-        margin, memory_limit = (core_limit or _CORE_LIMIT) - core, memory_limit or _MEMORY_LIMIT
-    if memory and memory_limit:
-        margin = min(margin, memory_limit - memory)
-    return margin <= _NEAR_THE_LIMIT
 
 
 def _fold(cell: dict[str, Any], later: Mapping[str, Any]) -> None:
@@ -106,7 +73,7 @@ class Series:
                 "speed_unit": cell.get("unit"),
                 "slowed_by": " + ".join(
                     name
-                    for bits, name in _REASON_NAMES.items()
+                    for bits, name in REASON_NAMES.items()
                     if cell.get("clock_reasons", 0) & bits
                 ),
                 "fault": cell.get("fault"),

@@ -10,10 +10,10 @@ from typing import Any
 import pynvml
 
 from pytest_burnin.diagnosis.telemetry.counter_deltas import SAMPLES_FOR_EACH_COUNT
-from pytest_burnin.diagnosis.telemetry.series import SOFTWARE_THERMAL, is_near_its_limit
 from pytest_burnin.launch.protocols.probe import Deaf, FromSampler
 from pytest_burnin.nvidia.nvml import nvlink
 from pytest_burnin.nvidia.nvml.reader import Reader, text
+from pytest_burnin.nvidia.throttling import SOFTWARE_THERMAL, is_near_its_limit
 
 _MEMORY_TEMPERATURE, _INSTANT_POWER, _SHUTDOWN_OFFSET = 82, 186, 193
 _LOWEST_BELIEVABLE_THRESHOLD = 70
