@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from pytest_burnin.spec.facility import Wiring
-from pytest_burnin.targets.gpus import PerGpu
+from pytest_burnin.targets.gpus import LoadResults
 from pytest_burnin.targets.group.distributed_job import Job, run_jobs
 
 
@@ -12,14 +12,15 @@ class Gpus(list):
 
     def load(self, *_):
         self.loaded = True
-        return PerGpu(), PerGpu()
+        return LoadResults()
 
 
 class Server:
     def __init__(self, name):
         self.name, self.gpus, self.backlog = name, Gpus(), SimpleNamespace(faults=[])
         place = {"interface": "lo", "address": "127.0.0.1", "port": 1}
-        self.access = SimpleNamespace(connection=SimpleNamespace(call=lambda *_: place))
+        agent = SimpleNamespace(meeting_place=lambda interface: place)
+        self.access = SimpleNamespace(connection=SimpleNamespace(ask=lambda: agent))
 
 
 class LeakingRack(set):
