@@ -92,13 +92,13 @@ def test_the_server_that_spoils_a_sites_job_is_found(servers):
 )
 def test_a_bmc_that_falls_silent_or_has_no_value_proves_nothing(answers, problem):
     now, polls = [0], []
-    site = Mock(monotonic=lambda: now[0], repeat=lambda action, *_: polls.append(action))
+    backend = Mock(monotonic=lambda: now[0], repeat=lambda action, *_: polls.append(action))
     inventory = Mock(feeds=[], switches=[], attributes={})
     rack = MagicMock(
-        site=site, inventory=inventory, notes={}, durations=Mock(rack_hold=60, sample_every=1)
+        backend=backend, inventory=inventory, notes={}, durations=Mock(rack_hold=60, sample_every=1)
     )
     rack.__iter__.side_effect = lambda: iter([server])
-    server, site.facility = Mock(), RackFacility
+    server, backend.facility = Mock(), RackFacility
     server.name = "n1"
     facility_of(rack).ask_bmc = Mock(side_effect=answers)
     with poll_bmcs(rack, lambda bmc: bmc.readings().watts) as watts:

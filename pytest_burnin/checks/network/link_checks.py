@@ -106,7 +106,7 @@ class LinkSurvey:
 
     def _take_the_baseline(self) -> None:
         """A resumed run keeps what it has, unless the server has booted since."""
-        record, wires, now = self.record, self._fabric.wires, self.group.site.time()
+        record, wires, now = self.record, self._fabric.wires, self.group.backend.time()
         fresh = {
             host
             for host, read in self._read.items()

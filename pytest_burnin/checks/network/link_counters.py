@@ -40,7 +40,7 @@ class LinkCounters:
     def __init__(self, group: Group, record: LinkBaseline, read: dict[str, Message]) -> None:
         self.group, self.record, self._read = group, record, read
         self.notes: list[str] = []  # for the gate that is being judged
-        self._at = group.site.time()
+        self._at = group.backend.time()
         self._ports = {host: each["ports"] for host, each in read.items()}
 
     def _has_stayed_up(self, host: str) -> bool:

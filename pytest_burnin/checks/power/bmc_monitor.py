@@ -30,7 +30,7 @@ class BmcMonitor:
         hosts = [server.name for server in rack if facility.has_bmcs]
         adds_up = "rack.power" in selected and not facility.feeds
         self.polls: dict[str, Poll[Readings]] = {
-            host: Poll(partial(facility.ask_bmc, host, lambda bmc: bmc.readings()), rack.site)
+            host: Poll(partial(facility.ask_bmc, host, lambda bmc: bmc.readings()), rack.backend)
             for host in hosts
             if adds_up or set(_POLLED) & set(selected)
         }
@@ -41,7 +41,7 @@ class BmcMonitor:
         self._logs: dict[str, list[Event] | CannotJudge] = {}
         self._last: dict[str, Readings | CannotJudge] = {}
         self._timetable: Timetable | None = None
-        self.began = rack.site.monotonic()
+        self.began = rack.backend.monotonic()
 
     def _look(self, polled: Collection[str], logged: Collection[str]) -> None:
         calls: dict[tuple[str, str], Callable[[], Any]] = {

@@ -19,13 +19,13 @@ from pytest_burnin.targets.group.polling import Poll, Value
 @contextmanager
 def poll_bmcs(rack: Group, ask: Callable[[Bmc], Value | None]) -> Iterator[PerServer[list[Value]]]:
     """Once the block ends, each server has its BMC's answers, or a fault if they have a gap."""
-    facility, began = facility_of(rack), rack.site.monotonic()
+    facility, began = facility_of(rack), rack.backend.monotonic()
     facility.require_bmcs("this check")
-    polls = {each: Poll(partial(facility.ask_bmc, each.name, ask), rack.site) for each in rack}
+    polls = {each: Poll(partial(facility.ask_bmc, each.name, ask), rack.backend) for each in rack}
     answers: PerServer[list[Value]] = PerServer()
     with facility.polling(list(polls.values())):
         yield answers
-    ended = rack.site.monotonic()
+    ended = rack.backend.monotonic()
     for server, poll in polls.items():
         samples = [(at, value) for at, value in poll.samples if value is not None]
         answers[server] = [value for _, value in samples]

@@ -63,7 +63,7 @@ def load_the_rack(rack: Group, first_alone: bool) -> RackLoad:
     durations, alone = rack.durations, LoadResults()
     for server in list(rack) if first_alone and len(rack) > 1 else ():
         alone.merge(_hold(rack, [server], durations.rack_alone))
-    offsets = rack.try_each(lambda server: _clock_offset(rack.site, server))
+    offsets = rack.try_each(lambda server: _clock_offset(rack.backend, server))
     together = _hold(rack, list(rack), durations.rack_hold, durations.rack_steps)
     load = RackLoad(rack, alone, together, {s.name: offset for s, offset in offsets.items()})
     load.attach_evidence()

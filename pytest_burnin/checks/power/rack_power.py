@@ -28,7 +28,7 @@ def run_at_full_power(rack: Group, selected: Collection[str]) -> RackPower:
     bmcs = BmcMonitor(rack, facility, selected)
     feeds = {
         address: Poll(
-            partial(facility.ask_feed, address, lambda feed: feed.rack_watts()), rack.site
+            partial(facility.ask_feed, address, lambda feed: feed.rack_watts()), rack.backend
         )
         for address in (facility.feeds if "rack.power" in selected else ())
     }

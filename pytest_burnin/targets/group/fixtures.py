@@ -75,7 +75,7 @@ class Group:
         self.evidence = observer.evidence
         self.settings = settings
         self.observer = observer
-        self.site = backend_of(self.inventory)(self.inventory, settings.level)
+        self.backend = backend_of(self.inventory)(self.inventory, settings.level)
         self.notes = Notes(self.name, histories, observer.remember)
         lenient = self.profile.lenient_gates
         lost_after = self.inventory.launcher.lost_after
@@ -98,7 +98,7 @@ class Group:
 
         settings, backlog = self.settings, Backlog(self.observer.fault)
         lost_after = self.inventory.launcher.lost_after
-        connection = self.site.connect(host, settings.launcher, on_wait, lost_after)
+        connection = self.backend.connect(host, settings.launcher, on_wait, lost_after)
         watch = RunWatch(
             connection, History.unpack(packed), lambda h: self._unsaved.update({host: h})
         )
@@ -161,7 +161,7 @@ class Group:
     ) -> PerServer[Value]:
         servers = list(filter(self.__contains__, self._among(on)))
         outcomes = side_by_side(servers, work, self._on_fault, self._meanwhile)
-        self.site.catch_up()
+        self.backend.catch_up()
         self.set_aside_the_halted()
         return outcomes
 
@@ -338,7 +338,7 @@ class Group:
         self._exclusions.recall_moments(standings)
         self.try_each(lambda server: self._exclusions.recall(server, standings[server]), known)
         self._exclusions.keep_in_touch([s.access.connection for s in self], self._released)
-        pauses = {s: turn * self.site.seconds_between_logins for turn, s in enumerate(self)}
+        pauses = {s: turn * self.backend.seconds_between_logins for turn, s in enumerate(self)}
         outcomes = self.try_each(lambda s: s.grab(self.settings.launcher, pauses[s]))
         for server, outcome in outcomes.items():
             if isinstance(outcome, Fault):

@@ -107,7 +107,7 @@ class LeakWatch:
         group.set_aside_the_halted()
         interval = max(poll_interval(group.durations), len(polled) / _MOST_DEVICES_A_SECOND)
         for device in polled:
-            group.site.repeat(partial(self._poll, device), interval, self._stopped)
+            group.backend.repeat(partial(self._poll, device), interval, self._stopped)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -131,7 +131,7 @@ class LeakWatch:
         if not (why := _why_blind(device, answer, self._group.settings.level, patience)):
             device.blind_since = None
             return
-        now = self._group.site.monotonic()
+        now = self._group.backend.monotonic()
         device.blind_since = now if device.blind_since is None else device.blind_since
         if device.must_answer and not device.was_reported and now - device.blind_since >= patience:
             device.was_reported = True

@@ -163,4 +163,4 @@ class RackFacility(Facility):
 @cache
 def facility_of(rack: Group) -> RackFacility:
     """The same one for all of a worker's checks."""
-    return rack.site.facility(rack)
+    return rack.backend.facility(rack)

@@ -58,7 +58,7 @@ class Rack:
         self.save = self.set_aside_the_halted = Mock()
         self.halted, self.reported, self.polls, self.skipped = {}, [], [], 0
         self.halt, self.report = self.halted.__setitem__, self.reported.extend
-        self.site = SimpleNamespace(
+        self.backend = SimpleNamespace(
             facility=RackFacility,
             monotonic=lambda: time.monotonic() + self.skipped,
             repeat=lambda action, *_: self.polls.append(action),
