@@ -111,10 +111,10 @@ def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
         how = (job.workload, job.arguments, job.timeout, job.hang_after, Coupling.ACROSS_SERVERS)
         return _take_part(server, group_load, lambda: place[0].load(*how, group_load))
 
-    outcomes = {s: place for s, place in places.items() if isinstance(place, Fault)}
-    outcomes_of_loads = group.try_each(load, group_loads)
+    unready = {s: place for s, place in places.items() if isinstance(place, Fault)}
+    outcomes = {**unready, **group.try_each(load, group_loads)}
     for job in jobs:
-        own = {s: o for s in job.servers if (o := outcomes_of_loads.get(s) or outcomes.get(s))}
+        own = {s: outcomes[s] for s in job.servers if s in outcomes}
         seen = [f for s in job.servers for f in s.backlog.faults[faults_before[s] :]]
         _conclude(job, own, group_loads.get(job.servers[0]), seen)
     _set_aside(group, {h: each for job in jobs for h, each in job.culprits.items()}, job_of)
