@@ -32,7 +32,7 @@ _SEEDS_OF_DATA = 8  # few, so that healthy devices need not compute anew for eac
 
 def score_of(findings: list[Finding]) -> Score:
     """An `error` passes nothing, but is not counted as caught."""
-    blamed = {part for each in findings if each.severity == "fail" for part in each.parts}
+    blamed = {str(part) for each in findings if each.severity == "fail" for part in each.parts}
     if not blamed:
         return "missed"
     if blamed == {f"{HOST} CPU {FAULTY} (CPU)"}:
