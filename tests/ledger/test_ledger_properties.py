@@ -59,10 +59,11 @@ from pytest_burnin.targets.monitor import History
 HOSTS = ["a1", "a2", "a3", "b1", "b2"]
 # By gate: its level, and the part that it measures. Each level's `health` is never amended.
 OWN = {
-    "gpu0.speed": ("l10", "{host} GPU 0"),
-    "gpu1.speed": ("l10", "{host} GPU 1"),
-    "rack.speed": ("l11", "{host} GPU 0"),
-    "soak.speed": ("l12", "{host} GPU 1"),
+    # No GPUs, since a miss by all of those would be the rack's or the cluster's.
+    "gpu0.speed": ("l10", "{host} drive 0"),
+    "gpu1.speed": ("l10", "{host} drive 1"),
+    "rack.speed": ("l11", "{host} drive 0"),
+    "soak.speed": ("l12", "{host} drive 1"),
 }
 SHARED = {
     "rack.power": ("l11", "{target}"),
