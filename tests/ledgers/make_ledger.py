@@ -41,7 +41,7 @@ FAULTS = [
     {"fault": "weak_feed", "rack": "b"},
     {"fault": "slow_cable", "hosts": "b3", "port": 2},
 ]
-SLOW_GPU = {"fault": "slow", "hosts": "b1", "gpu": 5, "size": "9%"}  # L12 would fail it again
+SLOW_GPU = {"fault": "slow", "hosts": "b1", "gpu": 5, "size": "9%"}  # only until the amendment
 HOT_HALL = [
     {"fault": "hot", "hosts": "b2", "gpu": 0, "size": "20C"},  # misses a provisional limit
     {"fault": "weak_supply", "hosts": "a3"},
@@ -107,12 +107,13 @@ def run_a_campaign(site: Site) -> None:
     site.burnin(f"gates amend site.yaml --accept-length {SIGNED} 'the customer allows 12%'")
     site.burnin(f"repair done a[1-2] --action reseat {SIGNED} 'risers were loose'")
     site.burnin(f"hold release 1 {SIGNED} 'the pallet was dropped'")
-    site.deliver([*FAULTS, SLOW_GPU, HOT_HALL[1]])
+    site.deliver([*FAULTS, HOT_HALL[1]])
     site.take("l10", "a[1-2],b[1-2]")
     with site.ledger() as ledger:
         take_a_second_look(ledger)
     site.burnin(f"repair retire a2 {SIGNED} 'it failed twice'")
-    site.take("l11", "a[1,3],b[1-3]")
+    site.take("l11", "a[1,3]")  # a rack at a time, which settles the tickets' order
+    site.take("l11", "b[1-3]")
     site.burnin(f"repair void a3 {SIGNED} 'a breaker was being tested'")
     site.burnin(f"repair done {site.ticket_of('power')} --action other {SIGNED} 'a new whip'")
     site.burnin(f"repair rebooted b2 {SIGNED} 'a new kernel'")
