@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_burnin.diagnosis.isolation.pairing import MOST_COVERING_ROUNDS, covering_rounds
+from pytest_burnin.diagnosis.isolation.pairs import MOST_COVERING_ROUNDS, covering_rounds
 from pytest_burnin.diagnosis.isolation.rounds import (
     Group,
     Isolation,

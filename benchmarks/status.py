@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pytest_burnin.campaign import ticket_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.diagnosis.telemetry.idle_events import Mark
 from pytest_burnin.ledger import opening, record_run
 from pytest_burnin.ledger.book import Ledger
@@ -107,7 +107,7 @@ class Scribe:
     def bring_everyone_through(self) -> None:
         tickets = [str(ticket.id) for ticket in self.ledger.campaign.open_tickets]
         for ticket in tickets:
-            ticket_actions.mark_done(
+            decisions.mark_done(
                 self.ledger, [ticket], "reseat", "a technician", "", server_opened=False
             )
         for level in LEVELS:

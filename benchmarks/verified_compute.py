@@ -19,8 +19,7 @@ from common import SILENT, Meter, compare, conclude, default_device
 from pytest_burnin.checks.compute.declaration import ROUND_SECONDS
 from pytest_burnin.checks.compute.workload import KNOWN_ANSWER_LIFE_SECONDS
 from pytest_burnin.spec.detection import types_of
-from pytest_burnin.workloads.number_types import NUMBER_TYPES
-from pytest_burnin.workloads.shapes import shape_for
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad, random_problems
 
 TARGET = 0.97

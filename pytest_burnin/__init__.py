@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
     from pytest_burnin.gates.fleet import Fleet
     from pytest_burnin.gates.gate import Gate
-    from pytest_burnin.plugin.run_config import Burnin
+    from pytest_burnin.plugin.worker_config import Burnin
     from pytest_burnin.probes.bmc.client import Bmc
     from pytest_burnin.results.evidence import Evidence
     from pytest_burnin.results.faults import CannotJudge, Fault, HardwareFault, NotApplicable

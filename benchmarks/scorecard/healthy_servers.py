@@ -25,7 +25,7 @@ from pytest_burnin.gates.peers import Peers
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.loads import load_of
-from pytest_burnin.plugin.run_config import Burnin
+from pytest_burnin.plugin.worker_config import Burnin
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import Gap, Plan, SeenDevice
 from pytest_burnin.results.run import Run, outcome_of

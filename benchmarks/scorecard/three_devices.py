@@ -23,17 +23,17 @@ import torch
 from bit_faults import FAULTY, SITES, Planting, Striker
 from real_checks import NoEvidence, checks_of, judge
 
-from pytest_burnin.plugin.run_config import Burnin
+from pytest_burnin.plugin.worker_config import Burnin
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.targets import gpus
 from pytest_burnin.targets.server import Access
-from pytest_burnin.workloads import shapes
+from pytest_burnin.workloads import number_types
 from pytest_burnin.workloads.number_types import NUMBER_TYPES
 from pytest_burnin.workloads.reporter import Reporter
 
 HOST = "server"
-SHAPE = shapes.Shape(64, 512)
+SHAPE = number_types.Shape(64, 512)
 
 _COUNT = 3
 _IDENTITIES = [
@@ -48,7 +48,7 @@ _PATIENCE_SECONDS = 120
 
 def _serve(rank: int, line: Connection, barrier: Any, scratch: Path) -> None:
     torch.set_num_threads(1)
-    shapes._cpu_shape = lambda _: SHAPE
+    number_types._cpu_shape = lambda _: SHAPE
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(each["uuid"] for each in _IDENTITIES)
     with open(os.devnull, "w") as sys.stdout:
         while True:

@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_burnin.agent import after_loss, discovery, network, rendezvous
-from pytest_burnin.agent.commands import run_command
 from pytest_burnin.agent.load import run_load
 from pytest_burnin.agent.locks import Locks
 from pytest_burnin.agent.monitor import Watch
 from pytest_burnin.agent.snapshots import take_snapshot
-from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone
+from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone, run_command
 from pytest_burnin.agent.traffic import run_traffic
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.launch.parcel import unpack
@@ -28,7 +27,7 @@ from pytest_burnin.launch.protocols.keeper import Hello, LogAcrossBoots, Moment
 from pytest_burnin.launch.protocols.probe import Cuda
 from pytest_burnin.nvidia.bug_report import take_bug_report
 from pytest_burnin.probes import host
-from pytest_burnin.probes.nic_firmware import nic_firmware
+from pytest_burnin.probes.ports import nic_firmware
 from pytest_burnin.probes.share import share_of_the_machine
 from pytest_burnin.results.faults import Fault
 

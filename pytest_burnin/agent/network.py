@@ -6,9 +6,8 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 
-from pytest_burnin.agent.commands import run_command
 from pytest_burnin.agent.rendezvous import addresses_by_interface
-from pytest_burnin.agent.supervisor import Supervisor
+from pytest_burnin.agent.supervisor import Supervisor, run_command
 from pytest_burnin.diagnosis.hardware.port_counters import judged_counters
 from pytest_burnin.formats import perfquery
 from pytest_burnin.formats.parser import excerpt

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from pytest_burnin.agent.monitor import Watch
 from pytest_burnin.agent.supervisor import Supervisor
-from pytest_burnin.diagnosis.crashes.ending import Ending
+from pytest_burnin.diagnosis.crashes.crash_cause import Ending
 from pytest_burnin.launch.child import Child, wait_for
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import LoadOrders
 from pytest_burnin.launch.protocols.workload import Ended, FromWorkload, JobOrders, ToWorkload
-from pytest_burnin.nvidia import environment
+from pytest_burnin.nvidia import cuda
 from pytest_burnin.probes import host
 from pytest_burnin.results.numbers import duration
 from pytest_burnin.results.plain import fields_of
@@ -24,7 +24,7 @@ _NCCL_LOG_KEPT = {False: 2000, True: 16000}  # characters, by whether its rank h
 
 # Each changes the arithmetic or its speed, and would make good hardware look bad.
 _UNSAFE_VARIABLES = (
-    *environment.UNSAFE_FOR_A_LOAD,
+    *cuda.UNSAFE_FOR_A_LOAD,
     "ATEN_CPU_CAPABILITY",
     "DNNL_DEFAULT_FPMATH_MODE",
     "ONEDNN_DEFAULT_FPMATH_MODE",
@@ -38,8 +38,8 @@ def _environment(
     ours: Mapping[str, str], device: Message, visible: Sequence[Message]
 ) -> dict[str, str]:
     env = {name: value for name, value in ours.items() if name not in _UNSAFE_VARIABLES}
-    env[environment.VISIBLE_GPUS] = ",".join(d["uuid"] for d in visible if d["kind"] == "gpu")
-    env |= environment.REPEATABLE_CUBLAS
+    env[cuda.VISIBLE_GPUS] = ",".join(d["uuid"] for d in visible if d["kind"] == "gpu")
+    env |= cuda.REPEATABLE_CUBLAS
     env["TORCH_DISABLE_NATIVE_JIT"] = "1"  # or what else is installed picks the kernels of a vote
     env["OMP_WAIT_POLICY"] = "PASSIVE"  # on a busy machine, spinning threads starve each other
     env["BURNIN_DEVICE"] = device["uuid"]
@@ -49,7 +49,7 @@ def _environment(
 
 def _of_a_job(job: JobOrders | None, nccl_log: Path | None) -> dict[str, str]:
     """NCCL logs to a file, since thousands of ranks' logs would swamp the head."""
-    logging = {**environment.SHORT_NCCL_LOG, environment.NCCL_LOG_FILE: str(nccl_log)}
+    logging = {**cuda.SHORT_NCCL_LOG, cuda.NCCL_LOG_FILE: str(nccl_log)}
     return {**logging, **job["environment"]} if job else {}
 
 

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from pytest_burnin.launch.child import TICK_SECONDS, Child, Stopwatch, attend, stop
+from pytest_burnin.launch.child import TICK_SECONDS, Child, Stopwatch, attend, stop, wait_for
 from pytest_burnin.launch.messages import Message, Parent
-from pytest_burnin.launch.protocols.agent import FromAgent, Request, ToAgent, Word
+from pytest_burnin.launch.protocols.agent import FromAgent, Ran, Request, ToAgent, Word
 from pytest_burnin.launch.protocols.probe import Answer, FromSampler, Question, ToProbe
 from pytest_burnin.probes import host, host_counters, kernel_log
 from pytest_burnin.probes.kernel_log import KernelLogPoller, KernelLogReader
 from pytest_burnin.results.clock import Clock
-from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.faults import CannotJudge, Finding
 
 _HEARTBEAT_SECONDS = 1.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -160,3 +160,36 @@ def _end_orphans(sparing: set[int]) -> None:
         with suppress(psutil.Error):
             orphan.kill()
     psutil.wait_procs(orphans, timeout=1)
+
+
+_MOST_OUTPUT_BYTES = 64 * 2**20
+_SECONDS_TO_CLEAN_UP = 2.0  # within the time that an interrupted worker gives its agent
+
+
+def run_command(supervisor: Supervisor, argv: Sequence[str], timeout: float) -> Ran:
+    try:
+        child = supervisor.start(argv, speaks=False)
+    except OSError as error:
+        raise CannotJudge(
+            f"cannot run {argv[0]!r}: {error.strerror}", signature="command.missing"
+        ) from None
+    child.hang_up()
+    watch, cut_short = Stopwatch(), None
+    try:
+        while child.returncode is None and not cut_short:
+            supervisor.tick()
+            if len(child.output) > _MOST_OUTPUT_BYTES:
+                cut_short = f"printed more than {_MOST_OUTPUT_BYTES // 2**20} MiB"
+                del child.output[2**20 :]
+            elif child.returncode is None and watch.seconds() > timeout:
+                cut_short = f"did not finish in {timeout:g}s"
+        return {
+            "returncode": child.returncode,
+            "stdout": child.output.decode(errors="replace"),
+            "stderr": child.log,
+            "cut_short": cut_short,
+        }
+    finally:
+        # If dcgmi is only killed, the host engine goes on with its diagnostic.
+        child.interrupt()
+        wait_for([child], _SECONDS_TO_CLEAN_UP)

@@ -19,7 +19,7 @@ from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import TrafficOrders
-from pytest_burnin.nvidia.environment import VISIBLE_GPUS
+from pytest_burnin.nvidia.cuda import VISIBLE_GPUS
 from pytest_burnin.probes import host, interfaces
 from pytest_burnin.results.faults import CannotJudge
 

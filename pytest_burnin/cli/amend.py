@@ -47,14 +47,14 @@ def amend(
 ) -> None:
     """Change a campaign's gates, and judge its stored measurements again."""
     # Imported late, so that the other commands do not wait for pytest.
-    from pytest_burnin.campaign import amending, profile_diff
+    from pytest_burnin.campaign import amending
     from pytest_burnin.campaign.fleet_recheck import take_a_second_look
 
     with opened(path) as ledger:
         who = {"by": "", "reason": ""} if dry_run else signed(by, reason)
         # Accepting the length must not slip in an edit that nobody meant to sign.
         name = profile or (None if accept_length else _named_by_the_inventory(ledger))
-        new = profile_diff.as_an_amendment(ledger, name) if name else ledger.campaign.profile
+        new = amending.as_an_amendment(ledger, name) if name else ledger.campaign.profile
         amendment = amending.amend(ledger, new, accept_length, is_a_trial=dry_run, **who)
         doubts = take_a_second_look(ledger) if amendment.differences and not dry_run else []
         data = {

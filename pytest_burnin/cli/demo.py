@@ -43,8 +43,8 @@ def demo(
     Exits with 0 if it got to its end, 2 if it was interrupted, and 4 for bad input.
     """
     # Imported late, so that the other commands do not wait for them.
+    from pytest_burnin.demo.delivery import INVENTORY, LEDGER, REPORT, write_folder
     from pytest_burnin.demo.directions import Directions, introduction
-    from pytest_burnin.demo.folder import INVENTORY, LEDGER, REPORT, write_folder
 
     folder = out or Path(f"burnin-demo-{time.strftime('%Y%m%d-%H%M%S')}")
     if str(folder).startswith("-"):  # in the printed commands, it would be taken for an option

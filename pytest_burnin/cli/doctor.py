@@ -12,8 +12,7 @@ from pytest_burnin.cli.refusal import refusing_bad_input
 from pytest_burnin.diagnosis.server_problems import Problem
 from pytest_burnin.launch.launcher import launcher_for, local_host
 from pytest_burnin.loads import Load
-from pytest_burnin.preflight.bmc_login import login_problems
-from pytest_burnin.preflight.doctor import check_up
+from pytest_burnin.preflight.doctor import check_up, login_problems
 from pytest_burnin.reports.messages import fold_names, printable
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.draft import Draft

@@ -43,7 +43,7 @@ def handover(
     """
     # Imported late, so that the other commands do not wait for pytest.
     from pytest_burnin.campaign.final_audit import take_a_last_census
-    from pytest_burnin.reports.handover.files import write_handover
+    from pytest_burnin.reports.handover.page import write_handover
 
     with opened(path) as ledger:
         folder = out or Path(f"handover-{time.strftime('%Y%m%d-%H%M%S')}")

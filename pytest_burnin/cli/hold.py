@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_burnin.campaign import hold_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.campaign.status import hold_as_data, hold_lines
 from pytest_burnin.cli.campaign import (
     DEFAULT_LEDGER,
@@ -59,7 +59,7 @@ def place(
     """Keep the cluster from hand-over until somebody answers for these servers."""
     with opened(path) as ledger:
         level = one_of(LEVELS, repeat, "--repeat") if repeat else None
-        hold = hold_actions.place(ledger, cohort, level, **signed(by, reason))
+        hold = decisions.place(ledger, cohort, level, **signed(by, reason))
         answer(as_json, hold_as_data(ledger.campaign, hold), hold_lines(ledger.campaign, hold))
 
 
@@ -75,7 +75,7 @@ def release(
     with opened(path) as ledger:
         campaign = ledger.campaign
         owing = {hold.id: len(suspects_of(campaign, hold)) for hold in campaign.open_holds}
-        hold = hold_actions.release(ledger, which, **signed(by, reason))
+        hold = decisions.release(ledger, which, **signed(by, reason))
         lines = [f"Hold {hold.id}, on {hold.attribute} {hold.value}, is released."]
         if owing.get(hold.id):
             lines.append(f"Its suspects that had not repeated the checks: {owing[hold.id]:,}")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_burnin.campaign import ticket_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.campaign.status import DRIVER
 from pytest_burnin.cli.campaign import (
     DEFAULT_LEDGER,
@@ -42,7 +42,7 @@ _MOST_NUMBERS = 20
 def done(
     which: Annotated[list[str], _TICKETS],
     action: Annotated[
-        str, typer.Option(metavar="|".join(ticket_actions.ACTIONS), help="What was done.")
+        str, typer.Option(metavar="|".join(decisions.ACTIONS), help="What was done.")
     ] = "other",
     by: Annotated[str | None, typer.Option(metavar="NAME", help="Default: your login.")] = None,
     note: Annotated[str, typer.Option("--note", "--reason", metavar="TEXT")] = "",
@@ -58,7 +58,7 @@ def done(
 ) -> None:
     """Close tickets. A server starts again at L10; a cable, switch or feed is checked again."""
     with opened(path) as ledger:
-        tickets, hosts = ticket_actions.mark_done(
+        tickets, hosts = decisions.mark_done(
             ledger, which, action.lower(), name_or_login(by), printable(note), server_opened
         )
         _conclude(ledger, as_json, "Closed", tickets, hosts)
@@ -78,7 +78,7 @@ def void(
 ) -> None:
     """Say that the hall was at fault, not the part. Its servers take that level again."""
     with opened(path) as ledger:
-        tickets, left = ticket_actions.void(
+        tickets, left = decisions.void(
             ledger, which or [], run, signature or [], **signed(by, reason)
         )
         kept = [f"Still open, for failures that were not named: {_numbers(left)}"] * bool(left)
@@ -96,7 +96,7 @@ def retire(
     """Take servers out of the delivery. `burnin repair done HOST` brings one back, at L10."""
     with opened(path) as ledger:
         before = ledger.campaign.open_tickets
-        gone = ticket_actions.retire(ledger, hosts, **signed(by, reason))
+        gone = decisions.retire(ledger, hosts, **signed(by, reason))
         _conclude(ledger, as_json, "Closed", [t for t in before if t.closing], gone)
 
 
@@ -110,7 +110,7 @@ def rebooted(
 ) -> None:
     """Explain a reboot between runs, which a run would otherwise hold against the server."""
     with opened(path) as ledger:
-        excused = ticket_actions.expect_reboots(ledger, hosts, **signed(by, reason))
+        excused = decisions.expect_reboots(ledger, hosts, **signed(by, reason))
         said = f"The next run will not hold a reboot against {listed(excused)}."
         answer(as_json, {"servers": excused}, [said])
 

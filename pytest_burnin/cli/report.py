@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from pytest_burnin.cli.refusal import read_run, refusing_bad_input, require_empty
-from pytest_burnin.reports.allure_page import generate
+from pytest_burnin.reports.allure import generate
 from pytest_burnin.reports.messages import caveats, printable
 from pytest_burnin.reports.terminal import closing_lines
 from pytest_burnin.reports.writer import merged_verdicts, write_merged_reports, write_reports

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pytest_burnin.campaign import status, ticket_actions
+from pytest_burnin.campaign import decisions, status
 from pytest_burnin.campaign.handover_blockers import deliverable, is_all_through
 from pytest_burnin.campaign.paging.settings import take_settings
 from pytest_burnin.campaign.paging.watch import PagingWatch
@@ -29,7 +29,7 @@ from pytest_burnin.cli.campaign import (
 )
 from pytest_burnin.cli.refusal import BAD_INPUT, read_run, refusing_bad_input, require_empty
 from pytest_burnin.ledger.book import Ledger, locate
-from pytest_burnin.ledger.waiting import who_holds
+from pytest_burnin.ledger.locks import who_holds
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.reports.messages import printable
 from pytest_burnin.spec.errors import SpecError
@@ -83,7 +83,7 @@ def run(
     interrupted, and 4 for bad input.
     """
     # Imported late, so that the other commands do not wait for pytest.
-    from pytest_burnin.campaign.profile_diff import require_the_same
+    from pytest_burnin.campaign.amending import require_the_same
     from pytest_burnin.campaign.runner.background_tasks import Drains, TicketPage
     from pytest_burnin.campaign.runner.loop import Driver
 
@@ -110,10 +110,10 @@ def run(
         if ledger.campaign.gates:
             remarks += require_the_same(ledger, delivery.inventory, profile, length, seed)
         if paused:
-            ticket_actions.go_on(ledger, paused[0], **paused[1])
+            decisions.go_on(ledger, paused[0], **paused[1])
             tell(f"{paused[0].upper()} goes on")
         if retry:
-            retried = listed(ticket_actions.retry(ledger))
+            retried = listed(decisions.retry(ledger))
             tell(f"Trying again: {retried or 'no server was waiting for that'}")
         if not (lock := ledger.lock(status.DRIVER)).take(patience=0):
             if paused or retry:

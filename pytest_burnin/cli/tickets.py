@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_burnin.campaign.lookup import hosts_named, is_a_number, ticket_numbered
+from pytest_burnin.campaign.decisions import hosts_named, is_a_number, ticket_numbered
 from pytest_burnin.cli.campaign import DEFAULT_LEDGER, AsJson, LedgerPath, opened, say, say_json
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign

@@ -7,6 +7,7 @@ import contextlib
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,16 +22,53 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from pytest_burnin.campaign import metrics
-from pytest_burnin.dashboard import evidence
-from pytest_burnin.dashboard.links import Links, named_by
+from pytest_burnin.dashboard import exhibits
 from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.pages import FIRST_SCREEN, REPAIR_QUEUE, Pages
-from pytest_burnin.dashboard.reader import Reader
-from pytest_burnin.dashboard.rendering import STATIC, render
+from pytest_burnin.dashboard.rendering import STATIC, Links, named_by, render
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.reports.bundle import bundle_name, write_bundle
 from pytest_burnin.results.journal import scrubber_of
 from pytest_burnin.spec.errors import SpecError
+
+Answer = TypeVar("Answer")
+
+_PATIENCE_SECONDS = 5.0  # an amendment may keep the file for minutes, and the page should say so
+
+
+class Reader:
+    """Reads the ledger on a thread of its own, since SQLite binds a connection to one.
+
+    Each query is a statement of its own, so no lock is held while a page is made.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._thread = path, ThreadPoolExecutor(1, "ledger")
+        self._ledger: Ledger | None = None
+
+    async def ask(self, question: Callable[[Ledger], Answer]) -> Answer:
+        """`question` gets the campaign as it is now."""
+        return await asyncio.wrap_future(self._thread.submit(lambda: question(self._current())))
+
+    def close(self) -> None:
+        self._thread.submit(self._forget)
+        self._thread.shutdown()
+
+    def _current(self) -> Ledger:
+        try:
+            if self._ledger:
+                self._ledger.refresh()
+        except SpecError:  # if it was replaced, nothing that was read of the old one may be kept
+            self._forget()
+        self._ledger = self._ledger or Ledger(self._path, patience=_PATIENCE_SECONDS)
+        self._ledger.file.ask("PRAGMA query_only = ON")
+        return self._ledger
+
+    def _forget(self) -> None:
+        if self._ledger:
+            self._ledger.close()
+        self._ledger = None
+
 
 Found = TypeVar("Found")
 
@@ -119,14 +157,14 @@ class _Views:
 
     async def evidence(self, request: Request) -> Response:
         run, file = await self._evidence_file(request)
-        content, kind = await run_in_threadpool(lambda: evidence.content_of(file, scrubber_of(run)))
-        return Response(content, 200, _INERT | (_DOWNLOAD if kind == evidence.BINARY else {}), kind)
+        content, kind = await run_in_threadpool(lambda: exhibits.content_of(file, scrubber_of(run)))
+        return Response(content, 200, _INERT | (_DOWNLOAD if kind == exhibits.BINARY else {}), kind)
 
     async def plot(self, request: Request) -> Response:
         _, file = await self._evidence_file(request)
         async with self._drawing:
-            picture = _found(await run_in_threadpool(evidence.plot_of, file))
-        return Response(picture, 200, _INERT | {"Cache-Control": "max-age=600"}, evidence.PICTURE)
+            picture = _found(await run_in_threadpool(exhibits.plot_of, file))
+        return Response(picture, 200, _INERT | {"Cache-Control": "max-age=600"}, exhibits.PICTURE)
 
     async def metrics(self, _: Request) -> Response:
         body = await self._quick.ask(lambda ledger: metrics.render(ledger, time.time()))
@@ -138,7 +176,7 @@ class _Views:
         run = await self._quick.ask(
             lambda ledger: ledger.folder_of(_numbered(ledger.campaign.runs, number))
         )
-        file = await run_in_threadpool(evidence.evidence_file, run, f"{evidence.FOLDER}/{path}")
+        file = await run_in_threadpool(exhibits.evidence_file, run, f"{exhibits.FOLDER}/{path}")
         return run, _found(file)
 
 

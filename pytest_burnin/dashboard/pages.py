@@ -8,11 +8,10 @@ from itertools import groupby
 from pytest_burnin.campaign.alarms import alarms, overdue_since
 from pytest_burnin.campaign.handover_blockers import deliverable, least_to_deliver, obstacles
 from pytest_burnin.campaign.status import DRIVER, waits
-from pytest_burnin.dashboard import floor, overview
+from pytest_burnin.dashboard import overview
 from pytest_burnin.dashboard.exhibits import Exhibits
-from pytest_burnin.dashboard.links import Links
 from pytest_burnin.dashboard.measured import Fleet
-from pytest_burnin.dashboard.rendering import render
+from pytest_burnin.dashboard.rendering import Links, render
 from pytest_burnin.dashboard.timeline import Timelines
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.holds import labels_of, suspects_of
@@ -34,7 +33,7 @@ class Pages:
 
     def first_screen(self) -> bytes:
         campaign, ledger = self._campaign, self._ledger
-        racks = floor.groups_by(campaign, floor.RACK, self._overdue)
+        racks = overview.groups_by(campaign, overview.RACK, self._overdue)
         shown = [a for a in alarms(campaign, self._now) if a.kind in ("overdue", "stuck")]
         return self._render(
             "index.html",
@@ -51,11 +50,11 @@ class Pages:
             runs=[(run, ledger.lock_of(run.id).is_held) for run in campaign.open_runs],
             waits=list(waits(campaign)),
             racks=len(racks),
-            **self._map(floor.RACK, floor.most_pressing(racks, _MOST_ON_THE_FIRST_SCREEN)),
+            **self._map(overview.RACK, overview.most_pressing(racks, _MOST_ON_THE_FIRST_SCREEN)),
         )
 
     def floor_map(self, attribute: str) -> bytes:
-        groups = floor.groups_by(self._campaign, attribute, self._overdue)
+        groups = overview.groups_by(self._campaign, attribute, self._overdue)
         return self._render("floor.html", **self._map(attribute, groups))
 
     def repair_queue(self) -> bytes:
@@ -84,7 +83,7 @@ class Pages:
         return self._render(
             "server.html",
             server=server,
-            trouble=floor.trouble_of(campaign, server, self._overdue),
+            trouble=overview.trouble_of(campaign, server, self._overdue),
             holds=[h for h in campaign.open_holds if labels.get(h.attribute) == h.value],
             tickets=[(self._sheets.of(each), exhibits.of_ticket(each)) for each in still_open],
             errors=[each for at in levels for each in exhibits.of_errors(at, host)],
@@ -96,7 +95,7 @@ class Pages:
 
     @cached_property
     def groupings(self) -> list[str]:
-        return floor.groupings(self._campaign)
+        return overview.groupings(self._campaign)
 
     @cached_property
     def _sheets(self) -> Sheets:
@@ -120,7 +119,7 @@ class Pages:
             "now": self._now,
         }
 
-    def _map(self, attribute: str, groups: list[floor.Group]) -> dict[str, object]:
+    def _map(self, attribute: str, groups: list[overview.Group]) -> dict[str, object]:
         return {"attribute": attribute, "groupings": self.groupings, "groups": groups}
 
     def _render(self, template: str, /, **values: object) -> bytes:

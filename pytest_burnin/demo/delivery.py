@@ -1,11 +1,18 @@
-"""Lays out a delivery in racks and pallets, and lets a seed place its faults."""
+"""Lays out a delivery in racks and pallets, lets a seed place its faults, and writes it down."""
 
 from __future__ import annotations
 
+import json
 import random
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
+
+import yaml
+
+from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.host_lists import fold
 
 LEAST_SERVERS = 16  # with fewer, the faults leave too few sound partners to isolate a cable
 MOST_SERVERS = 1024  # as many as one head has been measured with
@@ -80,3 +87,50 @@ def _lay_out(servers: int) -> dict[str, Place]:
 
 def _numbered(prefix: str, index: int, count: int) -> str:
     return f"{prefix}{index + 1:0{max(2, len(str(count)))}}"
+
+
+INVENTORY, PROFILE, PLANTED = "cluster.yaml", "profile.yaml", "planted.json"
+LEDGER, REPORT, HANDOVER = "ledger.db", "report", "handover"
+HOLD_AT = 3
+
+_PROFILE = """\
+extends: hgx-h100
+campaign:
+  # Lower than usual, since so much of this delivery is faulty. Hand-over still takes every server.
+  rack_quorum: 25%
+  cluster_quorum: 45%
+"""
+_COUNTING_RULE = f"""\
+  # So few servers cannot show by the odds alone that a pallet is bad.
+  hold_at: {{pallet: {HOLD_AT}}}
+"""
+
+
+def write_folder(delivery: Delivery, folder: Path) -> None:
+    planted = {"servers": delivery.faults, "pallet": delivery.bad_pallet}
+    texts = {
+        INVENTORY: _inventory(delivery),
+        PROFILE: _PROFILE + _COUNTING_RULE * delivery.holds_by_count,
+        PLANTED: json.dumps(planted, indent=2) + "\n",
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            with (folder / name).open("x") as file:  # another demo may have got here first
+                file.write(text)
+    except OSError as error:
+        raise SpecError(str(error.filename), f"cannot be written: {error.strerror}") from None
+
+
+def _inventory(delivery: Delivery) -> str:
+    faults = []
+    for fault in (*SINGLE_FAULTS, PALLET_FAULT):
+        hosts = [host for host, its in delivery.faults.items() if its == fault]
+        faults.append({"fault": fault, "hosts": fold(hosts), **SINGLE_FAULTS.get(fault, {})})
+    data = {
+        "profile": PROFILE,
+        "simulation": {"system": "hgx-h100", "seed": delivery.seed, "faults": faults},
+        "servers": [{"hosts": host, **place._asdict()} for host, place in delivery.places.items()],
+    }
+    heading = f"# burnin demo --servers {len(delivery.places)} --seed {delivery.seed}\n"
+    return heading + yaml.safe_dump(data, sort_keys=False, default_flow_style=None, width=100)

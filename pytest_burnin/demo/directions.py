@@ -8,8 +8,15 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pytest_burnin.campaign.handover_blockers import obstacles
-from pytest_burnin.demo.delivery import Delivery
-from pytest_burnin.demo.folder import HANDOVER, HOLD_AT, INVENTORY, LEDGER, PLANTED, REPORT
+from pytest_burnin.demo.delivery import (
+    HANDOVER,
+    HOLD_AT,
+    INVENTORY,
+    LEDGER,
+    PLANTED,
+    REPORT,
+    Delivery,
+)
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.reports.work_order import Sheets
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_burnin.diagnosis import permissions
-from pytest_burnin.diagnosis.hardware.versions import all_versions
+from pytest_burnin.diagnosis.hardware.as_built import all_versions
 from pytest_burnin.loads import Load
 from pytest_burnin.nvidia import settings
 from pytest_burnin.nvidia.gpu_state import FLAGS

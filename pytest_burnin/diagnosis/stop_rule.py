@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE
+from pytest_burnin.diagnosis.crashes.lost_server import UNREACHABLE
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.layer import StopRule

@@ -26,7 +26,7 @@ from pytest_burnin.ledger.state import (
     Ticket,
     TicketKind,
 )
-from pytest_burnin.results.attributes import shown
+from pytest_burnin.results.secrets import shown
 from pytest_burnin.spec.layer import LEVELS, CampaignRules, Length, Level
 from pytest_burnin.spec.profile import Profile
 

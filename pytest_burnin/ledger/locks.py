@@ -2,14 +2,70 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import itertools
 import math
 import os
+import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
-from pytest_burnin.ledger.waiting import Wait
+import psutil
+
 from pytest_burnin.spec.errors import SpecError
+
+QUIET_SECONDS = 2.0
+
+_LOCKS = Path("/proc/locks")
+
+
+def holders_of(path: Path) -> dict[int, str]:
+    """Other processes of this machine that have a lock on it, each in words, by id."""
+    by_kind: dict[str, dict[int, str]] = defaultdict(dict)
+    with contextlib.suppress(OSError):
+        inode = f":{path.stat().st_ino}"
+        for line in _LOCKS.read_text().splitlines():
+            _, _, _, kind, pid, file, *_ = line.split()  # one that only waits has a word more
+            if file.endswith(inode) and pid.isdecimal() and int(pid) not in (0, os.getpid()):
+                by_kind[kind][int(pid)] = _in_words(int(pid))
+    return by_kind["WRITE"] or by_kind["READ"]
+
+
+def _in_words(pid: int) -> str:
+    """Without its options, which may hold anything."""
+    try:
+        process = psutil.Process(pid)
+        words = [Path(word).name for word in process.cmdline()[:5] if word != "-m"]
+        command = " ".join(itertools.takewhile(lambda word: not word.startswith("-"), words))
+        is_stopped = process.status() == psutil.STATUS_STOPPED
+        state = ", which is stopped, as by Ctrl-Z" * is_stopped
+        return f"process {pid} of {process.username()} ({command!r:.100}){state}"
+    except psutil.Error:
+        return f"process {pid}"
+
+
+def who_holds(path: Path) -> str:
+    return " and ".join(holders_of(path).values()) or "a program on another machine, or a container"
+
+
+class Wait:
+    def __init__(self, path: Path, what: str, patience: float) -> None:
+        self._path, self._what, self._patience = path, what, patience
+        self._began, self._has_told = time.monotonic(), False
+
+    def goes_on(self) -> bool:
+        """Call it each time that the lock is refused."""
+        if (waited := time.monotonic() - self._began) >= self._patience:
+            return False
+        if waited >= QUIET_SECONDS and not self._has_told:
+            self._has_told = True
+            with contextlib.suppress(OSError):  # a lost terminal
+                said = f"Waiting for {self._what}, held by {who_holds(self._path)}"
+                print(said, file=sys.stderr, flush=True)
+        return True
+
 
 _LOOK_SECONDS = 0.5  # `is_held` takes the lock for far less than this
 

@@ -13,7 +13,7 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.locks import Lock
 from pytest_burnin.ledger.state import RunRecord
-from pytest_burnin.results.attributes import listed_in
+from pytest_burnin.results.secrets import listed_in
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.layer import CampaignRules, Length

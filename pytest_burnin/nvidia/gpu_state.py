@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_burnin.diagnosis.logs.complaints import diagnose_complaints
-from pytest_burnin.diagnosis.logs.outcome import Diagnosis
+from pytest_burnin.diagnosis.logs.outcome import Diagnosis, diagnose_complaints
 from pytest_burnin.nvidia.nvidia_smi import Smi, SmiGpu
 from pytest_burnin.nvidia.throttling import is_near_its_limit
 from pytest_burnin.results.faults import Severity

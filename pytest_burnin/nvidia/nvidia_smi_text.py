@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from xml.etree.ElementTree import Element, SubElement
 
-from pytest_burnin.formats.parser import compiled, require_room
-from pytest_burnin.formats.text import PastLimit
+from pytest_burnin.formats.parser import PastLimit, compiled, require_room
 from pytest_burnin.nvidia.nvidia_smi import Smi, read_gpu
 
 _ADDRESS = r"[0-9A-Fa-f]{8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.\d"

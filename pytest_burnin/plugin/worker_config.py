@@ -1,14 +1,17 @@
-"""What the head asks of one worker."""
+"""What the head asks of one worker, and the `burnin` fixture, which shows checks a part of it."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.records import PlannedTest
+from pytest_burnin.spec import gates
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Length, Level
-from pytest_burnin.spec.profile import Profile
+from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.server import SentFiles
 
 
@@ -53,3 +56,20 @@ class Assignment(BaseModel):
     shipped_files: list[str]  # in the suites that are installed where the worker runs
     file_ids: dict[str, str]
     gate_names: list[str]
+
+
+@dataclass(frozen=True)
+class Burnin:
+    profile: Profile
+    length: Length
+    seed: int
+    selected_gates: tuple[str, ...]  # those that will be judged: not left out, and not waived
+    stagger: float | None = None  # the share of a cycle by which its power steps are put off
+
+    @property
+    def durations(self) -> Durations:
+        return self.profile.lengths[self.length]
+
+    def selected_keys(self, pattern: str) -> list[str]:
+        """So that a shared load can leave out the work that no selected gate reads."""
+        return list(dict.fromkeys(map(gates.key_of, gates.matching(pattern, self.selected_gates))))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from pytest_burnin import __version__
-from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE, why_unreached
+from pytest_burnin.diagnosis.crashes.lost_server import UNREACHABLE, why_unreached
 from pytest_burnin.diagnosis.server_problems import Problem
 from pytest_burnin.launch.build import build, other_build
 from pytest_burnin.launch.fan_out import fan_out

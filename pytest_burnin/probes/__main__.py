@@ -8,7 +8,7 @@ import threading
 
 from pytest_burnin.launch.messages import Parent
 from pytest_burnin.launch.protocols.probe import Cuda, FromProbe, ToProbe
-from pytest_burnin.nvidia.environment import VISIBLE_GPUS
+from pytest_burnin.nvidia.cuda import VISIBLE_GPUS
 from pytest_burnin.nvidia.nvml import identity, sampler, snapshot
 
 

@@ -131,3 +131,17 @@ def rdma_readiness() -> dict[str, Any]:
         "peermem": any((host.ROOT / "sys/module" / name).is_dir() for name in modules),
         "dma_buf": recent and "Open Kernel Module" in driver,
     }
+
+
+def nic_firmware() -> list[dict[str, Any]]:
+    """One entry for each physical PCI function. An RDMA device outranks its Ethernet interface."""
+    by_address = {}
+    for port in sorted(ports().values(), key=lambda port: port["kind"] != "ethernet"):
+        if port["physical"]:
+            by_address[port["pci"]] = {
+                "name": port["device"],
+                "version": port["firmware"],
+                "board": port["board_id"] or port["model"],
+                "rdma": port["kind"] != "ethernet",
+            }
+    return list(by_address.values())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pytest_burnin.diagnosis.hardware.cohorts import family_of
 from pytest_burnin.reports import messages as text
-from pytest_burnin.reports.cohorts import clusters_in
+from pytest_burnin.reports.summary import clusters_in
 from pytest_burnin.results.run import Cause, Run, Verdict
 from pytest_burnin.results.secrets import without_values
 from pytest_burnin.spec.host_lists import fold

@@ -16,7 +16,7 @@ from typing import Any
 
 from pytest_burnin.ledger.book import Ledger, beside, locate
 from pytest_burnin.ledger.locks import Lock
-from pytest_burnin.reports.allure_page import NO_ALLURE, generate
+from pytest_burnin.reports.allure import NO_ALLURE, generate
 from pytest_burnin.reports.messages import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.shown import attach
 from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of

@@ -15,8 +15,8 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.parts import sightings_of
 from pytest_burnin.ledger.state import Closing, Flag, Ticket
 from pytest_burnin.reports.campaign_text import listed
-from pytest_burnin.results.attributes import AROUND_A_RACK, OF_THE_DELIVERY, POSITIONS
 from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.secrets import AROUND_A_RACK, OF_THE_DELIVERY, POSITIONS
 
 _LONGEST_REASON = 500
 

@@ -16,7 +16,6 @@ from typing import Any, BinaryIO
 from pydantic import TypeAdapter
 
 from pytest_burnin.results import format1
-from pytest_burnin.results.attributes import shown
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal_file import FILE_NAME as FILE_NAME
 from pytest_burnin.results.journal_file import Found, JournalFile, find
@@ -35,6 +34,7 @@ from pytest_burnin.results.secrets import (
     Scrubber,
     inventory_of_run,
     secrets_of,
+    shown,
     without_own_options,
     words_of,
 )

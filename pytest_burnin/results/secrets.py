@@ -9,12 +9,29 @@ import os
 import re
 import shlex
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pytest_burnin.results.printable import printable
+
+# A sheet also has passwords and prices, under names that cannot be guessed. So reports show only
+# these attributes, and those that the inventory lists.
+AROUND_A_RACK = ("site", "datacenter", "data_center", "building", "hall", "room", "row")
+POSITIONS = ("position", "rack_position", "rack_unit", "u", "ru", "elevation", "slot", "tray")
+OF_THE_DELIVERY = ("serial", "asset_tag", "vendor", "model", "sku", "pallet", "lot", "batch")
+KNOWN = frozenset((*AROUND_A_RACK, "rack", *POSITIONS, "feed", "leaf", *OF_THE_DELIVERY))
+
+
+def shown(attributes: Mapping[str, str], listed: Container[str]) -> dict[str, str]:
+    return {name: value for name, value in attributes.items() if name in KNOWN or name in listed}
+
+
+def listed_in(servers: Iterable[Mapping[str, str]]) -> list[str]:
+    """Stored beside the attributes, since the first release stored every column of a sheet."""
+    return sorted({name for attributes in servers for name in attributes} - KNOWN)
+
 
 STRUCK = "[secret]"
 # In a run's folder, and for its owner alone.

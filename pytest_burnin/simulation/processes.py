@@ -7,7 +7,7 @@ import signal
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from pytest_burnin.diagnosis.crashes.ending import Ending
+from pytest_burnin.diagnosis.crashes.crash_cause import Ending
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Heard, Sent
 from pytest_burnin.launch.protocols.probe import FromSampler, ToProbe

@@ -16,7 +16,7 @@ from pytest_burnin.launch.protocols.probe import SNAPSHOT, Answer, Question
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.simulation.hardware import host, nvml
 from pytest_burnin.simulation.hardware.gpu import IDLE
-from pytest_burnin.simulation.hardware.kernel import SimulatedKernelLog
+from pytest_burnin.simulation.hardware.host import SimulatedKernelLog
 from pytest_burnin.simulation.hardware.server import SimulatedServer
 from pytest_burnin.simulation.peers import JobPeers, as_a_peer
 from pytest_burnin.simulation.processes import Sampler, Workload

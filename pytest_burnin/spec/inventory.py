@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from pytest_burnin.results.attributes import shown
+from pytest_burnin.results.secrets import shown
 from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.facility import (

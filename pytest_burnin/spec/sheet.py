@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_burnin.results.attributes import KNOWN
+from pytest_burnin.results.secrets import KNOWN
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.tables import (
     MOST_TITLE_ROWS,

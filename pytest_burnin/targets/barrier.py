@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from pytest_burnin.diagnosis.crashes.ending import Ending
+from pytest_burnin.diagnosis.crashes.crash_cause import Ending
 from pytest_burnin.launch.protocols.agent import AgentEvent
 from pytest_burnin.launch.protocols.workload import JobOrders
 from pytest_burnin.targets.connection import Connection

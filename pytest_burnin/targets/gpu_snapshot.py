@@ -14,7 +14,7 @@ from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplica
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets import server
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
-from pytest_burnin.targets.monitor_evidence import attach_period
+from pytest_burnin.targets.monitor import attach_period
 
 REMAP_FLAGS = (
     "remapped_row_failure",

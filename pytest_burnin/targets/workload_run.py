@@ -11,7 +11,7 @@ from typing import Any
 
 from pytest_burnin.diagnosis.crashes import crash_cause
 from pytest_burnin.diagnosis.crashes.assertions import RunningCheck
-from pytest_burnin.diagnosis.crashes.ending import Ending
+from pytest_burnin.diagnosis.crashes.crash_cause import Ending
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.diagnosis.telemetry.series import Summary
@@ -23,7 +23,7 @@ from pytest_burnin.results.parts import Part, device_name
 from pytest_burnin.targets import server
 from pytest_burnin.targets.barrier import GroupLoad
 from pytest_burnin.targets.crash_attribution import Coupling, CrashAttribution
-from pytest_burnin.targets.monitor_evidence import VITALS, attach_counters, attach_period
+from pytest_burnin.targets.monitor import VITALS, attach_counters, attach_period
 from pytest_burnin.targets.server import Access
 
 Workload = Callable[..., Any] | str

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_burnin.diagnosis.crashes.assertions import own_assertion
-from pytest_burnin.diagnosis.crashes.ending import Ending
+from pytest_burnin.diagnosis.crashes.crash_cause import Ending
 from pytest_burnin.launch.messages import Parent, encode
 from pytest_burnin.launch.protocols.workload import Address, FromWorkload, RankOrders, ToWorkload
 from pytest_burnin.results.faults import Fault

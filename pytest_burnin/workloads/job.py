@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from pytest_burnin.launch.multiplexer import allow_open_files
 from pytest_burnin.launch.protocols.workload import JobOrders
-from pytest_burnin.nvidia.environment import NCCL_LOG_FILE, NCCL_WITHIN_A_SERVER
+from pytest_burnin.nvidia.cuda import NCCL_LOG_FILE, NCCL_WITHIN_A_SERVER
 from pytest_burnin.nvidia.nccl_log import telling_lines
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.workloads.reporter import Reporter

@@ -22,13 +22,13 @@ from pytest_burnin.workloads.device import Stamp, derive_seed, host_buffer
 from pytest_burnin.workloads.known_answer import KnownAnswer, output_types
 from pytest_burnin.workloads.number_types import (
     NumberType,
+    Shape,
     multiply,
     random_operand,
     select_arithmetic,
 )
 from pytest_burnin.workloads.product_queue import Problem, Product, ProductQueue
 from pytest_burnin.workloads.reporter import Reporter
-from pytest_burnin.workloads.shapes import Shape
 
 _KNOWN_ANSWER_INTERVAL_SECONDS = 1.0
 _MISMATCHES_KEPT = 5

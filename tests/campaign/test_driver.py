@@ -11,9 +11,9 @@ from hardware import xid
 from machine import HOST, wait_until
 from servers import Servers
 
-from pytest_burnin.campaign import ticket_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.campaign.runner import pytest_process
-from pytest_burnin.campaign.runner.jobs import Job
+from pytest_burnin.campaign.runner.schedule import Job
 
 NETWORK = {"ports": 1, "rate": "0.1Gb/s"}
 
@@ -206,7 +206,7 @@ def test_every_opened_server_of_a_host_list_starts_again_whichever_has_the_ticke
     profile = on_paper.profile_with({"it": {"level": "l10", "min": 1}})
     ledger = on_paper.begin(tmp_path / "ledger.db", profile, {"n1": {}, "n2": {}, "n3": {}})
     on_paper.take_l10(ledger, ["n1", "n2", "n3"], failing=["n2"])
-    ticket_actions.mark_done(ledger, ["n[1-2]"], "reseat", server_opened=True, **on_paper.WHO)
+    decisions.mark_done(ledger, ["n[1-2]"], "reseat", server_opened=True, **on_paper.WHO)
     assert [server.stage for server in ledger.campaign.servers.values()] == ["l10", "l10", "l11"]
 
 
@@ -214,8 +214,8 @@ def test_a_server_that_was_opened_with_no_ticket_starts_again_and_the_history_sa
     profile = on_paper.profile_with({"it": {"level": "l10", "min": 1}})
     ledger = on_paper.begin(tmp_path / "ledger.db", profile, {"n1": {}, "n2": {}})
     on_paper.take_l10(ledger, ["n1", "n2"])
-    ticket_actions.retire(ledger, ["n2"], **on_paper.WHO)
-    ticket_actions.mark_done(ledger, ["n[1-2]"], "other", server_opened=True, **on_paper.WHO)
+    decisions.retire(ledger, ["n2"], **on_paper.WHO)
+    decisions.mark_done(ledger, ["n[1-2]"], "other", server_opened=True, **on_paper.WHO)
     assert [server.stage for server in ledger.campaign.servers.values()] == ["l10", "retired"]
     assert ledger.campaign.notes[-1][2:] == (
         ["n1"],

@@ -16,7 +16,7 @@ from on_paper import WHO, take_l10
 from typer.testing import CliRunner
 from webhook import SECRET, Webhook
 
-from pytest_burnin.campaign import amending, hold_actions, ticket_actions
+from pytest_burnin.campaign import amending, decisions
 from pytest_burnin.campaign.alarms import alarms
 from pytest_burnin.campaign.paging import destinations
 from pytest_burnin.campaign.paging.pager import Pager
@@ -71,7 +71,7 @@ def after(ledger, seconds):
 
 
 def hold(ledger, pallet="P1"):
-    hold_actions.place(ledger, f"pallet={pallet}", None, **WHO)
+    decisions.place(ledger, f"pallet={pallet}", None, **WHO)
 
 
 def err(ledger, hosts, why):
@@ -145,7 +145,7 @@ def test_servers_behind_one_switch_are_one_alarm_whoever_leaves(ledger):
     [(key, alarm)] = after(ledger, 25 * HOUR).items()
     assert (alarm.kind, alarm.hosts) == ("overdue", tuple(HOSTS))
     assert alarm.title == "200 servers overdue, parked by ticket 1, for leaf 7"
-    ticket_actions.retire(ledger, [HOSTS[0]], **WHO)
+    decisions.retire(ledger, [HOSTS[0]], **WHO)
     assert {k: len(a.hosts) for k, a in after(ledger, 25 * HOUR).items()} == {key: 199}
 
 
@@ -178,7 +178,7 @@ def test_a_pause_answers_for_those_that_wait_and_a_second_one_is_news(ledger):
     ledger.add("stopped", level="l10", reason="too many failed")
     [(first, alarm)] = after(ledger, 2 * DAY).items()
     assert (alarm.kind, alarm.title) == ("paused", "L10 is paused, as too many failed")
-    ticket_actions.go_on(ledger, "l10", **WHO)
+    decisions.go_on(ledger, "l10", **WHO)
     assert not after(ledger, 0)
     ledger.add("stopped", level="l10", reason="too many failed")
     assert list(after(ledger, 0)) not in ([], [first])
@@ -190,7 +190,7 @@ def test_errors_are_one_alarm_once_they_outlast_their_retries(ledger):
     err(ledger, HOSTS, "launch.unreachable: no route to {}")
     [alarm] = after(ledger, 2 * DAY).values()
     assert (alarm.kind, len(alarm.hosts)) == ("stuck", 200)
-    ticket_actions.retry(ledger)
+    decisions.retry(ledger)
     assert not after(ledger, 0)
 
 
@@ -205,7 +205,7 @@ def test_a_page_goes_once_and_is_followed_by_one_all_clear(ledger, hooks, burnin
     assert sent["title"].startswith("SIMULATED ledger.db: Hold 1 on pallet P1")
     for words in ("Since: 20", "n[001,005", "burnin hold list", "Dashboard: http://head:8765/"):
         assert words in sent["message"]
-    hold_actions.release(ledger, "1", **WHO)
+    decisions.release(ledger, "1", **WHO)
     for _ in range(2):
         burnin_page(to=[hook])
     assert hook.titles[1:] == [f"All clear: {sent['title']}"]
@@ -271,7 +271,7 @@ def test_pagerduty_resolves_the_incident_that_it_opened(ledger, hooks, burnin_pa
     hold(ledger, "P1")
     hold(ledger, "P2")
     burnin_page(**to_pagerduty)
-    hold_actions.release(ledger, "1", **WHO)
+    decisions.release(ledger, "1", **WHO)
     burnin_page(**to_pagerduty)
     assert [body["event_action"] for body in hook.got] == ["trigger", "trigger", "resolve"]
     first, second, cleared = (body["dedup_key"] for body in hook.got)
@@ -333,7 +333,7 @@ def test_the_driver_pages_and_no_receiver_holds_it_up(machine, hooks):
     wait_until(lambda: good.got)
     hung.answering.set()
     with contextlib.closing(on_paper.reopen(burnin.path)) as ledger:
-        hold_actions.place(ledger, "rack=r1", None, **WHO)
+        decisions.place(ledger, "rack=r1", None, **WHO)
     driver.terminate()
     text = machine.finish(driver).text
     assert ["in L11" in good.titles[0], "Hold 1" in good.titles[1], len(good.got)] == [1, 1, 2]

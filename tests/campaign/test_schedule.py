@@ -4,11 +4,10 @@ import on_paper
 import pytest
 from on_paper import WHO
 
-from pytest_burnin.campaign import hold_actions, ticket_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.campaign.handover_blockers import deliverable, obstacles
-from pytest_burnin.campaign.runner.jobs import Job
-from pytest_burnin.campaign.runner.retry_guard import Setbacks
-from pytest_burnin.campaign.runner.schedule import Schedule
+from pytest_burnin.campaign.runner.loop import Setbacks
+from pytest_burnin.campaign.runner.schedule import Job, Schedule
 from pytest_burnin.diagnosis.telemetry.idle_events import Mark
 from pytest_burnin.ledger import record_run
 from pytest_burnin.ledger.parts import mark_for_a_run
@@ -104,7 +103,7 @@ def test_the_ticket_of_a_retired_rack_is_in_nobodys_way(paper):
     it = paper(cluster_quorum=2, ready=2)
     it.faults = {"l11": [fail("a", "rack.power")], "l12": [fail("b1")]}
     it.drive()
-    ticket_actions.retire(it.ledger, ["a[1-3]"], **WHO)
+    decisions.retire(it.ledger, ["a[1-3]"], **WHO)
     it.drive()
     assert (len(it.campaign.open_tickets), obstacles(it.campaign)) == (2, [])
 
@@ -112,11 +111,11 @@ def test_the_ticket_of_a_retired_rack_is_in_nobodys_way(paper):
 def test_a_suspect_that_erred_is_judged_before_it_is_delivered(paper):
     it = paper(retries=0)
     it.drive()
-    hold = hold_actions.place(it.ledger, "rack=a", "l12", **WHO)
+    hold = decisions.place(it.ledger, "rack=a", "l12", **WHO)
     it.faults["l12"] = [Finding("error", "ssh", "", ["a1"])]
     it.drive()
-    hold_actions.release(it.ledger, str(hold.id), **WHO)
-    assert ticket_actions.retry(it.ledger) == ["a1"]
+    decisions.release(it.ledger, str(hold.id), **WHO)
+    assert decisions.retry(it.ledger) == ["a1"]
     assert "a1" not in [server.host for server in deliverable(it.campaign)]
     it.faults.clear()
     assert it.drive()[0][:2] == ("turn", "l12")

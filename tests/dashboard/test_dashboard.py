@@ -22,11 +22,11 @@ from campaigns import Driven
 from machine import BURNIN
 from playwright.sync_api import expect, sync_playwright
 
-from pytest_burnin.dashboard import floor, overview
+from pytest_burnin.dashboard import overview
 from pytest_burnin.dashboard.export import export
-from pytest_burnin.dashboard.links import Links, slug
 from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.pages import Pages
+from pytest_burnin.dashboard.rendering import Links, slug
 from pytest_burnin.ledger import record_run
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.results.faults import Finding
@@ -323,7 +323,7 @@ def test_hostile_names_stay_text(tmp_path, page):
 
 def test_a_bad_pallet_comes_first_and_is_marked_in_words(tmp_path):
     ledger = on_pallets(tmp_path / "ledger.db", failing=[f"gpu{n}" for n in range(16, 22)])
-    first, *rest = floor.groups_by(ledger.campaign, "pallet", ())
+    first, *rest = overview.groups_by(ledger.campaign, "pallet", ())
     assert (first.value, first.in_repair, first.is_held) == ("P-2", 6, True)
     assert not any(group.is_held for group in rest)
     assert "P-2 HOLD ✕ 6 of 8" in words_of(pages_of(ledger).floor_map("pallet"))
@@ -334,9 +334,9 @@ def test_a_bad_pallet_comes_first_and_is_marked_in_words(tmp_path):
 
 def test_a_map_that_lacks_room_keeps_the_worst_racks(tmp_path):
     ledger = on_pallets(tmp_path / "ledger.db", failing=["gpu01", "gpu03", "gpu07"])
-    racks = floor.groups_by(ledger.campaign, "rack", ())
+    racks = overview.groups_by(ledger.campaign, "rack", ())
     for room, kept in ((32, "r0 r1 r2 r3"), (31, "r1 r3"), (8, "r3")):
-        assert [rack.value for rack in floor.most_pressing(racks, room)] == kept.split()
+        assert [rack.value for rack in overview.most_pressing(racks, room)] == kept.split()
 
 
 def test_a_void_restores_the_yield_and_a_repair_does_not(tmp_path):

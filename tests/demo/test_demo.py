@@ -15,8 +15,8 @@ from pytest_burnin.demo.delivery import (
     SERVERS_FOR_A_HOLD_BY_ODDS,
     SINGLE_FAULTS,
     plan,
+    write_folder,
 )
-from pytest_burnin.demo.folder import write_folder
 from pytest_burnin.diagnosis.hardware.cohorts import patterns
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.errors import SpecError

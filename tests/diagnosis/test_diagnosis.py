@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_burnin.diagnosis.crashes.crash_cause import explain
-from pytest_burnin.diagnosis.crashes.ending import Ending
+from pytest_burnin.diagnosis.crashes.crash_cause import Ending, explain
 from pytest_burnin.diagnosis.measurements.limits import judge
 from pytest_burnin.diagnosis.measurements.tflops import Window, steady_tflops, worst_tflops
 from pytest_burnin.diagnosis.measurements.vote import vote

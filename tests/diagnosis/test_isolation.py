@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pytest_burnin.diagnosis.isolation.pairing import covering_rounds
+from pytest_burnin.diagnosis.isolation.pairs import covering_rounds
 from pytest_burnin.diagnosis.isolation.rounds import run_searches, search_groups, search_pairs
 
 

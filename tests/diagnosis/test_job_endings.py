@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_burnin.diagnosis.crashes.crash_cause import explain
-from pytest_burnin.diagnosis.crashes.ending import Ending
+from pytest_burnin.diagnosis.crashes.crash_cause import Ending, explain
 from pytest_burnin.diagnosis.crashes.rank_failure import Rank, first_to_fail
 from pytest_burnin.results.parts import Part
 

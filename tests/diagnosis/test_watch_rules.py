@@ -9,7 +9,7 @@ import matplotlib.image
 import pytest
 import torch
 
-from pytest_burnin.agent.recording import Recording
+from pytest_burnin.agent.monitor import Recording
 from pytest_burnin.checks.compute.thermal_peers import above_peers, rows_of
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR, MINUTE, Tally
 from pytest_burnin.gates.p2p_matrix import blame_pairs

@@ -19,9 +19,9 @@ from pytest_burnin.checks.counters.error_counters import CLOSING_GATES
 from pytest_burnin.checks.counters.group_counters import check_counters
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.ledger import record_run
+from pytest_burnin.ledger.record_run import verdicts_of
 from pytest_burnin.ledger.rejudging import rejudged
 from pytest_burnin.ledger.report import Report, as_run
-from pytest_burnin.ledger.verdicts import verdicts_of
 from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import PlannedTest, Result, SeenDevice

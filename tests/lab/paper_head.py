@@ -9,7 +9,7 @@ import on_paper
 from pytest_burnin.diagnosis.stop_rule import StopCount
 from pytest_burnin.ledger import opening
 from pytest_burnin.plugin.head import ledger_sync
-from pytest_burnin.plugin.planning import options, resuming
+from pytest_burnin.plugin.planning import options, selection
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal import Journal
 from pytest_burnin.results.records import Gap, Plan, PlannedTest, Result, SeenFault
@@ -78,7 +78,7 @@ class PaperHead:
     def _reopen(self):
         for result in self.run.unclaimed_faults():
             self.journal.add_result(result)
-        again, attempt = resuming.unfinished(self.run, ()), self.run.attempt + 1
+        again, attempt = selection.unfinished(self.run, ()), self.run.attempt + 1
         for target in {self.target_of(host): None for host in self.hosts}:
             its = [t for t in self.run.tests.values() if t.target == target and t.id in again]
             self.journal.reopen(target, its, attempt)

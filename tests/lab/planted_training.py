@@ -82,8 +82,7 @@ def bad_update(patch, step):
 
 def wrong_on_one_batch(patch, seed, rank, number):
     """The logits of that rank's batch are far too large, the same way every time."""
-    from pytest_burnin.checks.training.workload.decoder import Decoder
-    from pytest_burnin.checks.training.workload.training_data import TrainingData
+    from pytest_burnin.checks.training.workload.decoder import Decoder, TrainingData
 
     real = Decoder.forward
 

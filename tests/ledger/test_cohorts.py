@@ -8,7 +8,7 @@ import on_paper
 import pytest
 from on_paper import WHO, take_l10
 
-from pytest_burnin.campaign import hold_actions, ticket_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.campaign.handover_blockers import obstacles
 from pytest_burnin.diagnosis.hardware.cohorts import ALPHA, chance_of, patterns
 from pytest_burnin.ledger.holds import suspects_of
@@ -154,7 +154,7 @@ def vbios(version, hosts=HALL):
 
 
 def repair(ledger, hosts):
-    ticket_actions.mark_done(ledger, hosts, "reseat", **WHO, server_opened=False)
+    decisions.mark_done(ledger, hosts, "reseat", **WHO, server_opened=False)
 
 
 def test_servers_are_counted_and_not_gpus(begin):
@@ -177,14 +177,14 @@ def test_a_hold_blocks_hand_over_until_it_is_released_and_its_suspects_repeat(be
     assert hold.cleared == set(suspects) - {"n17"}
     assert hold.explanation.startswith("6 of the 16 servers")
     assert obstacles(campaign)[0].startswith("Hold 1 is open")
-    hold_actions.release(ledger, "pallet=P1", **WHO)
+    decisions.release(ledger, "pallet=P1", **WHO)
     assert "Hold" not in " ".join(obstacles(campaign))
 
 
 def test_a_released_hold_opens_again_only_for_a_new_failure(begin):
     ledger = begin()
     take_l10(ledger, HALL, BAD)
-    hold_actions.release(ledger, "1", **WHO)
+    decisions.release(ledger, "1", **WHO)
     repair(ledger, BAD)
     take_l10(ledger, BAD, BAD[:1])
     take_l10(ledger, ["n100"], ["n100"], purpose="again")
@@ -196,7 +196,7 @@ def test_a_released_hold_opens_again_only_for_a_new_failure(begin):
 def test_repaired_failures_still_count_and_void_ones_do_not(begin):
     ledger = begin()
     take_l10(ledger, [host for host in HALL if host not in BAD[2:]], BAD[:2])
-    ticket_actions.void(ledger, BAD[:2], None, [], **WHO)
+    decisions.void(ledger, BAD[:2], None, [], **WHO)
     take_l10(ledger, BAD[:4], BAD[2:4])
     assert not held(ledger)
     repair(ledger, BAD[2:4])

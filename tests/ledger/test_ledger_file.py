@@ -19,7 +19,8 @@ import pytest
 from campaigns import Driven
 from machine import LAB, wait_until
 
-from pytest_burnin.ledger import file, storage
+from pytest_burnin.ledger import file
+from pytest_burnin.ledger import file as storage
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.parts import last_seen
 from pytest_burnin.ledger.report import load

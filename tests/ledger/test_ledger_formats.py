@@ -10,7 +10,7 @@ import on_paper
 import pytest
 from on_paper import WHO
 
-from pytest_burnin.campaign import ticket_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.campaign.amending import amend
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
@@ -104,7 +104,7 @@ def test_its_measurements_can_be_judged_again_both_ways(ledger):
 
 
 def test_its_campaign_can_go_on(ledger):
-    ticket_actions.mark_done(ledger, ["7"], "replace", **WHO, server_opened=False)
+    decisions.mark_done(ledger, ["7"], "replace", **WHO, server_opened=False)
     on_paper.take_l10(ledger, ["c1"], failing=["c1"])
     campaign = Ledger(ledger.path).campaign
     assert {ticket.host for ticket in campaign.open_tickets} == {"c1"}

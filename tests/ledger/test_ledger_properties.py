@@ -36,7 +36,7 @@ from on_paper import WHO
 from paper_head import PROFILE, PaperHead
 
 from pytest_burnin.agent import after_loss
-from pytest_burnin.campaign import amending, hold_actions, ticket_actions
+from pytest_burnin.campaign import amending, decisions
 from pytest_burnin.campaign.handover_blockers import is_deliverable, obstacles
 from pytest_burnin.campaign.runner.schedule import Schedule
 from pytest_burnin.diagnosis.telemetry.counter_deltas import Tally
@@ -371,12 +371,10 @@ class Campaigning(RuleBasedStateMachine):
         now, self.cause = next(self.clock), how
         keys = [(failure.run, failure.signature) for failure in ticket.failures]
         if how == "void":
-            ticket_actions.void(self.desk, [str(ticket.id)], None, [], **WHO)
+            decisions.void(self.desk, [str(ticket.id)], None, [], **WHO)
         else:
             action, opened = ("replace" if replaced else "reseat"), replaced and bool(ticket.host)
-            ticket_actions.mark_done(
-                self.desk, [str(ticket.id)], action, **WHO, server_opened=opened
-            )
+            decisions.mark_done(self.desk, [str(ticket.id)], action, **WHO, server_opened=opened)
         if not (server := self.servers.get(ticket.host)):
             return
         attempts = server.answer(keys) if ticket.kind == "server" else []
@@ -401,10 +399,10 @@ class Campaigning(RuleBasedStateMachine):
     def retire_or_bring_back(self, host):
         server, now = self.servers[host], next(self.clock)
         if server.retired:
-            ticket_actions.mark_done(self.desk, [host], "return", **WHO, server_opened=False)
+            decisions.mark_done(self.desk, [host], "return", **WHO, server_opened=False)
             server.back_to("l10", now)
         else:
-            ticket_actions.retire(self.desk, [host], **WHO)
+            decisions.retire(self.desk, [host], **WHO)
             server.answer(list(server.faults))
         server.retired, server.reset_at, server.away_at = not server.retired, now, now
         self.cause = "retirement"
@@ -447,9 +445,9 @@ class Campaigning(RuleBasedStateMachine):
     @rule(level=st.sampled_from(LEVELS), mishaps=mishaps)
     def place_or_release_a_hold(self, level, mishaps):
         if holds := self.campaign.open_holds:
-            hold_actions.release(self.desk, str(holds[0].id), **WHO)
+            decisions.release(self.desk, str(holds[0].id), **WHO)
         else:
-            hold = hold_actions.place(self.desk, "pallet=P-1", level, **WHO).id
+            hold = decisions.place(self.desk, "pallet=P-1", level, **WHO).id
             suspects = is_a_suspect(self.campaign, hold)
             self.launch(level, HOSTS, mishaps, suspects, purpose="hold", hold=hold)
 
@@ -819,7 +817,7 @@ class Weathering(RuleBasedStateMachine):
         }:
             server = self.servers[host]
             assert server.was_ever_faulty
-            ticket_actions.mark_done(self.driver, [host], "replace", **WHO, server_opened=False)
+            decisions.mark_done(self.driver, [host], "replace", **WHO, server_opened=False)
             server.faults, server.unknowable, server.has_a_gap = 0, {}, False
 
     @rule()

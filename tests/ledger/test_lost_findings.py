@@ -15,11 +15,11 @@ from machine import BURNIN
 from on_paper import WHO
 from paper_head import FLIP, PROFILE, PaperHead, take
 
-from pytest_burnin.campaign import amending, hold_actions, ticket_actions
+from pytest_burnin.campaign import amending, decisions
 from pytest_burnin.campaign.handover_blockers import is_deliverable, obstacles
 from pytest_burnin.campaign.runner.inventory_reload import Delivery
 from pytest_burnin.campaign.runner.loop import Driver
-from pytest_burnin.dashboard.reader import Reader
+from pytest_burnin.dashboard.app import Reader
 from pytest_burnin.ledger import opening
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.recovery import recover
@@ -189,7 +189,7 @@ def test_a_restored_ledger_takes_up_the_later_runs(path, is_old):
     copy_over(copy, path)
     assert "lacks 2 of the later runs" in obstacles(Ledger(path).campaign)[0]
     with pytest.raises(SpecError, match="older copy"):
-        ticket_actions.retire(Ledger(path), ["n1"], **WHO)
+        decisions.retire(Ledger(path), ["n1"], **WHO)
     campaign = recovered(path)
     assert (failed(campaign), campaign.servers["n1"].stage) == ({"n2": [FLIP]}, "ready")
     assert [path.parent / campaign.runs[n].folder for n in (4, 5)] == [h.folder for h in later]
@@ -222,7 +222,7 @@ def test_a_run_whose_folder_is_gone_keeps_its_number_and_holds_its_servers(path)
 def test_passes_do_not_outlast_a_decision_that_the_copy_lacks(path):
     make_ready(path)
     copy = a_copy_of(path)
-    ticket_actions.mark_done(Ledger(path), ["n1"], "other", server_opened=True, **WHO)
+    decisions.mark_done(Ledger(path), ["n1"], "other", server_opened=True, **WHO)
     take(path, "l10", ["n1"])
     amending.amend(Ledger(path), with_limit(0.5), False, **WHO)
     take(path, "l10", ["n2"], purpose="again")
@@ -233,10 +233,10 @@ def test_passes_do_not_outlast_a_decision_that_the_copy_lacks(path):
 @pytest.mark.parametrize(
     ("decide", "said"),
     [
-        (lambda it: hold_actions.place(it, "rack=r1", None, **WHO), "a hold on rack r1 by Ada"),
-        (lambda it: ticket_actions.retire(it, ["n1"], **WHO), "the retirement of n1"),
+        (lambda it: decisions.place(it, "rack=r1", None, **WHO), "a hold on rack r1 by Ada"),
+        (lambda it: decisions.retire(it, ["n1"], **WHO), "the retirement of n1"),
         (
-            lambda it: ticket_actions.mark_done(it, ["n1"], "other", "Ada", "", True),
+            lambda it: decisions.mark_done(it, ["n1"], "other", "Ada", "", True),
             "the opening of n1",
         ),
         (lambda it: amending.amend(it, with_limit(2), False, **WHO), "an amendment"),
@@ -249,7 +249,7 @@ def test_a_decision_that_the_copy_lacks_bars_hand_over_until_a_person_goes_on(pa
     copy_over(copy, path)
     assert obstacles(Ledger(path).campaign)
     assert said in obstacles(recovered(path))[0]
-    ticket_actions.go_on(Ledger(path), "l12", **WHO)
+    decisions.go_on(Ledger(path), "l12", **WHO)
     assert not obstacles(recovered(path))
 
 

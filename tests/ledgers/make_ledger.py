@@ -18,7 +18,7 @@ from typing import Any
 
 import yaml
 
-from pytest_burnin.campaign import ticket_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.campaign.fleet_recheck import take_a_second_look
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.file import MIGRATIONS, LedgerFile
@@ -100,8 +100,8 @@ def run_a_campaign(site: Site) -> None:
     site.take("l10", "a[1-2]")
     site.take("l10", "b1")  # the third failure trips the stop rule
     with site.ledger() as ledger:
-        ticket_actions.go_on(ledger, "l10", "Ada", "two are of one pallet")
-        ticket_actions.retry(ledger)
+        decisions.go_on(ledger, "l10", "Ada", "two are of one pallet")
+        decisions.retry(ledger)
     looser = SPEED | {"below_peers": "12%"}
     site.write("site.yaml", PROFILE | {"gates": {"compute.tflops.bf16": looser}})
     site.burnin(f"gates amend site.yaml --accept-length {SIGNED} 'the customer allows 12%'")

@@ -8,7 +8,7 @@ import psutil
 from machine import HOST, program, wait_until
 from playwright.sync_api import expect, sync_playwright
 
-from pytest_burnin.reports import allure_page
+from pytest_burnin.reports import allure as allure_page
 
 
 def test_a_failure_is_found_by_signature_and_by_server_with_its_attachments(machine, need):

@@ -13,10 +13,11 @@ import pytest
 import yaml
 from playwright.sync_api import sync_playwright
 
-from pytest_burnin.campaign import amending, hold_actions, ticket_actions
+from pytest_burnin.campaign import amending, decisions
 from pytest_burnin.campaign.handover_blockers import deliverable
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.reports.handover import files, sheets
+from pytest_burnin.reports.handover import page as files
+from pytest_burnin.reports.handover import sheets
 from pytest_burnin.reports.handover.distributions import Distributions, chart_of
 from pytest_burnin.reports.handover.omissions import shortfalls
 from pytest_burnin.results.records import Measurement
@@ -62,17 +63,17 @@ def campaign(shared_machine):
     write_inventory(machine, faults=[*FAULTS, {"fault": "slow_memory", "hosts": "gpu5"}])
     run("suites/l10", code=1)
     ledger = Ledger(machine.path / "ledger.db")
-    ticket_actions.mark_done(ledger, ["gpu2"], "replace", "Tam", FORMULA, False)
-    ticket_actions.void(ledger, ["gpu5"], None, [], "Vera", f"the chiller failed {MARKUP}")
-    ticket_actions.retire(ledger, ["gpu7"], "@Rui", "sent back\x1b[31m\x07")
+    decisions.mark_done(ledger, ["gpu2"], "replace", "Tam", FORMULA, False)
+    decisions.void(ledger, ["gpu5"], None, [], "Vera", f"the chiller failed {MARKUP}")
+    decisions.retire(ledger, ["gpu7"], "@Rui", "sent back\x1b[31m\x07")
     ledger.add("stopped", level="l10", reason="4 of 8 servers failed")
-    ticket_actions.go_on(ledger, "l10", "Cato", "four separate causes")
+    decisions.go_on(ledger, "l10", "Cato", "four separate causes")
     write_inventory(machine, faults=FAULTS, repairs=[{"of": "gpu2", "replaced": True}])
     for level in ("l10", "l11", "l12"):
         run(f"suites/{level}")
-    hold_actions.place(ledger, "pallet=P-17", "l10", "Hana", "it was dropped")
+    decisions.place(ledger, "pallet=P-17", "l10", "Hana", "it was dropped")
     run("suites/l10", "--burnin-hold=1")
-    hold_actions.release(ledger, "1", "Rhea", "only the crate was dented")
+    decisions.release(ledger, "1", "Rhea", "only the crate was dented")
     few = [f"suites/l12/test_{name}.py" for name in ("links", "all_reduce", "counters")]
     run(*few, "--burnin-again")
     first = ledger.refresh().gates
@@ -255,7 +256,7 @@ def test_servers_that_never_ran_as_one_are_not_said_to_have(ledger, tmp_path):
 
 def test_flags_and_notes_are_told_and_a_long_list_says_where_it_goes_on(ledger, tmp_path):
     with ledger.writing():
-        ticket_actions.expect_reboots(ledger, ["gpu[1-2]"], "Bo", "the hall's power test")
+        decisions.expect_reboots(ledger, ["gpu[1-2]"], "Bo", "the hall's power test")
         for n in range(203):
             ledger.add("flagged", kind="moved", host="gpu1", ticket=None, message=f"serial <{n}>")
     report = Written(ledger, tmp_path / "new")

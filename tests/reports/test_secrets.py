@@ -28,7 +28,7 @@ from servers import Servers
 from typer.testing import CliRunner
 from webhook import Webhook
 
-from pytest_burnin.campaign import hold_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.cli.main import app
 from pytest_burnin.launch.launcher import launcher_for
 from pytest_burnin.ledger import opening
@@ -339,7 +339,7 @@ def test_an_older_campaign_goes_on_with_its_servers_and_its_holds(tmp_path):
     assert (campaign.servers["a3"].stage, campaign.notes) == ("l11", [])
     assert campaign.servers["a3"].attributes == {"rack": "r1", "team": "blue"}
     assert len(cohort_of(campaign, hold.labels[0])) == 3
-    hold_actions.release(ledger, "1", **on_paper.WHO)
+    decisions.release(ledger, "1", **on_paper.WHO)
     look_for_clusters(ledger)
     assert not campaign.open_holds
 

@@ -16,7 +16,7 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
-from pytest_burnin.campaign import ticket_actions
+from pytest_burnin.campaign import decisions
 from pytest_burnin.cli.main import app
 from pytest_burnin.diagnosis.hardware.fru import unit_in_a_server
 from pytest_burnin.diagnosis.hardware.repair_actions import remedy
@@ -82,7 +82,7 @@ class Desk:
         return number
 
     def done(self, number, action):
-        ticket_actions.mark_done(self.ledger, [str(number)], action, "ada", "as advised", False)
+        decisions.mark_done(self.ledger, [str(number)], action, "ada", "as advised", False)
 
     def bundle(self, name):
         said = self.ask("bundle", name, "--out", f"{name}.zip")
@@ -213,9 +213,7 @@ def test_the_action_escalates_with_the_history(queue):
         return number, queue.show(number)
 
     queue.done(fails(f"g1 VBIOS of {GPU[3:]}", "777", "firmware.mismatch.vbios")[0], "reflash")
-    ticket_actions.void(
-        queue.ledger, [str(fails(GPU, "777")[0])], None, [], "ada", "the hall was hot"
-    )
+    decisions.void(queue.ledger, [str(fails(GPU, "777")[0])], None, [], "ada", "the hall was hot")
     steps = [
         ("777", "reseat", "A link is at fault"),
         ("777", "replace", "again after 'reseat'"),

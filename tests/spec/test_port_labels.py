@@ -8,14 +8,12 @@ import openpyxl
 import pytest
 from ibsim import Fabric
 
-from pytest_burnin.checks.network.cable_result import cable_claims
-from pytest_burnin.checks.network.cabling import compare
+from pytest_burnin.checks.network.cabling import cable_claims, compare
 from pytest_burnin.checks.network.ib_links import Wires
 from pytest_burnin.formats import ibnetdiscover
 from pytest_burnin.formats.lldp import Neighbour
-from pytest_burnin.spec.cabling import Cable, Plug, read_cabling
+from pytest_burnin.spec.cabling import Cable, Plug, port_numbers, read_cabling
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.port_labels import port_numbers
 
 TYPED = ["1/1/2", "1/2/1", "1/5/2", "1/17/1"]
 

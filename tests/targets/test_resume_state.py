@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_burnin.checks.network.link_baseline import LinkBaseline
+from pytest_burnin.checks.network.link_checks import LinkBaseline
 from pytest_burnin.targets.checkpoint import Notes
 from pytest_burnin.targets.monitor import History
 

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_burnin.campaign.runner.jobs import Job
+from pytest_burnin.campaign.runner.schedule import Job
 from pytest_burnin.launch.child import Stopwatch
 from pytest_burnin.launch.launcher import PAGING_SECRETS
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.ledger.waiting import QUIET_SECONDS
+from pytest_burnin.ledger.locks import QUIET_SECONDS
 from pytest_burnin.plugin.head.outputs import names_for_a_run
 from pytest_burnin.results.numbers import duration
 from pytest_burnin.spec.errors import SpecError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pytest_burnin.campaign.handover_blockers import (
     deliverable,
@@ -11,13 +12,56 @@ from pytest_burnin.campaign.handover_blockers import (
     racks_never_whole,
     tickets_shared_by,
 )
-from pytest_burnin.campaign.runner.jobs import Job, Kind
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.capacity import Room
-from pytest_burnin.ledger.eligibility import awaits_peers, can_go_on_in, is_a_suspect, turn_at
+from pytest_burnin.ledger.eligibility import Room, awaits_peers, can_go_on_in, is_a_suspect, turn_at
 from pytest_burnin.ledger.state import RunRecord, Standing
+from pytest_burnin.reports.campaign_text import listed
+from pytest_burnin.results.numbers import counted
+from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import LEVELS, Level
+
+Kind = Literal["turn", "hold", "whole", "census", "resume"]
+
+_FEW_CHECKS: dict[tuple[Kind, Level], tuple[str, ...]] = {
+    ("census", "l10"): ("test_census.py", "test_counters.py"),
+    ("census", "l11"): ("test_firmware.py", "test_counters.py"),
+    ("whole", "l12"): ("test_links.py", "test_all_reduce.py", "test_counters.py"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Kind
+    level: Level
+    hosts: tuple[str, ...]
+    number: int = 0  # of its hold, or of the run that it resumes
+    checks: tuple[str, ...] = ()  # of its hold
+
+    @property
+    def selection(self) -> list[str]:
+        """The arguments that say what is run, and on which servers."""
+        suite = f"suites/{self.level}"
+        paths = [f"{suite}/{name}" for name in _FEW_CHECKS.get((self.kind, self.level), ())]
+        if self.checks:  # with the modules that read the parts, and the errors that a load causes
+            paths = [*self.checks, f"{suite}/test_counters.py"]
+            paths += [f"{suite}/test_census.py"] * (self.level == "l10")
+        words = list(dict.fromkeys(paths)) or [suite] * (self.kind != "resume")
+        words += [f"--burnin-hold={self.number}"] * (self.kind == "hold")
+        words += ["--burnin-again"] * (self.kind in ("whole", "census"))
+        return [*words, f"--burnin-hosts={fold(self.hosts)}"]
+
+    def __str__(self) -> str:
+        level = self.level.upper()
+        what = {
+            "turn": level,
+            "hold": f"{level} for longer, for hold {self.number},",
+            "whole": "L11 with the racks whole" if level == "L11" else "one all-reduce",
+            "census": "a census" if level == "L10" else "a reading of firmware",
+            "resume": f"the rest of {level}",
+        }[self.kind]
+        return f"{what} on {counted(len(self.hosts), 'server')}, {listed(self.hosts)}"
+
 
 _MOST_IN_A_RUN = 1024  # as many as one head has been measured with
 

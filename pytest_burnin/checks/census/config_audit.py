@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_burnin.diagnosis.hardware.versions import OF_A_GPU, host_versions
+from pytest_burnin.diagnosis.hardware.as_built import OF_A_GPU, host_versions
 from pytest_burnin.diagnosis.permissions import NO_NVLINKS, SRAM_FLAG
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.nvidia import cuda_errors, settings
+from pytest_burnin.nvidia import cuda as cuda_errors
+from pytest_burnin.nvidia import settings
 from pytest_burnin.results.evidence import CENSUS_FILE
 from pytest_burnin.results.faults import Finding, NotApplicable
 from pytest_burnin.results.numbers import counted

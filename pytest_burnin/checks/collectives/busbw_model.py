@@ -14,7 +14,7 @@ from pytest_burnin.diagnosis.measurements.bandwidth_limits import (
     ring_bound,
     with_latency,
 )
-from pytest_burnin.nvidia.environment import RING_OVER_THE_NETWORK
+from pytest_burnin.nvidia.cuda import RING_OVER_THE_NETWORK
 from pytest_burnin.nvidia.nccl_log import Way
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.numbers import number, number_apart_from

@@ -17,9 +17,8 @@ from pytest_burnin.results.numbers import number
 from pytest_burnin.workloads.device import Stamp, derive_seed, share_of_memory
 from pytest_burnin.workloads.exchanges import Exchange, Parcels, Sums
 from pytest_burnin.workloads.job import nccl_log
-from pytest_burnin.workloads.number_types import NUMBER_TYPES
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, shape_for
 from pytest_burnin.workloads.reporter import Reporter
-from pytest_burnin.workloads.shapes import shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad
 
 _KINDS: dict[str, Callable[..., Exchange]] = {"all-reduce": Sums, "all-to-all": Parcels}

@@ -13,9 +13,8 @@ from pytest_burnin.checks.compute.declaration import ROUND_SECONDS, Burnt
 from pytest_burnin.diagnosis.measurements.mismatches import Mismatch
 from pytest_burnin.workloads import bits
 from pytest_burnin.workloads.device import software
-from pytest_burnin.workloads.number_types import NUMBER_TYPES, select_arithmetic
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, select_arithmetic, shape_for
 from pytest_burnin.workloads.reporter import Reporter
-from pytest_burnin.workloads.shapes import shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad, mismatch_of, random_problems
 
 # The device idles while the host proves a known answer, so they are renewed seldom.

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from unittest import SkipTest
 
 from pytest_burnin.checks.counters.kernel_events import ClosingEvents
-from pytest_burnin.checks.counters.nvlink_faults import link_faults
 from pytest_burnin.diagnosis.permissions import SRAM_FLAG
-from pytest_burnin.diagnosis.telemetry.alarms import BY_CHANCE
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, MINUTE, SECOND, Counter
+from pytest_burnin.diagnosis.telemetry.load_telemetry import BY_CHANCE
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.launch.messages import Message
+from pytest_burnin.nvidia import settings
 from pytest_burnin.nvidia.throttling import SLOWDOWN_TIMES, SLOWDOWNS
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import brief_duration, counted, number
@@ -20,6 +20,36 @@ from pytest_burnin.results.parts import device_name
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+
+
+def link_faults(
+    state: Mapping[str, Any],
+    flaps: Mapping[str, Counter],
+    uncorrected: Mapping[str, Counter],
+    another_gpu_is_broken: bool,
+) -> list[Finding]:
+    """`state` is the GPU's at the end. The counters are by link, for each that was ever up."""
+    up = state["nvlinks_up"]
+    seen = [("down", link, "went down") for link in flaps if up is not None and int(link) not in up]
+    for name, noun, counters in (
+        ("flap", "recovery event", flaps),
+        ("uncorrected", "uncorrected error", uncorrected),
+    ):
+        risen = ((link, int(counter.rise)) for link, counter in counters.items() if counter.rise)
+        seen += [(name, link, f"had {counted(rise, noun)}") for link, rise in risen]
+    findings = [
+        Finding("error", f"nvlink.{name}", f"NVLink {link} {what}, maybe for the broken GPU")
+        if another_gpu_is_broken
+        else Finding(
+            "fail", f"nvlink.{name}", f"NVLink {link} {what} during the run; check both ends"
+        )
+        for name, link, what in seen
+    ]
+    fabric = state["fabric"]
+    if trouble := fabric and (settings.unregistered(fabric) or settings.unhealthy(fabric)):
+        findings.append(Finding("error", "fabric.unhealthy", trouble))
+    return findings
+
 
 _WAS_RESET = Unmeasured(
     "its counters were cleared during the run, by a GPU reset or a driver reload, so errors may "

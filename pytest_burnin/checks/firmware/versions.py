@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, cast
+from unittest import SkipTest
 
-from pytest_burnin.diagnosis.hardware.firmware import Image, Ruling, Sort, mismatch, table, unread
+from pytest_burnin.diagnosis.hardware.firmware import (
+    FirmwareVote,
+    Image,
+    Ruling,
+    Sort,
+    mismatch,
+    table,
+    unread,
+)
+from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.formats.bmc import version
+from pytest_burnin.gates.fleet import Fleet
+from pytest_burnin.gates.gate import Gate
+from pytest_burnin.gates.peers import Peers
 from pytest_burnin.probes.bmc.client import Firmware
+from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.targets.group.fixtures import Group
@@ -192,3 +206,55 @@ def _from_the_bmc(
         part = name if name == "BMC" else f"{name} (by its BMC)"
         sort = Sort("BMC", kind, name, design)
         yield Image(host, part, sort, found, design, kind in pinned, kind == "other")
+
+
+_SOURCE = "firmware.versions"
+_TOO_FEW_WERE_RUN = "too few of the other servers were run; give a run of them to --burnin-peers"
+_EXCUSES = {
+    "lone": "no like part to compare with",
+    "unreported": "it reports no version",
+}
+
+
+@lru_cache(maxsize=1)
+def _vote_among(peers: Peers) -> FirmwareVote:
+    """By server and not by rack, since a later run may have taken only some of a rack."""
+    latest: dict[str, list[Image]] = {}
+    for result in peers.every_result(_SOURCE):
+        owned: dict[str, list[Image]] = {}
+        for image in map(Image.of, result.ballots):
+            owned.setdefault(image.owner, []).append(image)
+        latest |= owned
+    return FirmwareVote(image for images in latest.values() for image in images)
+
+
+def check_firmware(fleet: Fleet, gate: Gate, evidence: Evidence) -> None:
+    if excuse := fleet.excuse(_SOURCE):
+        raise excuse
+    peers, vote = fleet.peers, _vote_among(fleet.peers)
+    results = peers.results(fleet.server, _SOURCE)
+    owners = dict.fromkeys(Image.of(b).owner for result in results for b in result.ballots)
+    if not owners:
+        raise SkipTest("no firmware was read")
+    rulings = [ruling for owner in owners for ruling in vote.rulings(owner)]
+    evidence.table("firmware-compared", table(rulings))
+
+    readings: dict[object, Any] = {}
+    for ruling in rulings:
+        key = key_of(ruling.image)
+        if ruling.standing in _EXCUSES:
+            readings[key] = NotApplicable(_EXCUSES[ruling.standing])
+        elif ruling.standing != "pinned":
+            readings[key] = reading_of(ruling)
+    if not readings:
+        raise NotApplicable("the profile pins every version")
+    # A server whose versions are all pinned has nothing left to prove.
+    unvoted = set(owners) - {r.image.owner for r in rulings if r.standing != "pinned"}
+    pinned = (r.image for r in rulings if r.image.owner in unvoted)
+    readings |= {key_of(image): NotApplicable("it is pinned") for image in pinned}
+    gate.check(readings)
+
+    voted = (r.image.sort for r in rulings if r.standing in ("lone", "match"))
+    too_few = any(vote.voters(sort) < LEAST_FOR_A_VOTE for sort in voted)
+    if too_few and peers.members_were_left_out(_SOURCE):
+        raise SkipTest(_TOO_FEW_WERE_RUN)

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 from pytest_burnin import _import_on_first_use
 
 if TYPE_CHECKING:
-    from .gpu_memory import MemoryResults, run_patterns
-    from .host_memory import HostMemoryResults, run_host_patterns
+    from .pattern_test import HostMemoryResults, MemoryResults, run_host_patterns, run_patterns
 
 __all__ = ["HostMemoryResults", "MemoryResults", "run_host_patterns", "run_patterns"]
 __getattr__ = _import_on_first_use(__name__)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
-from pytest_burnin.checks.network.cable_result import cable_claims, lldp_ends, planned_ends
+from pytest_burnin.checks.network.cabling import cable_claims, lldp_ends, planned_ends
 from pytest_burnin.checks.network.ib_fabric import Fabric
 from pytest_burnin.checks.network.ib_links import FABRIC
-from pytest_burnin.checks.network.link_baseline import LinkBaseline, read_ports
-from pytest_burnin.checks.network.link_result import NO_LINK, Claim, doubt, port_of
+from pytest_burnin.checks.network.link_result import NO_LINK, Claim, LinkTable, doubt, port_of
 from pytest_burnin.checks.network.pairwise_bandwidth import Drive
 from pytest_burnin.checks.network.rails import (
     choose_rails,
@@ -28,7 +28,44 @@ from pytest_burnin.results.faults import Fault, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.cabling import read_cabling, short_name
 from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.targets.checkpoint import unpack
 from pytest_burnin.targets.group.fixtures import Group
+
+_KEY = "links"
+
+
+class LinkBaseline:
+    """What the end of the level must know of its start. It reaches a resumed run."""
+
+    def __init__(self, group: Group) -> None:
+        if group.is_a_lone_server:
+            raise NotApplicable("a lone server has no east-west links")
+        self._group = group
+        data = group.notes.read(_KEY, {})
+        self._data = unpack(data) if isinstance(data, str) else data  # format 1 packed it twice
+        self.rails: list[str] = self._data.setdefault("rails", [])
+        # By host: its boot, and for each rail the time, the rate and the counters.
+        self.servers: dict[str, Any] = self._data.setdefault("servers", {})
+        # By link: its ends, its server if it has one, the time, and its switch ports' counters.
+        self.wires: dict[str, Any] = self._data.setdefault("wires", {})
+        self.fabric: dict[str, Any] = self._data.setdefault("fabric", {})
+        self.table = LinkTable(self._data.setdefault("table", {}))
+
+    def save(self) -> None:
+        self._group.notes.leave(_KEY, self._data)
+        self._group.save()
+
+
+def read_ports(group: Group) -> dict[str, Message]:
+    """By host. A server that cannot say what ports it has is set aside."""
+    read = {}
+    for server, reply in group.try_each(lambda s: s.access.connection.ask().ports()).items():
+        if isinstance(reply, Fault):
+            group.set_aside(server, reply.findings)
+        else:
+            read[server.name] = reply
+    return read
+
 
 NO_INFINIBAND = "the rails are not InfiniBand, so their switches cannot be read"
 NO_SWITCH_LINKS = "the rails' fabric has no links between switches"

@@ -10,8 +10,7 @@ from typing import Any
 
 from pytest_burnin.checks.network.link_checks import LinkSurvey
 from pytest_burnin.checks.network.link_counters import LinkCounters
-from pytest_burnin.checks.network.link_result import NO_LINK, Claim
-from pytest_burnin.checks.network.link_table import Status
+from pytest_burnin.checks.network.link_result import NO_LINK, Claim, Status
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading

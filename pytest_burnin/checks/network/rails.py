@@ -16,8 +16,8 @@ from pytest_burnin.checks.network.link_result import (
     shared_if_alike,
 )
 from pytest_burnin.diagnosis.hardware.topology import Rail
-from pytest_burnin.diagnosis.isolation.leaf_blame import LEAST_FOR_A_SWITCH
-from pytest_burnin.diagnosis.isolation.pairing import by_leaf
+from pytest_burnin.diagnosis.isolation.pair_blame import LEAST_FOR_A_SWITCH
+from pytest_burnin.diagnosis.isolation.pairs import by_leaf
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import MOST_OF_THE_WIRES
 from pytest_burnin.results.faults import CannotJudge, Finding
 from pytest_burnin.results.numbers import counted, number

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pytest_burnin.checks.network.link_result import NO_LINK, Claim, doubt, port_of, shared_if_alike
 from pytest_burnin.diagnosis.hardware.topology import Rail
-from pytest_burnin.diagnosis.isolation.search import Answer, Isolation
+from pytest_burnin.diagnosis.isolation.pairs import Answer, Isolation
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import counted, number, number_apart_from
 from pytest_burnin.results.parts import Part

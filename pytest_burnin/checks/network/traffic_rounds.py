@@ -15,9 +15,9 @@ from dataclasses import dataclass, replace
 from pytest_burnin.checks.network.link_result import Claim
 from pytest_burnin.checks.network.throughput import Route, Throughput, Transfer
 from pytest_burnin.diagnosis.hardware.topology import Rail
+from pytest_burnin.diagnosis.isolation.pairs import Answer, Isolation
+from pytest_burnin.diagnosis.isolation.pairs import Group as Pair
 from pytest_burnin.diagnosis.isolation.rounds import run_searches, search_pairs
-from pytest_burnin.diagnosis.isolation.search import Answer, Isolation
-from pytest_burnin.diagnosis.isolation.search import Group as Pair
 
 _FLOWS_ON_ONE_PATH = 4  # enough to fill a port
 _FLOWS_HASHED = 32

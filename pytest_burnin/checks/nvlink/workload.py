@@ -12,7 +12,7 @@ import torch
 from pytest_burnin.checks.collectives.workload import Rounds
 from pytest_burnin.checks.nvlink.declaration import PAIR_COPY_BYTES, PairRoute, Sums
 from pytest_burnin.checks.pcie.workload import COPIES_TIMED, End, Route, copy_bytes
-from pytest_burnin.nvidia.environment import NCCL_LOG, VISIBLE_GPUS
+from pytest_burnin.nvidia.cuda import NCCL_LOG, VISIBLE_GPUS
 from pytest_burnin.workloads.device import Stamp, select
 from pytest_burnin.workloads.job import join_within_a_server
 from pytest_burnin.workloads.reporter import Reporter

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_burnin.checks.power import bmc_changes
 from pytest_burnin.checks.power.bmc_changes import Change
-from pytest_burnin.checks.power.meter_series import Series, Timetable
+from pytest_burnin.checks.power.bmc_polls import Series, Timetable
 from pytest_burnin.probes.bmc.client import ABSENT, Event, Fan, Readings, Supply
 from pytest_burnin.results.common_cause import is_most, no_server_is_blamed
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pytest_burnin.checks.power.bmc_polls import Timetable
 from pytest_burnin.checks.power.declaration import HOLD_AND_STEP
-from pytest_burnin.checks.power.meter_series import Timetable
 from pytest_burnin.diagnosis.measurements import tflops as speed
 from pytest_burnin.diagnosis.measurements.mismatches import Matmuls, describe_mismatch
 from pytest_burnin.diagnosis.measurements.tflops import hungriest_type

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pytest_burnin.checks.power.bmc_monitor import NO_LOAD, BmcMonitor
-from pytest_burnin.checks.power.meter_series import Series, Timetable, added_up
+from pytest_burnin.checks.power.bmc_polls import Series, Timetable, added_up
 from pytest_burnin.checks.power.rack_load import RackLoad, load_the_rack
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.gates.evaluator import OF_THE_RACK, THROTTLING

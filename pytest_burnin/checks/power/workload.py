@@ -12,9 +12,8 @@ from pytest_burnin.checks.compute.declaration import ROUND_SECONDS
 from pytest_burnin.checks.compute.workload import KNOWN_ANSWER_LIFE_SECONDS
 from pytest_burnin.checks.power.declaration import STEP_SHARES, Hold
 from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
-from pytest_burnin.workloads.number_types import NUMBER_TYPES
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, shape_for
 from pytest_burnin.workloads.reporter import Reporter
-from pytest_burnin.workloads.shapes import shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad
 
 

@@ -6,8 +6,7 @@ from pytest_burnin import _import_on_first_use
 
 if TYPE_CHECKING:
     from .cluster_training import ClusterTraining, run_cluster_training
-    from .determinism import TrainingResults, run_training
-    from .run_digest import where_they_part
+    from .determinism import TrainingResults, run_training, where_they_part
 
 __all__ = [
     "ClusterTraining",

@@ -12,6 +12,21 @@ from pytest_burnin.diagnosis.telemetry.hardware_events import charges_in
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.numbers import counted, duration
 
+UNREACHABLE = "server.unreachable"
+
+
+def why_unreached(python: str, last_words: str) -> tuple[str, str]:
+    """A signature and a sentence."""
+    if "No module named" in last_words or (
+        python in last_words and re.search("not found|No such", last_words)
+    ):
+        fix = "install the package there, or name its Python under the launcher's 'python'"
+        return "setup.not_installed", f"{python} lacks pytest-burnin; {fix}"
+    if last_words == "it printed nothing":
+        return UNREACHABLE, "the launcher ended without a word; try its command by hand"
+    return UNREACHABLE, last_words
+
+
 # silent: the host itself gave no answer. unknown: the launcher cannot tell what became of it.
 Found = Literal["same_boot", "rebooted", "other_build", "silent", "unknown"]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_burnin.diagnosis.crashes import crash_cause
-from pytest_burnin.diagnosis.crashes.ending import Ending
+from pytest_burnin.diagnosis.crashes.crash_cause import Ending
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
 from pytest_burnin.results.parts import Part

@@ -6,7 +6,24 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pytest_burnin.diagnosis.hardware.firmware import Image
-from pytest_burnin.diagnosis.hardware.versions import OF_A_GPU
+
+OF_A_GPU = ("vbios", "inforom")
+
+
+def host_versions(found: Mapping[str, Any]) -> dict[str, str | None]:
+    software = found["software"]
+    return {
+        "driver": software["driver"],
+        "kernel": software["kernel"],
+        "bios": found["host"]["bios"],
+    }
+
+
+def all_versions(found: Mapping[str, Any]) -> dict[str, list[str | None]]:
+    """The host's one, or one for each GPU."""
+    of_the_host = {key: [version] for key, version in host_versions(found).items()}
+    return of_the_host | {key: [gpu[key] for gpu in found["gpus"]] for key in OF_A_GPU}
+
 
 Makeup = dict[str, str]
 

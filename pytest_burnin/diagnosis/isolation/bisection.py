@@ -10,7 +10,7 @@ import random
 from collections.abc import Generator, Mapping, Sequence
 from typing import TypeVar
 
-from pytest_burnin.diagnosis.isolation.search import Answer, Group
+from pytest_burnin.diagnosis.isolation.pairs import Answer, Group
 
 T = TypeVar("T")
 Steps = Generator[list[Group], list[Answer], T]

@@ -9,17 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from pytest_burnin.diagnosis.logs import tool_runs
-from pytest_burnin.diagnosis.logs.complaints import diagnose_complaints
-from pytest_burnin.diagnosis.logs.outcome import Diagnosis
+from pytest_burnin.diagnosis.logs.outcome import Diagnosis, diagnose_complaints
 from pytest_burnin.diagnosis.telemetry.kernel_events import diagnose_kernel_log
 from pytest_burnin.formats.gpu_burn import GpuBurn
 from pytest_burnin.formats.ibstat import Ibstat
 from pytest_burnin.formats.kernel_log import KernelLog
 from pytest_burnin.formats.mlxlink import Mlxlink
 from pytest_burnin.formats.nccl_tests import NcclTests
-from pytest_burnin.formats.parser import Parser, excerpt
+from pytest_burnin.formats.parser import Parser, PastLimit, blocks, excerpt
 from pytest_burnin.formats.perftest import Perftest
-from pytest_burnin.formats.text import PastLimit, blocks
 from pytest_burnin.nvidia.dcgm_findings import diagnose_dcgm
 from pytest_burnin.nvidia.dcgm_output import DcgmDiag
 from pytest_burnin.nvidia.gpu_state import diagnose_nvidia_smi

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pytest_burnin.diagnosis.logs.complaints import diagnose_complaints
-from pytest_burnin.diagnosis.logs.outcome import Diagnosis
+from pytest_burnin.diagnosis.logs.outcome import Diagnosis, diagnose_complaints
 from pytest_burnin.formats.gpu_burn import Burn, GpuBurn
 from pytest_burnin.formats.ibstat import Ibstat
 from pytest_burnin.formats.mlxlink import COUNTERS, Mlxlink

@@ -18,7 +18,6 @@ from pytest_burnin.launch.multiplexer import make_room_for
 from pytest_burnin.loads import Sizing
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import check_of, parameter
-from pytest_burnin.plugin.head.checkpoint import CarryOver
 from pytest_burnin.plugin.head.fleet_runner import compare_servers, run_here
 from pytest_burnin.plugin.head.ledger_sync import Bookkeeper
 from pytest_burnin.plugin.head.outputs import Outputs, writing_before_the_run
@@ -27,11 +26,10 @@ from pytest_burnin.plugin.head.rack_scheduling import Groups
 from pytest_burnin.plugin.head.recorder import Recorder
 from pytest_burnin.plugin.head.report_relay import Replay
 from pytest_burnin.plugin.head.scheduler import Dispatcher, Pace, Phases
-from pytest_burnin.plugin.head.worker_pool import WorkerPool
-from pytest_burnin.plugin.planning import markers, site_loads
-from pytest_burnin.plugin.planning.arguments import Shared
+from pytest_burnin.plugin.head.worker_pool import CarryOver, WorkerPool
+from pytest_burnin.plugin.planning import markers
 from pytest_burnin.plugin.planning.file_sync import Sending
-from pytest_burnin.plugin.planning.options import LAST_FLEET, PROFILE_FILE
+from pytest_burnin.plugin.planning.options import LAST_FLEET, PROFILE_FILE, Shared
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.planning.selection import write_gpu_list
 from pytest_burnin.plugin.planning.work_split import Assigner
@@ -155,8 +153,8 @@ class Conductor:
         servers = max(map(len, planner.options.members.values()), default=1)
         run = Sizing(planner.profile, planner.options.length, judged, servers)
         own = [check for check in checks if not markers.is_shipped(check)]
-        is_stated = all(map(site_loads.states_its_time, own))
-        return seconds_for(planner.level, run, site_loads.declared_by(own), is_stated)
+        is_stated = all(map(markers.states_its_time, own))
+        return seconds_for(planner.level, run, markers.declared_by(own), is_stated)
 
     def _reserve_time(self) -> None:
         planner, pace, each = self._planner, self._pace, self._seconds_each()

@@ -12,12 +12,12 @@ from typing import Any
 import pytest
 
 from pytest_burnin.launch.signals import handling
-from pytest_burnin.nvidia.environment import VISIBLE_GPUS
+from pytest_burnin.nvidia.cuda import VISIBLE_GPUS
 from pytest_burnin.plugin import ordering, pytest_private
 from pytest_burnin.plugin.head.controller import Conductor
 from pytest_burnin.plugin.head.outputs import DEFAULT_PARENT, Outputs
-from pytest_burnin.plugin.planning.arguments import shared_arguments
 from pytest_burnin.plugin.planning.campaign_claim import NobodysTurn
+from pytest_burnin.plugin.planning.options import shared_arguments
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.planning.selection import MOST_GPUS
 from pytest_burnin.plugin.worker.runner import set_up_for_checks

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from pytest_burnin.launch.child import TICK_SECONDS, stop
-from pytest_burnin.plugin.head.checkpoint import CarryOver
 from pytest_burnin.plugin.head.progress import Progress, Tallies
 from pytest_burnin.plugin.head.worker_handle import GRACE_SECONDS, Lane
-from pytest_burnin.plugin.head.worker_pool import WorkerPool
+from pytest_burnin.plugin.head.worker_pool import CarryOver, WorkerPool
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.spec.inventory import Delivered
 

@@ -2,27 +2,53 @@
 
 from __future__ import annotations
 
+import json
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE, why_unreached
-from pytest_burnin.diagnosis.crashes.lost_server import Loss
+from pytest_burnin.diagnosis.crashes.lost_server import UNREACHABLE, Loss, why_unreached
+from pytest_burnin.diagnosis.telemetry.series import Series
 from pytest_burnin.launch.child import Child, Stopwatch
 from pytest_burnin.launch.launcher import RETRY_SECONDS
 from pytest_burnin.launch.protocols.keeper import FromKeeper, Hello, Refused, WorkerEnded
-from pytest_burnin.launch.protocols.worker import FromWorker, record_in
+from pytest_burnin.launch.protocols.worker import FromWorker, Progress, record_in
 from pytest_burnin.plugin import ordering
-from pytest_burnin.plugin.head.checkpoint import CarryOver
-from pytest_burnin.plugin.head.flight_recorder import LastMoments
 from pytest_burnin.plugin.head.progress import Activity
-from pytest_burnin.plugin.head.worker_pool import WorkerPool, WorkerProcess
+from pytest_burnin.plugin.head.worker_pool import CarryOver, WorkerPool, WorkerProcess
 from pytest_burnin.plugin.worker_config import Assignment
+from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.evidence import TELEMETRY_SUFFIX, Evidence
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import duration
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.run import CUT_SHORT
+from pytest_burnin.targets.monitor import VITALS
 from pytest_burnin.targets.reconnect import Reconnect
+
+_KEPT = 60  # one comes each second
+
+
+class LastMoments:
+    def __init__(self) -> None:
+        self._moments: deque[tuple[float, str, str]] = deque(maxlen=_KEPT)
+
+    def add(self, progress: Progress) -> None:
+        self._moments.append((time.time(), progress["text"], progress["vitals"]))
+
+    def attach(self, evidence: Evidence) -> None:
+        if not self._moments:
+            return
+        began, series = self._moments[0][0], Series(1)
+        for at, _, vitals in self._moments:
+            for device, values in json.loads(vitals).items():
+                series.add(at - began, device, dict(zip(VITALS, values, strict=True)))
+        if rows := series.rows(began):
+            evidence.table(f"last{TELEMETRY_SUFFIX}", rows)
+        lines = (f"{timestamp(at)} {text}\n" for at, text, _ in self._moments)
+        evidence.text("last-progress.log", "".join(lines))
+
 
 GRACE_SECONDS = 8.0  # for a teardown, and for the keeper to say how it went
 

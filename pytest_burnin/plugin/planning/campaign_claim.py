@@ -12,12 +12,10 @@ import pytest
 from pytest_burnin.ledger import opening, recovery
 from pytest_burnin.ledger.book import Ledger, beside, locate
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.capacity import Room
-from pytest_burnin.ledger.eligibility import Turn, can_go_on_in, is_a_suspect, turn_at
-from pytest_burnin.ledger.locks import Lock
+from pytest_burnin.ledger.eligibility import Room, Turn, can_go_on_in, is_a_suspect, turn_at
+from pytest_burnin.ledger.file import require_safe_storage
+from pytest_burnin.ledger.locks import Lock, who_holds
 from pytest_burnin.ledger.state import Purpose, RunRecord
-from pytest_burnin.ledger.storage import require_safe_storage
-from pytest_burnin.ledger.waiting import who_holds
 from pytest_burnin.reports.messages import printable
 from pytest_burnin.reports.writer import replacing
 from pytest_burnin.results.numbers import duration

@@ -18,7 +18,7 @@ from pytest_burnin.launch.launcher import Launcher, launcher_for
 from pytest_burnin.loads import load_of
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import ANY_SERVER, Collection, check_of, parameter
-from pytest_burnin.plugin.planning import markers, resuming
+from pytest_burnin.plugin.planning import markers, selection
 from pytest_burnin.plugin.planning.options import Options
 from pytest_burnin.plugin.planning.selection import (
     MOST_GPUS,
@@ -136,7 +136,7 @@ class Planner:
             self.collected = [item for item in self.collected if item not in self.of_other_levels]
         if resumed := self.options.resumed:
             comparing = {item.nodeid for item in self.collected if ordering.compares_servers(item)}
-            self._unfinished = resuming.unfinished(resumed.run, comparing)
+            self._unfinished = selection.unfinished(resumed.run, comparing)
 
     def _require_what_holds_count(self) -> None:
         for name in self.profile.campaign.hold_at if self.profile.campaign else ():

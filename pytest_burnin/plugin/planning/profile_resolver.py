@@ -16,7 +16,7 @@ import pytest
 from pytest_burnin.loads import Load
 from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.entry import HEAD
-from pytest_burnin.plugin.planning.site_loads import declared_by
+from pytest_burnin.plugin.planning.markers import declared_by
 from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError

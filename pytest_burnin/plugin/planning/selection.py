@@ -1,4 +1,4 @@
-"""Which tests the user asked for.
+"""Which tests the user asked for, and which of an earlier run are taken again.
 
 The head always collects the whole level, so that the frozen profile is the same whatever was
 asked for, and so that it knows what was left out.
@@ -9,14 +9,17 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from pytest_burnin.loads import load_of
 from pytest_burnin.plugin.suites import in_shipped_suites, installed_suites, suites_around
+from pytest_burnin.results.run import Run
 from pytest_burnin.spec.errors import likely_meant
 from pytest_burnin.spec.layer import CheckFile
 
@@ -119,3 +122,34 @@ def parse_gpu_list(written: str, count: int) -> list[int]:
 
 def write_gpu_list(numbers: Iterable[int]) -> str:
     return ",".join(map(str, numbers))
+
+
+def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
+    """The ids of every module that did not finish, but never of a server's test that has failed.
+
+    A rack's or cluster's is taken again, since it speaks for the other servers too.
+
+    The closing counters must span the new loads, and the comparisons of servers, whose ids are
+    `of_the_fleet`, have new peers.
+    """
+    modules: dict[str, set[str]] = defaultdict(set)
+    failed = set()
+    for test in run.unreported:
+        modules[test.target].add(test.module)
+    for target in run.targets:
+        for brief in run.briefs(target):
+            if brief.outcome == "fail" and not run.plan.members:
+                failed.add(brief.test.id)
+            if brief.unfinished and brief.test.id in run.tests:
+                modules[target].add(brief.test.module)
+    loaded_again = {t for t, its in modules.items() if any(load_of(m).role != "fleet" for m in its)}
+    return {
+        test.id
+        for test in run.tests.values()
+        if test.id not in failed
+        and (
+            test.module in modules[test.target]
+            or (load_of(test.module).role == "closing" and test.target in loaded_again)
+            or (test.id in of_the_fleet and any(modules.values()))
+        )
+    }

@@ -14,8 +14,8 @@ from pytest_burnin.loads import load_of
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.collection import check_of, parameter
 from pytest_burnin.plugin.planning import markers
-from pytest_burnin.plugin.planning.arguments import worker_arguments
 from pytest_burnin.plugin.planning.file_sync import Sending
+from pytest_burnin.plugin.planning.options import worker_arguments
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.worker_config import Assignment, GroupOrders
 from pytest_burnin.results.records import PlannedTest

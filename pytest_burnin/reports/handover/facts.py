@@ -12,10 +12,9 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.parts import unseen_since_its_repair
 from pytest_burnin.reports.handover.distributions import Distributions
 from pytest_burnin.reports.handover.history import history_of
-from pytest_burnin.reports.handover.hours import CleanHours
 from pytest_burnin.reports.handover.links import Row, links_in
 from pytest_burnin.reports.handover.omissions import Omissions, shortfalls
-from pytest_burnin.reports.handover.servers import RackFirmware, describe_server
+from pytest_burnin.reports.handover.servers import CleanHours, RackFirmware, describe_server
 from pytest_burnin.reports.handover.sources import Source, Whole, sources_of, wholes_of
 from pytest_burnin.reports.messages import NO_GPU, SIMULATED
 from pytest_burnin.results.clock import timestamp

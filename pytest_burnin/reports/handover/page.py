@@ -1,21 +1,28 @@
-"""The report as one printable page, which needs no script and no network."""
+"""The acceptance report: one printable page with no script, and JSON and CSV files beside it."""
 
 from __future__ import annotations
 
+import json
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from pytest_burnin.ledger.book import Ledger
+from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.loads import Load, shipped_loads
 from pytest_burnin.reports.gate_table import gate_rows, how_long, terms
 from pytest_burnin.reports.handover.distributions import chart_of
+from pytest_burnin.reports.handover.facts import gather
+from pytest_burnin.reports.handover.sheets import Sheets
 from pytest_burnin.reports.messages import fold_names, printable
+from pytest_burnin.reports.writer import replacing
 from pytest_burnin.results.numbers import counted, duration, number, with_unit
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.layer import LEVELS
@@ -145,3 +152,32 @@ def _tally(values: list[str]) -> str:
     """`8 x a`, or `7 x a, 1 x b`."""
     times = (f"{values.count(v)} x " * (len(values) > 1) + (v or "not read") for v in set(values))
     return ", ".join(sorted(times, reverse=True))
+
+
+def write_handover(ledger: Ledger, delivered: list[str], folder: Path) -> list[Path]:
+    """Returns the files, the page first. It appears last, once all the others are whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    campaign, paths = ledger.campaign, []
+    with ExitStack() as drafts:
+
+        def create(name: str) -> TextIO:
+            paths.append(folder / name)
+            return drafts.enter_context(replacing(folder / name))
+
+        page, data = create("acceptance.html"), create("acceptance.json")
+        sheets = Sheets(create, campaign.profile, _stamp_in_brief(campaign))
+        gathered = gather(ledger, sorted(set(delivered)), sheets.add_measurement)
+        sheets.add_the_rest(gathered)
+        json.dump(gathered.facts, data, indent=1, allow_nan=False)
+        data.write("\n")
+        write_page(gathered.facts, campaign.profile, [path.name for path in paths[1:]], page)
+    return paths
+
+
+def _stamp_in_brief(campaign: Campaign) -> str:
+    words = {
+        "simulated": campaign.simulated,
+        "cpu": campaign.profile.device.kind == "cpu",
+        campaign.length: campaign.length != "full",
+    }
+    return " ".join(word for word, applies in words.items() if applies)

@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from pytest_burnin.diagnosis.crashes.connect_errors import why_unreached
-from pytest_burnin.diagnosis.crashes.lost_server import Contacts, Loss
+from pytest_burnin.diagnosis.crashes.lost_server import Contacts, Loss, why_unreached
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding

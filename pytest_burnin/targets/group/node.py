@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pytest_burnin.diagnosis.crashes.connect_errors import UNREACHABLE
+from pytest_burnin.diagnosis.crashes.lost_server import UNREACHABLE
 from pytest_burnin.launch.build import build, other_build
 from pytest_burnin.launch.launcher import RETRY_SECONDS, Launcher
 from pytest_burnin.launch.protocols.keeper import Hello
@@ -20,7 +20,7 @@ from pytest_burnin.targets.connection import LOST
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpus, Outcomes, Value
 from pytest_burnin.targets.idle_events import look_back
-from pytest_burnin.targets.monitor_evidence import CounterRows
+from pytest_burnin.targets.monitor import CounterRows
 from pytest_burnin.targets.server import Access, Server
 
 _ATTACHMENTS_HELD = 12  # those of three loads

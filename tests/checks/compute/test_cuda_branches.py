@@ -16,17 +16,15 @@ from pytest_burnin import CannotJudge
 from pytest_burnin.checks.memory.workload import PatternTest, choose_sweeper
 from pytest_burnin.checks.nvlink.workload import pair_copies
 from pytest_burnin.checks.pcie import workload as copies
-from pytest_burnin.checks.training.workload.decoder import Decoder, loss_of, size_for
-from pytest_burnin.checks.training.workload.digests import Digester
-from pytest_burnin.checks.training.workload.training_data import TrainingData
+from pytest_burnin.checks.training.workload.decoder import Decoder, TrainingData, loss_of, size_for
+from pytest_burnin.checks.training.workload.trainer import Digester
 from pytest_burnin.workloads import bits, memory_region
 from pytest_burnin.workloads.device import share_of_memory, software
 from pytest_burnin.workloads.exchanges import Sums
 from pytest_burnin.workloads.known_answer import KnownAnswer
-from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply, shape_for
 from pytest_burnin.workloads.patterns import TorchSweeper
 from pytest_burnin.workloads.reporter import Reporter
-from pytest_burnin.workloads.shapes import shape_for
 from pytest_burnin.workloads.verified_load import VerifiedLoad
 
 aten = torch.ops.aten

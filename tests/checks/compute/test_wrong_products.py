@@ -9,9 +9,8 @@ from pytest_burnin.checks.compute.workload import burn
 from pytest_burnin.spec.detection import types_of
 from pytest_burnin.workloads.bits import bits_of
 from pytest_burnin.workloads.known_answer import KnownAnswer, output_types
-from pytest_burnin.workloads.number_types import NUMBER_TYPES, select_arithmetic
+from pytest_burnin.workloads.number_types import NUMBER_TYPES, Shape, select_arithmetic
 from pytest_burnin.workloads.reporter import Reporter
-from pytest_burnin.workloads.shapes import Shape
 from pytest_burnin.workloads.verified_load import VerifiedLoad, solve
 
 FLOATS = [name for name in NUMBER_TYPES if name != "int8"]

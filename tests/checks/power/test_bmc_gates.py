@@ -12,7 +12,7 @@ from bmcs import CapturedBmc, RedfishServer
 
 from pytest_burnin.checks.firmware.versions import RackFirmware, read_firmware
 from pytest_burnin.checks.power import rack_power
-from pytest_burnin.checks.power.meter_series import Timetable
+from pytest_burnin.checks.power.bmc_polls import Timetable
 from pytest_burnin.diagnosis.hardware.fru import shared_unit
 from pytest_burnin.diagnosis.hardware.repair_actions import remedy
 from pytest_burnin.gates.gate import Gate

@@ -14,10 +14,10 @@ from servers import Servers
 
 from pytest_burnin.checks.power import bmc_changes
 from pytest_burnin.checks.power.bmc_changes import Change
-from pytest_burnin.checks.power.meter_series import Timetable, added_up
+from pytest_burnin.checks.power.bmc_polls import Timetable, added_up
 from pytest_burnin.diagnosis.hardware.firmware import FirmwareVote, Image, Sort
 from pytest_burnin.formats.bmc import Event
-from pytest_burnin.preflight.bmc_login import login_problems
+from pytest_burnin.preflight.doctor import login_problems
 from pytest_burnin.probes import switch_command
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.spec.facility import SwitchSpec

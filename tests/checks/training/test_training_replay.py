@@ -15,13 +15,16 @@ from machine import HOST, wait_until
 
 from pytest_burnin import CannotJudge
 from pytest_burnin.checks.training import divergence
-from pytest_burnin.checks.training.run_digest import ballot_of, where_they_part
+from pytest_burnin.checks.training.determinism import ballot_of, where_they_part
 from pytest_burnin.checks.training.workload import data_parallel
-from pytest_burnin.checks.training.workload.decoder import Decoder, make_deterministic, size_for
-from pytest_burnin.checks.training.workload.digests import Digester
+from pytest_burnin.checks.training.workload.decoder import (
+    Decoder,
+    TrainingData,
+    make_deterministic,
+    size_for,
+)
 from pytest_burnin.checks.training.workload.replay import train
-from pytest_burnin.checks.training.workload.trainer import Trainer
-from pytest_burnin.checks.training.workload.training_data import TrainingData
+from pytest_burnin.checks.training.workload.trainer import Digester, Trainer
 from pytest_burnin.workloads.reporter import Reporter
 
 TRAINING = ("suites/l10/test_training.py", "--burnin-seed=3")

@@ -20,12 +20,12 @@ from pytest_burnin.checks.training.declaration import Spike, Trained
 from pytest_burnin.checks.training.divergence import NOT_DETERMINISTIC
 from pytest_burnin.checks.training.workload.decoder import (
     Decoder,
+    TrainingData,
     loss_of,
     make_deterministic,
     size_for,
 )
-from pytest_burnin.checks.training.workload.digests import Digester
-from pytest_burnin.checks.training.workload.training_data import TrainingData
+from pytest_burnin.checks.training.workload.trainer import Digester
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import bucket_mib
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.training import Incident, SpikeGuard, SpikeGuardError

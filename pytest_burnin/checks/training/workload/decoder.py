@@ -1,4 +1,4 @@
-"""A small Llama-style decoder that trains to the same bits every time."""
+"""A small Llama-style decoder that trains to the same bits every time, and text for it to learn."""
 
 from __future__ import annotations
 
@@ -11,9 +11,36 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pytest_burnin.nvidia.environment import REPEATABLE_CUBLAS
+from pytest_burnin.nvidia.cuda import REPEATABLE_CUBLAS
 from pytest_burnin.workloads.device import derive_seed
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, select_arithmetic
+
+
+class TrainingData:
+    """`data[n]` is batch n, as tokens and targets. It depends only on the seed, rank and n.
+
+    Some tokens are common, which is learnt in a few steps. Every other token follows from the one
+    before it, and the second half repeats the first, which takes attention. The rest is chance,
+    so the gradients never die away.
+    """
+
+    def __init__(self, size: Size, device: torch.device, seed: int, rank: int = 0) -> None:
+        self._size, self._device, self._seed, self._rank = size, device, seed, rank
+        self._follower = torch.randperm(size.vocabulary, generator=self._generator("followers"))
+
+    def _generator(self, *parts: object) -> torch.Generator:
+        return torch.Generator().manual_seed(derive_seed(self._seed, "lessons", *parts))
+
+    def __getitem__(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+        size, generator = self._size, self._generator(self._rank, number)
+        chance = torch.rand(size.batch, size.context // 4, generator=generator)
+        for _ in range(3):  # products round alike on every host, and powers need not
+            chance = chance * chance
+        drawn = (chance * size.vocabulary).long()
+        half = torch.stack((drawn, self._follower.take(drawn)), -1).flatten(1)
+        tokens = torch.cat((half, half), 1)
+        return tokens.to(self._device), tokens.roll(-1, 1).to(self._device)
+
 
 # cuDNN's attention has no deterministic backward pass. These have one, when torch is told to.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

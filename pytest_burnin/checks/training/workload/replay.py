@@ -17,12 +17,12 @@ from pytest_burnin.checks.training.divergence import (
     Parting,
     Run,
     Training,
+    describe_parting,
     first_difference,
     needs_another,
     sketched_steps,
     step_digest,
 )
-from pytest_burnin.checks.training.divergence_messages import describe_parting
 from pytest_burnin.checks.training.workload.decoder import make_deterministic, size_for
 from pytest_burnin.checks.training.workload.lockstep import Lockstep, first_unlike
 from pytest_burnin.checks.training.workload.trainer import Trainer

@@ -1,16 +1,64 @@
-"""What a person may decide about tickets and servers. Nothing here moves a server forward."""
+"""What a person may decide about tickets, servers and holds. None of it moves a server forward."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_burnin.campaign.lookup import hosts_named, is_a_number, open_tickets_named
 from pytest_burnin.diagnosis.hardware.cohorts import family_of
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.state import Failure, Ticket
+from pytest_burnin.ledger.holds import cohort_of, failed_in, labels_of
+from pytest_burnin.ledger.state import Failure, Hold, Ticket
 from pytest_burnin.spec.errors import SpecError, likely_meant
-from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.spec.host_lists import expand, fold
+from pytest_burnin.spec.layer import Level
+from pytest_burnin.spec.sheet import attribute_name
+
+
+def hosts_named(campaign: Campaign, host_lists: Sequence[str]) -> list[str]:
+    known = {host.lower(): host for host in campaign.servers}
+    hosts: dict[str, None] = {}
+    for written in host_lists:
+        try:
+            names = expand(written)
+        except ValueError as error:
+            raise SpecError(repr(written), str(error)) from None
+        if strangers := [name for name in names if name.lower() not in known]:
+            fix = likely_meant(strangers[0], known, "`burnin status --json` lists its servers")
+            raise SpecError(fold(strangers), f"the campaign has no such server; {fix}")
+        hosts |= dict.fromkeys(known[name.lower()] for name in names)
+    return list(hosts)
+
+
+def is_a_number(word: str) -> bool:
+    return word.isascii() and word.removeprefix("#").isdecimal() and len(word) < 19
+
+
+def ticket_numbered(campaign: Campaign, word: str) -> Ticket:
+    if ticket := campaign.tickets.get(int(word.removeprefix("#"))):
+        return ticket
+    raise SpecError(f"ticket {word}", "there is none; `burnin repair list` shows the open ones")
+
+
+def open_tickets_named(campaign: Campaign, words: Sequence[str]) -> list[Ticket]:
+    """Each word is a ticket's number, or a host list for all the open tickets of its servers."""
+    tickets: dict[int, Ticket] = {}
+    for word in words:
+        if is_a_number(word):
+            ticket = ticket_numbered(campaign, word)
+            if closing := ticket.closing:
+                problem = f"it is closed already ({closing.how}, by {closing.decision.by})"
+                raise SpecError(f"ticket {ticket.id}", problem)
+            found = [ticket]
+        else:
+            hosts = set(hosts_named(campaign, [word]))
+            if not (found := [t for t in campaign.open_tickets if t.host in hosts]):
+                parked_by = sorted({id for h in hosts for id in campaign.servers[h].parked_by})
+                hint = f"; ticket {parked_by[0]} parks it, so name that" if parked_by else ""
+                raise SpecError(word, f"it has no open ticket of its own{hint}")
+        tickets |= {ticket.id: ticket for ticket in found}
+    return list(tickets.values())
+
 
 ACTIONS = ("reseat", "reflash", "replace", "return", "other")
 
@@ -115,3 +163,57 @@ def retry(ledger: Ledger) -> list[str]:
         if hosts := [host for host, each in campaign.servers.items() if campaign.is_stuck(each)]:
             ledger.add("retried", hosts=hosts)
         return hosts
+
+
+_MOST_OFFERED = 12
+
+
+def place(ledger: Ledger, written: str, repeat: Level | None, by: str, reason: str) -> Hold:
+    """Its servers take the level `repeat` again, for longer."""
+    with ledger.writing() as campaign:
+        label = _label(campaign, written)
+        if known := [hold for hold in campaign.open_holds if label in hold.labels]:
+            raise SpecError(written, f"hold {known[0].id} is on it already")
+        number, size = len(campaign.holds) + 1, len(cohort_of(campaign, label))
+        ledger.add(
+            "held",
+            hold=number,
+            labels=[label],
+            signature="",
+            explanation=f"{by} placed it on {' '.join(label)} (servers: {size:,}): {reason}",
+            level=repeat,
+            checks=[],
+            by=by,
+        )
+        return campaign.holds[number]
+
+
+def release(ledger: Ledger, written: str, by: str, reason: str) -> Hold:
+    with ledger.writing() as campaign:
+        if is_a_number(written):
+            found = [h for h in campaign.open_holds if h.id == int(written.removeprefix("#"))]
+        else:
+            name, _, value = written.partition("=")
+            label = (attribute_name(name), value.strip())
+            found = [hold for hold in campaign.open_holds if label in hold.labels]
+        if not found:
+            raise SpecError(f"hold {written}", "no such hold is open; see `burnin hold list`")
+        hold = found[0]
+        failed = sorted({*hold.failed, *failed_in(campaign, hold.labels[0])})
+        ledger.add("released", hold=hold.id, failed=failed, by=by, reason=reason)
+        return hold
+
+
+def _label(campaign: Campaign, written: str) -> tuple[str, str]:
+    name, equals, value = written.partition("=")
+    name, value = attribute_name(name), value.strip()
+    if not equals or not value:
+        raise SpecError(repr(written), "write an attribute and its value, like pallet=P-17")
+    labels = [labels_of(server) for server in campaign.servers.values()]
+    if not (values := {each[name] for each in labels if name in each}):
+        fix = likely_meant(name, {key for each in labels for key in each} or ["pallet"])
+        raise SpecError(written, f"no server has the attribute {name!r}; {fix}")
+    if value not in values:
+        some = ", ".join(sorted(values)[:_MOST_OFFERED]) + ", ..." * (len(values) > _MOST_OFFERED)
+        raise SpecError(written, f"no server has that {name}; there are {some}")
+    return name, value
