@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.eligibility import turn_at
 from pytest_burnin.ledger.holds import cohort_of
-from pytest_burnin.ledger.state import Standing
+from pytest_burnin.ledger.state import ServerState
 from pytest_burnin.preflight.time_estimate import stage_limits
 from pytest_burnin.results.numbers import counted, duration
 from pytest_burnin.results.secrets import Scrubber, secrets_of
@@ -77,7 +77,7 @@ def _holds(campaign: Campaign) -> Iterator[Alarm]:
         yield Alarm(f"hold/{hold.id}", "hold", title, hold.opened, hosts, "burnin hold list")
 
 
-def _is_stuck(campaign: Campaign, server: Standing) -> bool:
+def _is_stuck(campaign: Campaign, server: ServerState) -> bool:
     """A parked one waits for its ticket, whose closing gives it fresh retries."""
     return campaign.is_stuck(server) and not server.parked_by
 
@@ -134,7 +134,7 @@ class _Causes:
     def _whose_turn(self, level: Level) -> set[str]:
         return set(turn_at(self._campaign, level, self._campaign.servers).hosts)
 
-    def of(self, server: Standing, late_since: float) -> _Cause | None:
+    def of(self, server: ServerState, late_since: float) -> _Cause | None:
         """What keeps it where it is. None if that has an alarm of its own."""
         campaign, stage = self._campaign, server.stage
         if stage == "repair":
@@ -165,6 +165,6 @@ class _Causes:
         whose = "their rack" if stage == "l11" else "the cluster"
         return _Cause(f"quorum/{stage}", f"waiting for a quorum of {whose}", "burnin status")
 
-    def _waits_for_a_pause(self, server: Standing, is_due: bool) -> bool:
+    def _waits_for_a_pause(self, server: ServerState, is_due: bool) -> bool:
         """The servers that it lacks cannot come while a level below is paused."""
         return not is_due and any(level < server.stage for level in self._campaign.pauses)

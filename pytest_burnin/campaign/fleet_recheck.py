@@ -33,7 +33,7 @@ _AT_ONCE = 1024
 _FIRMWARE = "fleet.firmware.versions"
 
 
-def take_a_second_look(ledger: Ledger) -> list[str]:
+def recheck_fleet(ledger: Ledger) -> list[str]:
     """Returns a sentence for each server that it sent back."""
     gates, said = ledger.refresh().gates, []
     doubts: dict[Level, list[tuple[str, int, str]]] = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pytest_burnin.ledger.book import lacking_runs
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.eligibility import by_rack
-from pytest_burnin.ledger.state import Standing, Ticket
+from pytest_burnin.ledger.state import ServerState, Ticket
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.layer import Level
@@ -15,11 +15,11 @@ from pytest_burnin.spec.layer import Level
 _MOST_NAMED = 8
 
 
-def is_deliverable(server: Standing) -> bool:
+def is_deliverable(server: ServerState) -> bool:
     return server.stage == "ready" and not (server.parked_by or server.rechecks or server.errors)
 
 
-def deliverable(campaign: Campaign) -> list[Standing]:
+def deliverable(campaign: Campaign) -> list[ServerState]:
     return list(filter(is_deliverable, campaign.servers.values()))
 
 
@@ -38,12 +38,12 @@ def is_all_through(campaign: Campaign, level: Level) -> bool:
     return not any(server.owes(level) for server in servers)
 
 
-def racks_never_whole(campaign: Campaign, servers: list[Standing]) -> dict[str, list[str]]:
+def racks_never_whole(campaign: Campaign, servers: list[ServerState]) -> dict[str, list[str]]:
     racks = {rack: [s.host for s in each] for rack, each in by_rack(servers).items()}
     return {rack: hosts for rack, hosts in racks.items() if not campaign.whole_report("l11", hosts)}
 
 
-def tickets_shared_by(campaign: Campaign, servers: list[Standing]) -> list[Ticket]:
+def tickets_shared_by(campaign: Campaign, servers: list[ServerState]) -> list[Ticket]:
     """A fault of one server, or of its cable, leaves with the server."""
     racks = {server.rack for server in servers}
     shared = (ticket for ticket in campaign.open_tickets if not ticket.host)
@@ -92,7 +92,7 @@ def _obstacles(campaign: Campaign) -> Iterator[str]:
         )
 
 
-def _never_whole(campaign: Campaign, ready: list[Standing]) -> Iterator[str]:
+def _never_whole(campaign: Campaign, ready: list[ServerState]) -> Iterator[str]:
     if racks := [rack or "the rack" for rack in racks_never_whole(campaign, ready)]:
         named = ", ".join(racks[:_MOST_NAMED]) + ", ..." * (len(racks) > _MOST_NAMED)
         yield (

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from pytest_burnin.campaign.alarms import alarms, overdue_since
 from pytest_burnin.campaign.handover_blockers import obstacles
 from pytest_burnin.campaign.runner.heartbeat import has_work, last_beat
-from pytest_burnin.campaign.status import DRIVER
+from pytest_burnin.campaign.status import RUNNER_LOCK
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import STAGES
 from pytest_burnin.preflight.time_estimate import stage_limits
@@ -37,7 +37,7 @@ class _Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_the_servers()
         yield from self._of_the_alarms()
-        yield from self._of_the_driver()
+        yield from self._of_the_runner()
 
     def _of_the_servers(self) -> Iterator[Metric]:
         campaign = self._ledger.campaign
@@ -67,14 +67,14 @@ class _Gauges(Collector):
         times = {labels: alarm.since for labels, alarm in found.items()}
         yield self._table("alarm_start_timestamp_seconds", "When it began.", "kind cause", times)
 
-    def _of_the_driver(self) -> Iterator[Metric]:
+    def _of_the_runner(self) -> Iterator[Metric]:
         ledger, beat = self._ledger, last_beat(self._ledger.path)
         yield self._one("open_runs", "Runs that have not ended.", len(ledger.campaign.open_runs))
         yield self._one("work_to_do", "1 if a run is open or due.", has_work(ledger.campaign))
-        yield self._one("driver_running", "1 if a driver exists.", ledger.lock(DRIVER).is_held)
+        yield self._one("driver_running", "1 if a runner exists.", ledger.lock(RUNNER_LOCK).is_held)
         yield self._one(
             "driver_silence_seconds",
-            "Since the driver's last sign of life; 0 if it ended properly or never started.",
+            "Since the runner's last sign of life; 0 if it ended properly or never started.",
             0 if beat is None else max(0, self._now - beat),
         )
 

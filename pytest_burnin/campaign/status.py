@@ -19,7 +19,7 @@ from pytest_burnin.results.numbers import at_most, counted, duration
 from pytest_burnin.spec.layer import LEVELS
 
 FORMAT = 1
-DRIVER = "driver"  # its lock
+RUNNER_LOCK = "driver"  # its lock
 
 _MOST_LINES = 8
 _first = partial(at_most, _MOST_LINES, hint="; --json has them all")
@@ -63,7 +63,7 @@ def as_data(ledger: Ledger) -> dict[str, Any]:
         "simulated": campaign.simulated,
         "profile": campaign.profile.name,
         "profile_hash": campaign.gates,
-        "driver": ledger.lock(DRIVER).is_held,
+        "driver": ledger.lock(RUNNER_LOCK).is_held,
         "stages": campaign.stage_counts,
         "servers": {
             host: {

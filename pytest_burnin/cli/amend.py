@@ -15,9 +15,9 @@ from pytest_burnin.cli.campaign import (
     LedgerPath,
     Reason,
     answer,
-    keep_the_ticket_page_current,
     opened,
     signed,
+    update_ticket_page,
 )
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.state import Amendment
@@ -48,7 +48,7 @@ def amend(
     """Change a campaign's gates, and judge its stored measurements again."""
     # Imported late, so that the other commands do not wait for pytest.
     from pytest_burnin.campaign import amending
-    from pytest_burnin.campaign.fleet_recheck import take_a_second_look
+    from pytest_burnin.campaign.fleet_recheck import recheck_fleet
 
     with opened(path) as ledger:
         who = {"by": "", "reason": ""} if dry_run else signed(by, reason)
@@ -56,7 +56,7 @@ def amend(
         name = profile or (None if accept_length else _named_by_the_inventory(ledger))
         new = amending.as_an_amendment(ledger, name) if name else ledger.campaign.profile
         amendment = amending.amend(ledger, new, accept_length, is_a_trial=dry_run, **who)
-        doubts = take_a_second_look(ledger) if amendment.differences and not dry_run else []
+        doubts = recheck_fleet(ledger) if amendment.differences and not dry_run else []
         data = {
             "applied": not dry_run,
             "profile_hash": amendment.gates,
@@ -66,7 +66,7 @@ def amend(
             "sent_back": doubts,
         }
         answer(as_json, data, [*_lines(ledger, amendment, dry_run), *doubts])
-        keep_the_ticket_page_current(ledger)
+        update_ticket_page(ledger)
 
 
 def _named_by_the_inventory(ledger: Ledger) -> str:

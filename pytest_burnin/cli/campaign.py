@@ -13,7 +13,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from pytest_burnin.campaign.status import DRIVER
+from pytest_burnin.campaign.status import RUNNER_LOCK
 from pytest_burnin.cli.refusal import refusing_bad_input
 from pytest_burnin.ledger.book import DECIDE_AGAIN, Ledger
 from pytest_burnin.reports.messages import printable
@@ -74,11 +74,11 @@ def one_of(words: Sequence[Word], written: str, option: str) -> Word:
     return words[words.index(written.lower())]
 
 
-def keep_the_ticket_page_current(ledger: Ledger) -> None:
-    """A driver that is running does that by itself."""
+def update_ticket_page(ledger: Ledger) -> None:
+    """A runner that is running does that by itself."""
     from pytest_burnin.campaign.runner.background_tasks import TicketPage
 
-    if not ledger.lock(DRIVER).is_held:
+    if not ledger.lock(RUNNER_LOCK).is_held:
         TicketPage(ledger).finish()
 
 

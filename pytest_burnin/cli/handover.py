@@ -14,9 +14,9 @@ from pytest_burnin.cli.campaign import (
     AsJson,
     LedgerPath,
     answer,
-    keep_the_ticket_page_current,
     opened,
     timed,
+    update_ticket_page,
 )
 from pytest_burnin.cli.refusal import require_empty
 from pytest_burnin.ledger import recovery
@@ -42,7 +42,7 @@ def handover(
     Exits with 0 if it was written, 1 if hand-over is refused, and 4 for bad input.
     """
     # Imported late, so that the other commands do not wait for pytest.
-    from pytest_burnin.campaign.final_audit import take_a_last_census
+    from pytest_burnin.campaign.final_audit import run_final_audit
     from pytest_burnin.reports.handover.page import write_handover
 
     with opened(path) as ledger:
@@ -50,8 +50,8 @@ def handover(
         require_empty(folder, "--out")
         recovery.recover(ledger)
         if not (in_the_way := obstacles(ledger.campaign)):
-            in_the_way = take_a_last_census(ledger, inventory, timed(as_json))
-            keep_the_ticket_page_current(ledger)
+            in_the_way = run_final_audit(ledger, inventory, timed(as_json))
+            update_ticket_page(ledger)
         if in_the_way := in_the_way or obstacles(ledger.refresh()):
             lines = ["Hand-over is refused:", *(f"- {each}" for each in in_the_way)]
             lines.append("`burnin status` says where each server stands.")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from pytest_burnin.campaign import decisions
-from pytest_burnin.campaign.status import DRIVER
+from pytest_burnin.campaign.status import RUNNER_LOCK
 from pytest_burnin.cli.campaign import (
     DEFAULT_LEDGER,
     AsJson,
@@ -17,10 +17,10 @@ from pytest_burnin.cli.campaign import (
     LedgerPath,
     Reason,
     answer,
-    keep_the_ticket_page_current,
     name_or_login,
     opened,
     signed,
+    update_ticket_page,
 )
 from pytest_burnin.cli.tickets import bundle_ticket, list_tickets, show_ticket
 from pytest_burnin.ledger.book import Ledger
@@ -135,7 +135,7 @@ def _conclude(
     lines = [f"{verb} {_numbers(tickets)}."] * bool(tickets)
     lines += [*remarks, *_what_comes_next(ledger, list(stages))]
     answer(as_json, {"tickets": [ticket.id for ticket in tickets], "servers": stages}, lines)
-    keep_the_ticket_page_current(ledger)
+    update_ticket_page(ledger)
 
 
 def _what_comes_next(ledger: Ledger, hosts: Sequence[str]) -> Iterator[str]:
@@ -152,5 +152,8 @@ def _what_comes_next(ledger: Ledger, hosts: Sequence[str]) -> Iterator[str]:
             fate = "Ready" if server.stage == "ready" else f"To {server.stage.upper()}"
         fates[fate].append(server.host)
     yield from (f"{fate}: {listed(its)}" for fate, its in fates.items())
-    if any(s.is_in_play and not s.parked_by for s in servers) and not ledger.lock(DRIVER).is_held:
-        yield "No driver is running; `burnin run` takes it from here."
+    if (
+        any(s.is_in_play and not s.parked_by for s in servers)
+        and not ledger.lock(RUNNER_LOCK).is_held
+    ):
+        yield "`burnin run` is not running. Start it to test these servers."

@@ -12,7 +12,7 @@ import typer
 from pytest_burnin.campaign import decisions, status
 from pytest_burnin.campaign.handover_blockers import deliverable, is_all_through
 from pytest_burnin.campaign.paging.settings import take_settings
-from pytest_burnin.campaign.paging.watch import PagingWatch
+from pytest_burnin.campaign.paging.watch import PagingThread
 from pytest_burnin.campaign.runner.heartbeat import Heartbeat
 from pytest_burnin.cli.campaign import (
     DEFAULT_LEDGER,
@@ -36,8 +36,8 @@ from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.layer import LENGTHS, LEVELS, Level
 
 if TYPE_CHECKING:
-    from pytest_burnin.campaign.runner.inventory_reload import Delivery
-    from pytest_burnin.campaign.runner.loop import Driver
+    from pytest_burnin.campaign.runner.inventory_reload import LiveInventory
+    from pytest_burnin.campaign.runner.loop import Runner
 
 WAITS_FOR_A_PERSON, STOPPED = 1, 2
 
@@ -85,7 +85,7 @@ def run(
     # Imported late, so that the other commands do not wait for pytest.
     from pytest_burnin.campaign.amending import require_the_same
     from pytest_burnin.campaign.runner.background_tasks import Drains, TicketPage
-    from pytest_burnin.campaign.runner.loop import Driver
+    from pytest_burnin.campaign.runner.loop import Runner
 
     tell = timed(to_stderr=as_json)
     with refusing_bad_input(), contextlib.ExitStack() as stack:
@@ -97,7 +97,7 @@ def run(
         if report:
             require_empty(report, "--report")
         settings = take_settings()
-        paging = PagingWatch(settings, tell) if settings.has_destinations else None
+        paging = PagingThread(settings, tell) if settings.has_destinations else None
         ledger, delivery = _open(path, inventory, highest, may_be_new=not (paused or retry))
         stack.callback(ledger.close)
         catch_up(ledger)
@@ -115,55 +115,55 @@ def run(
         if retry:
             retried = listed(decisions.retry(ledger))
             tell(f"Trying again: {retried or 'no server was waiting for that'}")
-        if not (lock := ledger.lock(status.DRIVER)).take(patience=0):
+        if not (lock := ledger.lock(status.RUNNER_LOCK)).take(patience=0):
             if paused or retry:
-                return tell("The driver that is running takes it from here")
-            problem = f"it has a driver already, {who_holds(lock.path)}; see `burnin status`"
-            raise SpecError(str(ledger.path), problem)
+                return tell("The `burnin run` that is already running takes it from here")
+            problem = f"`burnin run` is already running on it, as {who_holds(lock.path)}"
+            raise SpecError(str(ledger.path), f"{problem}; see `burnin status`")
         stack.callback(lock.release)
 
         for remark in remarks:
             tell(remark)
-        driver = Driver(ledger, delivery, tell, highest, upkeep)
-        with driver.passing_signals_on():
+        runner = Runner(ledger, delivery, tell, highest, upkeep)
+        with runner.passing_signals_on():
             if not ledger.refresh().gates:
-                driver.open_the_campaign(_as_options(profile=profile, length=length, seed=seed))
+                runner.open_the_campaign(_as_options(profile=profile, length=length, seed=seed))
             if not ledger.campaign.gates:
                 raise typer.Exit(STOPPED)
             delivery.record(ledger)
             if paging:
                 paging.start(ledger.path)
                 stack.callback(paging.finish)
-            driver.to_count = {s.host for s in deliverable(ledger.campaign) if highest == "l12"}
+            runner.to_count = {s.host for s in deliverable(ledger.campaign) if highest == "l12"}
             heartbeat = Heartbeat(ledger.path)
-            driver.drive(waits_for_people=wait, beat=heartbeat)
+            runner.drive(waits_for_people=wait, beat=heartbeat)
             heartbeat.end()
         if paging:
             paging.finish()
-        closing = [*_setbacks(ledger, driver), *delivery.unlisted(ledger.campaign)]
-        closing += [*_merge(ledger, driver.news.runs, report), *page.finish()]
+        closing = [*_setbacks(ledger, runner), *delivery.unlisted(ledger.campaign)]
+        closing += [*_merge(ledger, runner.news.runs, report), *page.finish()]
         lock.release()
         if as_json:
             say_json(status.as_data(ledger))
             typer.echo(printable("\n".join(closing)), err=True)
         else:
             say(["", *status.as_lines(ledger), *[""] * bool(closing), *closing])
-        raise typer.Exit(_exit_code(ledger, driver, delivery, highest))
+        raise typer.Exit(_exit_code(ledger, runner, delivery, highest))
 
 
 def _open(
     path: Path, inventory: Path | None, up_to: Level, may_be_new: bool
-) -> tuple[Ledger, Delivery]:
+) -> tuple[Ledger, LiveInventory]:
     """A bad inventory leaves no ledger behind."""
-    from pytest_burnin.campaign.runner.inventory_reload import Delivery, known_inventory
+    from pytest_burnin.campaign.runner.inventory_reload import LiveInventory, known_inventory
 
     if inventory:
-        delivery = Delivery(inventory, up_to)
+        delivery = LiveInventory(inventory, up_to)
         return Ledger(path, create=may_be_new), delivery
     if not locate(path).exists():
         raise SpecError("burnin run", "name the inventory, as in: burnin run cluster.yaml")
     ledger = Ledger(path)
-    return ledger, Delivery(known_inventory(ledger, "after `burnin run`"), up_to)
+    return ledger, LiveInventory(known_inventory(ledger, "after `burnin run`"), up_to)
 
 
 def _require_slurm() -> None:
@@ -176,9 +176,9 @@ def _as_options(**asked: object) -> list[str]:
     return [f"--burnin-{name}={value}" for name, value in asked.items() if value is not None]
 
 
-def _setbacks(ledger: Ledger, driver: Driver) -> list[str]:
-    lines = [f"Left out {s.job}, as {s.why}" for s in driver.setbacks.current(ledger.campaign)]
-    return lines + ["Interrupted. `burnin run` goes on from here."] * driver.interrupted
+def _setbacks(ledger: Ledger, runner: Runner) -> list[str]:
+    lines = [f"Left out {s.job}, as {s.why}" for s in runner.setbacks.current(ledger.campaign)]
+    return lines + ["Interrupted. `burnin run` goes on from here."] * runner.interrupted
 
 
 def _merge(ledger: Ledger, numbers: Collection[int], folder: Path | None) -> list[str]:
@@ -198,10 +198,10 @@ def _merge(ledger: Ledger, numbers: Collection[int], folder: Path | None) -> lis
     return [f"Reports: {folder}/ (summary.json, junit.xml, allure-results/)"]
 
 
-def _exit_code(ledger: Ledger, driver: Driver, delivery: Delivery, up_to: Level) -> int:
+def _exit_code(ledger: Ledger, runner: Runner, delivery: LiveInventory, up_to: Level) -> int:
     campaign = ledger.campaign
-    setbacks = driver.setbacks.current(campaign)
-    if driver.interrupted or any(level <= up_to for level in campaign.pauses):
+    setbacks = runner.setbacks.current(campaign)
+    if runner.interrupted or any(level <= up_to for level in campaign.pauses):
         return STOPPED
     if delivery.problem or any(each.was_refused for each in setbacks):
         return BAD_INPUT

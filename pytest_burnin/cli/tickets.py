@@ -17,7 +17,7 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Ticket
 from pytest_burnin.reports.messages import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.ticket_evidence import bug_report_of
-from pytest_burnin.reports.work_order import Sheet, Sheets, families_of
+from pytest_burnin.reports.work_order import WorkOrder, WorkOrders, families_of
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.errors import SpecError
@@ -35,11 +35,11 @@ def list_tickets(
 ) -> None:
     """List the open tickets, by rack and position."""
     with opened(ledger) as book:
-        campaign, sheets = book.campaign, Sheets(book)
+        campaign, orders = book.campaign, WorkOrders(book)
         still_open = campaign.open_tickets
-        listed = sheets.in_order(list(campaign.tickets.values()) if closed_too else still_open)
+        listed = orders.in_order(list(campaign.tickets.values()) if closed_too else still_open)
         if as_json:
-            tickets = [sheets.as_data(sheet, in_full=False) for sheet in listed]
+            tickets = [orders.as_data(order, in_full=False) for order in listed]
             say_json({"simulated": campaign.simulated, "tickets": tickets})
             return
         total = counted(len(still_open), "open ticket")
@@ -53,17 +53,17 @@ def list_tickets(
 def show_ticket(name: Named, ledger: LedgerPath = DEFAULT_LEDGER, as_json: AsJson = False) -> None:
     """Show a ticket: where the part is, what to do, its failures and its history."""
     with opened(ledger) as book:
-        sheets = Sheets(book)
-        shown = [sheets.of(ticket) for ticket in _tickets_named(book.campaign, name)]
+        orders = WorkOrders(book)
+        shown = [orders.of(ticket) for ticket in _tickets_named(book.campaign, name)]
         if as_json:
             tickets = [
-                sheets.as_data(sheet)
-                | {"runs": {f.run: str(book.folder_of(f.run)) for f in sheet.ticket.failures}}
-                for sheet in shown
+                orders.as_data(order)
+                | {"runs": {f.run: str(book.folder_of(f.run)) for f in order.ticket.failures}}
+                for order in shown
             ]
             say_json({"simulated": book.campaign.simulated, "tickets": tickets})
         else:
-            pages = ["\n".join(map(_one_line, _page(book, sheets, sheet))) for sheet in shown]
+            pages = ["\n".join(map(_one_line, _page(book, orders, order))) for order in shown]
             say(["\n\n".join([*pages, *[SIMULATED] * book.campaign.simulated])])
 
 
@@ -106,20 +106,20 @@ def _tickets_named(campaign: Campaign, word: str) -> list[Ticket]:
     return [ticket for ticket in its if not ticket.closing] or its
 
 
-def _row(sheet: Sheet) -> tuple[str, ...]:
-    ticket, closing = sheet.ticket, sheet.ticket.closing
+def _row(order: WorkOrder) -> tuple[str, ...]:
+    ticket, closing = order.ticket, order.ticket.closing
     signature, *more = families_of(ticket)
     notes = [f"closed: {closing.action or closing.how}"] if closing else []
     notes += [f"parks {len(ticket.behind):,}"] * bool(ticket.behind and not closing)
-    notes += dict.fromkeys(flag.kind.upper() for flag in sheet.flags)
+    notes += dict.fromkeys(flag.kind.upper() for flag in order.flags)
     return (
         str(ticket.id),
-        sheet.rack or "-",
-        sheet.location.get("position", "-"),
-        sheet.short_part,
+        order.rack or "-",
+        order.location.get("position", "-"),
+        order.short_part,
         signature + f" +{len(more)}" * bool(more),
-        "-" if closing else sheet.remedy.action,
-        sheet.unit.name,
+        "-" if closing else order.remedy.action,
+        order.unit.name,
         ", ".join(notes),
     )
 
@@ -135,12 +135,12 @@ def _one_line(text: str) -> str:
     return printable(text).replace("\n", " ")
 
 
-def _page(ledger: Ledger, sheets: Sheets, sheet: Sheet) -> Iterator[str]:
-    ticket = sheet.ticket
+def _page(ledger: Ledger, orders: WorkOrders, order: WorkOrder) -> Iterator[str]:
+    ticket = order.ticket
     yield f"Ticket {ticket.id}"
     if not ticket.closing:
-        yield f"  {'Action':<10} {sheet.remedy.action.upper()}. {sheet.remedy.words}"
-    yield from (f"  {name:<10} {value}" for name, value in sheet.facts)
+        yield f"  {'Action':<10} {order.remedy.action.upper()}. {order.remedy.words}"
+    yield from (f"  {name:<10} {value}" for name, value in order.facts)
     if (report := bug_report_of(ledger, ticket)).is_wanted:
         yield f"  Bug report {report.file or 'none'}: {report.words}"
     yield "Failures"
@@ -154,6 +154,6 @@ def _page(ledger: Ledger, sheets: Sheets, sheet: Sheet) -> Iterator[str]:
     yield f"  sh {shlex.quote(str(script))}" if script.is_file() else f"  {first.repro}"
     if not ticket.closing:
         yield "When it is repaired"
-        yield f"  {sheet.command(ledger, 'done')} --action {sheet.remedy.action}"
+        yield f"  {order.command(ledger, 'done')} --action {order.remedy.action}"
     yield "History"
-    yield from (f"  {timestamp(time)} {text}" for time, text in sheets.history(sheet))
+    yield from (f"  {timestamp(time)} {text}" for time, text in orders.history(order))

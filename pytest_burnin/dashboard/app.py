@@ -22,10 +22,10 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from pytest_burnin.campaign import metrics
-from pytest_burnin.dashboard import exhibits
+from pytest_burnin.dashboard import evidence
 from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.pages import FIRST_SCREEN, REPAIR_QUEUE, Pages
-from pytest_burnin.dashboard.rendering import STATIC, Links, named_by, render
+from pytest_burnin.dashboard.rendering import FOLDER, STATIC, Links, named_by, render
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.reports.bundle import bundle_name, write_bundle
 from pytest_burnin.results.journal import scrubber_of
@@ -157,14 +157,14 @@ class _Views:
 
     async def evidence(self, request: Request) -> Response:
         run, file = await self._evidence_file(request)
-        content, kind = await run_in_threadpool(lambda: exhibits.content_of(file, scrubber_of(run)))
-        return Response(content, 200, _INERT | (_DOWNLOAD if kind == exhibits.BINARY else {}), kind)
+        content, kind = await run_in_threadpool(lambda: evidence.content_of(file, scrubber_of(run)))
+        return Response(content, 200, _INERT | (_DOWNLOAD if kind == evidence.BINARY else {}), kind)
 
     async def plot(self, request: Request) -> Response:
         _, file = await self._evidence_file(request)
         async with self._drawing:
-            picture = _found(await run_in_threadpool(exhibits.plot_of, file))
-        return Response(picture, 200, _INERT | {"Cache-Control": "max-age=600"}, exhibits.PICTURE)
+            picture = _found(await run_in_threadpool(evidence.plot_of, file))
+        return Response(picture, 200, _INERT | {"Cache-Control": "max-age=600"}, evidence.PICTURE)
 
     async def metrics(self, _: Request) -> Response:
         body = await self._quick.ask(lambda ledger: metrics.render(ledger, time.time()))
@@ -176,7 +176,7 @@ class _Views:
         run = await self._quick.ask(
             lambda ledger: ledger.folder_of(_numbered(ledger.campaign.runs, number))
         )
-        file = await run_in_threadpool(exhibits.evidence_file, run, f"{exhibits.FOLDER}/{path}")
+        file = await run_in_threadpool(evidence.evidence_file, run, f"{FOLDER}/{path}")
         return run, _found(file)
 
 

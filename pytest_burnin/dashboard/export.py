@@ -6,10 +6,10 @@ import functools
 import time
 from pathlib import Path
 
-from pytest_burnin.dashboard import exhibits
+from pytest_burnin.dashboard import evidence
 from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.pages import FIRST_SCREEN, REPAIR_QUEUE, Pages
-from pytest_burnin.dashboard.rendering import STATIC, Links, slug
+from pytest_burnin.dashboard.rendering import FOLDER, STATIC, Links, slug
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.reports.bundle import bundle_name, write_bundle
 from pytest_burnin.results.journal import scrubber_of
@@ -17,7 +17,7 @@ from pytest_burnin.spec.errors import SpecError
 
 _STYLE = "dashboard.css"
 # With no server to say what a file is, its name decides whether a browser runs it.
-_ENDINGS = {exhibits.PICTURE: (".png",), exhibits.TEXT: (".txt",), exhibits.BINARY: (".bin", ".gz")}
+_ENDINGS = {evidence.PICTURE: (".png",), evidence.TEXT: (".txt",), evidence.BINARY: (".bin", ".gz")}
 
 
 def export(ledger: Ledger, folder: Path) -> Path:
@@ -58,10 +58,10 @@ class _Copies(Links):
     def evidence(self, run: int, path: str) -> str:
         if (run, path) not in self._copied:
             source = self._ledger.folder_of(run)
-            content, kind = b"It is gone.\n", exhibits.TEXT
-            if file := exhibits.evidence_file(source, path):
-                content, kind = exhibits.content_of(file, self._scrubber(source))
-            address = "/".join([exhibits.FOLDER, str(run), *map(slug, Path(path).parts[1:])])
+            content, kind = b"It is gone.\n", evidence.TEXT
+            if file := evidence.evidence_file(source, path):
+                content, kind = evidence.content_of(file, self._scrubber(source))
+            address = "/".join([FOLDER, str(run), *map(slug, Path(path).parts[1:])])
             while address in self._taken or not address.endswith(_ENDINGS[kind]):
                 address += _ENDINGS[kind][0]
             _write(self._folder / address, content)

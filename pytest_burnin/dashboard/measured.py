@@ -12,7 +12,7 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.peers import latest_reports
 from pytest_burnin.ledger.rejudging import as_judged_now
 from pytest_burnin.ledger.report import Report, load
-from pytest_burnin.ledger.state import Standing
+from pytest_burnin.ledger.state import ServerState
 from pytest_burnin.reports.histogram import Axis, binned, limit_in_words, limits_of
 from pytest_burnin.results.records import Measurement
 from pytest_burnin.spec.layer import LEVELS, Level
@@ -69,7 +69,7 @@ class Fleet:
         self._by_host = functools.lru_cache(2 * len(LEVELS))(self._read_by_host)
         self._sample = functools.lru_cache(len(LEVELS))(self._pick_sample)
 
-    def levels_of(self, server: Standing) -> list[AtLevel]:
+    def levels_of(self, server: ServerState) -> list[AtLevel]:
         """A run of a few chosen checks stands for a level only if nothing else does."""
         campaign, found = self.ledger.campaign, []
         for level in LEVELS:
@@ -82,7 +82,7 @@ class Fleet:
                 found.append(self._at(level, server, max(its)[1]))
         return found
 
-    def _at(self, level: Level, server: Standing, number: int) -> AtLevel:
+    def _at(self, level: Level, server: ServerState, number: int) -> AtLevel:
         campaign = self.ledger.campaign
         gates = campaign.profile.gates
         report, by_host = self._by_host(number, campaign.gates)

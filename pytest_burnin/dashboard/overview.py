@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pytest_burnin.diagnosis.hardware.cohorts import family_of
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.holds import standing_failures
-from pytest_burnin.ledger.state import STAGES, Standing, Ticket
+from pytest_burnin.ledger.state import STAGES, ServerState, Ticket
 from pytest_burnin.reports.work_order import natural_order, position_of
 from pytest_burnin.spec.layer import LEVELS, Level
 
@@ -91,7 +91,7 @@ def groupings(campaign: Campaign) -> list[str]:
     return list(dict.fromkeys([RACK, *sorted(delivered), *sorted(read), STAGE]))
 
 
-def trouble_of(campaign: Campaign, server: Standing, overdue: Container[str]) -> str:
+def trouble_of(campaign: Campaign, server: ServerState, overdue: Container[str]) -> str:
     if campaign.is_stuck(server):
         return "stuck"
     if server.host in overdue:

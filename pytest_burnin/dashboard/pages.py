@@ -7,9 +7,9 @@ from itertools import groupby
 
 from pytest_burnin.campaign.alarms import alarms, overdue_since
 from pytest_burnin.campaign.handover_blockers import deliverable, least_to_deliver, obstacles
-from pytest_burnin.campaign.status import DRIVER, waits
+from pytest_burnin.campaign.status import RUNNER_LOCK, waits
 from pytest_burnin.dashboard import overview
-from pytest_burnin.dashboard.exhibits import Exhibits
+from pytest_burnin.dashboard.evidence import EvidenceFinder
 from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.rendering import Links, render
 from pytest_burnin.dashboard.timeline import Timelines
@@ -18,7 +18,7 @@ from pytest_burnin.ledger.holds import labels_of, suspects_of
 from pytest_burnin.ledger.state import Ticket
 from pytest_burnin.reports.bundle import bundle_name
 from pytest_burnin.reports.campaign_text import caveats, to_watch
-from pytest_burnin.reports.work_order import Sheets
+from pytest_burnin.reports.work_order import WorkOrders
 
 FIRST_SCREEN, REPAIR_QUEUE = "index.html", "repair.html"
 
@@ -28,7 +28,7 @@ _MOST_ON_THE_FIRST_SCREEN = 1200  # servers on its map: more would not fit a wal
 class Pages:
     def __init__(self, ledger: Ledger, links: Links, now: float) -> None:
         self._ledger, self._campaign, self._links, self._now = ledger, ledger.campaign, links, now
-        self._exhibits = Exhibits(ledger, links)
+        self._evidence = EvidenceFinder(ledger, links)
         self._overdue = overdue_since(ledger.campaign, now).keys()
 
     def first_screen(self) -> bytes:
@@ -58,25 +58,25 @@ class Pages:
         return self._render("floor.html", **self._map(attribute, groups))
 
     def repair_queue(self) -> bytes:
-        sheets = self._sheets.in_order(self._campaign.open_tickets)
+        orders = self._orders.in_order(self._campaign.open_tickets)
         return self._render(
             "repair.html",
-            racks=[(way, list(its)) for way, its in groupby(sheets, lambda s: s.way_to_the_rack)],
+            racks=[(way, list(its)) for way, its in groupby(orders, lambda s: s.way_to_the_rack)],
             closed=[ticket for ticket in self._campaign.tickets.values() if ticket.closing],
         )
 
     def ticket(self, ticket: Ticket) -> bytes:
-        sheet = self._sheets.of(ticket)
+        order = self._orders.of(ticket)
         return self._render(
             "ticket.html",
-            sheet=sheet,
-            exhibits=self._exhibits.of_ticket(ticket),
-            bug_report=self._exhibits.bug_report(ticket),
-            history=self._sheets.history(sheet),
+            order=order,
+            evidence=self._evidence.of_ticket(ticket),
+            bug_report=self._evidence.bug_report(ticket),
+            history=self._orders.history(order),
         )
 
     def server(self, host: str, fleet: Fleet) -> bytes:
-        campaign, exhibits = self._campaign, self._exhibits
+        campaign, evidence = self._campaign, self._evidence
         server = campaign.servers[host]
         levels, labels = fleet.levels_of(server), labels_of(server)
         still_open = (ticket for ticket in self._timelines.tickets_of(host) if not ticket.closing)
@@ -85,10 +85,10 @@ class Pages:
             server=server,
             trouble=overview.trouble_of(campaign, server, self._overdue),
             holds=[h for h in campaign.open_holds if labels.get(h.attribute) == h.value],
-            tickets=[(self._sheets.of(each), exhibits.of_ticket(each)) for each in still_open],
-            errors=[each for at in levels for each in exhibits.of_errors(at, host)],
+            tickets=[(self._orders.of(each), evidence.of_ticket(each)) for each in still_open],
+            errors=[each for at in levels for each in evidence.of_errors(at, host)],
             levels=[
-                (at, exhibits.plots_of(at, host), exhibits.files_of(at, host)) for at in levels
+                (at, evidence.plots_of(at, host), evidence.files_of(at, host)) for at in levels
             ],
             history=self._timelines.of(server),
         )
@@ -98,8 +98,8 @@ class Pages:
         return overview.groupings(self._campaign)
 
     @cached_property
-    def _sheets(self) -> Sheets:
-        return Sheets(self._ledger)
+    def _orders(self) -> WorkOrders:
+        return WorkOrders(self._ledger)
 
     @cached_property
     def _timelines(self) -> Timelines:
@@ -112,7 +112,7 @@ class Pages:
             "campaign": self._campaign,
             "name": self._ledger.path.name,
             "caveats": caveats(self._campaign),
-            "has_a_driver": self._ledger.lock(DRIVER).is_held,
+            "has_a_runner": self._ledger.lock(RUNNER_LOCK).is_held,
             "open_tickets": len(self._campaign.open_tickets),
             "links": self._links,
             "bundle_of": lambda ticket: self._links.bundle(bundle_name(self._ledger, ticket)),

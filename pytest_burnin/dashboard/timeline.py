@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.state import Flag, Note, RunRecord, Standing, Ticket
+from pytest_burnin.ledger.state import Flag, Note, RunRecord, ServerState, Ticket
 from pytest_burnin.reports.work_order import closed_words, families_of
 
 _RESULTS = {
@@ -58,11 +58,11 @@ class Timelines:
         """Its own, and those that have parked it."""
         return self._tickets.get(host, [])
 
-    def of(self, server: Standing) -> list[Line]:
+    def of(self, server: ServerState) -> list[Line]:
         lines = [*self._of_runs(server), *self._of_tickets(server), *self._of_the_rest(server)]
         return sorted(lines, key=lambda line: line.time)
 
-    def _of_runs(self, server: Standing) -> Iterator[Line]:
+    def _of_runs(self, server: ServerState) -> Iterator[Line]:
         results = {self._campaign.reports[r].run: result for r, result in server.reports.items()}
         own = (t for t in self.tickets_of(server.host) if t.kind == "server")
         failed = {failure.run for ticket in own for failure in ticket.failures}
@@ -76,14 +76,14 @@ class Timelines:
             why = f" for hold {run.hold}" if run.hold else ""
             yield Line(run.started, f"{run.level.upper()}, run {run.id}{why}: {outcome}")
 
-    def _of_tickets(self, server: Standing) -> Iterator[Line]:
+    def _of_tickets(self, server: ServerState) -> Iterator[Line]:
         for ticket in self.tickets_of(server.host):
             what = f"{ticket.part.brief}: {', '.join(families_of(ticket))}"
             yield Line(ticket.opened, f"opened for {what}", ticket.id)
             if closing := ticket.closing:
                 yield Line(closing.decision.time, closed_words(closing), ticket.id)
 
-    def _of_the_rest(self, server: Standing) -> Iterator[Line]:
+    def _of_the_rest(self, server: ServerState) -> Iterator[Line]:
         host = server.host
         for note in self._notes.get(host, ()):
             what = _NOTES.get(note.kind, note.kind) + (f" by {note.by}" if note.by else "")

@@ -18,7 +18,7 @@ from pytest_burnin.demo.delivery import (
     Delivery,
 )
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.reports.work_order import Sheets
+from pytest_burnin.reports.work_order import WorkOrders
 
 
 def introduction(delivery: Delivery, folder: Path) -> list[str]:
@@ -73,8 +73,8 @@ class Directions:
     def _repairs(self, ledger: Ledger) -> list[str]:
         """Each ticket is closed with the action that it suggests."""
         numbers: dict[str, list[int]] = defaultdict(list)
-        for sheet in Sheets(ledger).in_order(list(ledger.campaign.open_tickets)):
-            numbers[sheet.remedy.action].append(sheet.ticket.id)
+        for order in WorkOrders(ledger).in_order(list(ledger.campaign.open_tickets)):
+            numbers[order.remedy.action].append(order.ticket.id)
         return [
             self._burnin("repair", "done", *sorted(its), "--action", action, "--by", "Demo")
             for action, its in sorted(numbers.items())

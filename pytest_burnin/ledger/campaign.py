@@ -21,8 +21,8 @@ from pytest_burnin.ledger.state import (
     ReportRecord,
     Result,
     RunRecord,
+    ServerState,
     Stage,
-    Standing,
     Ticket,
     TicketKind,
 )
@@ -45,7 +45,7 @@ class Campaign:
         self.event, self.time = 0, 0.0  # of the last one
         self.gates = ""  # the hash of its profile; empty until it is opened
         self.inventory = ""  # the file that was last given
-        self.servers: dict[str, Standing] = {}
+        self.servers: dict[str, ServerState] = {}
         self.runs: dict[int, RunRecord] = {}
         self.folders: dict[str, int] = {}  # each that a run has had, with the run
         self.claims: set[str] = set()
@@ -82,7 +82,7 @@ class Campaign:
     def rules(self) -> CampaignRules:
         return (self.gates and self.profile.campaign) or CampaignRules()
 
-    def in_stage(self, *stages: Stage) -> list[Standing]:
+    def in_stage(self, *stages: Stage) -> list[ServerState]:
         return [server for server in self.servers.values() if server.stage in stages]
 
     @property
@@ -107,14 +107,14 @@ class Campaign:
         return [run for run in self.runs.values() if run.ended is None]
 
     @property
-    def unretired(self) -> dict[str, Standing]:
+    def unretired(self) -> dict[str, ServerState]:
         return {host: server for host, server in self.servers.items() if not server.retired}
 
     @property
     def next_run(self) -> int:
         return max(self.runs, default=0) + 1
 
-    def is_stuck(self, server: Standing) -> bool:
+    def is_stuck(self, server: ServerState) -> bool:
         """Its errors have outlasted their retries, so it waits for a person."""
         return server.is_in_play and bool(server.errors) and server.errors > self.rules.retries
 
@@ -138,7 +138,7 @@ class Campaign:
             self.claims.add(claim)
         getattr(self, f"_{kind}")(**body)
 
-    def _each(self, hosts: Iterable[str]) -> Iterator[Standing]:
+    def _each(self, hosts: Iterable[str]) -> Iterator[ServerState]:
         """Gives each to be changed, and then works out its stage anew."""
         for host in hosts:
             yield (server := self.servers[host])
@@ -156,11 +156,11 @@ class Campaign:
                     server.errors = 0
                 self._forget_errors(server)
 
-    def _ask_again(self, server: Standing, level: Level) -> None:
+    def _ask_again(self, server: ServerState, level: Level) -> None:
         server.asked_again += ((level, self.event),)
         server.rechecks = self._unmet_rechecks(server)
 
-    def _unmet_rechecks(self, server: Standing) -> tuple[tuple[Level, int], ...]:
+    def _unmet_rechecks(self, server: ServerState) -> tuple[tuple[Level, int], ...]:
         passed = (id for id, result in server.reports.items() if result == "pass")
         runs = [self.runs[self.reports[id].run] for id in passed]
         return tuple(
@@ -169,7 +169,7 @@ class Campaign:
             if not any(run.level == level and run.began > event for run in runs)
         )
 
-    def _start_afresh(self, server: Standing, level: Level = "l10") -> None:
+    def _start_afresh(self, server: ServerState, level: Level = "l10") -> None:
         kept = ((id, r) for id, r in server.reports.items() if self.reports[id].level < level)
         server.reports, server.errors, server.fresh_from = dict(kept), 0, self.event
 
@@ -179,11 +179,11 @@ class Campaign:
             if self.servers[host].run == run.id:
                 self.servers[host].run = None
 
-    def _disregard(self, server: Standing, runs: Collection[int]) -> None:
+    def _disregard(self, server: ServerState, runs: Collection[int]) -> None:
         kept = ((id, r) for id, r in server.reports.items() if self.reports[id].run not in runs)
         server.reports, server.fresh_from = dict(kept), self.event
 
-    def _forget_errors(self, server: Standing) -> None:
+    def _forget_errors(self, server: ServerState) -> None:
         """With no verdict at their level, an earlier pass of it no longer answers for them.
 
         A census or a whole run is left out, since hand-over asks for those by itself.
@@ -218,7 +218,7 @@ class Campaign:
                 if server := self.servers.get(host):
                     server.attributes = attributes
                 else:
-                    server = self.servers[host] = Standing(host, attributes, self.time)
+                    server = self.servers[host] = ServerState(host, attributes, self.time)
                 server.unlisted = unlisted or server.unlisted
 
     def _started(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pytest_burnin.diagnosis.measurements.fleet_stats import LEAST_FOR_A_MEDIAN, UNCOMPARED
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.holds import suspects_of
-from pytest_burnin.ledger.state import RunRecord, Standing
+from pytest_burnin.ledger.state import RunRecord, ServerState
 from pytest_burnin.results.faults import LEAK
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import LEVELS, Level
@@ -23,7 +23,7 @@ class Turn:
     others: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
 
 
-def obstacle(campaign: Campaign, server: Standing, level: Level) -> str | None:
+def obstacle(campaign: Campaign, server: ServerState, level: Level) -> str | None:
     """Why it cannot take any part in a run of that level."""
     if not server.is_in_play:
         return "retired" if server.retired else "in repair"
@@ -36,16 +36,16 @@ def obstacle(campaign: Campaign, server: Standing, level: Level) -> str | None:
     return f"parked by ticket {tickets[0]}" if tickets else None
 
 
-def is_due(campaign: Campaign, server: Standing, level: Level) -> bool:
+def is_due(campaign: Campaign, server: ServerState, level: Level) -> bool:
     """An error counts for a server that only came along as a partner, too."""
     last = campaign.runs[server.erred_in] if server.errors else None
     return server.owes(level) or bool(last and (last.level, last.purpose) == (level, "turn"))
 
 
-def awaits_peers(campaign: Campaign, server: Standing) -> bool:
+def awaits_peers(campaign: Campaign, server: ServerState) -> bool:
     """It could not be compared, and taking L10 again now would end the same way."""
 
-    def is_uncompared(each: Standing) -> bool:
+    def is_uncompared(each: ServerState) -> bool:
         return bool(each.errors) and UNCOMPARED in each.error
 
     if not is_uncompared(server):
@@ -55,7 +55,7 @@ def awaits_peers(campaign: Campaign, server: Standing) -> bool:
     return measured < min(LEAST_FOR_A_MEDIAN, len(delivered))
 
 
-def by_rack(servers: Iterable[Standing]) -> dict[str, list[Standing]]:
+def by_rack(servers: Iterable[ServerState]) -> dict[str, list[ServerState]]:
     racks = defaultdict(list)
     for server in servers:
         if not server.retired:
@@ -67,7 +67,7 @@ def turn_at(
     campaign: Campaign,
     level: Level,
     among: Collection[str],
-    is_wanted: Callable[[Standing], bool] | None = None,
+    is_wanted: Callable[[ServerState], bool] | None = None,
     every_partner: bool = False,
     again: bool = False,
 ) -> Turn:
@@ -106,13 +106,15 @@ def turn_at(
     return turn
 
 
-def _spread(servers: list[Standing]) -> list[Standing]:
+def _spread(servers: list[ServerState]) -> list[ServerState]:
     """One from each rack in turn, so that the traffic crosses the switches above the leaves."""
     rounds = itertools.zip_longest(*by_rack(servers).values())
     return [server for each in rounds for server in each if server]
 
 
-def _shortfall(campaign: Campaign, level: Level, taken: int, whole: list[Standing]) -> str | None:
+def _shortfall(
+    campaign: Campaign, level: Level, taken: int, whole: list[ServerState]
+) -> str | None:
     rules = campaign.rules
     if level == "l11" and taken < (
         least := min(len(whole), rules.rack_quorum.least_of(len(whole)))
@@ -125,7 +127,7 @@ def _shortfall(campaign: Campaign, level: Level, taken: int, whole: list[Standin
     return "without a free partner" if taken < min(2, len(whole)) else None
 
 
-def is_a_suspect(campaign: Campaign, hold: int) -> Callable[[Standing], bool]:
+def is_a_suspect(campaign: Campaign, hold: int) -> Callable[[ServerState], bool]:
     hosts = {server.host for server in suspects_of(campaign, campaign.holds[hold])}
     return lambda server: server.host in hosts
 

@@ -9,14 +9,14 @@ from dataclasses import replace
 from pytest_burnin.diagnosis.hardware.cohorts import Label, Pattern, family_of, patterns
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.state import Failure, Hold, Standing, Ticket
+from pytest_burnin.ledger.state import Failure, Hold, ServerState, Ticket
 from pytest_burnin.loads import load_of
 from pytest_burnin.spec.layer import LEVELS, Level
 
 _NOW = " as it is now"
 
 
-def labels_of(server: Standing) -> dict[str, str]:
+def labels_of(server: ServerState) -> dict[str, str]:
     return server.traits | server.attributes
 
 
@@ -54,7 +54,7 @@ def patterns_in(campaign: Campaign) -> list[tuple[Level, Pattern]]:
     return found
 
 
-def _counted(campaign: Campaign, server: Standing) -> dict[str, str]:
+def _counted(campaign: Campaign, server: ServerState) -> dict[str, str]:
     """A frozen profile may count by a column that is no longer read."""
     rule = campaign.rules.hold_at
     return {name: value for name, value in server.unlisted.items() if name in rule}
@@ -135,7 +135,7 @@ def _checks_that_caught(campaign: Campaign, pattern: Pattern) -> list[str]:
     return [] if load_of(module).role in ("closing", "fleet") else [module]
 
 
-def cohort_of(campaign: Campaign, label: Label) -> list[Standing]:
+def cohort_of(campaign: Campaign, label: Label) -> list[ServerState]:
     return [server for server in campaign.servers.values() if server.has(*label)]
 
 
@@ -144,7 +144,7 @@ def failed_in(campaign: Campaign, label: Label) -> list[str]:
     return [server.host for server in cohort_of(campaign, label) if server.host in failed]
 
 
-def suspects_of(campaign: Campaign, hold: Hold) -> list[Standing]:
+def suspects_of(campaign: Campaign, hold: Hold) -> list[ServerState]:
     """Those of its cohort that have passed the level, and have yet to repeat its checks."""
     if hold.released or not hold.level:
         return []

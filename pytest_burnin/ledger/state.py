@@ -30,7 +30,7 @@ class Decision(NamedTuple):
 
 
 @dataclass(slots=True)
-class Standing:
+class ServerState:
     """One server."""
 
     host: str

@@ -20,7 +20,7 @@ from pytest_burnin.reports.allure import NO_ALLURE, generate
 from pytest_burnin.reports.messages import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.shown import attach
 from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
-from pytest_burnin.reports.work_order import Sheet, Sheets, families_of
+from pytest_burnin.reports.work_order import WorkOrder, WorkOrders, families_of
 from pytest_burnin.reports.writer import replacing
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import link_tree
@@ -45,17 +45,17 @@ def refresh_ticket_page(ledger: Ledger) -> Path:
     with ledger.lock(_WRITING):
         campaign = ledger.refresh()  # or an older view could undo a newer one
         folder.mkdir(parents=True, exist_ok=True)
-        sheets, present = Sheets(ledger), set(os.listdir(folder))
+        orders, present = WorkOrders(ledger), set(os.listdir(folder))
         tickets = campaign.open_tickets
         room = min(_BYTES_FOR_A_TICKET, _BYTES_FOR_ALL >> len(tickets).bit_length())
-        wanted = {_stem(ledger, sheet, room): sheet for sheet in map(sheets.of, tickets)}
+        wanted = {_stem(ledger, order, room): order for order in map(orders.of, tickets)}
         overview = _overview(ledger, list(wanted.values()))
         whole = {stem for stem in wanted if stem + _RESULT in present}
         for name in present - overview.keys():
             if name.partition("-")[0] not in whole:
                 (folder / name).unlink()
         for stem in wanted.keys() - whole:
-            result = _result(ledger, sheets, wanted[stem], folder / stem, room)
+            result = _result(ledger, orders, wanted[stem], folder / stem, room)
             with replacing(folder / (stem + _RESULT)) as file:
                 json.dump(result, file)
         for name, text in overview.items():
@@ -105,25 +105,25 @@ def _digest(*things: object) -> str:
     return hashlib.sha256(ascii(things).encode()).hexdigest()[:16]
 
 
-def _stem(ledger: Ledger, sheet: Sheet, room: int) -> str:
-    ticket = sheet.ticket
+def _stem(ledger: Ledger, order: WorkOrder, room: int) -> str:
+    ticket = order.ticket
     runs = dict.fromkeys(failure.run for failure in ticket.failures)
     state = _digest(
         (room, ledger.path, [ledger.campaign.runs[run].folder for run in runs]),
         (ticket.part.label, ticket.behind, [failure.key for failure in ticket.failures]),
-        (sheet.location, sheet.server, sheet.unit, sheet.remedy, len(sheet.flags)),
+        (order.location, order.server, order.unit, order.remedy, len(order.flags)),
         bug_report_of(ledger, ticket).words,
     )
     return f"ticket{ticket.id}.{state}"
 
 
-def _overview(ledger: Ledger, sheets: list[Sheet]) -> dict[str, str]:
-    units = sorted({(sheet.remedy.action, sheet.unit.name) for sheet in sheets})
+def _overview(ledger: Ledger, orders: list[WorkOrder]) -> dict[str, str]:
+    units = sorted({(order.remedy.action, order.unit.name) for order in orders})
     categories = [
         {"name": _task(*each), "traceRegex": rf"task: {re.escape(_task(*each))}\n[\s\S]*"}
         for each in units
     ]
-    facts = {"open_tickets": str(len(sheets)), "note": SIMULATED * ledger.campaign.simulated}
+    facts = {"open_tickets": str(len(orders)), "note": SIMULATED * ledger.campaign.simulated}
     return {
         "categories.json": json.dumps(categories),
         "environment.properties": "".join(f"{k}={v}\n" for k, v in facts.items() if v),
@@ -134,22 +134,24 @@ def _task(action: str, unit: str) -> str:
     return action if unit in ("none", "not isolated") else f"{action}: {unit}"
 
 
-def _result(ledger: Ledger, sheets: Sheets, sheet: Sheet, stem: Path, room: int) -> dict[str, Any]:
-    ticket, action = sheet.ticket, sheet.remedy.action
-    place = ", ".join(filter(None, [sheet.location.get("position"), sheet.short_part]))
+def _result(
+    ledger: Ledger, orders: WorkOrders, order: WorkOrder, stem: Path, room: int
+) -> dict[str, Any]:
+    ticket, action = order.ticket, order.remedy.action
+    place = ", ".join(filter(None, [order.location.get("position"), order.short_part]))
     name = printable(f"{place}: {action} (ticket {ticket.id})")
     labels = [
-        ("parentSuite", f"rack {sheet.rack}" if sheet.rack else "no one rack"),
+        ("parentSuite", f"rack {order.rack}" if order.rack else "no one rack"),
         ("framework", "pytest-burnin"),
-        *(("tag", tag) for tag in (action, *dict.fromkeys(flag.kind for flag in sheet.flags))),
+        *(("tag", tag) for tag in (action, *dict.fromkeys(flag.kind for flag in order.flags))),
         *[("tag", "simulated")] * ledger.campaign.simulated,
     ]
-    trace = [f"task: {_task(action, sheet.unit.name)}"]
+    trace = [f"task: {_task(action, order.unit.name)}"]
     for failure in ticket.failures:
         evidence = ledger.folder_of(failure.run) / failure.evidence
         trace += ["", failure.message, f"signature: {failure.signature}", f"evidence:  {evidence}"]
         trace.append(f"repro:     sh {shlex.quote(str(evidence / REPRO_SCRIPT))}")
-    attachments, lacks = _attach(ledger, sheet, stem, room)
+    attachments, lacks = _attach(ledger, order, stem, room)
     return {
         "uuid": stem.name,
         "historyId": f"ticket-{ticket.id}",
@@ -165,7 +167,7 @@ def _result(ledger: Ledger, sheets: Sheets, sheet: Sheet, stem: Path, room: int)
         "stop": round(ticket.opened * 1000),
         "descriptionHtml": "<br><br>".join(
             "<br>".join(html.escape(printable(line)) for line in lines)
-            for lines in _paragraphs(ledger, sheets, sheet, lacks)
+            for lines in _paragraphs(ledger, orders, order, lacks)
             if lines
         ),
         "labels": [{"name": key, "value": printable(value)} for key, value in labels],
@@ -174,18 +176,18 @@ def _result(ledger: Ledger, sheets: Sheets, sheet: Sheet, stem: Path, room: int)
 
 
 def _paragraphs(
-    ledger: Ledger, sheets: Sheets, sheet: Sheet, lacks: list[str]
+    ledger: Ledger, orders: WorkOrders, order: WorkOrder, lacks: list[str]
 ) -> Iterator[list[str]]:
-    ticket, report = sheet.ticket, bug_report_of(ledger, sheet.ticket)
+    ticket, report = order.ticket, bug_report_of(ledger, order.ticket)
     yield [SIMULATED] * ledger.campaign.simulated
-    yield [sheet.remedy.words]
-    yield [f"{name}: {value}" for name, value in sheet.facts if name != "State"]
+    yield [order.remedy.words]
+    yield [f"{name}: {value}" for name, value in order.facts if name != "State"]
     shown = ticket.failures[:_MOST_MESSAGES]
     more = len(ticket.failures) - len(shown)
     yield [ticket.words_of(f) for f in shown] + [
         f"and {more:,} more, under the headline above"
     ] * bool(more)
-    if len(history := sheets.history(sheet)) > 1:
+    if len(history := orders.history(order)) > 1:
         yield ["History:", *(f"{timestamp(time)} {text}" for time, text in history)]
     if report.is_wanted:
         lacks = [f"Bug report: {report.file or 'none'}: {report.words}.", *lacks]
@@ -194,16 +196,16 @@ def _paragraphs(
     script = ledger.folder_of(first.run) / first.evidence / REPRO_SCRIPT
     yield [
         f"Repro, on the head: sh {shlex.quote(str(script))}",
-        f"When it is repaired: {sheet.command(ledger, 'done')} --action {sheet.remedy.action}",
-        f"All the evidence, for the vendor: {sheet.command(ledger, 'bundle')}",
+        f"When it is repaired: {order.command(ledger, 'done')} --action {order.remedy.action}",
+        f"All the evidence, for the vendor: {order.command(ledger, 'bundle')}",
     ]
 
 
 def _attach(
-    ledger: Ledger, sheet: Sheet, stem: Path, room: int
+    ledger: Ledger, order: WorkOrder, stem: Path, room: int
 ) -> tuple[list[dict[str, str]], list[str]]:
     """The first failure's repro, pictures and smaller files. Also returns what is not there."""
-    failure = sheet.ticket.failures[0]
+    failure = order.ticket.failures[0]
     script = f"{failure.evidence}/{REPRO_SCRIPT}"
     files = files_of(ledger, failure, [script, *failure.attachments])
     sizes = {path: file.stat().st_size for path, file in files.found.items()}

@@ -27,7 +27,7 @@ class Happening(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sheet:
+class WorkOrder:
     ticket: Ticket
     location: dict[str, str]  # from the outside in
     unit: Unit
@@ -69,7 +69,7 @@ class Sheet:
         )
 
     @property
-    def order(self) -> tuple[object, ...]:
+    def walking_order(self) -> tuple[object, ...]:
         """As one walks the hall: U2 comes before U10, and what has no rack comes last."""
         keys = (*AROUND_A_RACK, "rack", "position", "server")
         places = (natural_order(self.location.get(key, "")) for key in keys)
@@ -93,8 +93,8 @@ class Sheet:
         return [(name, value) for name, value in facts.items() if value]
 
 
-class Sheets:
-    """Makes the sheets of one state of a campaign."""
+class WorkOrders:
+    """Makes the orders of one state of a campaign."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._campaign = ledger, ledger.campaign
@@ -107,10 +107,10 @@ class Sheets:
         for flag in self._campaign.flags:
             self._flags[flag.ticket].append(flag)
 
-    def in_order(self, tickets: list[Ticket]) -> list[Sheet]:
-        return sorted(map(self.of, tickets), key=lambda sheet: sheet.order)
+    def in_order(self, tickets: list[Ticket]) -> list[WorkOrder]:
+        return sorted(map(self.of, tickets), key=lambda order: order.walking_order)
 
-    def of(self, ticket: Ticket) -> Sheet:
+    def of(self, ticket: Ticket) -> WorkOrder:
         alike = {t.id: t for key in _keys(ticket) for t in self._closed.get(key, ())}
         earlier = [alike[id] for id in sorted(alike) if id < ticket.id]
         unit = self._unit(ticket)
@@ -124,7 +124,7 @@ class Sheets:
         ]
         attributes = self._campaign.servers[ticket.host].attributes if ticket.host else {}
         delivered = {key: attributes[key] for key in OF_THE_DELIVERY if attributes.get(key)}
-        return Sheet(
+        return WorkOrder(
             ticket,
             self._location(ticket),
             unit,
@@ -134,26 +134,26 @@ class Sheets:
             delivered | ticket.traits,
         )
 
-    def history(self, sheet: Sheet) -> list[Happening]:
-        ticket, told = sheet.ticket, []
-        for serial in dict.fromkeys(s for t in (*sheet.earlier, ticket) for s in t.serials):
-            if len(places := sightings_of(self._ledger, serial)) > 1 or sheet.earlier:
+    def history(self, order: WorkOrder) -> list[Happening]:
+        ticket, told = order.ticket, []
+        for serial in dict.fromkeys(s for t in (*order.earlier, ticket) for s in t.serials):
+            if len(places := sightings_of(self._ledger, serial)) > 1 or order.earlier:
                 told += [
                     Happening(time, f"serial {serial} was found in {host} {slot}")
                     for host, slot, time in places
                 ]
-        for each in (*sheet.earlier, ticket):
+        for each in (*order.earlier, ticket):
             why = ", ".join(families_of(each))
             told.append(Happening(each.opened, f"ticket {each.id} opened: {each.part}: {why}"))
             if closing := each.closing:
                 told.append(
                     Happening(closing.decision.time, f"ticket {each.id} {closed_words(closing)}")
                 )
-        told += [Happening(flag.time, f"FLAG, {flag.kind}: {flag.message}") for flag in sheet.flags]
+        told += [Happening(flag.time, f"FLAG, {flag.kind}: {flag.message}") for flag in order.flags]
         return sorted(told, key=lambda happening: happening.time)
 
-    def as_data(self, sheet: Sheet, in_full: bool = True) -> dict[str, Any]:
-        ticket, closing = sheet.ticket, sheet.ticket.closing
+    def as_data(self, order: WorkOrder, in_full: bool = True) -> dict[str, Any]:
+        ticket, closing = order.ticket, order.ticket.closing
         data: dict[str, Any] = {
             "id": ticket.id,
             "state": closing.how if closing else "open",
@@ -161,17 +161,17 @@ class Sheets:
             "kind": ticket.kind,
             "part": ticket.part.label,
             "host": ticket.host,
-            "location": sheet.location,
-            "unit": sheet.unit._asdict(),
+            "location": order.location,
+            "unit": order.unit._asdict(),
             "serials": ticket.serials,
             "signatures": ticket.signatures,
             "level": ticket.level,
             "opened": timestamp(ticket.opened),
-            "action": sheet.remedy.action,
-            "advice": sheet.remedy.words,
+            "action": order.remedy.action,
+            "advice": order.remedy.words,
             "parks": ticket.behind,
-            "flags": list(dict.fromkeys(flag.kind for flag in sheet.flags)),
-            "earlier_tickets": [each.id for each in sheet.earlier],
+            "flags": list(dict.fromkeys(flag.kind for flag in order.flags)),
+            "earlier_tickets": [each.id for each in order.earlier],
             "closed": closing
             and {
                 **closing.decision._asdict(),
@@ -180,13 +180,13 @@ class Sheets:
             },
         }
         if in_full:
-            data["server"] = sheet.server
+            data["server"] = order.server
             data["failures"] = [
                 asdict(f) | {"time": timestamp(f.time), "part": f.part.label}
                 for f in ticket.failures
             ]
             data["history"] = [
-                {"time": timestamp(time), "text": text} for time, text in self.history(sheet)
+                {"time": timestamp(time), "text": text} for time, text in self.history(order)
             ]
         return data
 

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class SpecError(Exception):
     def __init__(self, where: str, problem: str) -> None:
         super().__init__(f"{where}: {problem}")
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turns a failed write into a refusal that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise SpecError(str(path), f"cannot be written: {error.strerror}") from None
 
 
 def likely_meant(word: str, known: Iterable[str], otherwise: str = "") -> str:

@@ -163,7 +163,7 @@ def test_the_first_pallet_is_compared_with_those_that_arrive_later(burnin):
     burnin.simulate(first, slow, by_peers_alone)
     driver = burnin.start("run", "c.yaml", "--length=smoke", "--up-to=l10", "--wait")
     burnin.wait_until(lambda campaign: campaign.in_stage("l11"))
-    assert "it has a driver already" in burnin.run(code=4)
+    assert "`burnin run` is already running on it" in burnin.run(code=4)
     burnin.simulate({**first, "gpu[2-4]": {"rack": "r1", "pallet": "P-2"}}, slow, by_peers_alone)
     burnin.wait_until(lambda campaign: campaign.in_stage("repair") and not campaign.open_runs)
     assert burnin.stages == {"repair": "gpu1", "l11": "gpu[2-4]"}

@@ -193,7 +193,7 @@ def test_a_run_that_never_begins_is_ended(tmp_path, monkeypatch):
     (tmp_path / "stuck.py").write_text("import time; time.sleep(600)")
     profile = on_paper.profile_with({"it": {"level": "l10", "min": 1}})
     ledger = on_paper.begin(tmp_path / "ledger.db", profile, {"n1": {}})
-    child = pytest_process.DrivenRun(ledger, Job("turn", "l10", ("n1",)), ["-pstuck"])
+    child = pytest_process.PytestProcess(ledger, Job("turn", "l10", ("n1",)), ["-pstuck"])
     child.end_if_it_never_begins()
     assert child.exit_code is None
     monkeypatch.setattr(pytest_process, "MOST_PLANNING_SECONDS", 0)

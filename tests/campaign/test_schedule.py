@@ -6,7 +6,7 @@ from on_paper import WHO
 
 from pytest_burnin.campaign import decisions
 from pytest_burnin.campaign.handover_blockers import deliverable, obstacles
-from pytest_burnin.campaign.runner.loop import Setbacks
+from pytest_burnin.campaign.runner.loop import RetryGuard
 from pytest_burnin.campaign.runner.schedule import Job, Schedule
 from pytest_burnin.diagnosis.telemetry.idle_events import Mark
 from pytest_burnin.ledger import record_run
@@ -123,7 +123,7 @@ def test_a_suspect_that_erred_is_judged_before_it_is_delivered(paper):
 
 
 def test_a_fruitless_job_is_barred_until_a_person_asks_again(paper):
-    it, setbacks = paper(retries=0), Setbacks()
+    it, setbacks = paper(retries=0), RetryGuard()
     job = it.due()
     assert [bool(setbacks.about_to_start(it.campaign, job)) for _ in range(3)] == [0, 0, 1]
     assert ("turn", "l10", "a1") in setbacks.barred(it.campaign)

@@ -13,7 +13,7 @@ from on_paper import WHO
 
 from pytest_burnin import Fault, Fleet, Gate, Gpu, NotApplicable, Part, Reading
 from pytest_burnin.campaign.amending import amend
-from pytest_burnin.campaign.fleet_recheck import take_a_second_look
+from pytest_burnin.campaign.fleet_recheck import recheck_fleet
 from pytest_burnin.checks.compute import speed_recheck
 from pytest_burnin.checks.counters.error_counters import CLOSING_GATES
 from pytest_burnin.checks.counters.group_counters import check_counters
@@ -175,7 +175,7 @@ def test_a_sites_own_unit_is_compared_with_the_whole_fleet(
 
     take(ledger, "l10", results)
     assert stages(ledger) == ["l11"] * 4
-    assert [said.partition(":")[0] for said in take_a_second_look(ledger)] == ["n1"]
+    assert [said.partition(":")[0] for said in recheck_fleet(ledger)] == ["n1"]
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from paper_head import FLIP, PROFILE, PaperHead, take
 
 from pytest_burnin.campaign import amending, decisions
 from pytest_burnin.campaign.handover_blockers import is_deliverable, obstacles
-from pytest_burnin.campaign.runner.inventory_reload import Delivery
-from pytest_burnin.campaign.runner.loop import Driver
+from pytest_burnin.campaign.runner.inventory_reload import LiveInventory
+from pytest_burnin.campaign.runner.loop import Runner
 from pytest_burnin.dashboard.app import Reader
 from pytest_burnin.ledger import opening
 from pytest_burnin.ledger.book import Ledger
@@ -297,7 +297,7 @@ def test_a_running_driver_takes_up_what_a_restored_ledger_lacks(path, put):
     copy, told = a_copy_of(path), []
     take(path, "l10", HOSTS, HOSTS)
     restores = [copy]
-    driver = Driver(Ledger(path), Delivery(inventory, "l10"), told.append, "l10")
+    driver = Runner(Ledger(path), LiveInventory(inventory, "l10"), told.append, "l10")
     driver.drive(beat=lambda: restores and put(restores.pop(), path))
     assert "replaced by another copy" in told[0] and "Run 1 was taken up" in "\n".join(told)
     assert set(failed(Ledger(path).campaign)) == set(HOSTS)

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_burnin.ledger import record_run
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.reports.work_order import Sheets
+from pytest_burnin.reports.work_order import WorkOrders
 from pytest_burnin.results import format1
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.parts import Part
@@ -30,7 +30,7 @@ def unit_after(ledger, values):
     record_run.record_reports(ledger, number, [report], {})
     reopened = Ledger(ledger.path)
     [ticket] = (each for each in reopened.campaign.open_tickets if each.host == "c1")
-    return Sheets(reopened).of(ticket).unit[1:]
+    return WorkOrders(reopened).of(ticket).unit[1:]
 
 
 def test_a_psu_is_named_whatever_the_sentence_says(ledger):
@@ -44,7 +44,7 @@ def test_a_drive_that_a_site_names_in_its_own_words_is_a_drive(ledger):
 
 
 def test_a_psu_and_a_port_of_format_1_are_still_named(ledger):
-    psu, cable = (Sheets(ledger).of(ledger.campaign.tickets[number]) for number in (5, 7))
+    psu, cable = (WorkOrders(ledger).of(ledger.campaign.tickets[number]) for number in (5, 7))
     assert psu.unit.name == "power supply"
     assert f"power supply {psu.unit.detail} was lost" in " ".join(
         failure.message for failure in psu.ticket.failures

@@ -19,7 +19,7 @@ from typing import Any
 import yaml
 
 from pytest_burnin.campaign import decisions
-from pytest_burnin.campaign.fleet_recheck import take_a_second_look
+from pytest_burnin.campaign.fleet_recheck import recheck_fleet
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.file import MIGRATIONS, LedgerFile
 
@@ -110,7 +110,7 @@ def run_a_campaign(site: Site) -> None:
     site.deliver([*FAULTS, HOT_HALL[1]])
     site.take("l10", "a[1-2],b[1-2]")
     with site.ledger() as ledger:
-        take_a_second_look(ledger)
+        recheck_fleet(ledger)
     site.burnin(f"repair retire a2 {SIGNED} 'it failed twice'")
     site.take("l11", "a[1,3]")  # a rack at a time, which settles the tickets' order
     site.take("l11", "b[1-3]")

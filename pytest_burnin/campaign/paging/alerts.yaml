@@ -27,7 +27,7 @@ groups:
           summary: '{{ if eq $labels.simulated "true" }}SIMULATED {{ end }}{{ $labels.campaign }}: errors have outlasted their retries ({{ $labels.cause }})'
           description: 'Servers: {{ $value }}. Look at `burnin status`, mend it, and then `burnin run --retry`.'
       - alert: BurninDriverQuiet
-        # Hung, or else dead. The silence of a driver that ended properly is 0.
+        # Hung, or else dead. The silence of a runner that ended properly is 0.
         expr: >-
           (burnin_driver_silence_seconds > 300
             or (burnin_driver_silence_seconds > 0 and burnin_driver_running == 0))
@@ -35,7 +35,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: '{{ if eq $labels.simulated "true" }}SIMULATED {{ end }}{{ $labels.campaign }}: the driver has gone quiet, with work to do'
+          summary: '{{ if eq $labels.simulated "true" }}SIMULATED {{ end }}{{ $labels.campaign }}: the runner has gone quiet, with work to do'
           description: 'Look at `burnin status`. `burnin run` goes on from where it was.'
       - alert: BurninMetricsGone
         # One campaign of several; or else all, for however long.

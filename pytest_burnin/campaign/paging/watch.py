@@ -1,4 +1,4 @@
-"""Pages beside the driver, in a thread with its own view of the ledger, so that neither waits."""
+"""Pages beside the runner, in a thread with its own view of the ledger, so that neither waits."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _LONGEST_REST = 300.0
 _LAST_ROUND_SECONDS = 45.0
 
 
-class PagingWatch:
+class PagingThread:
     def __init__(self, settings: Settings, tell: Callable[[str], None]) -> None:
-        # Imported late, so that a driver that pages nobody does not wait for Apprise.
+        # Imported late, so that a runner that pages nobody does not wait for Apprise.
         from pytest_burnin.campaign.paging.destinations import destinations_of
 
         self._destinations, self._dashboard = destinations_of(settings), settings.dashboard

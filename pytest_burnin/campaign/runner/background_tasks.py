@@ -1,4 +1,4 @@
-"""What the driver keeps up beside the runs. No trouble with these stops a run."""
+"""What the runner keeps up beside the runs. No trouble with these stops a run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pytest_burnin.launch.slurm_state import ask, nodes_of
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.holds import cohort_of
-from pytest_burnin.ledger.state import Standing
+from pytest_burnin.ledger.state import ServerState
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.reports.ticket_page import build_ticket_page, refresh_ticket_page
 from pytest_burnin.results.faults import CannotJudge
@@ -41,7 +41,7 @@ def drain_and_resume(campaign: Campaign, runs_through_slurm: bool) -> Iterator[s
         yield f"Slurm: drained {listed(hosts)}, {why}" if why else f"Slurm: resumed {listed(hosts)}"
 
 
-def _why_unfit(server: Standing, is_held: bool, runs_through_slurm: bool) -> str | None:
+def _why_unfit(server: ServerState, is_held: bool, runs_through_slurm: bool) -> str | None:
     if runs_through_slurm and (server.is_in_play or server.run):
         return None  # a drained node would not take the burn-in's own jobs
     if not server.is_in_play:

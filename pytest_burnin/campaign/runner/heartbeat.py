@@ -1,4 +1,4 @@
-"""The driver's sign of life. Its lock shows that it exists, but not that it still goes round."""
+"""The runner's sign of life. Its lock shows that it exists, but not that it still goes round."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _file(ledger: Path) -> Path:
 
 
 class Heartbeat:
-    """A file that is touched often. Only a driver that ends properly removes it."""
+    """A file that is touched often. Only a runner that ends properly removes it."""
 
     def __init__(self, ledger: Path) -> None:
         self._file, self._next = _file(ledger), 0.0
@@ -42,7 +42,7 @@ class Heartbeat:
 
 
 def last_beat(ledger: Path) -> float | None:
-    """None if no driver has started, or the last one ended properly."""
+    """None if no runner has started, or the last one ended properly."""
     try:
         return os.stat(_file(ledger)).st_mtime
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""The inventory as it is now, since pallets arrive while the driver runs."""
+"""The inventory as it is now, since pallets arrive while the runner runs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def known_inventory(ledger: Ledger, option: str) -> Path:
     return ledger.path.parent / ledger.campaign.inventory
 
 
-class Delivery:
+class LiveInventory:
     def __init__(self, file: Path, up_to: Level) -> None:
         self.file, self._up_to = locate(file), up_to
         self.problem: SpecError | None = None  # with the file as it is now

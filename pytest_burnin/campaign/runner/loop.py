@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_burnin.campaign.fleet_recheck import take_a_second_look
-from pytest_burnin.campaign.runner.inventory_reload import Delivery
-from pytest_burnin.campaign.runner.progress_log import News
-from pytest_burnin.campaign.runner.pytest_process import DrivenRun, as_typed
+from pytest_burnin.campaign.fleet_recheck import recheck_fleet
+from pytest_burnin.campaign.runner.inventory_reload import LiveInventory
+from pytest_burnin.campaign.runner.progress_log import ProgressLog
+from pytest_burnin.campaign.runner.pytest_process import PytestProcess, as_typed
 from pytest_burnin.campaign.runner.schedule import Job, Kind, Schedule
 from pytest_burnin.launch.signals import handling
 from pytest_burnin.ledger import recovery
@@ -36,7 +36,7 @@ class Setback(NamedTuple):
     was_refused: bool
 
 
-class Setbacks:
+class RetryGuard:
     """Each lasts only while the job's servers stand as they did."""
 
     def __init__(self) -> None:
@@ -93,26 +93,26 @@ _TICK_SECONDS = 0.2
 _PLAN_SECONDS = 2.0  # with no event between: a retry may have come due
 
 
-class Driver:
+class Runner:
     def __init__(
         self,
         ledger: Ledger,
-        delivery: Delivery,
+        delivery: LiveInventory,
         tell: Callable[[str], None],
         up_to: Level = "l12",
         upkeep: Sequence[Callable[[], None]] = (),
     ) -> None:
         """Each of `upkeep` is called often, and always before a run is started."""
-        self.news, self.setbacks = News(ledger.campaign), Setbacks()
+        self.news, self.setbacks = ProgressLog(ledger.campaign), RetryGuard()
         self.interrupted = False
         self.to_count: set[str] = set()  # ready servers that are owed a census
         self._ledger, self._delivery, self._tell = ledger, delivery, tell
         self._up_to, self._upkeep = up_to, upkeep
-        self._children: list[DrivenRun] = []
+        self._children: list[PytestProcess] = []
         self._resumed: set[tuple[int, float | None]] = set()
         self._looked_at = 0  # the event up to which the second look has seen
         self._problem_told = ""
-        self._told_to_wait: DrivenRun | None = None
+        self._told_to_wait: PytestProcess | None = None
 
     def passing_signals_on(self) -> contextlib.AbstractContextManager[None]:
         """A hang-up is not passed on: the runs outlive a lost terminal."""
@@ -150,7 +150,7 @@ class Driver:
                 self._go_on_in_an_older_copy()
 
     def _go_on_in_an_older_copy(self) -> None:
-        seen, self.news = self.news.runs, News(self._ledger.campaign)
+        seen, self.news = self.news.runs, ProgressLog(self._ledger.campaign)
         recovery.recover(self._ledger)
         self._delivery.record(self._ledger)
         self.news.runs |= seen & self._ledger.campaign.runs.keys()
@@ -195,7 +195,7 @@ class Driver:
                 self._tell_of(self.setbacks.refused(campaign, child.job, child.complaint()))
         return bool(ended)
 
-    def _see_that_it_begins(self, child: DrivenRun) -> None:
+    def _see_that_it_begins(self, child: PytestProcess) -> None:
         """Only its log would say what it waits for."""
         child.end_if_it_never_begins()
         if child.is_slow_to_begin and child is not self._told_to_wait:
@@ -253,7 +253,7 @@ class Driver:
     def _finds_doubts(self) -> bool:
         if self._looked_at == (event := self._ledger.campaign.event):
             return False
-        take_a_second_look(self._ledger)
+        recheck_fleet(self._ledger)
         self._looked_at = self._ledger.campaign.event
         return self._looked_at != event
 
@@ -267,9 +267,9 @@ class Driver:
         else:
             self._start(job, [f"--burnin-profile={as_typed(frozen_profile_file(self._ledger))}"])
 
-    def _start(self, job: Job, terms: Sequence[str]) -> DrivenRun:
+    def _start(self, job: Job, terms: Sequence[str]) -> PytestProcess:
         inventory = f"--burnin-inventory={as_typed(self._delivery.file)}"
-        self._children.append(child := DrivenRun(self._ledger, job, [inventory, *terms]))
+        self._children.append(child := PytestProcess(self._ledger, job, [inventory, *terms]))
         if self.interrupted:  # while it was being started
             child.signal(signal.SIGTERM)
         self._tell(f"Starting {job}; see {as_typed(child.log)}")

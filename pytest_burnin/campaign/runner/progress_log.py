@@ -15,7 +15,7 @@ _MOST_AT_ONCE = 10
 _first = partial(at_most, _MOST_AT_ONCE, hint=" like that")
 
 
-class News:
+class ProgressLog:
     def __init__(self, campaign: Campaign) -> None:
         self.runs: set[int] = set()  # that were going on at any time since
         self._event = 0

@@ -1,4 +1,4 @@
-"""The pytest commands that the driver starts. They outlive it, so its death loses nothing."""
+"""The pytest commands that the runner starts. They outlive it, so its death loses nothing."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def as_typed(path: Path) -> str:
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
-class DrivenRun:
+class PytestProcess:
     def __init__(self, ledger: Ledger, job: Job, terms: Sequence[str]) -> None:
         """`terms` are the options that every new run of the campaign takes."""
         self.job, self._ledger = job, ledger

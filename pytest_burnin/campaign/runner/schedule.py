@@ -14,7 +14,7 @@ from pytest_burnin.campaign.handover_blockers import (
 )
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.eligibility import Room, awaits_peers, can_go_on_in, is_a_suspect, turn_at
-from pytest_burnin.ledger.state import RunRecord, Standing
+from pytest_burnin.ledger.state import RunRecord, ServerState
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.host_lists import fold
@@ -76,19 +76,19 @@ class Schedule:
     barred: Collection[tuple[Kind, Level, str]] = ()
     resumed: Collection[tuple[int, float | None]] = ()  # runs and their ends, tried already
     to_count: Collection[str] = ()  # ready servers that are owed a census
-    _free: list[Standing] = field(init=False)
+    _free: list[ServerState] = field(init=False)
 
     def __post_init__(self) -> None:
         self._free = [s for s in self._listed if s.run is None and self.retry_at(s) <= self.now]
 
     @property
-    def _listed(self) -> Iterator[Standing]:
-        """Those that the driver may still do something for."""
+    def _listed(self) -> Iterator[ServerState]:
+        """Those that the runner may still do something for."""
         for server in map(self.campaign.servers.__getitem__, self.inventory.attributes):
             if server.is_in_play and not self.campaign.is_stuck(server):
                 yield server
 
-    def retry_at(self, server: Standing) -> float:
+    def retry_at(self, server: ServerState) -> float:
         """Nothing about a modelled server changes by waiting, and the clock may have gone back."""
         waits = server.errors and not self.inventory.simulation and server.erred_at <= self.now
         return server.erred_at + self.campaign.rules.retry_after if waits else 0
@@ -149,7 +149,7 @@ class Schedule:
         self,
         kind: Kind,
         level: Level,
-        is_wanted: Callable[[Standing], bool] | None = None,
+        is_wanted: Callable[[ServerState], bool] | None = None,
         among: Collection[str] | None = None,
     ) -> list[str]:
         if not self._is_open(level):

@@ -28,7 +28,7 @@ from pytest_burnin.reports.campaign_text import caveats
 from pytest_burnin.reports.messages import SIMULATED
 from pytest_burnin.reports.shown import shown_content
 from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
-from pytest_burnin.reports.work_order import Sheets
+from pytest_burnin.reports.work_order import WorkOrders
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import inert, unique_file_name
 from pytest_burnin.results.journal import read_journal, scrubber_if_older
@@ -160,8 +160,8 @@ class _Bundle:
         self._pictures: list[dict[str, str]] = []
 
     def write(self) -> list[str]:
-        ticket, sheets = self._ticket, Sheets(self._ledger)
-        sheet = sheets.of(ticket)
+        ticket, orders = self._ticket, WorkOrders(self._ledger)
+        order = orders.of(ticket)
         places = dict.fromkeys((failure.run, failure.target) for failure in ticket.failures)
         measured = {place: measured_in(self._ledger, ticket, *place) for place in places}
         self._missing += [
@@ -173,7 +173,7 @@ class _Bundle:
         profile = (
             its.profile if (its := measured[first.run, first.target]) else self._campaign.profile
         )
-        data = {"format": FORMAT, **sheets.as_data(sheet)}
+        data = {"format": FORMAT, **orders.as_data(order)}
         for failure, written in zip(ticket.failures, data["failures"], strict=True):
             del written["evidence"], written["repro"]  # they hold the site's paths and options
             written["attachments"] = self._copy_evidence(
@@ -200,7 +200,7 @@ class _Bundle:
         }
         data = self._scrubber.data(data)
         self._store("ticket.json", json.dumps(data, indent=2).encode())
-        self._store("index.html", self._page(data, sheet.facts, rows).encode())
+        self._store("index.html", self._page(data, order.facts, rows).encode())
         listed = "".join(f"{digest}  {name}\n" for name, digest in self._sums.items())
         self._store("SHA256SUMS", listed.encode())
         missing: list[str] = data["missing"]

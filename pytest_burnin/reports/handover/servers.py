@@ -10,7 +10,7 @@ from pytest_burnin.diagnosis.hardware.firmware import Image
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.parts import last_seen
-from pytest_burnin.ledger.state import Standing, Ticket
+from pytest_burnin.ledger.state import ServerState, Ticket
 from pytest_burnin.loads import shipped_loads
 from pytest_burnin.reports.handover.sources import Source, latest_pass
 from pytest_burnin.results.clock import timestamp
@@ -78,7 +78,7 @@ class RackFirmware:
 
 
 def describe_server(
-    ledger: Ledger, server: Standing, hours: dict[str, float] | None, kernel: str | None
+    ledger: Ledger, server: ServerState, hours: dict[str, float] | None, kernel: str | None
 ) -> dict[str, Any]:
     """Only a delivered server has `hours`."""
     campaign, mark = ledger.campaign, last_seen(ledger, server.host)
@@ -115,7 +115,7 @@ def _parts_of(makeup: Makeup) -> tuple[dict[str, str], list[Part]]:
     return equipment, [*(_part(slot, **gpus[slot]) for slot in slots), *others]
 
 
-def _at_level(campaign: Campaign, server: Standing, level: Level) -> dict[str, Any] | None:
+def _at_level(campaign: Campaign, server: ServerState, level: Level) -> dict[str, Any] | None:
     """Its latest pass or, if it has failed since or never passed, how its last try ended."""
     tried = [report for report in server.reports if campaign.reports[report].level == level]
     if not tried:
@@ -127,7 +127,7 @@ def _at_level(campaign: Campaign, server: Standing, level: Level) -> dict[str, A
     return {"result": verdict, "run": record.run, "time": timestamp(record.time)}
 
 
-def _why_not(campaign: Campaign, server: Standing) -> str:
+def _why_not(campaign: Campaign, server: ServerState) -> str:
     def told(ticket: Ticket) -> str:
         return f"ticket {ticket.id}, {ticket.signatures[0]} in {ticket.part}"
 

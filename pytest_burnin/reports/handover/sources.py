@@ -11,7 +11,7 @@ from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.eligibility import by_rack
 from pytest_burnin.ledger.rejudging import as_judged_now
 from pytest_burnin.ledger.report import Report
-from pytest_burnin.ledger.state import RunRecord, Standing
+from pytest_burnin.ledger.state import RunRecord, ServerState
 from pytest_burnin.spec.layer import LEVELS, Level
 
 
@@ -42,7 +42,7 @@ def wholes_of(campaign: Campaign, delivered: list[str]) -> list[Whole]:
     return [Whole(*group, campaign.whole_report(group[0], group[2])) for group in groups]
 
 
-def latest_pass(campaign: Campaign, server: Standing, level: Level) -> int | None:
+def latest_pass(campaign: Campaign, server: ServerState, level: Level) -> int | None:
     """A hold's repeat has longer loads, so it stands for the level only if nothing else does."""
     passes = [
         (campaign.runs[campaign.reports[report].run].purpose != "hold", report)

@@ -82,7 +82,7 @@ class File(NamedTuple):
     address: str
 
 
-class Exhibit(NamedTuple):
+class Evidence(NamedTuple):
     run: int
     findings: list[tuple[str, str]]  # signature and message
     plots: list[File]
@@ -91,18 +91,18 @@ class Exhibit(NamedTuple):
     repro: str
 
 
-class Exhibits:
+class EvidenceFinder:
     def __init__(self, ledger: Ledger, links: Links) -> None:
         self._ledger, self._links = ledger, links
         self._scrubber = functools.cache(lambda run: scrubber_of(ledger.folder_of(run)))
 
-    def of_ticket(self, ticket: Ticket) -> list[Exhibit]:
+    def of_ticket(self, ticket: Ticket) -> list[Evidence]:
         """Failures that differ only in their number type share the first one's evidence."""
         alike: dict[tuple[int, str], list[Failure]] = defaultdict(list)
         for failure in ticket.failures:
             alike[failure.run, family_of(failure.signature)].append(failure)
         return [
-            self._exhibit(
+            self._evidence_of(
                 first.run,
                 [(f.signature, ticket.words_of(f)) for f in (first, *rest)],
                 first.evidence,
@@ -123,13 +123,13 @@ class Exhibits:
                 return self._links.evidence(failure.run, path), report.words
         return "", report.words
 
-    def of_errors(self, at: AtLevel, host: str) -> list[Exhibit]:
+    def of_errors(self, at: AtLevel, host: str) -> list[Evidence]:
         """The first check with each signature: one broken login fails them all alike."""
-        found: dict[str, Exhibit] = {}
+        found: dict[str, Evidence] = {}
         for result in at.report.results if at.result == "error" else ():
             for finding in (each for each in result.findings if each.severity == "error"):
                 if finding.signature not in found and len(found) < _MOST_ERRORS:
-                    found[finding.signature] = self._exhibit(
+                    found[finding.signature] = self._evidence_of(
                         at.run,
                         [(finding.signature, finding.message)],
                         result.test.folder,
@@ -165,14 +165,14 @@ class Exhibits:
         attached = (each for result in results for each in result.attachments)
         return list(dict.fromkeys(a.path for a in attached if a.name.split(" ")[0] not in others))
 
-    def _exhibit(
+    def _evidence_of(
         self,
         run: int,
         findings: list[tuple[str, str]],
         evidence: str,
         attachments: Iterable[str],
         repro: str,
-    ) -> Exhibit:
+    ) -> Evidence:
         folder, lost = self._ledger.folder_of(run), 0
         plots: list[File] = []
         files: list[File] = []
@@ -187,4 +187,4 @@ class Exhibits:
         if not folder.is_dir():
             missing = f"The folder of run {run} is gone, with all its evidence."
         clean = self._scrubber(run).data
-        return Exhibit(run, clean(findings), plots, files, missing, clean(repro))
+        return Evidence(run, clean(findings), plots, files, missing, clean(repro))
