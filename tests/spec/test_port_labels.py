@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 from ibsim import Fabric
 
-from pytest_burnin.checks.network.cabling import cable_claims, compare
+from pytest_burnin.checks.network.cabling import cable_results, compare
 from pytest_burnin.checks.network.ib_links import Wires
 from pytest_burnin.formats import ibnetdiscover
 from pytest_burnin.formats.lldp import Neighbour
@@ -68,7 +68,7 @@ def test_labels_against_a_fabric(need, tmp_path):
     assert [each.status for each in checked] == ["as_planned", "elsewhere", "as_planned", "missing"]
     assert "n2 port mlx5_0 leads to leaf1 port 35 (1/18/1)" in checked[1].finding.message
     wires = Wires(found, {})
-    claims, unlisted = cable_claims(planned, {}, (), wires, {})
+    claims, unlisted = cable_results(planned, {}, (), wires, {})
     assert (claims[2].link, unlisted) == (wires.name(wires.between_switches[0]), 0)
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pytest_burnin.checks.network.ib_links import Wires
-from pytest_burnin.checks.network.link_result import Claim, counting, link_between, port_of
+from pytest_burnin.checks.network.ib_links import Wires, switch_names
+from pytest_burnin.checks.network.link_result import LinkResult, counting, link_between, port_of
 from pytest_burnin.checks.network.rails import Ports
 from pytest_burnin.diagnosis.hardware.topology import Rail, described_as
-from pytest_burnin.formats.ibnetdiscover import End, Link, Topology, guid
+from pytest_burnin.formats.ibnetdiscover import End, Link, Topology
 from pytest_burnin.formats.lldp import Neighbour
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.spec.cabling import Cable, Plug, port_labels, port_numbers, short_name
@@ -25,7 +25,6 @@ class Checked:
     cable: Cable  # with an InfiniBand switch's ports by their numbers
     status: Status
     finding: Finding | None = None  # None only if it is as planned
-    found: tuple[tuple[Plug, Plug], ...] = ()  # where its ends lead instead
 
 
 @dataclass(frozen=True)
@@ -80,18 +79,7 @@ class _Seen:
     ) -> None:
         rails = {link.a: Plug(*rail) for rail, link in attached.items()}
         taken = {rail.key for rail in rails.values()}
-        # A sheet can name an unmanaged switch only by its GUID.
-        by_guid = {guid(name): name for name in on_sheet if len(name) >= 16}
-        switches = [node for node in topology.nodes.values() if node.kind == "switch"]
-        names = {
-            node.guid: by_guid.get(node.guid, short_name(node.description)) for node in switches
-        }
-        uses = Counter(names.values())
-        names = {
-            key: name
-            for key, name in names.items()
-            if uses[name] == 1 and (name in on_sheet or re.fullmatch(r"\S+", name))
-        }
+        names = switch_names(topology, on_sheet)
 
         def plug(end: End) -> Plug:
             if end.guid in names:
@@ -107,11 +95,10 @@ class _Seen:
         for link in topology.links:
             if link.a.kind != "aggregation":
                 self.add(plug(link.a), plug(link.b))
-        self._sizes = {names[node.guid]: node.ports for node in switches if node.guid in names}
-        for node in switches:
-            if topology.whole and node.guid in names:
-                ports = (Plug(names[node.guid], str(n + 1)) for n in range(node.ports or 0))
-                self.empty.update(port for port in ports if port not in self.peers)
+        self._sizes = {name: topology.nodes[key].ports for key, name in names.items()}
+        for name, size in self._sizes.items() if topology.whole else ():
+            ports = (Plug(name, str(n + 1)) for n in range(size or 0))
+            self.empty.update(port for port in ports if port not in self.peers)
 
     def numbered(self, cables: Sequence[Cable]) -> list[Cable]:
         """A sheet may have a port's label, such as 1/17/1, where ibnetdiscover has its number."""
@@ -128,7 +115,7 @@ class _Seen:
             for where, a, b in cables
         ]
 
-    def told(self, plug: Plug) -> str:
+    def label(self, plug: Plug) -> str:
         return f"{plug} ({label})" if (label := self._labels.get(plug.key)) else str(plug)
 
     def might_be(self, found: Plug, planned: Plug) -> bool:
@@ -144,13 +131,15 @@ class _Seen:
 def _check(cable: Cable, seen: _Seen, planned: Mapping[Plug, Cable]) -> Checked:
     ends = ((cable.a, cable.b), (cable.b, cable.a))
     found = tuple((near, far) for near, _ in ends for far in seen.peers.get(near.key, {}).values())
-    leads = " and ".join(f"{seen.told(near)} leads to {seen.told(far)}" for near, far in found)
+    leads = " and ".join(f"{seen.label(near)} leads to {seen.label(far)}" for near, far in found)
 
     def checked(status: Status, signature: str, what: str) -> Checked:
         severity: Severity = "error" if status == "not_seen" else "fail"
-        said = f"the cable from {seen.told(cable.a)} to {seen.told(cable.b)} ({cable.where}) {what}"
+        said = (
+            f"the cable from {seen.label(cable.a)} to {seen.label(cable.b)} ({cable.where}) {what}"
+        )
         finding = Finding(severity, f"cable.{signature}", said, [str(cable.a), str(cable.b)])
-        return Checked(cable, status, finding, found)
+        return Checked(cable, status, finding)
 
     if any(len(seen.peers.get(near.key, ())) > 1 for near, _ in ends):
         return checked("not_seen", "not_seen", f"is not proven, as a name is used twice: {leads}")
@@ -196,14 +185,14 @@ def lldp_ends(lldp: Mapping[str, Sequence[Neighbour]], ports: Ports) -> dict[Rai
     }
 
 
-def cable_claims(
+def cable_results(
     cables: Sequence[Cable],
     ports: Ports,
     absent: Collection[str],
     wires: Wires,
     lldp: Mapping[str, Sequence[Neighbour]],
-) -> tuple[list[Claim], int]:
-    """And how many links the sheet lacks. The cables of `absent` servers are not judged."""
+) -> tuple[list[LinkResult], int]:
+    """Also counts the links that the sheet lacks. Cables of `absent` servers are not judged."""
     ours, hosts = _spellings(ports), {short_name(host): host for host in ports}
     away = set(map(short_name, absent)) - hosts.keys()
     written = {ours[p.key]: p.port for c in cables for p in (c.a, c.b) if p.key in ours}
@@ -223,7 +212,7 @@ def cable_claims(
             if ports[h][name]["rate_gbit"] is None and not ports[h][name]["up"]
         ],
     )
-    claims = []
+    results = []
     for checked in compared.cables:
         a, b = checked.cable.a, checked.cable.b
         findings = [replace(checked.finding, parts=[])] if checked.finding else []
@@ -232,6 +221,7 @@ def cable_claims(
             for end in (a, b)
             if end.key.device in hosts
         ]
-        claims += [counting(port_of(*rail), rail[0], findings) for rail in at_servers]
-        claims += [counting(link_between(a, b), None, findings)] * (not at_servers)
-    return claims, len(compared.unlisted)
+        results += [counting(port_of(*rail), rail[0], findings) for rail in at_servers]
+        if not at_servers:
+            results.append(counting(link_between(a, b), None, findings))
+    return results, len(compared.unlisted)

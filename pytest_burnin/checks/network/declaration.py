@@ -1,4 +1,4 @@
-"""Traffic on every east-west link. Its tools depend on the ports."""
+"""Traffic on every east-west link. The tools that it needs depend on the ports."""
 
 from pytest_burnin.loads import SET_UP_SECONDS, Load, Setting
 

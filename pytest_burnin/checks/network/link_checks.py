@@ -6,18 +6,17 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from pytest_burnin.checks.network.cabling import cable_claims, lldp_ends, planned_ends
-from pytest_burnin.checks.network.ib_fabric import Fabric
-from pytest_burnin.checks.network.ib_links import FABRIC
-from pytest_burnin.checks.network.link_result import NO_LINK, Claim, LinkTable, doubt, port_of
-from pytest_burnin.checks.network.pairwise_bandwidth import Drive
+from pytest_burnin.checks.network.cabling import cable_results, lldp_ends, planned_ends
+from pytest_burnin.checks.network.ib_links import Fabric, fabric_gap
+from pytest_burnin.checks.network.link_result import LinkResult, LinkTable, port_of
+from pytest_burnin.checks.network.pairwise_bandwidth import PairwiseBandwidth
 from pytest_burnin.checks.network.rails import (
     choose_rails,
     excusing,
     if_plausible,
     kind_of,
     line_rate,
-    port_claims,
+    port_results,
     refuse_efa,
     with_far_end,
 )
@@ -35,7 +34,7 @@ _KEY = "links"
 
 
 class LinkBaseline:
-    """What the end of the level must know of its start. It reaches a resumed run."""
+    """The links and their counters at the start of the level. A resumed run keeps them."""
 
     def __init__(self, group: Group) -> None:
         if group.is_a_lone_server:
@@ -57,7 +56,7 @@ class LinkBaseline:
 
 
 def read_ports(group: Group) -> dict[str, Message]:
-    """By host. A server that cannot say what ports it has is set aside."""
+    """By host. A server that cannot list its ports is excluded."""
     read = {}
     for server, reply in group.try_each(lambda s: s.access.connection.ask().ports()).items():
         if isinstance(reply, Fault):
@@ -72,7 +71,7 @@ NO_SWITCH_LINKS = "the rails' fabric has no links between switches"
 
 
 def survey_links(group: Group) -> LinkSurvey:
-    """Find every link, and read the counters that the closing ones are held against."""
+    """Find every link, and read the baseline of its counters."""
     record, read = LinkBaseline(group), read_ports(group)
     if not read:
         raise TooFewServers("none of its servers could take part")
@@ -142,7 +141,7 @@ class LinkSurvey:
             )
 
     def _take_the_baseline(self) -> None:
-        """A resumed run keeps what it has, unless the server has booted since."""
+        """A resumed run keeps its baseline, unless the server has booted since."""
         record, wires, now = self.record, self._fabric.wires, self.group.backend.time()
         fresh = {
             host
@@ -176,65 +175,62 @@ class LinkSurvey:
         record.fabric["exists"] = "infiniband" in self._kinds
         record.fabric["complaint"] = self._fabric.complaint
         record.fabric["problem"] = "; ".join(
-            finding.message for claim in self._gaps() for finding in claim.findings
+            finding.message for result in self._gaps() for finding in result.findings
         )
 
-    def _gaps(self) -> list[Claim]:
+    def _gaps(self) -> list[LinkResult]:
         """Why the fabric may hold more than was seen."""
         if None in self._kinds or ("infiniband" in self._kinds and not self._fabric.up):
-            said = "it could not be read, since a rail has no active port"
-            return [doubt(NO_LINK, None, "fabric.incomplete", said, FABRIC)]
+            return [fabric_gap("it could not be read, since a rail has no active port")]
         return self._fabric.wires.gaps()
 
-    def ports(self) -> list[Claim]:
-        return port_claims(self._rails, self._ports, self._rate, self._leaf_of, self._far_ends)
+    def ports(self) -> list[LinkResult]:
+        return port_results(self._rails, self._ports, self._rate, self._leaf_of, self._far_ends)
 
-    def switch_links(self) -> list[Claim]:
-        claims = self._fabric.wires.claims(self._rate, self._fabric.up)
-        gaps = [gap for gap in self._gaps() if gap not in claims]
-        if not (claims := [*gaps, *claims]):
+    def switch_links(self) -> list[LinkResult]:
+        results = self._fabric.wires.results(self._rate, self._fabric.up)
+        gaps = [gap for gap in self._gaps() if gap not in results]
+        if not (results := [*gaps, *results]):
             raise NotApplicable(NO_SWITCH_LINKS if "infiniband" in self._kinds else NO_INFINIBAND)
-        return claims
+        return results
 
-    def cabling(self) -> list[Claim]:
+    def cabling(self) -> list[LinkResult]:
         if not self._cables:
             raise NotApplicable("the inventory names no cabling sheet under network.cabling")
         everyone, wires = self.group.inventory.attributes, self._fabric.wires
-        claims, unlisted = cable_claims(self._cables, self._ports, everyone, wires, self._lldp)
-        if not claims:
+        results, unlisted = cable_results(self._cables, self._ports, everyone, wires, self._lldp)
+        if not results:
             raise TooFewServers("every cable on the sheet is of a server that takes no part")
         if unlisted:
             self.notes.append(f"the sheet lacks {counted(unlisted, 'link')} that can be seen")
-        if self._kinds != {"infiniband"} and (deaf := self._ports.keys() - self._lldp.keys()):
-            self.notes.append(f"{fold(sorted(deaf))}: without lldpctl, no neighbour can be seen")
-        return [*self._gaps(), *claims]
+        if self._kinds != {"infiniband"} and (no_lldp := self._ports.keys() - self._lldp.keys()):
+            self.notes.append(f"{fold(sorted(no_lldp))}: without lldpctl, no neighbour can be seen")
+        return [*self._gaps(), *results]
 
     def _paths(self) -> Paths:
         ratio = self.group.profile.network.oversubscription or 1
         hashed = {r for r in self._rails if kind_of(r, self._ports) in ("roce", "ethernet")}
         return Paths(self._leaf_of, ratio, hashed, self._fabric.wires.whole_leaves(ratio))
 
-    def run_traffic(self, least_percent: float | None) -> list[Claim]:
+    def run_traffic(self, least_percent: float | None) -> list[LinkResult]:
         refuse_efa(self._rails, self._ports)
         self.group.require_partners()
-        drive = Drive(self.group, self._ports, self._paths(), least_percent or 0)
+        traffic = PairwiseBandwidth(self.group, self._ports, self._paths(), least_percent or 0)
         lacks = {host: read["lacks"] for host, read in self._read.items()}
-        claims, far_ends = drive.run(self._rails, lacks), {}
+        results, far_ends = traffic.run(self._rails, lacks), {}
         for host in self._ports:
             for rail in self._rails:
-                far_ends[port_of(host, rail)] = self._far_ends.get((host, rail))
-                self.record.table.measure(
-                    port_of(host, rail).label, *drive.results.best(host, rail)
-                )
-        for why, hosts in drive.host_memory.items():
+                port = port_of(host, rail)
+                far_ends[port] = self._far_ends.get((host, rail))
+                self.record.table.measure(port.label, *traffic.throughput.best(host, rail))
+        for why, hosts in traffic.host_memory.items():
             self.notes.append(f"{fold(sorted(hosts))}: host memory was used, since {why}")
-        slow = sum(drive.results.is_slow(transfer) for transfer, _ in drive.transfers)
-        if slow and not any(claim.findings for claim in claims):
-            said = f"{slow:,} of {len(drive.transfers):,} transfers were slow"
+        slow = sum(traffic.throughput.is_slow(transfer) for transfer, _ in traffic.transfers)
+        if slow and not any(result.findings for result in results):
+            said = f"{slow:,} of {len(traffic.transfers):,} transfers were slow"
             self.notes.append(f"{said}, between ports that kept up when tried again")
-        claims = [with_far_end(claim, far_ends.get(claim.link)) for claim in claims]
+        results = [with_far_end(result, far_ends.get(result.link)) for result in results]
         if self.group.profile.device.kind == "gpu":
-            indirect = {host for hosts in drive.host_memory.values() for host in hosts}
-            claims = excusing(indirect, claims)
-            claims = list(map(if_plausible, claims))
-        return claims
+            indirect = {host for hosts in traffic.host_memory.values() for host in hosts}
+            return list(map(if_plausible, excusing(indirect, results)))
+        return results

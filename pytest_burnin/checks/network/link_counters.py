@@ -8,15 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from pytest_burnin.checks.network.ib_fabric import Fabric
-from pytest_burnin.checks.network.ib_links import FABRIC, of_it
+from pytest_burnin.checks.network.ib_links import FABRIC, Fabric, fabric_gap
 from pytest_burnin.checks.network.link_checks import (
     NO_INFINIBAND,
     NO_SWITCH_LINKS,
     LinkBaseline,
     read_ports,
 )
-from pytest_burnin.checks.network.link_result import NO_LINK, Claim, counting, doubt, port_of
+from pytest_burnin.checks.network.link_result import LinkResult, counting, doubt, port_of
 from pytest_burnin.checks.network.rails import port_trouble, refuse_efa
 from pytest_burnin.diagnosis.hardware.port_counters import (
     Counters,
@@ -34,7 +33,7 @@ from pytest_burnin.targets.group.fixtures import Group
 
 
 class Span(NamedTuple):
-    """One end of a link."""
+    """The counters at one end of a link, at the start and at the end of the level."""
 
     end: str
     kind: str
@@ -47,18 +46,18 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wear:
+class LinkErrors:
     link: Part
     host: str | None
     spans: Sequence[Span] = ()
     trouble: Finding | None = None  # seen without the counters, or why there are none
 
-    def faults(self) -> Claim:
+    def faults(self) -> LinkResult:
         """Flaps, retrains and the like. Errors that are judged by their rate are left out."""
         findings = [each for span in self.spans for each in span.findings(math.inf)]
         return counting(self.link, self.host, [*findings, *filter(None, [self.trouble])])
 
-    def error_rate(self, limit: float | None) -> Claim:
+    def error_rate(self, limit: float | None) -> LinkResult:
         if not self.spans:
             return self._unread()
         findings = tuple(
@@ -68,10 +67,10 @@ class Wear:
             if finding.severity == "error" or finding.signature == "port.errors"
         )
         worst = max(error_rate(span.before, span.after, span.seconds) for span in self.spans)
-        return Claim(self.link, self.host, worst, findings)
+        return LinkResult(self.link, self.host, worst, findings)
 
-    def traffic(self, least: float | None) -> Claim:
-        """GB, in its quieter direction."""
+    def traffic(self, least: float | None) -> LinkResult:
+        """The GB that the link carried in its quieter direction."""
         if not self.spans:
             return self._unread()
         carried = [bytes_carried(span.kind, span.before, span.after) for span in self.spans]
@@ -79,12 +78,12 @@ class Wear:
             return doubt(self.link, self.host, "link.uncounted", "its traffic could not be counted")
         value = min(known) / 1e9
         if least is None or value >= least:
-            return Claim(self.link, self.host, value)
+            return LinkResult(self.link, self.host, value)
         said = f"it is not proven, as it carried only {number(value)} GB in its quieter direction"
         finding = Finding("fail", "link.idle", f"{said}, gate is at least {number(least)}")
-        return Claim(self.link, self.host, value, (finding,))
+        return LinkResult(self.link, self.host, value, (finding,))
 
-    def _unread(self) -> Claim:
+    def _unread(self) -> LinkResult:
         assert self.trouble
         return counting(self.link, self.host, [replace(self.trouble, severity="error")])
 
@@ -92,7 +91,7 @@ class Wear:
 _UNREAD = "port.counter_unreadable"
 
 
-def _unspanned(why: str) -> Finding:
+def _no_baseline(why: str) -> Finding:
     return Finding("error", "port.no_baseline", f"its counters do not span the level: {why}")
 
 
@@ -117,30 +116,30 @@ class LinkCounters:
         return bool(then and now and then["boot"] == now["boot"])
 
     @cached_property
-    def _of_ports(self) -> list[Wear]:
+    def _of_ports(self) -> list[LinkErrors]:
         refuse_efa(self.record.rails, self._ports)
         return [self._of_port(host, rail) for host in self._read for rail in self.record.rails]
 
-    def _of_port(self, host: str, rail: str) -> Wear:
+    def _of_port(self, host: str, rail: str) -> LinkErrors:
         name, port = port_of(host, rail), self._ports[host].get(rail)
         if host not in self.record.servers or rail not in self.record.servers[host]["rails"]:
-            return Wear(name, host, trouble=_unspanned("it was not up at the start"))
+            return LinkErrors(name, host, trouble=_no_baseline("it was not up at the start"))
         if not self._has_stayed_up(host):
-            return Wear(name, host, trouble=_unspanned("the server has booted since the start"))
+            return LinkErrors(name, host, trouble=_no_baseline("the server has rebooted"))
         if not port:
             gone = Finding("fail", "port.missing", "it vanished during the run")
-            return Wear(name, host, trouble=gone)
+            return LinkErrors(name, host, trouble=gone)
         at, rate, before = self.record.servers[host]["rails"][rail]
         span = Span("it", port["kind"], before, port["counters"], self._at - at)
         trouble = port_trouble(port, port["kind"], rate or 0) if rate or not port["up"] else None
-        return Wear(name, host, [span], trouble)
+        return LinkErrors(name, host, [span], trouble)
 
     @cached_property
     def _fabric(self) -> Fabric:
         return Fabric(self.group, self.record.rails, self._ports)
 
     @cached_property
-    def _of_wires(self) -> list[Wear]:
+    def _of_wires(self) -> list[LinkErrors]:
         # A server's reboot shows on its leaf as a flap.
         wires = {
             # Format 1 kept only the label, and a link between switches has no host.
@@ -156,9 +155,9 @@ class LinkCounters:
             return []
         lost = lost_links(Topology({}, [link for link, _ in wires.values()], []), now)
         wanted = {link for link, _ in wires.values()}
-        # These ends have today's LIDs.
+        # LIDs may have changed since the baseline.
         ends = [e for k in now.links if k in wanted for e in (k.a, k.b) if e.kind == "switch"]
-        counters, wears = self._fabric.counters(ends), []
+        counters, links = self._fabric.counters(ends), []
         for name, (link, wire) in wires.items():
             switches = (end for end in (link.a, link.b) if end.kind == "switch")
             spans = [
@@ -167,70 +166,67 @@ class LinkCounters:
                 if before and end in counters
             ]
             if link in lost:
-                wears.append(Wear(name, wire["host"], trouble=of_it(lost[link], link)))
+                links.append(LinkErrors(name, wire["host"], trouble=lost[link]))
             elif len(spans) < len(wire["counters"]):
                 why = self._fabric.complaint or self.record.fabric["complaint"] or "no answer"
                 said = f"perfquery could not read its switch's counters: {why}"
                 unread = Finding("error", _UNREAD, said)
-                wears.append(Wear(name, wire["host"], trouble=unread))
+                links.append(LinkErrors(name, wire["host"], trouble=unread))
             else:
-                wears.append(Wear(name, wire["host"], spans))
-        return wears
+                links.append(LinkErrors(name, wire["host"], spans))
+        return links
 
-    def _with_gaps(self, claims: list[Claim]) -> list[Claim]:
+    def _with_gaps(self, results: list[LinkResult]) -> list[LinkResult]:
         if problem := self.record.fabric["problem"]:
-            claims.append(
-                doubt(NO_LINK, None, "fabric.incomplete", f"at the start, {problem}", FABRIC)
-            )
+            results.append(fabric_gap(f"at the start, {problem}"))
         elif self.record.fabric["exists"] and not self._fabric.up:
-            said = "it could not be read, since no port is active"
-            claims.append(doubt(NO_LINK, None, "fabric.incomplete", said, FABRIC))
+            results.append(fabric_gap("it could not be read, since no port is active"))
         else:
-            claims += self._fabric.wires.gaps()
-        # A switch that does not answer is no fault of the servers that hang on it.
+            results += self._fabric.wires.gaps()
+        # A switch that does not answer is no fault of the servers that are cabled to it.
         unread = [w.trouble for w in self._of_wires if w.trouble and w.trouble.signature == _UNREAD]
         return [
-            replace(claim, shared=FABRIC)
-            if any(finding in unread for finding in claim.findings)
-            else claim
-            for claim in claims
+            replace(result, shared=FABRIC)
+            if any(finding in unread for finding in result.findings)
+            else result
+            for result in results
         ]
 
-    def port_errors(self) -> list[Claim]:
-        return [wear.faults() for wear in self._of_ports]
+    def port_errors(self) -> list[LinkResult]:
+        return [each.faults() for each in self._of_ports]
 
-    def switch_errors(self) -> list[Claim]:
-        if not (claims := self._with_gaps([wear.faults() for wear in self._of_wires])):
+    def switch_errors(self) -> list[LinkResult]:
+        if not (results := self._with_gaps([each.faults() for each in self._of_wires])):
             raise NotApplicable(self._why_there_are_none)
-        return claims
+        return results
 
-    def error_rate(self, limit: float | None) -> list[Claim]:
+    def error_rate(self, limit: float | None) -> list[LinkResult]:
         # A link that is lost is for the other gates to report.
-        wears = [
-            wear
-            for wear in (*self._of_ports, *self._of_wires)
-            if wear.spans or wear.host or (wear.trouble and wear.trouble.severity == "error")
+        links = [
+            each
+            for each in (*self._of_ports, *self._of_wires)
+            if each.spans or each.host or (each.trouble and each.trouble.severity == "error")
         ]
-        return self._with_gaps([wear.error_rate(limit) for wear in wears])
+        return self._with_gaps([each.error_rate(limit) for each in links])
 
-    def switch_traffic(self, least: float | None) -> list[Claim]:
-        claims, spared = [], 0
-        for wear in self._of_wires:
-            if wear.host or (wear.trouble and wear.trouble.severity == "fail"):
+    def switch_traffic(self, least: float | None) -> list[LinkResult]:
+        results, spared = [], 0
+        for each in self._of_wires:
+            if each.host or (each.trouble and each.trouble.severity == "fail"):
                 continue
-            claim = wear.traffic(least)
-            if claim.findings and not self.record.wires[wear.link.label]["on_a_path"]:
+            result = each.traffic(least)
+            if result.findings and not self.record.wires[each.link.label]["on_a_path"]:
                 spared += 1
                 why = "no two servers of one rail are joined through it, and it was idle"
-                self.record.table.mark(wear.link.label, "switch_traffic", "not proven", why)
+                self.record.table.mark(each.link.label, "switch_traffic", "not proven", why)
             else:
-                claims.append(claim)
+                results.append(result)
         if spared:
             idle = counted(spared, "idle link")
             self.notes.append(f"not proven: {idle} on no path between two servers of one rail")
-        if not (claims := self._with_gaps(claims)):
+        if not (results := self._with_gaps(results)):
             raise NotApplicable(self.notes[-1] if spared else self._why_there_are_none)
-        return claims
+        return results
 
     @property
     def _why_there_are_none(self) -> str:

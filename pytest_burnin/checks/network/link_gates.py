@@ -10,13 +10,13 @@ from typing import Any
 
 from pytest_burnin.checks.network.link_checks import LinkSurvey
 from pytest_burnin.checks.network.link_counters import LinkCounters
-from pytest_burnin.checks.network.link_result import NO_LINK, Claim, Status
+from pytest_burnin.checks.network.link_result import NO_LINK, LinkResult, Status
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.targets.group.fixtures import Group
 
-_SOUND = Part("", "links between switches")
+_SWITCH_LINKS = Part("", "links between switches")
 _CLOSING = ("links.port_errors", "links.switch_errors", "links.error_rate", "links.switch_traffic")
 _MOST_SHARED_PARTS = 64  # the rest are one finding of each kind; the table has them all
 # A server with one of these would slow or hang the collectives.
@@ -26,10 +26,10 @@ _UNFIT = ("port.down", "port.missing", "port.rate", "port.inactive", "links.thro
 Links = LinkSurvey | LinkCounters
 
 
-def check_links(links: Links, gate: Gate, claims: Sequence[Claim]) -> None:
-    """A sound server has one value, its worst port's. A port that is not sound has its own."""
-    blamed = _by_part(claims)
-    values = _values(links.group, gate, claims, blamed)
+def check_links(links: Links, gate: Gate, results: Sequence[LinkResult]) -> None:
+    """A healthy server gives one value, its worst port's. A faulty port gives its own."""
+    blamed = _by_part(results)
+    values = _values(links.group, gate, results, blamed)
     gate.note(*links.notes)
     links.notes.clear()
     findings: list[Finding] = []
@@ -39,7 +39,7 @@ def check_links(links: Links, gate: Gate, claims: Sequence[Claim]) -> None:
         findings = fault.findings
         raise
     finally:
-        _mark(links, gate.key, claims, blamed, findings)
+        _mark(links, gate.key, results, blamed, findings)
         if isinstance(links, LinkSurvey):
             _exclude_the_unfit(links.group, findings)
         links.record.save()
@@ -65,56 +65,56 @@ def _name(group: Group, part: Part) -> Part:
 
 
 def _values(
-    group: Group, gate: Gate, claims: Sequence[Claim], blamed: dict[Part, list[Claim]]
+    group: Group, gate: Gate, results: Sequence[LinkResult], blamed: dict[Part, list[LinkResult]]
 ) -> dict[object, Any]:
     worst: Callable[[list[float]], float] = min if gate.limit.max is None else max
-    # A gate takes any one value as proof of a server, so one that is in doubt gives none.
-    doubted = {claim.host for claim in claims if claim.findings and claim.host}
+    # A gate takes any one value as proof of a server, so a server with a bad port gives none.
+    doubted = {result.host for result in results if result.findings and result.host}
     sound = defaultdict(list)
-    for claim in claims:
-        if not claim.findings and claim.host not in doubted:
-            sound[group[claim.host] if claim.host else _SOUND].append(claim.value)
+    for result in results:
+        if not result.findings and result.host not in doubted:
+            sound[group[result.host] if result.host else _SWITCH_LINKS].append(result.value)
     values: dict[object, Any] = {part: worst(each) for part, each in sound.items()}
     for part, its in blamed.items():
         findings, name = _findings_of(its), _name(group, part)
         if failures := tuple(f for f in findings if f.severity == "fail"):
-            missed = [c.value for c in its if any(f.severity == "fail" for f in c.findings)]
+            missed = [r.value for r in its if any(f.severity == "fail" for f in r.findings)]
             values[part] = Reading(worst(missed), findings=failures)
-        # Apart, so that a limit that tolerates failures does not tolerate these.
+        # Under another key, so that a limit that tolerates failures does not tolerate errors.
         if errors := [f for f in findings if f.severity == "error"]:
             values[Part("", f"{name} in doubt")] = Fault.of([f.about(name) for f in errors])
-    spoken_of = {claim.host for claim in claims}
-    if gate.key in ("cabling", "switch_links") and spoken_of - {None}:
-        nothing = NotApplicable("nothing of this server's was there to judge")
-        values |= {server: nothing for server in group if server.name not in spoken_of}
+    covered = {result.host for result in results}
+    if gate.key in ("cabling", "switch_links") and covered - {None}:
+        nothing = NotApplicable("this server has no link that this gate judges")
+        values |= {server: nothing for server in group if server.name not in covered}
     return values
 
 
 def _mark(
     links: Links,
     key: str,
-    claims: Sequence[Claim],
-    blamed: dict[Part, list[Claim]],
+    results: Sequence[LinkResult],
+    blamed: dict[Part, list[LinkResult]],
     findings: Sequence[Finding],
 ) -> None:
-    """By what the gate reported, since a limit may be provisional or tolerant."""
+    """Marks links by what the gate reported, since a limit may be provisional or tolerant."""
     group, failed = links.group, {f.parts[0] for f in findings if f.severity == "fail"}
     reported = {f.parts[0] for f in findings}
     marks: dict[Part, tuple[Status, str]] = {
-        claim.link: ("not proven", f"its server missed links.{key}")
-        if claim.host and Part(claim.host) in reported
+        result.link: ("not proven", f"its server missed links.{key}")
+        if result.host and Part(result.host) in reported
         else ("proven", "")
-        for claim in claims
+        for result in results
     }
     for part, its in blamed.items():
-        for claim in its if _name(group, part) in reported else ():
-            is_its_own = not claim.shared and any(f.severity == "fail" for f in claim.findings)
-            why = "; ".join(finding.message for finding in claim.findings)
+        for result in its if _name(group, part) in reported else ():
+            is_its_own = not result.shared and any(f.severity == "fail" for f in result.findings)
+            why = "; ".join(finding.message for finding in result.findings)
             if is_its_own and _name(group, part) in failed:
-                marks[claim.link] = ("failed", why)
-            elif marks[claim.link][0] != "failed":
-                why = f"{claim.shared}: {why}" if claim.shared else why
-                marks[claim.link] = ("not proven", why)
+                marks[result.link] = ("failed", why)
+            elif marks[result.link][0] != "failed":
+                why = f"{result.shared}: {why}" if result.shared else why
+                marks[result.link] = ("not proven", why)
     marks.pop(NO_LINK, None)
     for link, mark in marks.items():
         links.record.table.mark(link.label, key, *mark)
@@ -130,25 +130,25 @@ def _exclude_the_unfit(group: Group, findings: Sequence[Finding]) -> None:
         group.set_aside(group[host], its)
 
 
-def _by_part(claims: Sequence[Claim]) -> dict[Part, list[Claim]]:
-    blamed: dict[Part, list[Claim]] = defaultdict(list)
-    for claim in claims:
-        if claim.findings:
-            blamed[claim.part].append(claim)
+def _by_part(results: Sequence[LinkResult]) -> dict[Part, list[LinkResult]]:
+    blamed: dict[Part, list[LinkResult]] = defaultdict(list)
+    for result in results:
+        if result.findings:
+            blamed[result.part].append(result)
     if rest := [part for part in blamed if not part.host][_MOST_SHARED_PARTS:]:
         blamed[Part("", f"{len(rest):,} more links")] = [
-            c for part in rest for c in blamed.pop(part)
+            r for part in rest for r in blamed.pop(part)
         ]
     return blamed
 
 
-def _findings_of(claims: Sequence[Claim]) -> list[Finding]:
-    is_one_part = len({claim.part for claim in claims}) == 1
+def _findings_of(results: Sequence[LinkResult]) -> list[Finding]:
+    is_one_part = len({result.part for result in results}) == 1
     findings = {
         (f.severity, f.signature, f.message if is_one_part else ""): (
-            f if is_one_part else replace(f, message=f"such as {claim.part}: {f.message}")
+            f if is_one_part else replace(f, message=f"such as {result.part}: {f.message}")
         )
-        for claim in claims
-        for f in claim.findings
+        for result in results
+        for f in result.findings
     }
     return list(findings.values())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pytest_burnin.results.common_cause import is_all
-from pytest_burnin.results.faults import Finding
+from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.cabling import Plug
 
@@ -16,29 +16,39 @@ NO_LINK = Part("")  # of a result that is about no one link
 
 
 @dataclass(frozen=True)
-class Claim:
+class LinkResult:
     link: Part  # its label names it in the table of links
     host: str | None  # the server that is not proven unless this holds
     value: float
     findings: tuple[Finding, ...] = ()  # their messages follow the name of the part
-    shared: Part | None = None  # what they blame, in place of the link
+    shared: Part | None = None  # what the findings blame, in place of the link
 
     @property
     def part(self) -> Part:
-        """It has no host if the rack or cluster shares it."""
+        """The part to blame. It has no host if the rack or cluster shares it."""
         return self.shared or self.link
+
+    def with_advice(self, advice: str, severity: Severity = "fail") -> LinkResult:
+        """Each failure gets the advice, and this severity."""
+        findings = (
+            replace(f, severity=severity, message=f"{f.message}; {advice}")
+            if f.severity == "fail"
+            else f
+            for f in self.findings
+        )
+        return replace(self, findings=tuple(findings))
 
 
 def counting(
     link: Part, host: str | None, findings: Sequence[Finding], shared: Part | None = None
-) -> Claim:
+) -> LinkResult:
     failures = sum(finding.severity == "fail" for finding in findings)
-    return Claim(link, host, failures, tuple(findings), shared)
+    return LinkResult(link, host, failures, tuple(findings), shared)
 
 
 def doubt(
     link: Part, host: str | None, signature: str, why: str, shared: Part | None = None
-) -> Claim:
+) -> LinkResult:
     return counting(link, host, [Finding("error", signature, why)], shared)
 
 
@@ -50,29 +60,31 @@ def link_between(a: Plug, b: Plug) -> Part:
     return Part("", "link", "link", of=tuple(port_of(*end) for end in sorted((a.key, b.key))))
 
 
-def shared_if_alike(claims: list[Claim], part: Part, least: int = 2) -> list[Claim]:
-    """What is wrong in the same way on every server is not the fault of any."""
-    alike = sum(claim.findings == claims[0].findings for claim in claims)
-    if not is_all(alike, len(claims), least) or claims[0].shared:
-        return claims
-    opening = f"on all {len(claims):,} servers, "
-    findings = tuple(replace(f, message=opening + f.message) for f in claims[0].findings)
-    return [replace(claim, findings=findings, shared=part) for claim in claims]
+def shared_if_alike(
+    by_host: dict[str, LinkResult], part: Part, least: int = 2
+) -> dict[str, LinkResult]:
+    """A fault that every server shows in the same way is blamed on the `part` that they share."""
+    results = list(by_host.values())
+    alike = sum(result.findings == results[0].findings for result in results)
+    if not is_all(alike, len(results), least) or results[0].shared:
+        return by_host
+    opening = f"on all {len(results):,} servers, "
+    findings = tuple(replace(f, message=opening + f.message) for f in results[0].findings)
+    return {host: replace(each, findings=findings, shared=part) for host, each in by_host.items()}
 
 
 Status = Literal["proven", "failed", "not proven"]
 
-# The gates that must each have spoken for a link. One that is waived proves nothing.
-_OWED = {
+# The gates that a link must pass to be proven. A waived gate proves nothing.
+_REQUIRED = {
     "server port": ("ports", "throughput", "port_errors", "error_rate"),
     "switch link": ("switch_links", "switch_errors", "error_rate", "switch_traffic"),
 }
-_UNKNOWN = "unknown"
 
 
 class LinkTable:
     def __init__(self, rows: dict[str, dict[str, Any]]) -> None:
-        """`rows` is JSON, which it fills."""
+        """`rows` is the saved JSON, which the table updates in place."""
         self._rows = rows
 
     def enter(self, link: str, kind: str, near: str, far: str | None) -> None:
@@ -94,26 +106,26 @@ class LinkTable:
         """The worst first."""
         listed = []
         for row in self._rows.values():
-            status, why = _standing(row)
+            status, why = _status_of(row)
             sent, received = row.get("gbit", (None, None))
-            ends = {"kind": row["kind"], "from": row["from"], "to": row["to"] or _UNKNOWN}
+            ends = {"kind": row["kind"], "from": row["from"], "to": row["to"] or "unknown"}
             rates = {"sent Gb/s": sent, "received Gb/s": received}
             listed.append({"status": status, **ends, **rates, "why": why})
         return sorted(listed, key=lambda row: row["status"])
 
     def counts(self) -> str:
-        counts = Counter(_standing(row)[0] for row in self._rows.values())
+        counts = Counter(_status_of(row)[0] for row in self._rows.values())
         each = ", ".join(f"{counts[s]:,} {s}" for s in ("proven", "failed", "not proven"))
         return f"of {len(self._rows):,} links, {each}"
 
 
-def _standing(row: dict[str, Any]) -> tuple[str, str]:
+def _status_of(row: dict[str, Any]) -> tuple[str, str]:
     marks = row["marks"]
     for status in ("failed", "not proven"):
         if whys := [why for mark, why in marks.values() if mark == status]:
             return status, "; ".join(dict.fromkeys(whys))
-    if row["kind"] not in _OWED:
+    if row["kind"] not in _REQUIRED:
         return "not proven", "it is on no path between the servers under test"
-    if owed := [f"links.{gate}" for gate in _OWED[row["kind"]] if gate not in marks]:
+    if owed := [f"links.{gate}" for gate in _REQUIRED[row["kind"]] if gate not in marks]:
         return "not proven", f"not judged by {', '.join(owed)}"
     return "proven", ""

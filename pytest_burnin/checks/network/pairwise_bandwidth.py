@@ -1,4 +1,4 @@
-"""Runs the waves of transfers that the rounds ask for, on the servers' agents."""
+"""Runs ib_write_bw or iperf3 between pairs of servers, a wave of transfers at a time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from pytest_burnin.checks.network.link_result import Claim
+from pytest_burnin.checks.network.link_result import LinkResult
 from pytest_burnin.checks.network.rails import Ports, kind_of, line_rate, port_trouble
 from pytest_burnin.checks.network.throughput import Route, Throughput, Transfer
 from pytest_burnin.checks.network.traffic_rounds import Paths, Rounds, Wave
@@ -38,7 +38,7 @@ class _Wave:
         self._sent = Barrier(self.servers, self._stop)
         self._places: dict[str, Message] = defaultdict(dict)  # where each receiver listens, by rail
 
-    def hear(self, host: str, event: AgentEvent) -> None:
+    def on_event(self, host: str, event: AgentEvent) -> None:
         if event["event"] == "listening":
             self._places[host] = event["shared"]
             self._listening.arrive(host)
@@ -59,25 +59,25 @@ class _Wave:
         self.servers[host].access.connection.tell("stop")
 
 
-class Drive:
+class PairwiseBandwidth:
     def __init__(self, group: Group, ports: Ports, paths: Paths, least_percent: float) -> None:
         self._group, self._ports = group, ports
         self._rate = line_rate(group.profile.network)
-        self.results = Throughput(self._rate, least_percent)
+        self.throughput = Throughput(self._rate, least_percent)
         self.host_memory: dict[str, set[str]] = defaultdict(set)  # the servers, by the reason
         self.transfers: list[tuple[Transfer, int]] = []  # every try, with its number of flows
-        self._rounds = Rounds(paths, self.results, self._run_wave)
+        self._rounds = Rounds(paths, self.throughput, self._run_wave)
         self._logs: list[str] = []
 
-    def run(self, rails: Sequence[str], lacks: Mapping[str, Mapping[str, str]]) -> list[Claim]:
-        """`lacks` has, by host, what is said of each tool that it does not have."""
+    def run(self, rails: Sequence[str], lacks: Mapping[str, Mapping[str, str]]) -> list[LinkResult]:
+        """`lacks` has, by host, a message for each tool that is not installed."""
         hosts = [server.name for server in self._group if server.name in self._ports]
         for rail in rails:
             kind = kind_of(rail, self._ports)
             for host in hosts:
                 if why := self._obstacle(host, rail, kind, lacks[host]):
-                    self.results.unusable[host, rail] = why
-        claims = self._rounds.run(rails, hosts)
+                    self.throughput.unusable[host, rail] = why
+        results = self._rounds.run(rails, hosts)
         rows = (
             {**each.route._asdict(), "Gb/s": each.gbit, "remark": each.remark, "flows": flows}
             for each, flows in self.transfers
@@ -85,7 +85,7 @@ class Drive:
         self._group.evidence.table("transfers.csv", rows)
         self._group.evidence.text("transfers.log", "\n".join(self._logs))
         # The loss of a server is reported once, and not for each of its ports.
-        return [c for c in claims if not c.host or c.host in self._group or c.value]
+        return [r for r in results if not r.host or r.host in self._group or r.value]
 
     def _obstacle(
         self, host: str, rail: str, kind: str | None, lacks: Mapping[str, str]
@@ -97,7 +97,7 @@ class Drive:
         return lacks.get("iperf3" if kind == "ethernet" else "ib_write_bw")
 
     def _can_run(self, route: Route) -> bool:
-        unusable = self.results.unusable
+        unusable = self.throughput.unusable
         return all(host in self._group and (host, route.rail) not in unusable for host in route[1:])
 
     def _orders(self, server: Node, routes: Sequence[Route]) -> TrafficOrders:
@@ -131,7 +131,7 @@ class Drive:
             host = server.name
             server.backlog.doing = f"link traffic, round {self._rounds.count}"
             try:
-                return server.access.connection.ask(partial(wave.hear, host)).traffic(
+                return server.access.connection.ask(partial(wave.on_event, host)).traffic(
                     listen=ends(host, wave.listens[host]),
                     send=ends(host, wave.sends[host]),
                     orders=self._orders(server, wave.sends[host]),
@@ -151,7 +151,7 @@ class Drive:
             reply = replies.get(host, "the server was lost")
             end = reply[role][route.rail] if isinstance(reply, dict) else {"trouble": str(reply)}
             if end["trouble"]:
-                self.results.unusable[host, route.rail] = end["trouble"]
+                self.throughput.unusable[host, route.rail] = end["trouble"]
             if end.get("memory"):
                 self.host_memory[end["memory"]].add(host)
             ends.append(end)
@@ -162,7 +162,7 @@ class Drive:
             transfer = Transfer(route, None)
         elif counted and min(counted) < _LEAST_SHARE_COUNTED * reported:
             transfer = Transfer(route, None, "it took another port; iperf3 3.10 can be tied to one")
-        is_odd = transfer.gbit is None or self.results.is_slow(transfer)
+        is_odd = transfer.gbit is None or self.throughput.is_slow(transfer)
         if not self._logs or (is_odd and len(self._logs) < _MOST_LOGGED):
             logs = "\n".join(end.get("log", "") for end in ends)
             self._logs.append(f"== {route.rail}, {route.sender} to {route.receiver}\n{logs}")

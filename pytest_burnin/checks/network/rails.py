@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from pytest_burnin.checks.network.link_result import (
-    Claim,
+    LinkResult,
     counting,
     doubt,
     port_of,
@@ -61,7 +60,7 @@ def choose_rails(declared: Sequence[str], ports: Ports, network: Network) -> lis
     usual.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(6), name))
     if len(usual) == network.ports:
         return usual
-    listed = f" ({', '.join(usual)})" * bool(usual)
+    listed = f" ({', '.join(usual)})" if usual else ""
     raise CannotJudge(
         f"most servers have {counted(len(usual), 'RDMA port')} at {number(rate)} Gb/s{listed}, "
         f"and the profile's network.ports is {network.ports or 'not given'}; list the compute "
@@ -81,7 +80,7 @@ def refuse_efa(rails: Sequence[str], ports: Ports) -> None:
 
 
 def port_trouble(port: Port, kind: str | None, rate: float) -> Finding | None:
-    """`kind` is that of its rail."""
+    """`kind` is the usual kind of the ports on this rail."""
     if port["kind"] != kind:
         said = f"it is set to {port['kind']}, and the rest of its rail to {kind}"
         return Finding("error", "port.mode", said)
@@ -90,7 +89,7 @@ def port_trouble(port: Port, kind: str | None, rate: float) -> Finding | None:
     if port["state"].startswith(("INIT", "ARMED")):
         return Finding("error", "port.inactive", f"it is not active: {port['state']}")
     if not port["up"]:
-        state = f" ({port['state']})" * (port["state"] != "down")
+        state = "" if port["state"] == "down" else f" ({port['state']})"
         return Finding("fail", "port.down", f"it is down{state}")
     if not port["rate_gbit"]:
         return Finding("error", "port.unreadable", "its rate could not be read")
@@ -115,14 +114,14 @@ def _absent(own: Mapping[str, Port], kind: str | None, rails: int, rate: float) 
     return Finding("fail", "port.missing", "it is missing, and other servers have it")
 
 
-def port_claims(
+def port_results(
     rails: Sequence[str],
     ports: Ports,
     rate: float,
     leaf_of: Mapping[Rail, str],
     far_ends: Mapping[Rail, str],
-) -> list[Claim]:
-    claims = []
+) -> list[LinkResult]:
+    results = []
     for rail in rails:
         kind, own = kind_of(rail, ports), {}
         for host, has in ports.items():
@@ -132,58 +131,42 @@ def port_claims(
                 else _absent(has, kind, len(rails), rate)
             )
             own[host] = counting(port_of(host, rail), host, [trouble] if trouble else [])
-        own = dict(
-            zip(own, shared_if_alike(list(own.values()), Part.at("", "rail", rail)), strict=True)
-        )
+        own = shared_if_alike(own, Part.at("", "rail", rail))
         leaves = {host: leaf_of[host, rail] for host in own if (host, rail) in leaf_of}
         for leaf, hosts in by_leaf(leaves, leaves).items():
-            alike = shared_if_alike(
-                [own[h] for h in hosts], Part.at("", "leaf", leaf), LEAST_FOR_A_SWITCH
-            )
-            own.update(zip(hosts, alike, strict=True))
-        claims += [with_far_end(claim, far_ends.get((host, rail))) for host, claim in own.items()]
-    return claims
+            under = {host: own[host] for host in hosts}
+            own |= shared_if_alike(under, Part.at("", "leaf", leaf), LEAST_FOR_A_SWITCH)
+        results += [
+            with_far_end(result, far_ends.get((host, rail))) for host, result in own.items()
+        ]
+    return results
 
 
-def with_far_end(claim: Claim, far_end: str | None) -> Claim:
-    if not far_end or claim.shared:
-        return claim
-    findings = tuple(
-        replace(f, message=f"{f.message}; its other end is {far_end}")
-        if f.severity == "fail"
-        else f
-        for f in claim.findings
-    )
-    return replace(claim, findings=findings)
+def with_far_end(result: LinkResult, far_end: str | None) -> LinkResult:
+    if not far_end or result.shared:
+        return result
+    return result.with_advice(f"its other end is {far_end}")
 
 
-def excusing(without_gpudirect: Collection[str], claims: Sequence[Claim]) -> list[Claim]:
-    """Those servers, and a shared part whose slow servers are mostly those."""
-    behind = [c for c in claims if c.host and c.shared and c.findings]
-    slow = Counter(c.shared for c in behind)
-    lacking = Counter(c.shared for c in behind if c.host in without_gpudirect)
+def excusing(without_gpudirect: Collection[str], results: Sequence[LinkResult]) -> list[LinkResult]:
+    """Host memory may not feed all ports at once, so a shortfall without GPUDirect is an error.
+
+    So is that of a shared part, if most of its slow servers had no GPUDirect.
+    """
+    advice = "it had no GPUDirect, so turn that on and run again"
+    behind = [r for r in results if r.host and r.shared and r.findings]
+    slow = Counter(r.shared for r in behind)
+    lacking = Counter(r.shared for r in behind if r.host in without_gpudirect)
     shared = {part for part, count in lacking.items() if 2 * count > slow[part]}
     return [
-        _through_host_memory(c) if c.host in without_gpudirect or c.shared in shared else c
-        for c in claims
+        r.with_advice(advice, "error") if r.host in without_gpudirect or r.shared in shared else r
+        for r in results
     ]
 
 
-def _through_host_memory(claim: Claim) -> Claim:
-    """The host's memory may not feed all of its ports at once, so a shortfall condemns nothing."""
-    advice = "it had no GPUDirect, so turn that on and run again"
-    findings = (
-        replace(f, severity="error", message=f"{f.message}; {advice}")
-        if f.severity == "fail"
-        else f
-        for f in claim.findings
-    )
-    return replace(claim, findings=tuple(findings))
-
-
-def if_plausible(claim: Claim) -> Claim:
+def if_plausible(result: LinkResult) -> LinkResult:
     """A rate that the profile understates would let a slow port pass."""
-    if claim.findings or claim.value <= 100 * MOST_OF_THE_WIRES:
-        return claim
+    if result.findings or result.value <= 100 * MOST_OF_THE_WIRES:
+        return result
     why = "its ports are faster than the profile's network.rate allows; correct that"
-    return doubt(claim.link, claim.host, "setup.wrong_profile", why, Part("", "network"))
+    return doubt(result.link, result.host, "setup.wrong_profile", why, Part("", "network"))

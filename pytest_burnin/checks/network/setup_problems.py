@@ -17,7 +17,7 @@ UMAD_ACCESS = "the account must be able to read and write /dev/infiniband/umad*"
 
 
 def network_problems(found: Facts, profile: Profile, wiring: Wiring) -> Iterator[Problem]:
-    """None unless it has RDMA ports, or the inventory says how it is wired."""
+    """There are none unless the server has RDMA ports, or the inventory describes its network."""
     if not (network := found["survey"].get("network")):
         return
     ports, rails = network["kinds"], wiring.rails
@@ -76,5 +76,5 @@ def _of_gpudirect(network: Mapping[str, Any]) -> Iterator[Problem]:
     elif "ib_write_bw" not in network["lacks"] and not (
         network["perftest_has_cuda"] and (network["peermem"] or network["perftest_has_dma_buf"])
     ):
-        said = "its ib_write_bw cannot use GPUDirect, so links would be driven from host memory"
+        said = "its ib_write_bw cannot use GPUDirect, so links would be tested from host memory"
         yield Problem("setup.no_gpudirect", f"{said}; install a recent perftest built with CUDA")

@@ -1,4 +1,4 @@
-"""Drives every rail in rounds of disjoint pairs, and tells a crowded path from a slow one.
+"""Tests every rail in rounds of disjoint pairs, and tells a crowded path from a slow one.
 
 Ethernet switches hash each flow onto one uplink (ECMP), and a RoCE queue pair is one flow. Few
 flows collide and leave uplinks idle. InfiniBand routes by the destination or adaptively, so more
@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_burnin.checks.network.link_result import Claim
+from pytest_burnin.checks.network.link_result import LinkResult
 from pytest_burnin.checks.network.throughput import Route, Throughput, Transfer
 from pytest_burnin.diagnosis.hardware.topology import Rail
 from pytest_burnin.diagnosis.isolation.pairs import Answer, Isolation
@@ -22,7 +22,7 @@ from pytest_burnin.diagnosis.isolation.rounds import run_searches, search_pairs
 _FLOWS_ON_ONE_PATH = 4  # enough to fill a port
 _FLOWS_HASHED = 32
 _FLOWS_ON_RETRY = 128  # the most streams that iperf3 takes
-# Of a leaf's uplinks. No hash fills them all evenly, and what is not asked for could be missing.
+# Of a leaf's uplinks. No hash fills them all evenly, and a lighter load could hide a missing one.
 _HASHED_LOAD = 7 / 8
 _FRUITLESS_RETRIES = 3  # waves, after which crowding is not the cause
 
@@ -86,7 +86,7 @@ class _Load:
 
 
 def facing(routes: Sequence[Route], paths: Paths) -> list[Route]:
-    """Turned so that hashed uplinks bear their load: half the leaves mostly send, half receive."""
+    """Picks each route's direction to load hashed uplinks: half the leaves send, half receive."""
     load, turned = _Load(paths.room()), []
     sends: dict[str, bool] = {}
 
@@ -136,36 +136,36 @@ class Rounds:
     def __init__(
         self,
         paths: Paths,
-        results: Throughput,
+        throughput: Throughput,
         measure: Callable[[Wave], Mapping[Route, Transfer]],
     ) -> None:
         """`measure` leaves out the routes that can no longer run."""
-        self._paths, self._results, self._measure = paths, results, measure
+        self._paths, self._throughput, self._measure = paths, throughput, measure
         self.count = 0
 
-    def run(self, rails: Sequence[str], hosts: Sequence[str]) -> list[Claim]:
-        results, leaf_of = self._results, self._paths.leaf_of
+    def run(self, rails: Sequence[str], hosts: Sequence[str]) -> list[LinkResult]:
+        throughput, leaf_of = self._throughput, self._paths.leaf_of
         searches, leaves = {}, {}
         for rail in rails:
-            usable = [host for host in hosts if (host, rail) not in results.unusable]
+            usable = [host for host in hosts if (host, rail) not in throughput.unusable]
             leaves[rail] = {h: leaf_of[h, rail] for h in usable if (h, rail) in leaf_of}
             searches[rail] = search_pairs(usable, leaves[rail], screening=True)
         found = run_searches(searches, self._round)
         found = {rail: self._confirmed(rail, each) for rail, each in found.items()}
-        return [c for r in rails for c in results.claims(r, hosts, found[r], leaves[r])]
+        return [each for r in rails for each in throughput.results(r, hosts, found[r], leaves[r])]
 
     def _confirmed(self, rail: str, found: Isolation) -> Isolation:
         """Weak uplinks of an unknown leaf look like slow ports, but those are slow alone too."""
-        paths, results = self._paths, self._results
+        paths, throughput = self._paths, self._throughput
         doubted = [h for h in found.guilty if (h, rail) not in paths.leaf_of]
         excused: list[str] = []
         for tried, host in enumerate(doubted if rail in paths.hashed else []):
             if tried >= _FRUITLESS_RETRIES and not excused:
                 break
-            slow = results.slow(rail, [host])
+            slow = throughput.slow(rail, [host])
             if all(each.gbit for each in slow):
                 route = min(slow, key=lambda t: set(t.route[1:]) <= set(found.guilty)).route
-                if results.answer(self._measure({route: _FLOWS_ON_RETRY}).get(route)):
+                if throughput.answer(self._measure({route: _FLOWS_ON_RETRY}).get(route)):
                     excused.append(host)
         guilty = [host for host in found.guilty if host not in excused]
         return replace(found, guilty=guilty, unexplained=[*found.unexplained, *excused])
@@ -181,10 +181,12 @@ class Rounds:
                 first = self._measure(self._with_flows(wave, _FLOWS_HASHED))
                 done |= {**first, **self._rehashed(first), **self._apart(first)}
         for transfer in done.values():
-            self._results.add(transfer)
+            self._throughput.add(transfer)
         answers: dict[str, list[Answer]] = {rail: [] for rail in asked}
         for route in there:
-            answers[route.rail].append(self._results.answer(done.get(route), done.get(route.back)))
+            answers[route.rail].append(
+                self._throughput.answer(done.get(route), done.get(route.back))
+            )
         return answers
 
     def _with_flows(self, routes: Collection[Route], hashed: int) -> Wave:
@@ -195,7 +197,7 @@ class Rounds:
         return [
             route
             for route, transfer in wave.items()
-            if transfer.gbit and self._results.is_slow(transfer) and self._paths.may_cross(route)
+            if transfer.gbit and self._throughput.is_slow(transfer) and self._paths.may_cross(route)
         ]
 
     def _rehashed(self, wave: Mapping[Route, Transfer]) -> dict[Route, Transfer]:
@@ -216,7 +218,7 @@ class Rounds:
         ]
         again: dict[Route, Transfer] = {}
         for tried, routes in enumerate(_split(slow, paths, dict.fromkeys(paths.room(), 1))):
-            if tried >= _FRUITLESS_RETRIES and all(map(self._results.is_slow, again.values())):
+            if tried >= _FRUITLESS_RETRIES and all(map(self._throughput.is_slow, again.values())):
                 break
             measured = self._measure(dict.fromkeys(routes, _FLOWS_ON_ONE_PATH))
             again |= {route: each for route, each in measured.items() if each.gbit is not None}

@@ -116,7 +116,7 @@ def uneven_uplinks(topology: Topology, leaves: Collection[str] | None = None) ->
         ]
         usual = _commonest(counts)
         part = f"{nodes[leaf].description} ({leaf})"
-        said = f"{part} has {counted(len(spines), 'uplink')} where like leaves have {usual}"
+        said = f"it has {counted(len(spines), 'uplink')} where like leaves have {usual}"
         if len(spines) < usual:
             severity: Severity = "fail" if topology.whole else "error"
             said += "; a cable is out or dead"
@@ -134,4 +134,5 @@ def _commonest(values: Iterable[_Number]) -> _Number:
 
 
 def _finding(severity: Severity, signature: str, link: Link, what: str) -> Finding:
-    return Finding(severity, signature, f"the link from {link} {what}", [str(link.a), str(link.b)])
+    """The caller puts the link's name before the message."""
+    return Finding(severity, signature, f"it {what}", [str(link.a), str(link.b)])

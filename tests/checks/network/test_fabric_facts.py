@@ -15,7 +15,7 @@ from ibsim import Fabric, fat_tree
 from machine import wait_until
 
 from pytest_burnin.checks.network.cabling import compare
-from pytest_burnin.checks.network.link_result import Claim
+from pytest_burnin.checks.network.link_result import LinkResult
 from pytest_burnin.checks.network.rails import excusing
 from pytest_burnin.diagnosis.hardware import topology as rules
 from pytest_burnin.diagnosis.hardware.port_counters import bytes_carried, port_findings
@@ -92,7 +92,8 @@ def test_a_real_excerpt_gives_its_expected_values_and_is_not_taken_for_whole(cor
     assert said(rules.incomplete(found)) == ["error fabric.incomplete"]
     (short,) = rules.uneven_uplinks(found).values()
     assert short.severity == "error"
-    assert re.search("IBLEAF-039.* 14 uplinks where like leaves have 16", short.message)
+    assert "IBLEAF-039" in str(short.parts[0])
+    assert "14 uplinks where like leaves have 16" in short.message
 
 
 def test_a_real_sysfs_gives_its_expected_values(corpus, root):
@@ -218,10 +219,10 @@ def test_a_healthy_fabric_then_a_pulled_cable(fabric):
     after = discover(fabric)
     (lost,) = rules.lost_links(before, after).values()
     assert lost.severity == "fail" and re.search(
-        "spine1.* port 2 to .*leaf2.* port 1", lost.message
+        "spine1.* port 2 to .*leaf2.* port 1", " to ".join(map(str, lost.parts))
     )
     (short,) = rules.uneven_uplinks(after).values()
-    assert short.severity == "fail" and "leaf2" in short.message
+    assert short.severity == "fail" and "leaf2" in str(short.parts[0])
 
     fabric.unlink("leaf2", 2)
     cut_off = rules.lost_links(before, discover(fabric))
@@ -381,11 +382,11 @@ def test_a_sheet_against_lldp():
 def test_a_leaf_is_not_condemned_for_its_servers_lack_of_gpudirect():
     slow = (Finding("fail", "links.slow_leaf", "slow"),)
     claims = [
-        Claim(link, host, 50, slow, leaf)
+        LinkResult(link, host, 50, slow, leaf)
         for leaf, server in (("leaf A", "n1"), ("leaf B", "n2"))
         for link, host in ((f"{server} port ib0", server), ("", None))
     ]
     severities = [claim.findings[0].severity for claim in excusing({"n1"}, claims)]
     assert severities == ["error", "error", "fail", "fail"]
-    claims += [Claim(f"{host} port ib0", host, 50, slow, "leaf A") for host in ("n3", "n4")]
+    claims += [LinkResult(f"{host} port ib0", host, 50, slow, "leaf A") for host in ("n3", "n4")]
     assert excusing({"n1"}, claims)[1].findings[0].severity == "fail"
