@@ -43,6 +43,7 @@ def trays(machine, nvml, captures, need, tmp_path):
             bmc = serve("gb200-tray")
             bmc.change(LEAKING, DetectorState="OK", Status={"State": "Enabled", "Health": "OK"})
             listed.append({"host": name, "rack": "r1", "bmc": bmc.address})
+        servers.plant_everywhere("light_load")
         machine.env["LAB_BMC_PASSWORD"] = "lab-s3cret"
         servers.inventory(
             servers=listed,
@@ -53,6 +54,7 @@ def trays(machine, nvml, captures, need, tmp_path):
         yield servers
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("level", ["l10", "l11", "l12"])
 def test_two_recorded_trays_and_their_switch_pass(trays, level):
     trays.machine.gpu_profile(

@@ -18,7 +18,8 @@ def burn_in(machine, level):
     return Outcome(run.code, run.text, machine.path / "out")
 
 
-@pytest.mark.cold
+@pytest.mark.long
+@pytest.mark.cold("agent", "probes")  # which the benchmark's own sitecustomize changes
 @pytest.mark.parametrize(
     ("level", "target", "gates"),
     [
@@ -27,6 +28,7 @@ def burn_in(machine, level):
     ],
 )
 def test_two_servers_pass_on_one_gpu_and_leave_their_records(machine, nvml, level, target, gates):
+    machine.plant("light_load")
     machine.fit_gpus(nvml, 2)
     machine.plant("nccl_logs", log=OVER_SOCKETS)
     machine.plant("seen_by_the_driver", notes=str(machine.path / "ranks"))

@@ -130,6 +130,29 @@ def starts_late(patch, seconds):
     time.sleep(seconds)
 
 
+def starts_when(patch, waiting, released):
+    Path(waiting).touch()
+    while not os.path.exists(released):
+        time.sleep(0.02)
+
+
+def light_load(patch):
+    """Small products and sums, and rests. A load that lasts for seconds would fill the cores."""
+    from pytest_burnin.checks.collectives import workload as collectives
+    from pytest_burnin.workloads import shapes
+
+    sleep = time.sleep  # the driver is not told of these rests
+
+    def after_a_rest(real):
+        return lambda *args, **kwargs: (sleep(0.02), real(*args, **kwargs))[1]
+
+    patch(shapes, "_cpu_shape", lambda _: shapes.Shape(64, 512))
+    patch(collectives, "_CPU_BYTES", 2**18)
+    on_products(patch, lambda _: sleep(0.02), only_random=True)
+    for name in ("all_reduce", "all_gather_into_tensor"):
+        patch(torch.distributed, name, after_a_rest(getattr(torch.distributed, name)))
+
+
 def crash_in(patch, dtype):
     on_products(patch, lambda product: product.dtype == getattr(torch, dtype) and os.abort())
 

@@ -67,7 +67,7 @@ class Servers:
         """In the `lab`, which is `lab_hosts()`, no server can see the head's folder."""
         self.machine, self.names, self.lab = machine, names, lab
         self.base = machine.path.parent / "servers"
-        self.hardware = {}
+        self.hardware, self._faults, self._everywhere = {}, {}, []
         for name in names:
             for folder in ("locks", "tmp"):
                 (self.base / name / folder).mkdir(parents=True)
@@ -111,7 +111,15 @@ class Servers:
                 print(f"export {variable}={shlex.quote(str(value))}", file=file)
 
     def plant(self, name, *faults):
-        self.export(name, LAB_FAULTS=json.dumps([{"on": None, **fault} for fault in faults]))
+        self._faults[name] = faults
+        orders = [{"on": None, **fault} for fault in (*self._everywhere, *faults)]
+        self.export(name, LAB_FAULTS=json.dumps(orders))
+
+    def plant_everywhere(self, fault, **arguments):
+        """Beneath each server's own faults, whenever those are planted."""
+        self._everywhere.append({"fault": fault, **arguments})
+        for name in self.names:
+            self.plant(name, *self._faults.get(name, ()))
 
     def fit_gpus(self, name, library, count):
         hardware = self.hardware[name]

@@ -3,7 +3,7 @@
 import csv
 import json
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -29,7 +29,7 @@ OURS = (*FIRMWARE, POWER, "suites/l11/test_counters.py")
 # So that the firmware files alone can pass a server.
 ELSEWHERE = {"rack.*": {"waived": "not the subject"}}
 ONE_STEP = {"rack_steps": "0.2s", "power_step": "0.2s"}
-PASSWORD = "lab-s3cret"
+PASSWORD = "rack-s3cret"  # which no other file uses
 LOGIN = {"user": "admin", "password_env": "LAB_BMC_PASSWORD"}
 
 
@@ -43,7 +43,11 @@ def stack():
 def serve(need, tmp_path, stack, machine):
     need("openssl")
     machine.env["LAB_BMC_PASSWORD"] = PASSWORD
-    return lambda *args, **more: stack.enter_context(RedfishServer(tmp_path, *args, **more))
+
+    def serve(*args, password=PASSWORD, **more):
+        return stack.enter_context(RedfishServer(tmp_path, *args, password=password, **more))
+
+    return serve
 
 
 def declare(servers, bmcs, racks=None, login=None, **rest):
@@ -53,6 +57,7 @@ def declare(servers, bmcs, racks=None, login=None, **rest):
     ]
     login = login or {**LOGIN, "ca_file": next(iter(bmcs.values())).ca_file}
     servers.inventory(servers=listed, bmc=login, ramp="0.01s", **rest)
+    servers.plant_everywhere("light_load")
 
 
 def fit_nic(hardware, version):
@@ -68,30 +73,32 @@ def sheet(run, name):
         return list(csv.DictReader(file))
 
 
-def once_the_baseline_is_taken(process):
-    journal = process.folder / "journal.jsonl"
+@contextmanager
+def between_the_baseline_and_the_load(servers, suite):
+    """Starts a run, whose workloads wait for the end of the block."""
+    waiting, released = servers.base / "waiting", servers.base / "released"
+    servers.plant_everywhere("starts_when", waiting=str(waiting), released=str(released))
+    process = servers.start(suite)
 
-    def is_loaded():
+    def is_waiting():
         assert process.poll() is None, process.stdout.read()
-        children = psutil.Process(process.pid).children(recursive=True)
-        return journal.exists() and "pytest_burnin.workloads" in command_lines(children)
+        return waiting.exists()
 
-    wait_until(is_loaded, 120)
+    wait_until(is_waiting, 120)
+    yield process
+    released.touch()
 
 
-def command_lines(processes):
-    words = []
-    for process in processes:
-        with suppress(psutil.Error):
-            words += process.cmdline()
-    return " ".join(words)
+def command_lines():
+    """Of every process, since those of a warm start are not the head's children."""
+    for pid in psutil.pids():
+        with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            yield file.read()
 
 
 def finish_keeping_the_secret(machine, process):
     def is_over():
-        with suppress(psutil.NoSuchProcess):
-            children = psutil.Process(process.pid).children(recursive=True)
-            assert PASSWORD not in command_lines(children)
+        assert not [line for line in command_lines() if PASSWORD.encode() in line]
         return process.poll() is not None or (process.folder / "summary.json").exists()
 
     wait_until(is_over, 300)
@@ -103,7 +110,7 @@ def finish_keeping_the_secret(machine, process):
 
 
 def test_with_no_inventory_it_passes_and_says_what_had_nothing_to_test(machine):
-    machine.profile(lengths=ONE_STEP)
+    machine.profile(lengths={**ONE_STEP, "rack_hold": "0.2s"})
     run = machine.run(*OURS)
     assert run.code == 0
     judged = {gate for gate, outcome in run.by_gate(*run.verdicts).items() if outcome == "pass"}
@@ -111,7 +118,6 @@ def test_with_no_inventory_it_passes_and_says_what_had_nothing_to_test(machine):
     assert "rack.{power,inlet,inlet_rise,supplies,fans,event_log} (no BMC is declared)" in run.text
 
 
-@pytest.mark.cold
 def test_firmware_is_held_against_like_parts_in_all_racks(machine, serve, stack):
     servers = Servers(machine, [f"n{number}" for number in range(1, 8)])
     stack.callback(servers.clean_up)
@@ -155,7 +161,6 @@ def test_firmware_is_held_against_like_parts_in_all_racks(machine, serve, stack)
     assert again.findings() == {("fail", "firmware.mismatch.bios", "n7 BIOS")}
 
 
-@pytest.mark.cold
 def test_each_fault_under_load_is_blamed_on_its_part(servers, serve):
     machine = servers.machine
     bmcs = {"n1": serve(), "n2": serve("old"), "n3": serve()}
@@ -169,12 +174,11 @@ def test_each_fault_under_load_is_blamed_on_its_part(servers, serve):
     servers.plant("n2", {"fault": "starts_late", "seconds": 2})
     servers.plant("n1", {"fault": "flip", "nth": 4})
 
-    process = servers.start(POWER)
-    once_the_baseline_is_taken(process)
-    bmcs["n1"].supplies["PSU2"] = "failed"
-    bmcs["n2"].add_event("CPU 1 has a thermal trip")
-    bmcs["n3"].inlet = 33
-    bmcs["n3"].add_event("Inlet Temp is above its critical threshold")
+    with between_the_baseline_and_the_load(servers, POWER) as process:
+        bmcs["n1"].supplies["PSU2"] = "failed"
+        bmcs["n2"].add_event("CPU 1 has a thermal trip")
+        bmcs["n3"].inlet = 33
+        bmcs["n3"].add_event("Inlet Temp is above its critical threshold")
     run = finish_keeping_the_secret(machine, process)
     assert run.findings() == {
         ("fail", "rack.load.errors", "n1 CPU 0"),
@@ -195,22 +199,23 @@ def test_each_fault_under_load_is_blamed_on_its_part(servers, serve):
         assert len(times) == 3 and max(times) - min(times) < 0.75, moment
 
 
-@pytest.mark.cold
+@pytest.mark.long
 def test_over_ipmi_a_lost_feed_is_the_racks_and_a_dead_bmc_is_no_pass(
     servers, need, stack, tmp_path
 ):
     machine = servers.machine
     need("ipmitool"), need("ipmi_sim")
     machine.env["LAB_BMC_PASSWORD"] = PASSWORD
-    bmcs = {name: stack.enter_context(IpmiSim(tmp_path)) for name in servers.names}
+    bmcs = {
+        name: stack.enter_context(IpmiSim(tmp_path, password=PASSWORD)) for name in servers.names
+    }
     declare(servers, bmcs, login={**LOGIN, "protocol": "ipmi", "cipher_suite": 3})
     machine.profile(gates={"rack.power": {"max": 20}}, lengths={**ONE_STEP, "rack_hold": "3s"})
 
-    process = servers.start(POWER)
-    once_the_baseline_is_taken(process)
-    for name in ("n1", "n2"):
-        bmcs[name].set_supply(1, "no_input")
-    bmcs["n3"].stop()
+    with between_the_baseline_and_the_load(servers, POWER) as process:
+        for name in ("n1", "n2"):
+            bmcs[name].set_supply(1, "no_input")
+        bmcs["n3"].stop()
     run = finish_keeping_the_secret(machine, process)
     assert {finding for finding in run.findings() if finding[0] == "fail"} == {
         ("fail", "rack.supplies.shared", "r1"),
@@ -235,7 +240,8 @@ def test_real_dgx_bmcs_pass_with_no_waiver_and_a_real_trays_leak_is_never_loaded
     servers, serve, stack, captures, tmp_path
 ):
     def replay(name):
-        return stack.enter_context(CapturedBmc(tmp_path, captures / f"redfish/{name}.json.gz"))
+        record = captures / f"redfish/{name}.json.gz"
+        return stack.enter_context(CapturedBmc(tmp_path, record, password=PASSWORD))
 
     bmcs = {"n1": replay("dgx-h100"), "n2": replay("dgx-h100"), "n3": replay("gb200-tray")}
     declare(servers, bmcs, {"n3": "r2"})
@@ -249,7 +255,6 @@ def test_real_dgx_bmcs_pass_with_no_waiver_and_a_real_trays_leak_is_never_loaded
     assert not list(run.folder.glob("evidence/r2/**/*workload.log"))
 
 
-@pytest.mark.cold
 def test_a_leak_ends_the_racks_load_whatever_is_waived(machine, serve, stack):
     servers = Servers(machine, ["n1", "n2"])
     stack.callback(servers.clean_up)
@@ -260,9 +265,8 @@ def test_a_leak_ends_the_racks_load_whatever_is_waived(machine, serve, stack):
     gates = {name: {"waived": "no access"} for name in unwatched}
     machine.profile(gates=gates, lengths={"rack_hold": "1h"})
 
-    process = servers.start(POWER)
-    once_the_baseline_is_taken(process)
-    bmcs["n2"].detectors["ColdPlate"] = "Critical"
+    with between_the_baseline_and_the_load(servers, POWER) as process:
+        bmcs["n2"].detectors["ColdPlate"] = "Critical"
     run = finish_keeping_the_secret(machine, process)
     assert run.findings() == {
         ("fail", "rack.leak", "n2 leak detector ColdPlate"),
@@ -272,7 +276,6 @@ def test_a_leak_ends_the_racks_load_whatever_is_waived(machine, serve, stack):
     servers.assert_nothing_is_left()
 
 
-@pytest.mark.cold
 def test_a_switchs_leak_ends_the_soak_of_its_rack_and_the_rest_go_on(servers, serve):
     switch = serve()
     switch.detectors = {"leakage1": "OK"}
@@ -281,9 +284,8 @@ def test_a_switchs_leak_ends_the_soak_of_its_rack_and_the_rest_go_on(servers, se
     gates = {name: {"waived": "tested apart"} for name in ("cluster.*", "links.*")}
     servers.machine.profile(gates=gates, lengths={"soak": "3s", "soak_segment": "3s"})
 
-    process = servers.start("suites/l12/test_soak.py")
-    once_the_baseline_is_taken(process)
-    switch.detectors["leakage1"] = "Warning"
+    with between_the_baseline_and_the_load(servers, "suites/l12/test_soak.py") as process:
+        switch.detectors["leakage1"] = "Warning"
     run = finish_keeping_the_secret(servers.machine, process)
     assert run.findings() == {
         ("fail", "rack.leak", "cluster switch tray leak detector leakage1"),
@@ -303,6 +305,7 @@ def test_gpus_that_are_slowed_are_blamed_alone_or_as_a_rack(servers, nvml):
     in_company = str(servers.hardware["n3"].driver / "holder.0")
     slow = {"fault": "slow_when", "file": in_company, "seconds": 1}
     servers.plant("n1", slow, {"fault": "pretend_cuda"})
+    servers.plant_everywhere("light_load")
     gates = {"rack.load.slower": {"max": 90}}
     servers.machine.gpu_profile(count=1, gates=gates, lengths={**ONE_STEP, "rack_hold": "2s"})
 
@@ -478,7 +481,8 @@ def test_a_switchs_command_is_not_trusted(monkeypatch, code, complaint):
         switch_command.switch_version("sw", spec, {"OWN"})
 
 
-def test_the_manuals_inventory_is_accepted(machine):
+def test_the_manuals_inventory_is_accepted(tmp_path):
     page = (Path(__file__).parents[3] / "docs/reference/racks.md").read_text()
     example = page.partition("```yaml\n")[2].partition("```")[0]
-    assert read_inventory(machine.write("c.yaml", example)).bmc_address("gpu001") == "gpu001-bmc"
+    (tmp_path / "c.yaml").write_text(example)
+    assert read_inventory(tmp_path / "c.yaml").bmc_address("gpu001") == "gpu001-bmc"
