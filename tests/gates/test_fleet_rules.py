@@ -6,7 +6,7 @@ import pytest
 from hardware import xid
 from on_paper import profile_with
 
-from pytest_burnin.checks.compute import workload as compute
+from pytest_burnin.checks.power import workload as power
 from pytest_burnin.demo.delivery import plan
 from pytest_burnin.diagnosis.crashes.lost_server import Loss, judge_loss
 from pytest_burnin.diagnosis.measurements.fleet_stats import norm_of
@@ -119,8 +119,8 @@ def test_power_steps_begin_at_the_servers_own_place_in_the_cycle(monkeypatch, be
         monkeypatch.setattr(time, name, lambda: clock[0])
     monkeypatch.setattr(time, "sleep", lambda seconds: clock.append(clock.pop() + seconds + 1e-9))
     report = Reporter(lambda message: None, lambda: clock[0])
-    assert compute._wait_for_turn(report, 30, None) == began
-    assert compute._wait_for_turn(report, 30, 0.25) % 30 == pytest.approx(7.5)
+    assert power._wait_for_turn(report, 30, None) == began
+    assert power._wait_for_turn(report, 30, 0.25) % 30 == pytest.approx(7.5)
 
 
 @pytest.mark.parametrize(

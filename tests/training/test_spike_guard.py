@@ -192,6 +192,7 @@ def test_a_blow_up_cannot_raise_its_own_limit():
     assert any(detector.observe(loss, 1.0, scaled=False) for loss in losses)
 
 
+@pytest.mark.process
 def test_the_manuals_example_runs_without_pytest_or_pydantic(tmp_path):
     example = re.findall(
         r"```python\n(.*?)```", (CHECKOUT / "docs/spikeguard.md").read_text(), re.S

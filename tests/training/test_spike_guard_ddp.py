@@ -1,9 +1,12 @@
 """Three real gloo processes over loopback. They play every scene once, as starting is slow."""
 
+import importlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +18,7 @@ from trainee import BACKWARD, FORWARD, Trainee, batches, huge, not_a_number, sli
 
 from pytest_burnin.training import SpikeGuardError
 
-pytestmark = pytest.mark.shared
+pytestmark = [pytest.mark.shared, pytest.mark.long]
 
 RANKS = 3
 
@@ -82,15 +85,12 @@ def scenes(tmp_path_factory):
     (folder / "file").touch()
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
     env["TMPDIR"] = str(folder)
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=env)
-        for rank in range(RANKS)
-    ]
+    job = subprocess.Popen([sys.executable, __file__, folder], env=env, start_new_session=True)
     try:
-        assert [rank.wait(400) for rank in ranks] == [0] * RANKS
+        assert job.wait(400) == 0
     finally:
-        for rank in ranks:
-            rank.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
     played = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(RANKS)]
     return lambda scene, key=None: [p[scene][key] if key else p[scene] for p in played]
 
@@ -143,11 +143,16 @@ def test_models_that_cannot_be_guarded_are_refused(scenes):
     assert "sharded models" in scenes("sharded")[0]
 
 
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+def join(rank, folder):
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(play(rank, folder)))
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    for slow in ("torch._dynamo", "torch.distributed.fsdp"):  # once for all the ranks
+        importlib.import_module(slow)
+    torch.multiprocessing.start_processes(join, [Path(sys.argv[1])], RANKS, start_method="fork")

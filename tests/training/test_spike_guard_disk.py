@@ -42,6 +42,7 @@ def files(folder):
     return sorted(folder.glob("rank-0/checkpoint-*"))
 
 
+@pytest.mark.process
 def test_a_kill_in_the_middle_of_a_checkpoint_loses_nothing(tmp_path):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path], env=env, timeout=300)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from campaigns import Driven
 from machine import LAB, wait_until
 from servers import Servers
 
@@ -29,6 +30,8 @@ def only(servers, module, gates=None, **rest):
     }[module]
     waived = {name: {"waived": "tested apart"} for name in (*others, "links.*", "cluster.counters")}
     servers.machine.profile(gates={**waived, **(gates or {})}, **rest)
+    if module == SOAK:
+        servers.plant_everywhere("light_load")
 
 
 def in_jobs(servers, name, *whats):
@@ -37,11 +40,13 @@ def in_jobs(servers, name, *whats):
     return {"fault": "in_turn", "marker": str(servers.base / name / "jobs"), "faults": faults}
 
 
+@pytest.mark.long
 def test_a_healthy_lab_passes_the_whole_level(lab, need):
     need("iperf3")
     lab.inventory(network={"rails": "eth0"})
     network, gates = {"ports": 1, "rate": "0.1Gb/s"}, {"links.throughput": {"min": 50}}
-    lab.machine.profile(network=network, gates=gates, lengths={"soak": "1s"})
+    lengths = {"soak": "0.2s", "rack_alone": "0.2s"}
+    lab.machine.profile(network=network, gates=gates, lengths=lengths)
     run = lab.run("suites/l12")
     assert (run.code, run.verdicts, set(run.servers.values())) == (0, {"cluster": "pass"}, {"pass"})
     passed = {gate for gate, outcome in run.by_gate("cluster").items() if outcome == "pass"}
@@ -134,7 +139,8 @@ def test_a_check_that_failed_for_one_server_judges_the_others_again_in_a_resumed
     run = servers.run(SOAK)
     assert run.servers == {"n1": "fail", "n2": "error", "n3": "error"}
 
-    servers.export("n3", PYTHONHOME="")
+    with (servers.base / "n3/profile").open("a") as profile:
+        print("unset PYTHONHOME", file=profile)
     servers.machine.plain_pytest(f"--burnin-resume={run.folder}")
     assert run.findings() == {
         ("fail", "load.crashed", "n1 CPU 0"),
@@ -143,7 +149,7 @@ def test_a_check_that_failed_for_one_server_judges_the_others_again_in_a_resumed
     assert run.servers == {"n1": "fail", "n2": "incomplete", "n3": "incomplete"}
     before = run.summary
     run.assert_each_result_is_there_once(5)
-    servers.machine.burnin("report", run.folder)
+    Driven(servers.machine)("report", run.folder, code=1)
     assert run.summary == before
 
 
@@ -153,6 +159,7 @@ def test_heat_in_most_servers_fails_the_cluster_and_sends_none_to_repair(servers
     for name in ("n1", "n2"):
         hot = servers.hardware[name].files({"reasons": 0x20, "temperature": 85})
         servers.plant(name, {"fault": "pretend_cuda"}, {"fault": "under_load", "files": hot})
+    servers.plant_everywhere("light_load")
     servers.machine.gpu_profile(count=1, network={"transport": "tcp"}, lengths={"soak": "1s"})
     run = servers.run(SOAK, "-k", "no_server_fails")
     assert run.findings() == {("fail", "slowdown.thermal", "cluster")}
@@ -282,8 +289,9 @@ def test_gpus_outside_the_racks_nvlink_domain_are_named(machine, nvml):
         ("extends: gb200-nvl72", True, 200, "4 ports"),
     ],
 )
-def test_the_bound_follows_from_the_profile(machine, profile, crosses, speed, words):
-    frozen = Draft(machine.write("site.yaml", profile).name, machine.path).freeze()
+def test_the_bound_follows_from_the_profile(tmp_path, profile, crosses, speed, words):
+    (tmp_path / "site.yaml").write_text(profile)
+    frozen = Draft("site.yaml", tmp_path).freeze()
     bound = ring_bound(frozen, crosses)
     assert bound.speed == speed
     assert words in bound.arithmetic
