@@ -194,6 +194,10 @@ class Machine:
         self._faults.append({"fault": fault, "on": on, **arguments})
         self.env["LAB_FAULTS"] = json.dumps(self._faults)
 
+    def blank_plots(self):
+        """For runs with many failures, whose plots would take longer than all the rest."""
+        self.env["LAB_BLANK_PLOTS"] = "1"
+
     def fit_gpus(self, library, count, on_bus=None, **settings):
         """GPUs on the PCI bus, the stand-in driver, and a host that keeps error counters."""
         self.hardware.fit(count if on_bus is None else on_bus)

@@ -20,6 +20,11 @@ def plant(module):
 
         server.PROBE_SECONDS = float(os.environ["LAB_PROBE_SECONDS"])  # a minute is too long
 
+    if module == "pytest" and os.getenv("LAB_BLANK_PLOTS"):
+        from pytest_burnin.reports import plot
+
+        plot.draw = lambda *_: b""
+
     if module == "pytest_burnin.workloads" and os.getenv("LAB_FAULTS"):
         import planted
 
