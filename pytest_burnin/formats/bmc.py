@@ -16,7 +16,7 @@ ABSENT = "absent"
 
 @dataclass(frozen=True)
 class Supply:
-    """An empty bay is `ABSENT` and not working. So is a supply that was listed and is gone."""
+    """An empty bay is `ABSENT` and not working. So is a PSU that was listed and is gone."""
 
     name: str
     working: bool | None  # None: unknown
@@ -24,7 +24,7 @@ class Supply:
 
 
 class Fan(NamedTuple):
-    """One that is fitted."""
+    """A fan that is fitted."""
 
     name: str
     working: bool | None  # None: it is in doubt
@@ -32,7 +32,7 @@ class Fan(NamedTuple):
 
 
 class LeakDetector(NamedTuple):
-    """One that is fitted."""
+    """A leak detector that is fitted."""
 
     name: str
     wet: bool | None  # None: it is out of order
@@ -152,7 +152,7 @@ def inlet(temperatures: Sequence[Temperature]) -> Inlet | None:
 
 
 def is_of_a_supply(name: str) -> bool:
-    """Its fan stops when its cord is out, which is no fault of the fan."""
+    """A PSU's fan stops when its cord is out, which is no fault of the fan."""
     return bool(re.search(r"\b(psu?|pws|supply)\b", words(name)))
 
 
@@ -161,7 +161,7 @@ def is_total_power(name: str) -> bool:
 
 
 def severity_of(description: str, sensor: str = "") -> EventSeverity:
-    """Of an entry that states none. What is not recognised is a warning."""
+    """For a log entry that states no severity. What is not recognised is a warning."""
     said = description.lower()
     if _BARE_STATE.fullmatch(said):
         said = f"{words(sensor)} {said}"

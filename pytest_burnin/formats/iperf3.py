@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_burnin.formats.parser import excerpt
+from pytest_burnin.formats.parser import at, excerpt
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,12 @@ def parse(text: str) -> Transfer:
     # An interrupted run reports a rate too, and some versions exit with 0 after an error.
     if "error" in document:
         return Transfer(error=excerpt(str(document["error"])) or "iperf3 failed")
-    rate = _number(document, "end", "sum_received", "bits_per_second")
-    seconds = _number(document, "end", "sum_received", "seconds")
+    received = at(document, "end", "sum_received")
+    rate, seconds = (_number(at(received, key)) for key in ("bits_per_second", "seconds"))
     if rate is None or not seconds:
         return Transfer(error="iperf3 did not say what was received")
     return Transfer(rate / 1e9)
 
 
-def _number(value: Any, *keys: str) -> float | None:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
+def _number(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and 0 <= value < math.inf else None

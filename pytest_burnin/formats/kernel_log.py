@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_burnin.formats.parser import LONGEST_MESSAGE, MOST_KEPT, Parser, compiled, excerpt
-from pytest_burnin.formats.pci import pci_address
+from pytest_burnin.formats.pci import PCI_SLOT, pci_address
+from pytest_burnin.nvidia.logs import DRIVER_CUES, DRIVER_EVENTS, GPU_AT, GPU_SERIAL, XID
 
 _MLX = r"mlx\d_core .{0,120}?"
 _AMD = r"amdgpu.{0,120}?"
@@ -17,19 +18,11 @@ _SOME = r"\b[1-9]\d{0,19} (new )?"  # amdgpu also reports counts of zero
 # The first that matches names the event.
 EVENTS = compiled(
     {
-        "xid_cut_short": r"Xid \((PCI:)?[0-9a-f]{4}:",
         "log_unreadable": r"read kernel buffer failed",
-        "gpu_lost": rf"fallen off the bus|{_AMD}device lost from bus",
-        "gpu_not_initialised": r"RmInitAdapter failed|rm_init_adapter failed|NVRM: BAR\d is 0M"
-        r"|NVIDIA probe routine (failed|was not called)|NVRM: No NVIDIA (GPU found|devices probed)"
-        r"|Cannot initialize GSP firmware|NVRM: installed in this .{0,20}?system is not supported"
-        rf"|have the necessary power cables|{_AMD}Fatal error during GPU init",
-        "gpu_needs_reset": r"NV_ERR_RESET_REQUIRED|GPU marked for reset"
-        r"|GPU (likely needs|is likely in a bad state and may need) to be reset",
-        "gpu_unreachable": r"NV_ERR_GPU_IS_LOST",
-        "nvlink_not_up": r"postRxDetLinkMask failed|Failed to update Rx Detect Link mask"
-        r"|NV_ERR_NVLINK_FABRIC_FAILURE",
-        "driver_mismatch": r"NVRM: API mismatch|nvidia-nvswitch: Version mismatch",
+        **DRIVER_EVENTS,
+        "gpu_lost": rf"{DRIVER_EVENTS['gpu_lost']}|{_AMD}device lost from bus",
+        "gpu_not_initialised": DRIVER_EVENTS["gpu_not_initialised"]
+        + rf"|{_AMD}Fatal error during GPU init",
         "gpu_uncorrected": rf"{_AMD}({_SOME}(uncorrectable|deferred) hardware"
         r"|uncorrectable hardware error ?\(|Uncorrectable error detected in UMC"
         r"|poison is consumed|RAS poison consumption is issued|Saved bad pages \d{1,9} reaches)",
@@ -81,7 +74,7 @@ EVENTS = compiled(
 )
 # Every such line holds one of these, which are much quicker to look for.
 CUES = (
-    *("NVRM", "Xid (", "fallen off", "nvswitch: Version", "amdgpu", "read kernel buffer"),
+    *(*DRIVER_CUES, "amdgpu", "read kernel buffer"),
     *("Hardware Error", "Uncorrect", "Memory failure", "EDAC ", "AMD-Vi", "DMAR:", "arm-smmu"),
     *("PCIe Bus Error", "containment event", "aer_uncor", "recovery failed", "inaccessible"),
     *("mlx4_core", "mlx5_core", "NETDEV WATCHDOG", "Port module", "nvme", "error, dev"),
@@ -97,15 +90,9 @@ _KERNEL_LINE = re.compile(
     r"|\d:\d\d\S{0,20} \S{1,80} kernel: "  # syslog and the journal
     r'|^kern  :|"_TRANSPORT" ?: ?"kernel"|NVRM: |Linux version \d'
 )
-_ADDRESS = r"(?P<address>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
-_XID = re.compile(
-    rf"\b(?P<kind>S?Xid) \((PCI:)?{_ADDRESS}[^)]{{0,40}}\): {{0,3}}(?P<code>\d{{1,6}})\b", re.ASCII
-)
-_PCI_FUNCTION = re.compile(rf"{_ADDRESS}\.\d")
+_PCI_FUNCTION = re.compile(rf"{PCI_SLOT}\.\d")
 _REQUESTER = re.compile(r"device(?:=| \[)([0-9a-f]{4}:)?([0-9a-f]{2}:[0-9a-f]{2})\.\d")
 _DRIVE = re.compile(r"(?:error, dev|nvme|block) (nvme\w{1,20}|sd[a-z]{1,4})\b")
-_SERIAL = re.compile(r"NVRM: GPU Board Serial Number: (\w{1,40})")
-_GPU_AT = re.compile(rf"NVRM: (GPU at (PCI:)?|The NVIDIA GPU ){_ADDRESS}")
 _FIRMWARE_RECORD = re.compile(r"\{(\d{1,10})\}\[Hardware Error\]")
 _HARMLESS_RECORD = re.compile(r"corrected by h/w|event severity: (corrected|info)")
 
@@ -157,12 +144,12 @@ class KernelLog(Parser):
             self.recognised = True
         if not self._CUE.search(line):
             return
-        if match := _GPU_AT.search(line):
+        if match := GPU_AT.search(line):
             self._gpu_spoken_of = pci_address(match["address"])
-        elif (match := _SERIAL.search(line)) and len(self.serials) < MOST_KEPT:
+        elif (match := GPU_SERIAL.search(line)) and len(self.serials) < MOST_KEPT:
             self.serials[self._gpu_spoken_of or ""] = match[1]
 
-        xids = list(_XID.finditer(line))
+        xids = list(XID.finditer(line))
         for match in xids:
             text = line[match.start() : match.start() + 1000]
             self._add(match["kind"].lower(), int(match["code"]), match["address"], text)

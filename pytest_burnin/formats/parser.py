@@ -75,11 +75,8 @@ def blocks(stream: BinaryIO) -> Iterator[str]:
 
 
 def _clean(block: str) -> str:
-    return (
-        _MPI_TAG.sub("", _ESCAPE.sub("", block))
-        .replace("\N{NO-BREAK SPACE}", " ")
-        .replace("\0", " ")
-    )
+    plain = _MPI_TAG.sub("", _ESCAPE.sub("", block))
+    return plain.replace("\N{NO-BREAK SPACE}", " ").replace("\0", " ")
 
 
 MOST_KEPT = 10_000  # of any one thing, so that memory stays flat on a huge file
@@ -91,6 +88,13 @@ _NUMBER = re.compile(r"[-+]?\d{1,30}(\.\d{0,30})?([eE][-+]?\d{1,3})?", re.ASCII)
 
 def number(word: str) -> float | None:
     return float(word) if _NUMBER.fullmatch(word) and math.isfinite(float(word)) else None
+
+
+def at(value: Any, *keys: str) -> Any:
+    """What lies under these keys of a JSON document, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def excerpt(line: str) -> str:

@@ -21,6 +21,7 @@ from pytest_burnin.formats.bmc import (
     Supply,
     Temperature,
 )
+from pytest_burnin.formats.parser import at
 
 Resource = dict[str, Any]
 
@@ -38,7 +39,7 @@ _NOT_EVENTS = re.compile(
     r"|^(fdr|salog|lclog|faultlog)$"
 )
 _NOT_OF_HARDWARE = re.compile(r"(?i)^(maintenance|security|audit)( event)? log( service)?$")
-# OpenBMC's daemons and its watch on its own resources, and DMTF's registries for the service.
+# OpenBMC's daemons and its monitor of its own resources, and DMTF's registries for the service.
 _BMC_SOFTWARE = re.compile(
     r"xyz\.openbmc_project\.(Common\.(File\.)?Error|Certs|Dump|Logging|Network|Time|User)\."
     r"|Base\.[\d.]+(InternalError|Service\w+)$|(TaskEvent|JobEvent|AccountSecurity|License)\.\d"
@@ -60,12 +61,6 @@ _KINDS: tuple[tuple[FirmwareKind, str], ...] = (
     ("other", r"\bslot\b"),  # a card's own UEFI driver is not the BIOS
     ("bios", r"\b(s?bios|uefi|system rom)\b"),
 )
-
-
-def at(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def text(value: Any, *keys: str) -> str:
@@ -96,7 +91,7 @@ def id_of(resource: Resource) -> str:
 
 
 def _is_live(sensor: Resource) -> bool:
-    """One that is not may still show its last reading, or zero."""
+    """A sensor that is not enabled may still show its last reading, or zero."""
     return text(sensor, "Status", "State") in ("", "Enabled")
 
 
@@ -162,7 +157,7 @@ def fans(listed: Sequence[Resource]) -> list[Fan]:
         stands = 0 in (speed, number(fan, "SpeedPercent", "Reading"))
         stands |= speed is None and is_a_fan(fan)
         working = {"OK": (_is_live(fan) and not stands) or None, "Critical": False}.get(health)
-        remark = "no speed" * stands
+        remark = "no speed" if stands else ""
         if _is_live(fan) and speed is not None and least and speed < least:
             working, remark = False, f"its speed of {speed:g} is under the critical {least:g}"
         detail = ", ".join(filter(None, (state, health, remark))) or "no status"
@@ -188,7 +183,7 @@ def leak_detector(name: str, resource: Resource) -> LeakDetector | None:
 def supplies(
     listed: Sequence[Resource], sensors_of: Callable[[Resource], list[Resource]] = lambda _: []
 ) -> list[Supply]:
-    """One that states no health is judged by its sensors."""
+    """A PSU that states no health is judged by its sensors."""
     found = []
     for name, supply in _named(listed, "PSU"):
         working, detail = _condition(supply)

@@ -14,7 +14,7 @@ from pytest_burnin.probes import accelerators, host, privileged
 
 _MOST_BYTES = 64 * 2**20
 _GZIP = b"\x1f\x8b"
-_KILLED = (None, -9, 137)
+_KILLED = (-9, 137)
 _BLACKWELL = 10  # its compute capability
 _ERASING_TOOLS = ("mst", "mlxreg")  # with which the script finds a switch, and clears its log
 _LEFT_TO_A_PERSON = (
@@ -26,7 +26,7 @@ _LEFT_TO_A_PERSON = (
 def take_bug_report(
     prefix: Sequence[str], meanwhile: Callable[[], object], gpus: Sequence[Message] = ()
 ) -> BugReport:
-    """`gpus` are the identities of those that are watched."""
+    """`gpus` are the identities of the GPUs under test."""
     if all(map(privileged.is_installed, _ERASING_TOOLS)) and _may_have_nvlink5_switches(gpus):
         return {"log": "", "problem": _LEFT_TO_A_PERSON}
     try:
@@ -40,7 +40,7 @@ def take_bug_report(
         log = gzip.compress(log)
     if len(log) > _MOST_BYTES:
         log, problem = log[:_MOST_BYTES], f"it is cut off at {_MOST_BYTES // 2**20} MiB"
-    elif answer.status in _KILLED and (answer.status or "did not finish" in answer.errors):
+    elif answer.timed_out or answer.status in _KILLED:
         problem = f"{SCRIPT} was stopped; it is given {privileged.BUG_REPORT_SECONDS} seconds"
     elif answer.status != 0 or not log:
         problem = f"{SCRIPT} failed: {answer._replace(output=b'').why}"

@@ -65,3 +65,15 @@ UNSAFE_FOR_A_LOAD = (
     "TORCH_BLAS_PREFER_CUBLASLT",
     "TORCH_CUBLASLT_UNIFIED_WORKSPACE",
 )
+
+
+def nccl_network(
+    interface: str | None, traffic_class: int | None, service_level: int | None
+) -> dict[str, str]:
+    """What is None is left to the servers' own settings."""
+    settings = {
+        "NCCL_SOCKET_IFNAME": interface and f"={interface}",
+        "NCCL_IB_TC": traffic_class,
+        "NCCL_IB_SL": service_level,
+    }
+    return {name: str(value) for name, value in settings.items() if value is not None}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_burnin.formats.parser import MOST_DOCUMENT_CHARACTERS, MOST_KEPT, Parser, excerpt
+from pytest_burnin.formats.parser import MOST_DOCUMENT_CHARACTERS, MOST_KEPT, Parser, at, excerpt
 
 _JSON_START = re.compile(r'"DCGM (GPU )?Diagnostic"\s{0,9}:')
 _JSON_KEYS = ('"test_categories"', '"test_summary"', '"error_category"')
@@ -49,10 +49,9 @@ class DcgmTest:
 
 
 def _objects(parent: Any, key: str) -> Iterator[dict[str, Any]]:
-    found = parent.get(key) if isinstance(parent, dict) else None
-    return (
-        each for each in (found if isinstance(found, list) else [found]) if isinstance(each, dict)
-    )
+    found = at(parent, key)
+    listed = found if isinstance(found, list) else [found]
+    return (each for each in listed if isinstance(each, dict))
 
 
 def _json_tests(diagnostic: Any) -> Iterator[DcgmTest]:

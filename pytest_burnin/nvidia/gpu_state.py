@@ -8,12 +8,12 @@ from pytest_burnin.nvidia.throttling import is_near_its_limit
 from pytest_burnin.results.faults import Severity
 from pytest_burnin.results.numbers import counted
 
-_RETURN = "run NVIDIA's field diagnostic for a return"
+_RMA = "run NVIDIA's field diagnostic for a return"
 _RESET = "reset the GPU and test again"
 FLAGS = {
-    "remapped_row_failure": ("remap.failed", f"a row remap has failed; {_RETURN}"),
-    "sram_threshold_exceeded": ("ecc.sram_threshold", f"too many SRAM errors; {_RETURN}"),
-    "unrepairable_memory": ("remap.failed", f"it has memory that cannot be repaired; {_RETURN}"),
+    "remapped_row_failure": ("remap.failed", f"a row remap has failed; {_RMA}"),
+    "sram_threshold_exceeded": ("ecc.sram_threshold", f"too many SRAM errors; {_RMA}"),
+    "unrepairable_memory": ("remap.failed", f"it has memory that cannot be repaired; {_RMA}"),
     "remapped_row_pending": ("remap.pending", f"a row remap is pending; {_RESET}"),
     "channel_repair_pending": ("repair.pending", f"a channel repair is pending; {_RESET}"),
     "tpc_repair_pending": ("repair.pending", f"a TPC repair is pending; {_RESET}"),
@@ -80,7 +80,8 @@ def _diagnose_gpu(gpu: SmiGpu, diagnosis: Diagnosis) -> None:
         why = f"its NVLink fabric is unhealthy ({fabric})"
         add("error", "fabric.unhealthy", f"{why}; the part is not isolated")
     for flag in gpu.flags:
-        add("fail", *FLAGS[flag])
+        if flag in FLAGS:
+            add("fail", *FLAGS[flag])
     for slowdown in gpu.slowdowns:
         if slowdown == "sw_thermal_slowdown" and not is_near_its_limit(*gpu.temperatures):
             diagnosis.notes.append(f"{part}: it shows software thermal slowdown, but is not hot")

@@ -14,17 +14,6 @@ _GPU = re.compile(r"<gpu[ >]")
 _DRIVER = re.compile(r"<(?:driver|kmd)_version>([^<]{1,40})<")
 _ATTACHED = re.compile(r"<attached_gpus>(\d{1,6})<", re.ASCII)
 _UNREADABLE = ("GPU is lost", "GPU requires reset", "Unknown Error", "ERR!")
-_FLAGS = (
-    "remapped_row_failure",
-    "remapped_row_pending",
-    "sram_threshold_exceeded",
-    "unrepairable_memory",
-    "channel_repair_pending",
-    "tpc_repair_pending",
-    "pending_retirement",
-    "pending_blacklist",
-    "reset_required",
-)
 _FABRIC_IS_WELL = (
     *("", "N/A", "Not Supported", "Completed", "Success", "Healthy", "Full", "False", "None"),
 )
@@ -52,7 +41,7 @@ class SmiGpu:
     uncorrected_lifetime: int | None
     remapped_for_uncorrected: int | None
     fabric_troubles: dict[str, str]  # the fields that are not well, like {"state": "In Progress"}
-    flags: tuple[str, ...]  # those of `_FLAGS` that say Yes
+    flags: tuple[str, ...]  # the tags that say Yes, like "remapped_row_pending"
     slowdowns: tuple[str, ...]  # the active clock events, like "hw_thermal_slowdown"
     temperatures: tuple[int | None, ...]  # in the order of `_TEMPERATURES`
     recovery_action: str | None
@@ -105,7 +94,7 @@ def read_gpu(gpu: ElementTree.Element) -> SmiGpu:
             if _FABRIC_FIELDS.fullmatch(leaf.tag)
             and (text := (leaf.text or "").strip()) not in _FABRIC_IS_WELL
         },
-        flags=tuple(tag for tag, text in leaves if tag in _FLAGS and text == "Yes"),
+        flags=tuple(tag for tag, text in leaves if text == "Yes"),
         slowdowns=tuple(
             tag.partition("_reason_")[2]
             for tag, text in leaves

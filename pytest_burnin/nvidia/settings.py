@@ -126,7 +126,8 @@ def is_only_misconfigured(fabric: Mapping[str, int]) -> bool:
 def unhealthy(fabric: Mapping[str, int], then: str = "; the part is not isolated") -> str | None:
     mask = fabric["health"] or 0  # older drivers do not report it
     troubles = [trouble for shift, trouble in _FABRIC_TROUBLES.items() if mask >> shift & 3 == 1]
-    troubles += ["a wrong configuration"] * (mask >> 8 & 0xF > 1)
+    if mask >> 8 & 0xF > 1:
+        troubles.append("a wrong configuration")
     if not troubles:
         return None
     return f"its NVLink fabric reports {', '.join(troubles)}{then}"

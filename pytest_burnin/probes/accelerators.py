@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
+from pytest_burnin.nvidia import system as nvidia
+from pytest_burnin.nvidia.logs import XID_PREFIX
 from pytest_burnin.probes import host, kernel_log
+from pytest_burnin.results.numbers import counted
 
 # Each is matched against "vendor:device class", as `lspci -nn` numbers them.
 _ACCELERATOR = re.compile(
     # By class, but not a processor's own NPU or engine, nor a function of a Pensando NIC.
-    r"(?!10de|8086|1022|19e5:a|1dd8)\S+ 12"
+    rf"(?!{nvidia.VENDOR}|8086|1022|19e5:a|1dd8)\S+ 12"
     r"|1002:(66a[01]|686[0c]|738[8ce]|7390|740[8cf]|7410|74[ab].) "  # Instinct
     r"|8086:(0bd.|0b6[9e]|56c[0-2]) "  # Data Center GPU Max and Flex
     r"|1d0f:7[0-5]6[45] "  # Inferentia and Trainium
@@ -20,24 +22,11 @@ _ACCELERATOR = re.compile(
 )
 _GRAPHICS = re.compile(r"(1002|8086):\S+ 03")
 _MOST_GRAPHICS_OF_A_DESKTOP = 2  # the processor's, and a card
-_MELLANOX = "15b3"
-_SWITCH_BRIDGE = "SW_MNG"  # in its VPD, which is how nvidia-bug-report.sh finds them
-
-
-def _bus() -> dict[Path, str]:
-    def numbers(device: Path) -> list[str]:
-        return [(host.read(device / n) or "0x0000")[2:6] for n in ("vendor", "device", "class")]
-
-    return {
-        device: "{}:{} {}".format(*numbers(device))
-        for device in sorted(host.ROOT.glob("sys/bus/pci/devices/*"))
-        if not (device / "physfn").exists()
-    }
 
 
 def of_other_makers() -> list[str]:
     """A BMC's VGA chip, and the graphics of a desktop or a laptop, are no accelerators."""
-    devices = [ids for path, ids in _bus().items() if path.name.endswith(".0")]
+    devices = [ids for path, ids in host.pci_devices().items() if path.name.endswith(".0")]
     graphics = list(filter(_GRAPHICS.match, devices))
     are_for_compute = len(graphics) > _MOST_GRAPHICS_OF_A_DESKTOP
     counts = Counter(
@@ -54,9 +43,9 @@ def of_other_makers() -> list[str]:
 
 def has_nvlink5_switches() -> bool | None:
     """They lie behind ConnectX bridges. None if those cannot be told from NICs without root."""
-    adapters = (path for path, ids in _bus().items() if ids.startswith(_MELLANOX))
+    adapters = (path for path, ids in host.pci_devices().items() if ids.startswith(nvidia.MELLANOX))
     vpds = [host.read(path / "vpd") for path in adapters]
-    if any(_SWITCH_BRIDGE in (vpd or "") for vpd in vpds):
+    if any(nvidia.SWITCH_BRIDGE in (vpd or "") for vpd in vpds):
         return True
     return False if vpds and all(vpds) else None
 
@@ -64,12 +53,12 @@ def has_nvlink5_switches() -> bool | None:
 def traces_of_gpus(privileged: Sequence[str]) -> list[str]:
     """What NVIDIA GPUs leave behind when all of them are off the bus."""
     switches = len(host.nvswitches_on_the_bus())
-    known = len(list(host.ROOT.glob("proc/driver/nvidia/gpus/*")))
-    xids = sum("NVRM: Xid" in record.line for record in kernel_log.read_all(privileged))
+    known = len(list(host.ROOT.glob(f"{nvidia.GPU_FOLDERS}/*")))
+    xids = sum(XID_PREFIX in record.line for record in kernel_log.read_all(privileged))
     traces = {
-        f"{switches} NVSwitch{'es' * (switches > 1)} on the PCI bus": switches,
+        f"{switches} NVSwitch{'es' if switches > 1 else ''} on the PCI bus": switches,
         "the bridges of NVLink 5 switches": has_nvlink5_switches(),
-        f"{known} in /proc/driver/nvidia/gpus": known,
-        f"{xids} Xid line{'s' * (xids > 1)} in the kernel log": xids,
+        f"{known} in /{nvidia.GPU_FOLDERS}": known,
+        f"{counted(xids, 'Xid line')} in the kernel log": xids,
     }
     return [words for words, is_there in traces.items() if is_there]

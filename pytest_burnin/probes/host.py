@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import platform
 import re
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-ROOT = Path("/")
+from pytest_burnin.nvidia import system as nvidia
 
-_NVIDIA = "0x10de"
-_GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers
-_NVSWITCH_CLASS = "0x0680"
-_NETWORK_CLASS = "0x02"
-_ADDRESS = re.compile(r"[0-9a-f]{4,}:\w\w:\w\w\.\d")
+ROOT = Path("/")
+_NIC = r"\S+ 02"
+PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:\w\w:\w\w\.\d")
 _GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}  # by GT/s
 _MOST_LANES = 32  # an unknown width reads 255
 
@@ -43,28 +42,35 @@ def _pci_device(address: str) -> Path:
     return ROOT / "sys/bus/pci/devices" / address
 
 
-def _on_the_bus(classes: tuple[str, ...], vendor: str | None = None) -> list[str]:
-    return sorted(
-        device.name
-        for device in (ROOT / "sys/bus/pci/devices").glob("*")
-        if vendor in (None, read(device / "vendor"))
-        and (read(device / "class") or "").startswith(classes)
-        and not (device / "physfn").exists()
-    )
+def pci_devices() -> dict[Path, str]:
+    """Each physical function's "vendor:device class", as `lspci -nn` numbers them."""
+
+    def numbers(device: Path) -> list[str]:
+        return [(read(device / name) or "0x0000")[2:6] for name in ("vendor", "device", "class")]
+
+    return {
+        device: "{}:{} {}".format(*numbers(device))
+        for device in sorted(ROOT.glob("sys/bus/pci/devices/*"))
+        if not (device / "physfn").exists()
+    }
+
+
+def _on_the_bus(pattern: str) -> list[str]:
+    return [device.name for device, ids in pci_devices().items() if re.match(pattern, ids)]
 
 
 def gpus_on_the_bus() -> list[str]:
     """PCI addresses of NVIDIA GPUs, whether or not a driver has them."""
-    return _on_the_bus(_GPU_CLASSES, _NVIDIA)
+    return _on_the_bus(nvidia.GPU)
 
 
 def nvswitches_on_the_bus() -> list[str]:
-    return _on_the_bus((_NVSWITCH_CLASS,), _NVIDIA)
+    return _on_the_bus(nvidia.NVSWITCH)
 
 
 def _up_to_the_processor(address: str) -> list[Path]:
     device = _pci_device(address).resolve()
-    return list(takewhile(lambda each: _ADDRESS.fullmatch(each.name), (device, *device.parents)))
+    return list(takewhile(lambda each: PCI_ADDRESS.fullmatch(each.name), (device, *device.parents)))
 
 
 def port_above(address: str) -> str | None:
@@ -100,7 +106,7 @@ def gpu_device_files() -> list[str]:
     return sorted(f"/dev/{name}" for name in names if re.fullmatch(r"nvidia\d+", name))
 
 
-def _cpu_list(text: str) -> set[int]:
+def cpu_list(text: str) -> set[int]:
     cpus: set[int] = set()
     for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
         cpus.update(range(int(first), int(last or first) + 1))
@@ -110,7 +116,7 @@ def _cpu_list(text: str) -> set[int]:
 def locality(address: str) -> tuple[int | None, list[int]]:
     """A PCI device's NUMA node, and those of that node's CPUs that this process may use."""
     node = int(read(_pci_device(address) / "numa_node") or -1)
-    local = _cpu_list(read(_pci_device(address) / "local_cpulist") or "")
+    local = cpu_list(read(_pci_device(address) / "local_cpulist") or "")
     return node if node >= 0 else None, sorted(local & os.sched_getaffinity(0))
 
 
@@ -143,9 +149,7 @@ def processor_devices(count: int) -> list[dict[str, Any]]:
 def numa_nodes() -> dict[int, list[int]]:
     """The CPUs of each node that this process may use."""
     nodes = {
-        int(node.name[4:]): sorted(
-            _cpu_list(read(node / "cpulist") or "") & os.sched_getaffinity(0)
-        )
+        int(node.name[4:]): sorted(cpu_list(read(node / "cpulist") or "") & os.sched_getaffinity(0))
         for node in ROOT.glob("sys/devices/system/node/node[0-9]*")
     }
     usable = {number: cpus for number, cpus in sorted(nodes.items()) if cpus}
@@ -164,22 +168,25 @@ def available_memory() -> int:
     return min(room + memory_limits())
 
 
-def memory_limits() -> list[int]:
-    """Bytes, of this process's cgroup and those above it."""
-    limits = []
+def cgroup_settings(controller: str, v1_files: Sequence[str], v2_file: str) -> Iterator[str]:
+    """What the files hold, for this process's cgroup and for each one above it."""
     for line in (read(ROOT / "proc/self/cgroup") or "").splitlines():
         _, controllers, own = [*line.split(":", 2), "", ""][:3]
-        if controllers not in ("", "memory"):
+        if controllers and controller not in controllers.split(","):
             continue
-        limit_file = "memory.limit_in_bytes" if controllers else "memory.max"
+        files = v1_files if controllers else [v2_file]
         for group in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents):
-            limit = read(ROOT / "sys/fs/cgroup" / controllers / group / limit_file) or ""
-            limits += [int(limit)] if limit.isdecimal() else []
-    return limits
+            folder = ROOT / "sys/fs/cgroup" / controllers / group
+            yield " ".join(read(folder / file) or "" for file in files)
+
+
+def memory_limits() -> list[int]:
+    limits = cgroup_settings("memory", ["memory.limit_in_bytes"], "memory.max")
+    return [int(limit) for limit in limits if limit.isdecimal()]
 
 
 def nics() -> list[str] | None:
-    return _on_the_bus((_NETWORK_CLASS,)) if (ROOT / "sys/bus/pci").is_dir() else None
+    return _on_the_bus(_NIC) if (ROOT / "sys/bus/pci").is_dir() else None
 
 
 def drives() -> list[str] | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
-import re
 import socket
 import struct
 from pathlib import Path
@@ -20,7 +19,6 @@ _SIOCETHTOOL = 0x8946
 _ETHTOOL_GDRVINFO = 3
 _DRIVER_INFO = struct.Struct("I32s32s32s96x")  # command, driver, its version, firmware
 _ETHERNET_TYPE = "1"
-_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.\d")
 _BASIC_COUNTERS = {
     "rx_bytes": "bytes_recv",
     "rx_packets": "packets_recv",
@@ -69,7 +67,7 @@ def ethernet() -> dict[str, dict[str, Any]]:
 def place(folder: Path | None) -> dict[str, Any]:
     """Where the card behind a folder of /sys/class is. A virtual function is not physical."""
     device = Path(os.path.realpath(folder / "device")) if folder else None
-    if not device or not _PCI_ADDRESS.fullmatch(device.name):
+    if not device or not host.PCI_ADDRESS.fullmatch(device.name):
         return {"physical": False, "pci": None, "path": None, "numa_node": None}
     return {
         "physical": not (device / "physfn").exists(),

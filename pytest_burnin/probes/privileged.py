@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from pytest_burnin.nvidia.bug_report_files import SCRIPT
+from pytest_burnin.nvidia.system import SMI, SMI_AS_XML
 from pytest_burnin.probes import host
 from pytest_burnin.results.secrets import Scrubber, words_in
 
@@ -54,7 +55,7 @@ def kernel_ring() -> Command:
     return Command("dd", (f"if={host.ROOT / 'dev/kmsg'}", "iflag=nonblock", "bs=8192"), 10)
 
 
-GPU_REPORT = Command("nvidia-smi", ("-q", "-x"), 45)
+GPU_REPORT = Command(SMI, SMI_AS_XML, 45)
 # Of every boot, which -k is not. Each entry comes with its boot's id and its time since that boot.
 KERNEL_JOURNAL = Command(
     "journalctl",
@@ -137,19 +138,17 @@ class Answer(NamedTuple):
     status: int | None  # None if it did not start, or did not end
     output: bytes
     errors: str
+    timed_out: bool = False
 
     @property
     def why(self) -> str:
         """In one line, why it failed."""
-        said = self.errors.strip() or (self.output[-300:] if self.status else b"").decode(
-            errors="replace"
-        )
-        lines = said.strip().splitlines()
+        printed = self.output[-300:].decode(errors="replace") if self.status else ""
+        lines = (self.errors.strip() or printed.strip()).splitlines()
         # dd ends with its statistics.
-        lines = [line for line in lines if not re.match(r"\d+(\+\d+ records| bytes)", line)]
-        return (
-            lines[-1][:300] if lines else f"it gave no answer, and exited with status {self.status}"
-        )
+        if said := [line for line in lines if not re.match(r"\d+(\+\d+ records| bytes)", line)]:
+            return said[-1][:300]
+        return f"it gave no answer, and exited with status {self.status}"
 
 
 def _scratch_file() -> IO[bytes]:
@@ -185,14 +184,14 @@ class Reading:
             overdue = f"{self._command.program} did not finish in {seconds}s"
             taken = time.monotonic() - self._started
             if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and taken >= seconds:
-                self._end(None, overdue)
+                self._end(None, overdue, timed_out=True)
             elif status is not None:
                 self._end(status)
             elif taken > seconds + _SECONDS_FOR_THE_PREFIX:
                 with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                     os.killpg(self._process.pid, signal.SIGKILL)
                     self._process.wait(1)
-                self._end(None, overdue)
+                self._end(None, overdue, timed_out=True)
         return self._answer
 
     def wait(self, meanwhile: Callable[[], object] = lambda: time.sleep(0.01)) -> Answer:
@@ -200,7 +199,7 @@ class Reading:
             meanwhile()
         return answer
 
-    def _end(self, status: int | None, problem: str = "") -> None:
+    def _end(self, status: int | None, problem: str = "", timed_out: bool = False) -> None:
         # By position, since a command that is still running shares the files' offsets.
         output, errors = (
             os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0) for file in self._files
@@ -208,4 +207,4 @@ class Reading:
         for file in self._files:
             file.close()
         said = self._scrubber.said(problem or errors.decode(errors="replace"))
-        self._answer = Answer(status, output, said)
+        self._answer = Answer(status, output, said, timed_out)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_burnin.probes import host
-from pytest_burnin.probes.host import _cpu_list, read
+from pytest_burnin.probes.host import cpu_list, read
 
 
 def share_of_the_machine() -> dict[str, Any]:
@@ -41,7 +41,7 @@ def share_of_the_machine() -> dict[str, Any]:
 
 
 def _listed(path: str | Path) -> set[int]:
-    return _cpu_list(read(host.ROOT / path) or "")
+    return cpu_list(read(host.ROOT / path) or "")
 
 
 def _cores_among(cpus: set[int]) -> int:
@@ -63,20 +63,11 @@ def _memory_nodes_allowed() -> list[set[int]]:
     mappings = read(host.ROOT / "proc/self/numa_maps") or ""
     lists = re.findall(r"^Mems_allowed_list:\s*(\S+)", status, re.MULTILINE)
     lists += re.findall(r"\A\w+ bind[^\s:]*:(\S+)", mappings)
-    return [_cpu_list(each) for each in lists]
+    return [cpu_list(each) for each in lists]
 
 
 def _cpu_quotas() -> list[float]:
     """In CPUs, of its cgroup and those above it."""
-    quotas = []
-    for line in (read(host.ROOT / "proc/self/cgroup") or "").splitlines():
-        _, controllers, own = [*line.split(":", 2), "", ""][:3]
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        for group in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents):
-            folder = host.ROOT / "sys/fs/cgroup" / controllers / group
-            written = " ".join(read(folder / file) or "" for file in files)
-            if limited := re.fullmatch(r"(\d+) (\d+)", written):
-                quotas.append(int(limited[1]) / int(limited[2]))
-    return quotas
+    written = host.cgroup_settings("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], "cpu.max")
+    limits = (re.fullmatch(r"(\d+) (\d+)", each) for each in written)
+    return [int(limit[1]) / int(limit[2]) for limit in limits if limit]

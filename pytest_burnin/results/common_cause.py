@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from pytest_burnin.nvidia.xids import NVLINK_FAULT
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.parts import Part
 
@@ -13,7 +14,7 @@ FLEET_SPEED = "fleet.speed"  # the gate that judges by the `healthy` figures of 
 _SUSPECTS = {
     r"slowdown\.thermal|thermal\.shutdown": "the cooling",
     r"slowdown\.brake": "the power feeds",
-    r"nvlink\.\w+|xid\.(74|14[4-9]|150)": "the NVLink switches",
+    rf"nvlink\.\w+|{NVLINK_FAULT}": "the NVLink switches",
 }
 _SPEED_FLOOR = re.compile(r"compute\.(worst_)?tflops\.\w+|memory\.bandwidth")
 

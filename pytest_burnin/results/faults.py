@@ -40,7 +40,7 @@ class Finding:
         return replace(self, message=f"{part}: {self.message}", parts=[part])
 
     def servers_among(self, hosts: Container[str]) -> list[str]:
-        """Those that it blames."""
+        """The servers among `hosts` that this finding blames."""
         return [host for host in dict.fromkeys(part.host for part in self.parts) if host in hosts]
 
 

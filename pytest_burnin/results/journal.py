@@ -99,10 +99,10 @@ class Journal:
 
     @classmethod
     def resume(cls, folder: Path) -> Journal:
-        """Nothing is written until the first event is added, unless a spare mends it."""
+        """Nothing is written before the first event, except to restore it from a spare."""
         journal = cls(folder, "r+b")
         try:
-            journal._file.bring_home()
+            journal._file.restore_from_spare()
             found = find(folder)._replace(path=folder / FILE_NAME)
             journal.run, place = _read(found, journal._load)
         except BaseException:
@@ -143,7 +143,7 @@ class Journal:
         self.sync()
 
     def sync(self) -> None:
-        """A disk that refuses stops no load. `flush` says whether it still does."""
+        """A full or failed disk stops no load. `flush` raises for as long as that lasts."""
         with contextlib.suppress(OSError):
             self.flush()
 

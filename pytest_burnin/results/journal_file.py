@@ -70,7 +70,7 @@ class _Copy:
 
 
 class JournalFile:
-    """What its own disk has not yet confirmed stays in memory, and is offered again."""
+    """Events that the disk has not yet confirmed stay in memory, and are written again."""
 
     def __init__(self, folder: Path, mode: str) -> None:
         self._own, self._tail = _Copy(folder / FILE_NAME, mode), bytearray()
@@ -97,13 +97,13 @@ class JournalFile:
         self._own.written = self._own.synced = place
 
     def change_its_start(self, old: bytes, new: bytes) -> None:
-        """Of one length. So an older version refuses a journal that this one has added to."""
+        """Makes an older version refuse the journal. `old` and `new` have one length."""
         with contextlib.suppress(OSError):
             if os.pread(self._own.file.fileno(), len(old), 0) == old:
                 os.pwrite(self._own.file.fileno(), new, 0)
 
-    def bring_home(self) -> None:
-        """Mends it from the spare that an earlier head kept. Raises `OSError` if it cannot."""
+    def restore_from_spare(self) -> None:
+        """Completes the journal from an earlier head's spare, or raises `OSError`."""
         if (found := find(self.path.parent)).path != self.path:
             self._own.take_from(found.path, found.path.stat().st_size)
             with contextlib.suppress(FileNotFoundError):
@@ -168,11 +168,13 @@ class JournalFile:
                 self._note = self._note.rename(self._note.with_name(name))
 
     def _keep_a_spare(self, refuges: Iterable[Path], and_sync: bool) -> None:
-        """One that lacks an event is removed, so that any which is found is whole."""
+        """A spare that lacks an event is removed, so that any spare which is found is whole."""
         try:
             if self._spare:
                 self._spare.write(self._tail, self._own.synced)
-                return self._spare.sync() if and_sync else None
+                if and_sync:
+                    self._spare.sync()
+                return
         except OSError:
             self._drop_the_spare()
         for refuge in refuges:
@@ -184,10 +186,9 @@ class JournalFile:
                     spare.write(self._tail, self._own.synced)
                     spare.sync()
                     spare.path = spare.path.rename(refuge / FILE_NAME)
-                    return None
+                    return
             except OSError:
                 self._drop_the_spare()
-        return None
 
     def _drop_the_spare(self) -> None:
         if spare := self._spare:

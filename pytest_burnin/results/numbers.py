@@ -35,7 +35,7 @@ def counted(count: int, noun: str) -> str:
 
 def at_most(most: int, lines: Sequence[str], hint: str = "") -> list[str]:
     more = len(lines) - most
-    return [*lines[:most], *[f"and {more:,} more{hint}"] * (more > 0)]
+    return [*lines[:most], f"and {more:,} more{hint}"] if more > 0 else list(lines)
 
 
 def duration(seconds: float) -> str:

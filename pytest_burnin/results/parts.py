@@ -66,9 +66,11 @@ class Part:
         """From its `stored` form, or from a label, as format 1 and a site's checks give it."""
         if isinstance(value, Part):
             return value
-        if isinstance(value, dict):
-            return _shared(**value | {"of": tuple(map(cls.read, value.get("of", ())))})
-        return _from_label(str(value))
+        if not isinstance(value, dict):
+            return _from_label(str(value))
+        if "of" in value:
+            value = value | {"of": tuple(map(cls.read, value["of"]))}
+        return _shared(**value)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> Any:
@@ -78,7 +80,11 @@ class Part:
         return core_schema.no_info_plain_validator_function(cls.read, serialization=stored)
 
     def stored(self) -> dict[str, Any]:
-        """Without its empty fields, since every measurement has a part."""
+        return self._filled_fields.copy()
+
+    @cached_property
+    def _filled_fields(self) -> dict[str, Any]:
+        """Worked out once, and kept short, since every measurement stores its part."""
         fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
         return {name: value for name, value in fields if value not in (None, ())}
 
@@ -95,7 +101,7 @@ class Part:
 
     @cached_property
     def slot(self) -> Part:
-        """Its place, whatever is in it. A missing GPU renumbers the others."""
+        """The part's place, whatever is fitted there. A missing GPU renumbers the others."""
         index = None if self.module else self.index
         return replace(self, index=index, serial=None, of=tuple(part.slot for part in self.of))
 

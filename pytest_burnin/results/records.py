@@ -28,7 +28,7 @@ class Reading:
 
     @classmethod
     def of(cls, findings: Sequence[Finding]) -> Reading:
-        """How many there are."""
+        """The number of findings, as a reading."""
         return cls(len(findings), findings=tuple(findings))
 
 
@@ -53,7 +53,7 @@ class Limit:
 
 
 class OfAPart:
-    """A record that is also made from stored data."""
+    """A record whose `part` may be given in its stored form, or as a label."""
 
     __slots__ = ()
     part: Part
@@ -71,9 +71,7 @@ class Measurement(OfAPart):
     unit: str
     limit: Limit | None = None
     held: bool | None = None  # None: recorded, but not judged
-    findings: tuple[
-        Finding, ...
-    ] = ()  # those of its `Reading`, which an amended limit may call for
+    findings: tuple[Finding, ...] = ()  # of its `Reading`, kept for an amended limit
 
 
 @dataclass(frozen=True)

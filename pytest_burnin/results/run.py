@@ -69,7 +69,7 @@ class Run:
         self.attempt = 1
         self.tests = {test.id: test for test in plan.tests}
         self.devices: dict[str, list[SeenDevice]] = {}
-        self.histories: dict[str, str] = {}  # what each server's watch has seen, packed
+        self.histories: dict[str, str] = {}  # what each server's monitor has seen, packed
         self._load = load
         self._results: dict[str, list[Brief]] = {target: [] for target in plan.devices}
         self._unreported = dict(self.tests)
@@ -179,7 +179,7 @@ class Run:
         }
         owed: dict[str, Result] = {}
         members = {target: set(hosts) for target, hosts in self.plan.members.items()}
-        for fault in self._faults_by_who_bears_them(members):
+        for fault in self._faults_after_common_cause(members):
             finding, during = fault.finding, self.tests[fault.test]
             key = (finding.signature, *finding.parts)
             of_the_server = (finding.signature, during.target)  # as when every GPU showed it
@@ -201,7 +201,7 @@ class Run:
             )
         return list(owed.values())
 
-    def _faults_by_who_bears_them(self, members: dict[str, set[str]]) -> Iterator[SeenFault]:
+    def _faults_after_common_cause(self, members: dict[str, set[str]]) -> Iterator[SeenFault]:
         by_target: dict[str, list[SeenFault]] = defaultdict(list)
         for test_id, faults in self._faults.items():
             by_target[self.tests[test_id].target] += faults

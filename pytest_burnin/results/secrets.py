@@ -38,7 +38,7 @@ STRUCK = "[secret]"
 INVENTORY_FILE, OPTIONS_FILE = "inventory.yaml", "options.txt"
 
 _SHORTEST = 4  # less would strike out half of every log
-_SHORTEST_OF_A_STRANGER = 12  # of a variable that only its name makes suspect
+_SHORTEST_OF_A_SUSPECT = 12  # of a variable that only its name makes suspect
 _MOST_BYTES = 2**30
 _SUSPECT_VARIABLE = re.compile(
     r"passw|passphrase|(bmc|ipmi|root|admin|ssh)_?pass|(^|_)pwd?$|^sshpass$"
@@ -77,7 +77,7 @@ def _struck_options(options: str) -> str:
 
 
 def without_values(options: Sequence[str]) -> list[str]:
-    """Of the user's own pytest options. Their names stay, to show what must be filled in."""
+    """The user's own pytest options, with only their names, to show what must be filled in."""
     return [
         word
         if before == "-c" or _HOLDS_NO_VALUE_OF_THEIRS.fullmatch(word)
@@ -98,14 +98,14 @@ def secrets_of(inventory: Mapping[str, Any]) -> set[str]:
         value
         for name, value in os.environ.items()
         if _SUSPECT_VARIABLE.search(name)
-        and len(value) >= _SHORTEST_OF_A_STRANGER
+        and len(value) >= _SHORTEST_OF_A_SUSPECT
         and value[0] != "/"
     }
     return {secret for secret in found if len(secret) >= _SHORTEST}
 
 
 def words_of(inventory: Mapping[str, Any]) -> set[str]:
-    """Of its launcher and its switches' commands, but for those that name its Python."""
+    """The words of the launcher's and the switches' commands, except the path of Python."""
     launcher = inventory.get("launcher")
     launcher = launcher if isinstance(launcher, dict) else {}
     commands = [launcher.get("command"), launcher.get("privileged")]
@@ -116,7 +116,7 @@ def words_of(inventory: Mapping[str, Any]) -> set[str]:
 
 
 def words_in(command: Sequence[str]) -> set[str]:
-    """Any of them may be a token, and a program that fails may print it whole or in part."""
+    """Any word may be a token, and a program that fails may print it whole or in part."""
     found = set()
     for at, word in enumerate(command):
         if at or "=" in word:  # the first names the program
@@ -153,12 +153,12 @@ def _logins(inventory: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 class Scrubber:
     def __init__(self, secrets: Iterable[str], words: Collection[str] = ()) -> None:
         """Most of a command's `words` are harmless, so they are struck only from what it `said`."""
-        known, whole = _any_of(secrets).encode(errors="replace"), _any_of(words)
+        known = _any_of(secrets).encode(errors="replace")
         self._known = re.compile(known) if known else None
         # A word that is part of a longer one stays, unless it is too long to be there by chance.
-        long = _any_of(word for word in words if len(word) >= _SHORTEST_OF_A_STRANGER)
-        whole = whole and rf"(?<![^\W_])(?:{whole})(?![^\W_])" + f"|{long}" * bool(long)
-        self._words = re.compile(whole) if whole else None
+        whole = rf"(?<![^\W_])(?:{_any_of(words)})(?![^\W_])"
+        long = _any_of(word for word in words if len(word) >= _SHORTEST_OF_A_SUSPECT)
+        self._words = re.compile(f"{whole}|{long}" if long else whole) if any(words) else None
 
     def said(self, text: str) -> str:
         text = self._strike(text.encode(errors="replace")).decode(errors="replace")

@@ -16,8 +16,9 @@ def gpus_in_sight(found: Mapping[str, Any]) -> int:
 
 
 def untested_accelerators(found: Mapping[str, Any]) -> list[str]:
-    """The signs of those that no check can reach."""
-    return [*found["other_accelerators"], *found["traces_of_gpus"] * (not gpus_in_sight(found))]
+    """The signs of accelerators that no check can reach."""
+    traces = [] if gpus_in_sight(found) else found["traces_of_gpus"]
+    return [*found["other_accelerators"], *traces]
 
 
 def is_part_of_a_board(found: Mapping[str, Any]) -> bool:

@@ -144,7 +144,7 @@ class Draft:
         )
 
     def complete_device(self, frozen: Device) -> None:
-        """What it leaves open is as it was found before, and is not detected again."""
+        """Takes what the profile leaves open from an earlier detection."""
         self.device = frozen.model_copy(update={k: v for k, v in self.device if v is not None})
 
     def _stop_rules(self) -> dict[Level, StopRule]:
@@ -161,7 +161,7 @@ class Draft:
         return {level: StopRule(**keys) for level, keys in shipped.items()}
 
     def _durations(self, length: Length) -> Durations:
-        """One that extends no shipped profile must state the keys of each load that it gates."""
+        """A profile that extends no shipped one must state the keys of each load that it gates."""
         stated: dict[str, Any] = {}
         if self.shipped:
             stated |= shipped_values(self.device.kind, LENGTHS.index(length))

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from pytest_burnin.nvidia.cuda import nccl_network
 from pytest_burnin.spec.layer import Several, Strict, Text
 
 Words = Annotated[
@@ -29,15 +30,12 @@ class Login(Strict):
     @model_validator(mode="before")
     @classmethod
     def _holds_no_password(cls, written: Any) -> Any:
-        if isinstance(written, dict) and "password" in written:
+        keys = written if isinstance(written, dict) else {}
+        if "password" in keys:
             raise ValueError(
                 "a password would reach the reports; use password_env or password_file"
             )
-        if (
-            isinstance(written, dict)
-            and written.get("password_env")
-            and written.get("password_file")
-        ):
+        if keys.get("password_env") and keys.get("password_file"):
             raise ValueError("give password_env or password_file, not both")
         return written
 
@@ -91,13 +89,7 @@ class Wiring(Strict):
 
     @property
     def nccl_environment(self) -> dict[str, str]:
-        """What it leaves out is left to the servers' own settings."""
-        settings = {
-            "NCCL_SOCKET_IFNAME": self.interface and f"={self.interface}",
-            "NCCL_IB_TC": self.traffic_class,
-            "NCCL_IB_SL": self.service_level,
-        }
-        return {name: str(value) for name, value in settings.items() if value is not None}
+        return nccl_network(self.interface, self.traffic_class, self.service_level)
 
 
 def absolute(name: str, folder: Path) -> str:

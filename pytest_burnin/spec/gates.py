@@ -66,11 +66,9 @@ def _merge(name: str, entries: list[GateEntry], all_names: set[str]) -> GateSpec
         given = {key: getattr(entry.layer, key) for key in entry.layer.model_fields_set}
         for key in ("unit", "level"):
             if key in given and merged.get(key) not in (None, given[key]):
-                raise SpecError(
-                    entry.lines[key],
-                    f"wrong {key} {given[key]!r}: {name} has {key} {merged[key]!r}; "
-                    f"remove '{key}'" + (f" and give limits in {merged[key]}" * (key == "unit")),
-                )
+                problem = f"wrong {key} {given[key]!r}: {name} has {key} {merged[key]!r}"
+                also = f" and give limits in {merged[key]}" if key == "unit" else ""
+                raise SpecError(entry.lines[key], f"{problem}; remove '{key}'{also}")
         unit = merged.get("unit") or given.get("unit")
         for key in ("min", "max", "healthy"):
             if given.get(key) is not None:

@@ -48,8 +48,7 @@ def _count(pattern: str) -> int:
 def _names(pattern: str) -> Iterable[str]:
     if "[" not in pattern:
         return [pattern]
-    names: Iterable[str] = NodeSet(pattern.replace(" ", ""), resolver=RESOLVER_NOGROUP)
-    return names
+    return list(NodeSet(pattern.replace(" ", ""), resolver=RESOLVER_NOGROUP))
 
 
 def fold(hosts: Iterable[str]) -> str:

@@ -13,13 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from pytest_burnin.results.secrets import shown
 from pytest_burnin.spec import host_lists
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.facility import (
-    BmcSpec,
-    FeedSpec,
-    SwitchSpec,
-    Wiring,
-    Words,
-)
+from pytest_burnin.spec.facility import BmcSpec, FeedSpec, SwitchSpec, Wiring, Words
 from pytest_burnin.spec.layer import Several, Strict, Text
 from pytest_burnin.spec.sheet import STEERING, attribute_name
 from pytest_burnin.spec.simulated import Simulation

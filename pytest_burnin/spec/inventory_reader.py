@@ -204,7 +204,7 @@ def _misplaced(where: str, name: str) -> SpecError:
 def _only_known(
     rows: Iterable[Row], listed: Collection[str], remarks: list[str], is_a_runs: bool = False
 ) -> tuple[list[Row], list[str]]:
-    """Also the names of the rest. Attributes go into reports, and sheets carry passwords."""
+    """The rows without unknown columns, which may hold passwords, and those columns' names."""
     kept, read, profiles = [], READ.union(listed), shipped_profiles()
     rest: set[str] = set()
     for where, hosts, values in rows:
@@ -216,7 +216,7 @@ def _only_known(
         rest |= values.keys() - read
         kept.append(Row(where, hosts, {name: its for name, its in values.items() if name in read}))
     if unread := sorted(rest):
-        names = ", ".join(unread[:_MOST_NAMED]) + ", ..." * (len(unread) > _MOST_NAMED)
+        names = ", ".join(unread[:_MOST_NAMED]) + (", ..." if len(unread) > _MOST_NAMED else "")
         fix = "To read one, and show it in reports, list it under the inventory's 'attributes'"
         remarks.append(f"not read: {names}. {fix}")
     return kept, unread

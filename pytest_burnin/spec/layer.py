@@ -181,15 +181,11 @@ class Layer(Strict):
     max_time_in_stage: dict[TimedStage, Seconds | None] = Field(default_factory=dict)
 
 
-_MODEL_UNDER: dict[object, type[BaseModel]] = {
-    "device": Device,
-    "network": Network,
-    "checks": CheckFile,
-    "lengths": LengthLayer,
-    "gates": GateLayer,
-    "stop": StopRule,
-    "campaign": CampaignRules,
-}
+def _model_in(annotation: Any) -> Any:
+    """The model that a field holds: by itself, in a list or dict, or optionally."""
+    if hasattr(annotation, "model_fields"):
+        return annotation
+    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)
 
 
 def validate(
@@ -216,13 +212,9 @@ def validate(
     found = "what is written" if is_private else f"{written!r:.60}"
     if first["type"] in ("extra_forbidden", "invalid_key"):
         parent: Any = model
-        if model is Layer and len(place) > 1 and place[0] in _MODEL_UNDER:
-            parent = _MODEL_UNDER[place[0]]
-        else:
-            for name in (step for step in place[:-1] if isinstance(step, str)):
-                parent = parent.model_fields[name].annotation
-                while typing.get_args(parent):  # a list of models, or one that may be None
-                    parent = typing.get_args(parent)[0]
+        for step in place[:-1]:  # a field's name, or a key or an index within a field
+            if step in parent.model_fields:
+                parent = _model_in(parent.model_fields[step].annotation) or parent
         problem = f"unknown key {place[-1]!r}; {likely_meant(str(place[-1]), parent.model_fields)}"
         if model is Layer and len(place) == 1 and "." in key:
             problem = f"unknown key {key!r}; if it is a gate, indent it under 'gates:'"

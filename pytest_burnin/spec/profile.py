@@ -70,13 +70,13 @@ class Profile(Strict):
 
     @property
     def gates_at_zero(self) -> list[str]:
-        """Those that allow no event. An allowance of Xids is only for an application's."""
+        """The gates that allow no event. An allowance of Xids is only for an application's."""
         gates = self.gates.items()
         return [name for name, g in gates if (g.max == 0 or name == _XIDS) and not g.waived]
 
     @property
     def condemning_gates(self) -> list[str]:
-        """Those for which one event is enough, with no need to wait for the gate's own check."""
+        """The gates that one event fails, with no need to wait for the gate's own check."""
         gates = ((name, self.gates[name]) for name in self.gates_at_zero)
         return [
             name
@@ -101,7 +101,7 @@ class Profile(Strict):
         return yaml.dump(data, Dumper=dumper, sort_keys=False, default_flow_style=None, width=200)
 
     def demands(self) -> dict[str, Any]:
-        """Whatever it is called, and wherever its files lie."""
+        """The profile without its name and the paths of its files."""
         demanded = self.as_data()
         del demanded["name"]
         demanded["checks"] = {

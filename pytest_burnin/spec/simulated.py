@@ -1,4 +1,4 @@
-"""The `simulation` key of an inventory: modelled servers, and the faults planted in them."""
+"""The `simulation` key of an inventory: simulated servers, and the faults planted in them."""
 
 from __future__ import annotations
 
@@ -57,7 +57,10 @@ def _gpu_choice(written: object) -> object:
 
 
 def _as_host_list(written: object) -> object:
-    return ",".join(map(str, written)) if isinstance(written, list) else written
+    hosts = ",".join(map(str, written)) if isinstance(written, list) else written
+    if isinstance(hosts, str) and hosts.strip():
+        _hosts_in(hosts.strip())  # raises for a bad list
+    return hosts
 
 
 @functools.lru_cache(maxsize=4096)
@@ -85,39 +88,22 @@ class PlantedFault(Strict):
     at: Seconds | None = None
     outlasts: Annotated[int, Field(ge=0)] = 0  # so many repairs leave it there
 
-    @field_validator("hosts")
-    @classmethod
-    def _is_a_host_list(cls, hosts: str | None) -> str | None:
-        if hosts:
-            _hosts_in(hosts)
-        return hosts
-
-    @field_validator("size", "at")
+    @field_validator("gpu", "port", "rack", "switch", "level", "size", "at")
     @classmethod
     def _suits_the_fault(cls, value: Any, info: ValidationInfo) -> Any:
-        if value is not None and (kind := KINDS.get(name := info.data.get("fault", ""))):
-            if getattr(kind, str(info.field_name)) is None:
-                raise ValueError(f"the fault {name} takes none; remove it")
-            if kind.size and info.field_name == "size":
-                amount(value, kind.size)
-        return value
-
-    @field_validator("gpu", "port", "rack", "switch")
-    @classmethod
-    def _is_its_kind_of_part(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = KINDS.get(name := info.data.get("fault", ""))
-        if value is not None and kind and kind.part != info.field_name:
-            hint = "use where: {rack: ...}" if info.field_name == "rack" else "remove it"
+        key, name = str(info.field_name), info.data.get("fault", "")
+        if value is None or not (kind := KINDS.get(name)):
+            return value
+        if key in ("size", "at") and getattr(kind, key) is None:
+            raise ValueError(f"the fault {name} takes none; remove it")
+        if key == "size" and kind.size:
+            amount(value, kind.size)
+        if key == "level" and value not in kind.levels:
+            raise ValueError(f"the fault {name} can begin only at {' or '.join(kind.levels)}")
+        if key in ("gpu", "port", "rack", "switch") and key != kind.part:
+            hint = "use where: {rack: ...}" if key == "rack" else "remove it"
             raise ValueError(f"the fault {name} is a {kind.part.replace('gpu', 'GPU')}'s; {hint}")
         return value
-
-    @field_validator("level")
-    @classmethod
-    def _can_show_there(cls, level: Level | None, info: ValidationInfo) -> Level | None:
-        kind = KINDS.get(name := info.data.get("fault", ""))
-        if level and kind and level not in kind.levels:
-            raise ValueError(f"the fault {name} can begin only at {' or '.join(kind.levels)}")
-        return level
 
     @model_validator(mode="after")
     def _has_a_place(self) -> PlantedFault:
@@ -140,7 +126,7 @@ class PlantedFault(Strict):
         return self.rack or self.switch
 
     def is_in(self, host: str, attributes: Attributes, seed: int) -> bool:
-        """Or in the rack or switch that it shares."""
+        """Whether the fault is in this server, or in its rack or switch."""
         host = host.lower()
         return (
             (not self.hosts or host in _hosts_in(self.hosts))
@@ -151,7 +137,7 @@ class PlantedFault(Strict):
         )
 
     def as_planted(self, host: str, seed: int, gpu_count: int) -> dict[str, Any]:
-        """With all that was left open settled. Each GPU's slot has a port, of the same number."""
+        """The fault with its defaults filled in. Each GPU's slot has a port of the same number."""
         kind = KINDS[self.fault]
         drawn = int(gpu_count * _lot(seed, host.lower(), self.fault, "gpu"))
         chosen = {"gpu": self.gpu, "port": self.port}.get(kind.part, "all")

@@ -37,7 +37,7 @@ _LASTING = Kind(at=None)
 
 
 def _of(part: Part, level: Level, size: Size | None = None, at: float | None = 0) -> Kind:
-    """One that cannot be put off to a later level."""
+    """A fault that cannot be put off to a later level."""
     return Kind(size, at, part, level, (level,))
 
 
@@ -113,9 +113,10 @@ KINDS = {
 
 def amount(written: str, size: Size) -> float:
     digits = "[0-9]+" if size.whole else r"[0-9]+(?:\.[0-9]+)?"
-    match = re.fullmatch(rf"({digits}) ?{size.unit}{'?' * size.whole}", written)  # or "1 lane"
+    plural = "?" if size.whole else ""  # for "1 lane"
+    match = re.fullmatch(rf"({digits}) ?{size.unit}{plural}", written)
     if not match or not 0 < float(match[1]) <= size.most:
-        unit = " " * size.whole + size.unit
+        unit = f" {size.unit}" if size.whole else size.unit
         raise ValueError(
             f"{written!r} is no size for this fault; write it like {size.default}{unit}, "
             f"above zero and up to {size.most}{unit}"
@@ -133,6 +134,6 @@ def rack_of(attributes: Attributes) -> str:
 
 
 def leaf_of(attributes: Attributes) -> str:
-    """The switch that all of a modelled server's ports lead to."""
+    """The switch that all of a simulated server's ports lead to."""
     declared = plain(short_name(attributes.get("leaf", "")))
     return declared or f"leaf-{rack_of(attributes).replace('.', '-')}"

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_burnin.spec.errors import SpecError
-from pytest_burnin.spec.yaml_file import decode
+from pytest_burnin.spec.yaml_file import decode, read_at_most
 
 MOST_TITLE_ROWS = 50
 
@@ -46,14 +46,7 @@ HeaderFinder = Callable[[Sequence[Line]], int | None]
 
 def read_tables(path: Path, header_of: HeaderFinder, remarks: list[str]) -> list[list[Line]]:
     """The filled rows of each visible worksheet. A CSV's header tells which separator it has."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MOST_BYTES + 1)
-    except (OSError, ValueError) as error:
-        why = getattr(error, "strerror", error)
-        raise SpecError(str(path), f"cannot be read: {why}") from None
-    if len(raw) > _MOST_BYTES:
-        raise SpecError(str(path), f"is larger than {_MOST_BYTES // 2**20} MiB")
+    raw = read_at_most(path, _MOST_BYTES)
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
         raise SpecError(str(path), "is an old or encrypted Excel file; save it as .xlsx or CSV")
     if not raw.startswith(b"PK\x03\x04"):

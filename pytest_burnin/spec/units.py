@@ -84,7 +84,7 @@ class Allowance(NamedTuple):
     is_share: bool  # in per cent
 
     def __str__(self) -> str:
-        return f"{self.amount:.12g}" + "%" * self.is_share
+        return f"{self.amount:.12g}" + ("%" if self.is_share else "")
 
     def least_of(self, whole: int) -> int:
         """The fewest of `whole` that reach it."""

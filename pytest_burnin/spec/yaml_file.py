@@ -18,6 +18,17 @@ _MOST_VALUES = 200_000  # with aliases expanded
 _DEEPEST = 20
 
 
+def read_at_most(path: Path, most_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(most_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise SpecError(str(path), f"cannot be read: {getattr(error, 'strerror', error)}") from None
+    if len(raw) > most_bytes:
+        raise SpecError(str(path), f"is larger than {most_bytes // 2**20} MiB")
+    return raw
+
+
 def decode(raw: bytes) -> str:
     encoding = marked_encoding(raw)
     try:
@@ -47,14 +58,7 @@ class YamlFile:
         self.blanks: set[Place] = set()  # keys that are followed by nothing at all
         self._lines: dict[Place, int] = {}
         self._values = 0
-        try:
-            with path.open("rb") as file:
-                raw = file.read(_MOST_BYTES + 1)
-        except OSError as error:
-            raise SpecError(str(path), f"cannot be read: {error.strerror}") from None
-        if len(raw) > _MOST_BYTES:
-            raise SpecError(str(path), f"is larger than {_MOST_BYTES // 2**20} MiB")
-        self.data = self._parse(decode(raw))
+        self.data = self._parse(decode(read_at_most(path, _MOST_BYTES)))
 
     def where(self, place: Sequence[str | int] = ()) -> str:
         """`file:line` of `place`, or of the nearest thing around it."""

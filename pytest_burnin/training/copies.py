@@ -70,9 +70,8 @@ def thaw(frozen: Any, *, borrow: bool = False, homes: Sequence[torch.device] = (
             if borrow:
                 return value["data"]
             device = torch.device(value["device"])
-            return value["data"].to(
-                homes[0] if homes and device not in homes else device, copy=True
-            )
+            home = homes[0] if homes and device not in homes else device
+            return value["data"].to(home, copy=True)
         array = value["data"].numpy().view(value["dtype"]).reshape(value["shape"]).copy()
         return array if value[_TAG] == "array" else array[()]
 

@@ -1,6 +1,6 @@
 """Decides whether a loss or a gradient norm is a spike. Arithmetic on the host only.
 
-Small batches give heavy tails and warm-up gives trends, so a z-score would cry wolf. A value
+Small batches give heavy tails and warm-up gives trends, so a z-score would misfire. A value
 is instead held against the largest upward jump that the run has lately shown.
 """
 
@@ -17,6 +17,10 @@ JUMP_STEPS = 1000
 LAG = 5
 # GradScaler halves its scale each time, so by then the scale is not the reason.
 MOST_OVERFLOWS = 30
+
+
+def not_finite(name: str) -> str:
+    return f"the {name} is not finite"
 
 
 class Series:
@@ -55,7 +59,7 @@ class Detector:
             if value is None:
                 continue
             if not math.isfinite(value):
-                return f"the {name} is not finite"
+                return not_finite(name)
             if value > (limit := series.limit(self._tolerance)):
                 level = median(series.recent)
                 return f"the {name} is {value:.4g} (lately {level:.4g}, limit {limit:.4g})"

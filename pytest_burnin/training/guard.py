@@ -18,7 +18,7 @@ from pytest_burnin.training.digests import dense
 from pytest_burnin.training.loop import Loop
 from pytest_burnin.training.parts import Parts
 from pytest_burnin.training.records import AuditedBatch, Incident, LoopError, SkippedBatch
-from pytest_burnin.training.recovery import Casebook, Recovery
+from pytest_burnin.training.recovery import IncidentLog, Recovery
 from pytest_burnin.training.ring import DiskRing, Ring
 from pytest_burnin.training.run import Run, batches_of
 from pytest_burnin.training.settings import Settings, require_count
@@ -125,8 +125,8 @@ class SpikeGuard:
         own = None if folder is None else Path(folder).absolute() / f"rank-{ranks.rank}"
         ring = Ring(size, ranks) if own is None else DiskRing(size, ranks, own)
         self._run = Run(parts, stream, Detector(tolerance), ring)
-        self._casebook = Casebook(own, ranks)
-        self._recovery = Recovery(self._run, settings, self._casebook)
+        self._incident_log = IncidentLog(own, ranks)
+        self._recovery = Recovery(self._run, settings, self._incident_log)
         self._loop = Loop(self._run, self._recovery, settings)
         self._turns: Callable[[], Generator[Any, None, None] | None] = lambda: None
 
@@ -177,7 +177,7 @@ class SpikeGuard:
 
     @property
     def incidents(self) -> tuple[Incident, ...]:
-        return tuple(self._casebook.incidents)
+        return tuple(self._incident_log.incidents)
 
     @property
     def skipped(self) -> tuple[SkippedBatch, ...]:

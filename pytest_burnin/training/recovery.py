@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from pytest_burnin.training.inquiry import Attempt, Verdict, decide
+from pytest_burnin.training.detector import not_finite
 from pytest_burnin.training.ranks import Ranks
 from pytest_burnin.training.records import (
     FORMAT,
@@ -26,6 +26,7 @@ from pytest_burnin.training.records import (
     RecoveryError,
     log,
 )
+from pytest_burnin.training.replays import Attempt, Verdict, decide
 from pytest_burnin.training.ring import write_atomically
 from pytest_burnin.training.run import Run
 from pytest_burnin.training.settings import Settings
@@ -49,7 +50,7 @@ def _steps(attempt: Attempt) -> list[dict[str, Any]]:
     ]
 
 
-class Casebook:
+class IncidentLog:
     def __init__(self, folder: Path | None, ranks: Ranks) -> None:
         self._folder, self._ranks = folder, ranks
         self.incidents: list[Incident] = []
@@ -97,8 +98,8 @@ _ADVICE = (
 
 
 class Recovery:
-    def __init__(self, run: Run, settings: Settings, casebook: Casebook) -> None:
-        self._run, self._settings, self._casebook = run, settings, casebook
+    def __init__(self, run: Run, settings: Settings, incident_log: IncidentLog) -> None:
+        self._run, self._settings, self._incident_log = run, settings, incident_log
         self._attempts: list[Attempt] = []
         self._verdict: Verdict | None = None
         self._recoveries = 0
@@ -133,7 +134,7 @@ class Recovery:
             return
         last = self._attempts[-1]
         persists = verdict.cause != "hardware" and all(a.spike for a in self._attempts)
-        tried = run.widths_tried if last.step <= run.on_trial_until else 0
+        tried = run.widths_tried if last.step <= run.skip_unproven_until else 0
         if self._must_stop(verdict) or (persists and tried >= len(self._settings.skip)):
             self._give_up(verdict, tried)
         elif persists:
@@ -154,7 +155,7 @@ class Recovery:
         until = spiked.next_batch + self._settings.skip[tried]
         run.rewind(spiked.step - rewind)
         skipped = run.skip(until, epochs)
-        run.widths_tried, run.on_trial_until = tried + 1, spiked.step + rewind
+        run.widths_tried, run.skip_unproven_until = tried + 1, spiked.step + rewind
         run.checkpoint(alone=True)
         done = (
             f"Rewound to step {run.step} and skipped batches {skipped.start} to {skipped.stop - 1}"
@@ -172,7 +173,7 @@ class Recovery:
             why = f"All {self._settings.max_recoveries} recoveries are spent"
         else:
             why = "Skipping did not help" if tried else "Skipping is turned off"
-        if run.parts.scaler is None and last.spike == "the gradient norm is not finite":
+        if run.parts.scaler is None and last.spike == not_finite("gradient norm"):
             back += ". If the loop has a GradScaler, pass it as scaler="
         incident = self._close("raised", f"{why}. {back}. {_ADVICE}")
         raise RecoveryError(incident.message, incident)
@@ -194,7 +195,7 @@ class Recovery:
             skipped=skipped,
             message=f"At step {step} {seen}. Cause: {verdict.cause}. {verdict.why}. {done}.",
         )
-        incident = self._casebook.record(incident, attempts)
+        incident = self._incident_log.record(incident, attempts)
         if self._settings.on_incident:
             # No replay would repeat the callback's use of random numbers.
             with self._run.parts.randomness.preserved():

@@ -27,7 +27,9 @@ class Run:
         self.trace: dict[int, Mark] = {}  # by step, back to the oldest checkpoint
         self.skips: list[dict[str, Any]] = []  # each with what an audit needs to read it again
         self.widths_tried = 0
-        self.on_trial_until = -1  # a spike up to this step shows that the last skip did not help
+        self.skip_unproven_until = (
+            -1
+        )  # a spike up to this step shows that the last skip did not help
         self.began_at = 0  # in this process
 
     def _copy(self) -> dict[str, Any]:
@@ -39,7 +41,7 @@ class Run:
             "detector": self.detector.state_dict(),
             "trace": {step: tuple(mark) for step, mark in self.trace.items()},
             "skips": list(self.skips),
-            "trial": [self.widths_tried, self.on_trial_until],
+            "trial": [self.widths_tried, self.skip_unproven_until],
         }
 
     def _apply(self, state: dict[str, Any]) -> None:
@@ -49,7 +51,7 @@ class Run:
         self.detector.load_state_dict(state["detector"])
         self.step, self.skips = state["step"], list(state["skips"])
         self.trace = {step: Mark(*mark) for step, mark in state["trace"].items()}
-        self.widths_tried, self.on_trial_until = state["trial"]
+        self.widths_tried, self.skip_unproven_until = state["trial"]
 
     def checkpoint(self, *, alone: bool = False) -> None:
         if not alone and self.ring.entries[-1].step == self.step:

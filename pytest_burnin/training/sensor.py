@@ -41,8 +41,8 @@ class Sensor:
         A communication hook would too, but DDP takes only one, and it may be the user's.
         """
         trained = (p for p in self._parts.trained if p.requires_grad)
-        witness = min(trained, key=torch.numel, default=None)
-        hooks = [] if witness is None else [witness.register_hook(partial(self._peek, witness))]
+        smallest = min(trained, key=torch.numel, default=None)
+        hooks = [] if smallest is None else [smallest.register_hook(partial(self._peek, smallest))]
         if self._parts.ranks.size == 1:
             return hooks
         return hooks + [

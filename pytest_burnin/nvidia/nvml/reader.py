@@ -31,10 +31,6 @@ def text(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _as_it_is(value: Any) -> Any:
-    return value
-
-
 class Reader:
     """Also remembers if any call says that the GPU itself is broken."""
 
@@ -52,7 +48,7 @@ class Reader:
             return cls(lambda: pynvml.nvmlDeviceGetHandleByPciBusId(address))
         return cls(lambda: pynvml.nvmlDeviceGetHandleByUUID(identity["uuid"]))
 
-    def get(self, name: str, *args: Any, then: Callable[[Any], Any] = _as_it_is) -> Any:
+    def get(self, name: str, *args: Any, then: Callable[[Any], Any] = lambda value: value) -> Any:
         """`nvmlDeviceGet<name>`, or None."""
         if not (function := self._binding(f"nvmlDeviceGet{name}")) or self.handle is None:
             return None

@@ -51,7 +51,7 @@ def _threshold(gpu: Reader, which: int) -> int | None:
 
 
 class Thermometer:
-    """Says how near a GPU is to its limits, and whether it was heat that held its clock down."""
+    """Says how near a GPU is to its limits, and whether heat throttled it."""
 
     def __init__(self, gpu: Reader) -> None:
         self._gpu = gpu

@@ -19,6 +19,10 @@ _ADDRESS = re.compile(r"(?:\[([^\]]+)\]|([\w.-]{1,253}))(?::(\d{1,5}))?", re.ASC
 SECONDS_AFTER_A_STRAY_REFUSAL = (2.0, 30.0)
 
 
+class ResourceProblem(CannotJudge):
+    """One resource cannot be read. The rest of the service may still answer."""
+
+
 class Secret:
     """Hidden from tracebacks that show locals. Never hold `reveal()` in a frame that can raise."""
 
@@ -59,7 +63,7 @@ def credentials(login: Login) -> tuple[str, Secret]:
 
 
 def _password(login: Login) -> Secret | str:
-    """Or why there is none, which is returned so that this frame is in no traceback."""
+    """The password, or why there is none. It never raises, to stay out of tracebacks."""
     if login.password_env:
         source = f"The variable {login.password_env}"
         written = os.fsencode(os.environ.get(login.password_env, ""))
@@ -107,8 +111,8 @@ def too_slow() -> CannotJudge:
     )
 
 
-def bad_answer(problem: str) -> CannotJudge:
-    return CannotJudge(
+def bad_answer(problem: str) -> ResourceProblem:
+    return ResourceProblem(
         f"{problem}; check the address and the protocol, or update its firmware.",
         signature="bmc.bad_answer",
     )

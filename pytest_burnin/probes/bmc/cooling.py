@@ -7,14 +7,15 @@ import time
 from pytest_burnin.formats import bmc, redfish
 from pytest_burnin.formats.bmc import Fan, LeakDetector
 from pytest_burnin.formats.redfish import Resource, link, objects, text
-from pytest_burnin.probes.bmc.walk import Walk, concerns_one_resource
+from pytest_burnin.probes.bmc.access import ResourceProblem
+from pytest_burnin.probes.bmc.walk import Walk
 from pytest_burnin.results.faults import CannotJudge
 
 _SECONDS_BETWEEN_SEARCHES = 300
 
 
 def fans_of(walk: Walk, all_chassis: str) -> list[Fan]:
-    """From its sensors, if it lists none as fans."""
+    """The fans that the BMC lists or, if it lists none, its fan sensors."""
     chassis = walk.members(all_chassis, lambda each: not redfish.is_named_as_a_part(each))
     listed: list[Resource] = []
     for each in chassis:
@@ -44,9 +45,7 @@ class LeakDetectors:
             for chassis in listed:
                 try:
                     self._names |= search(walk, walk.whole(chassis))
-                except CannotJudge as problem:
-                    if not concerns_one_resource(problem):
-                        raise
+                except ResourceProblem as problem:
                     self._problem = problem
             if self._names:
                 break

@@ -72,7 +72,7 @@ class Https:
         if answer.status in (404, 405, 501):
             return None
         if answer.status == 403:
-            raise CannotJudge(
+            raise access.ResourceProblem(
                 f"The account may not read {url.path}; give it a role that may.",
                 signature="bmc.forbidden",
             )

@@ -143,7 +143,7 @@ class Ipmi:
                 if twin.working is not False and not supply.working:  # of one name, the worse
                     listed[supply.name] = supply
         self._supplies |= dict.fromkeys(listed)
-        # A pulled supply keeps its sensor, so a missing row is a lost answer.
+        # A pulled PSU keeps its sensor, so a missing row is a lost answer.
         return [listed.get(n, Supply(n, None, "no reading")) for n in self._supplies] or None
 
     def _run(self, commands: Sequence[str], deadline: float, records: bytes = b"") -> _Output:

@@ -1,4 +1,4 @@
-"""One chassis's draw, inlet and supplies: where Redfish keeps them, and what they read now."""
+"""One chassis's draw, inlet and PSUs: where Redfish keeps them, and what they read now."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import TypeVar
 from pytest_burnin.formats import bmc, redfish
 from pytest_burnin.formats.bmc import ABSENT, Readings, Supply
 from pytest_burnin.formats.redfish import Resource, link, text
-from pytest_burnin.probes.bmc.walk import Walk, concerns_one_resource
-from pytest_burnin.results.faults import CannotJudge
+from pytest_burnin.probes.bmc.access import ResourceProblem
+from pytest_burnin.probes.bmc.walk import Walk
 
 _SECONDS_BETWEEN_SEARCHES = 60
 _MOST_SENSORS = 4
@@ -30,7 +30,7 @@ class Meters:
         self._chassis = chassis
         self._problems: dict[str, str] = {}
         self._best_inlet = bmc.OWN_INLET + 2
-        self._supplies_at = ""  # fixed once known, since the schemas name a supply differently
+        self._supplies_at = ""  # fixed once known, since the schemas name a PSU differently
         self._supplies_seen: dict[str, None] = {}
         self._search(walk)
 
@@ -41,9 +41,7 @@ class Meters:
         power = walk.glance(link(chassis, "PowerSubsystem"))
         try:
             names = walk.sensors(chassis)
-        except CannotJudge as problem:
-            if not concerns_one_resource(problem):
-                raise
+        except ResourceProblem:
             names = {}
         self._sensors = names
         self._supply_sensors: dict[str, list[str]] = {}
@@ -75,9 +73,7 @@ class Meters:
         for url in list(self.places[quantity]):
             try:
                 yield url, read(url)
-            except CannotJudge as problem:
-                if not concerns_one_resource(problem):
-                    raise
+            except ResourceProblem as problem:
                 self._problems[quantity] = str(problem)
 
     def _try_first(self, quantity: str, url: str) -> None:
@@ -128,7 +124,7 @@ class Meters:
         return unknown
 
     def _sensors_of(self, walk: Walk, supply: Resource) -> list[Resource]:
-        """Of its power and its status: those that its metrics point to, or that bear its name."""
+        """A PSU's power and status sensors: those in its metrics, or that bear its name."""
         name = text(supply, "Id") or text(supply, "Name")
         if not self._supply_sensors.get(name):
             metrics = link(supply, "Metrics")

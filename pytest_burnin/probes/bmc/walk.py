@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 
 from pytest_burnin.formats.redfish import Resource, id_of, link, number, objects, text
-from pytest_burnin.probes.bmc.access import bad_answer
+from pytest_burnin.probes.bmc.access import ResourceProblem, bad_answer
 from pytest_burnin.probes.bmc.https import Https
-from pytest_burnin.results.faults import CannotJudge
 
 _MOST_PAGES = 2000
 _MOST_MEMBERS = 100_000
-
-
-def concerns_one_resource(problem: CannotJudge) -> bool:
-    """Rather than the whole service, so that others may still be read."""
-    return problem.findings[0].signature in ("bmc.bad_answer", "bmc.forbidden")
 
 
 class Walk:
@@ -37,12 +32,9 @@ class Walk:
         return resource
 
     def glance(self, url: str) -> Resource:
-        """Empty if it is broken, too."""
-        try:
+        """Like `get`, but also empty if the resource is broken or forbidden."""
+        with contextlib.suppress(ResourceProblem):
             return self.get(url)
-        except CannotJudge as problem:
-            if not concerns_one_resource(problem):
-                raise
         return {}
 
     def listed(self, url: str) -> list[Resource]:
@@ -71,7 +63,7 @@ class Walk:
         return list(map(self.whole, filter(wanted, self.listed(url)))) if self.get(url) else []
 
     def sensors(self, chassis: Resource) -> dict[str, str]:
-        """Their ids, by their links."""
+        """The id of each of the chassis's sensors, by its link."""
         url = link(chassis, "Sensors")
         return {link(each): id_of(each) for each in self.listed(url)} if self.get(url) else {}
 
