@@ -12,7 +12,7 @@ properties([
 ])
 
 void publish(String level) {
-    // A build in which it was nobody's turn has no results.
+    // A build in which no server was due has no results.
     if (fileExists("reports/${level}/junit.xml")) {
         junit testResults: "reports/${level}/junit.xml"
         allure results: [[path: "reports/${level}/allure-results"]], report: "allure-${level}"

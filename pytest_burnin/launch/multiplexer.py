@@ -30,7 +30,7 @@ def make_room_for(children: int) -> int:
     return max(1, min(children, (allowed - _SPARE_FILES) // _FILES_FOR_EACH_CHILD))
 
 
-class Switchboard:
+class Multiplexer:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._by_file: dict[int, Child] = {}

@@ -4,43 +4,29 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_burnin.plugin import pytest_private
-from pytest_burnin.plugin.pytest_private import ANY_SERVER as ANY_SERVER
-from pytest_burnin.plugin.pytest_private import ServersTest
-from pytest_burnin.plugin.pytest_private import check_of as check_of
+from pytest_burnin.plugin.pytest_private import ANY_SERVER, ServersTest, parameter, require_names
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
 from pytest_burnin.spec.gates import key_of
 
 
-def parameter(item: pytest.Item, name: str) -> Any:
-    """The test's `gate` name or `gpu` number, if it has one."""
-    return pytest_private.parameters(item).get(name)
-
-
+@dataclass(eq=False)  # pluggy hashes its plugins
 class Collection:
-    def __init__(
-        self,
-        level: str,
-        targets: Sequence[str],
-        gpu_count: int,
-        gate_names: Sequence[str],
-        file_ids: Mapping[str, str],
-    ) -> None:
-        self._level = level
-        self._targets = targets
-        self._gpu_count = gpu_count
-        self._gate_names = gate_names
-        self._file_ids = file_ids
+    level: str
+    targets: Sequence[str]
+    gpu_count: int
+    gate_names: Sequence[str]
+    file_ids: Mapping[str, str]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
-        pytest_private.require_names(session)
+        require_names(session)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makemodule(
@@ -50,8 +36,8 @@ class Collection:
         path = module_path.resolve()
         if suites := suites_around(path):
             module_id = path.relative_to(suites.parent).as_posix()
-        elif str(path) in self._file_ids:
-            module_id = self._file_ids[str(path)]
+        elif str(path) in self.file_ids:
+            module_id = self.file_ids[str(path)]
         elif module_path.is_relative_to(parent.config.rootpath):
             return None
         else:
@@ -73,9 +59,9 @@ class Collection:
                 f"{name} has a gate marker but would never run; start its name with test_"
             )
         if isinstance(made, list) and suites_around(collector.path.resolve()):
-            wanted = self._gate_names if collector.path.parent.name == self._level else ()
+            wanted = self.gate_names if collector.path.parent.name == self.level else ()
             made = [item for item in made if parameter(item, "gate") in wanted]
-        if isinstance(made, list) and len(self._targets) > 1:
+        if isinstance(made, list) and len(self.targets) > 1:
             return [copy for check in made for copy in self._copies(check)]
         return made
 
@@ -83,19 +69,15 @@ class Collection:
         if ANY_SERVER not in check.name:
             return [check]
         return [
-            ServersTest.from_parent(check.parent, check=check, target=host)
-            for host in self._targets
+            ServersTest.from_parent(check.parent, check=check, target=host) for host in self.targets
         ]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        metafunc.parametrize(
-            "burnin_target",
-            self._targets if len(self._targets) == 1 else [ANY_SERVER],
-            indirect=True,
-        )
+        targets = self.targets if len(self.targets) == 1 else [ANY_SERVER]
+        metafunc.parametrize("burnin_target", targets, indirect=True)
         if "gpu" in metafunc.fixturenames:
-            numbers = range(self._gpu_count)
+            numbers = range(self.gpu_count)
             metafunc.parametrize("gpu", numbers, ids=[f"gpu{n}" for n in numbers], indirect=True)
         if names := self._gates_of(metafunc):
             if "gate" not in metafunc.fixturenames:
@@ -111,5 +93,5 @@ class Collection:
             for name in marker.args:
                 if isinstance(name, str):
                     is_pattern = gates.is_pattern(name)
-                    names += gates.matching(name, self._gate_names) if is_pattern else [name]
+                    names += gates.matching(name, self.gate_names) if is_pattern else [name]
         return list(dict.fromkeys(names))

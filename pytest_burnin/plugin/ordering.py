@@ -50,7 +50,7 @@ def source_of(gate: str | None) -> str | None:
 
 
 def sources_of(gate: str | None, profile: Profile) -> list[str]:
-    """All the gates without which it has nothing to compare."""
+    """All the gates whose measurements `gate` compares."""
     if gate == FLEET_SPEED:
         return list(profile.healthy_figures)
     return list(filter(None, [source_of(gate)]))
@@ -66,7 +66,7 @@ def is_a_load(item: pytest.Item) -> bool:
 
 
 def makes_loads_pointless(result: Result | Brief) -> bool:
-    """After a repair or a change of setting, they would all have to be run again."""
+    """After a repair or a change of setting, every load would have to be run again."""
     is_a_setting = (result.test.gate or "").startswith("setting.")
     if any(finding.signature in _SETTINGS_OF_THE_BOARD for finding in result.findings):
         return True

@@ -30,7 +30,7 @@ NAMES = {
 
 
 def require_names(session: pytest.Session) -> None:
-    """Under a renamed one, the checks of levels and gates could be skipped with no sign of it."""
+    """If one were renamed, the checks of levels and gates could be skipped with no sign."""
     sample = pytest.Function.from_parent(session, name="sample", callobj=lambda: None)
     terminal = session.config.pluginmanager.get_plugin("terminalreporter")  # None if turned off
     owners = {"_pytest": _pytest, "Session": session, "Function": sample}
@@ -57,7 +57,7 @@ def _unregister(config: pytest.Config, name: str) -> None:
 
 
 def collect_files_that_passed(config: pytest.Config) -> None:
-    """--lf would skip collecting them, and with them their gates."""
+    """--lf would not collect those files, so their gates would be missing."""
     if config.pluginmanager.has_plugin("cacheprovider") and config.option.lf:
         _unregister(config, "lfplugin-collwrapper")
 
@@ -83,6 +83,11 @@ def parameters(item: pytest.Item) -> Mapping[str, Any]:
     check = check_of(item)
     # pytest gives a callspec only to a function that is parametrized.
     return check.callspec.params if hasattr(check, "callspec") else {}
+
+
+def parameter(item: pytest.Item, name: str) -> Any:
+    """The test's `gate` name or `gpu` number, if it has one."""
+    return parameters(item).get(name)
 
 
 def fixture_definitions(item: pytest.Item) -> Mapping[str, Sequence[pytest.FixtureDef[Any]]]:

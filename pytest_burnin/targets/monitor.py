@@ -125,6 +125,10 @@ class RunWatch:
 VITALS = ("temperature", "memory_temperature", "power", "clock", "clock_reasons")
 
 
+def hottest_in(vitals: Mapping[str, Sequence[Any]]) -> float | None:
+    return max(filter(None, (temperature for temperature, *_ in vitals.values())), default=None)
+
+
 def attach_period(
     evidence: Evidence, name: str, period: Period, devices: Mapping[str, Message]
 ) -> None:

@@ -1,6 +1,6 @@
 """Takes `nvidia-bug-report.sh` output from each server whose GPUs have failed, once in a run.
 
-It runs between two files of checks, when no load is on and their results are with the head.
+The script runs between two files of checks, when no load is on and the head has their results.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class BugReporter:
         self._owed |= dict.fromkeys(hosts_to_ask(findings, self._assignment.target, self._members))
 
     def take(self, connection: Connection, group: Group | None, is_last: bool) -> None:
-        # Beside other workers it would disturb their GPUs, so the next lone worker takes it.
+        # The script would disturb other workers' GPUs, so the next lone worker runs it.
         if not self._assignment.takes_bug_reports or self._assignment.side_by_side:
             return
         hosts = [host for host in self._owed if host not in self._taken]

@@ -17,22 +17,22 @@ from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.multiplexer import make_room_for
 from pytest_burnin.loads import Sizing
 from pytest_burnin.plugin import ordering
-from pytest_burnin.plugin.collection import check_of, parameter
 from pytest_burnin.plugin.head.fleet_runner import compare_servers, run_here
 from pytest_burnin.plugin.head.ledger_sync import Bookkeeper
 from pytest_burnin.plugin.head.outputs import Outputs, writing_before_the_run
 from pytest_burnin.plugin.head.progress import Progress
-from pytest_burnin.plugin.head.rack_scheduling import Groups
+from pytest_burnin.plugin.head.rack_scheduling import RackScheduling
 from pytest_burnin.plugin.head.recorder import Recorder
-from pytest_burnin.plugin.head.report_relay import Replay
-from pytest_burnin.plugin.head.scheduler import Dispatcher, Pace, Phases
-from pytest_burnin.plugin.head.worker_pool import CarryOver, WorkerPool
+from pytest_burnin.plugin.head.report_relay import ReportRelay
+from pytest_burnin.plugin.head.scheduler import Pace, Phases, Scheduler
+from pytest_burnin.plugin.head.worker_pool import WorkerPool
 from pytest_burnin.plugin.planning import markers
-from pytest_burnin.plugin.planning.file_sync import Sending
+from pytest_burnin.plugin.planning.file_sync import FileSync
 from pytest_burnin.plugin.planning.options import LAST_FLEET, PROFILE_FILE, Shared
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.planning.selection import write_gpu_list
-from pytest_burnin.plugin.planning.work_split import Assigner
+from pytest_burnin.plugin.planning.work_split import WorkSplit
+from pytest_burnin.plugin.pytest_private import check_of, parameter
 from pytest_burnin.preflight.time_estimate import seconds_for
 from pytest_burnin.reports.messages import NOUNS
 from pytest_burnin.reports.repro import PARCELS_PROFILE, Repro
@@ -46,11 +46,11 @@ from pytest_burnin.spec.inventory import LauncherSpec
 from pytest_burnin.targets.group.backend import backend_of
 
 _RAMP_SECONDS = 0.2  # about 50 kW a second
-# A GPU server can take a quarter of an hour to boot, but nobody waits so long in a trial.
-_DEAD_AFTER_SECONDS = {"smoke": 60.0, "quick": 900.0, "full": 1800.0}
+# In seconds. A GPU server can take a quarter of an hour to boot, but a smoke run should not wait.
+_DEAD_AFTER = {"smoke": 60.0, "quick": 900.0, "full": 1800.0}
 
 
-class Conductor:
+class Controller:
     def __init__(
         self,
         session: pytest.Session,
@@ -59,7 +59,7 @@ class Conductor:
         shared: Shared,
         side_by_side: int,
     ) -> None:
-        """Whatever can refuse the run comes before anything is written."""
+        """Everything that can refuse the run is checked before anything is written."""
         config, options = session.config, planner.options
         self._session = session
         self._planner = planner
@@ -69,45 +69,47 @@ class Conductor:
         self._comparing = {
             i: item for i, item in self._items.items() if ordering.compares_servers(item)
         }
-        self._sending = None
+        self._dead_after = options.inventory.launcher.dead_after or _DEAD_AFTER[options.length]
+        seconds_each = self._seconds_each()
+        self._sync = None
         if planner.launcher.is_remote:
-            self._sending = Sending(config, planner.profile, options.inventory.launcher.send)
+            self._sync = FileSync(config, planner.profile, options.inventory.launcher.send)
         self._groups = None
         if options.members:
-            self._groups = Groups(planner, self._sending, self._dead_after, self._seconds_each())
-            self._sending, self._side_by_side = None, 0  # their workers run here
+            self._groups = RackScheduling(planner, self._sync, self._dead_after, seconds_each)
+            self._sync, self._side_by_side = None, 0  # their workers run here
         orders_of = self._groups.orders_for if self._groups else None
         words = [*shared.plain, *shared.own]
-        self._assigner = Assigner(config, planner, self._items, words, self._sending, orders_of)
+        self._split = WorkSplit(config, planner, self._items, words, self._sync, orders_of)
         self._units = self._groups.units if self._groups else options.inventory.servers
         self._pace = self._groups.pace() if self._groups else self._choose_pace()
-        self._reserve_time()
+        self._reserve_time(seconds_each)
 
         self.folder = outputs.create(planner.level, options.resumed_folder)
         repro = self._repro(shared)
         with writing_before_the_run():
             journal = self._open_journal(repro, shared)
         self.run = journal.run
-        self.books = None
-        if options.admission:
-            claim = options.admission.claim(self.run, planner.profile, self.folder)
-            self.books = Bookkeeper(*claim, journal)
+        self.ledger = None
+        if options.claim:
+            registered = options.claim.register(self.run, planner.profile, self.folder)
+            self.ledger = Bookkeeper(*registered, journal)
         if len(options.targets) > 1 and hasattr(config, "cache") and not config.getoption("lf"):
             config.cache.set(LAST_FLEET, str(self.folder))
         noun = NOUNS[planner.level]
         self._progress = Progress(config, len(options.targets), max(1, len(self._items)), noun)
-        replay = Replay(
+        self._relay = ReportRelay(
             session, self._items, self.shown_folder, self._progress, len(options.targets) > 1
         )
-        config.pluginmanager.register(replay)
+        config.pluginmanager.register(self._relay)
         rule = (planner.profile.stop or {}).get(planner.level)
         servers, gpus_each = len(options.inventory.servers), planner.profile.device.count or 0
         self.stop_count = StopCount(rule, planner.level, servers, gpus_each)
-        self._replay = replay
-        self._recorder = Recorder(self.folder, journal, repro, self._show, self._count)
-        if self.books:
-            self.books.brief_the_workers()
-            self.books.count_earlier_failures(self.stop_count)
+        gpu_checks = planner.gpu_checks()
+        self._recorder = Recorder(self.folder, journal, repro, gpu_checks, self._show, self._count)
+        if self.ledger:
+            self.ledger.brief_the_workers()
+            self.ledger.count_earlier_failures(self.stop_count)
         if options.resumed:
             self._reopen(repro)
         self._owed: dict[str, list[PlannedTest]] = defaultdict(list)
@@ -120,15 +122,10 @@ class Conductor:
         here = self._session.config.invocation_params.dir
         return self.folder.relative_to(here) if self.folder.is_relative_to(here) else self.folder
 
-    @property
-    def _dead_after(self) -> float:
-        options = self._planner.options
-        return options.inventory.launcher.dead_after or _DEAD_AFTER_SECONDS[options.length]
-
     def _show(self, result: Result) -> None:
-        if self.books:
-            self.books.note(result)
-        self._replay.show(result)
+        if self.ledger:
+            self.ledger.note(result)
+        self._relay.show(result)
 
     def _count(self, target: str, finding: Finding) -> None:
         members = self.run.plan.members.get(target)
@@ -137,13 +134,13 @@ class Conductor:
 
     def _choose_pace(self) -> Pace:
         inventory, launcher = self._planner.options.inventory, self._planner.launcher
-        lanes = max(1, self._side_by_side * launcher.shares_hosts)
-        lanes = min(lanes, self._planner.profile.device.count or 1)
+        workers = max(1, self._side_by_side * launcher.shares_hosts)
+        workers = min(workers, self._planner.profile.device.count or 1)
         total = min(inventory.max_loaded.total or math.inf, len(self._planner.options.targets))
         total = min(total, backend_of(inventory).most_workers)
         ramp = inventory.ramp or _RAMP_SECONDS * launcher.is_remote
-        total = max(1, make_room_for(int(total) * lanes) // lanes)
-        return Pace(total, inventory.max_loaded.per_feed, ramp, lanes)
+        total = max(1, make_room_for(int(total) * workers) // workers)
+        return Pace(total, inventory.max_loaded.per_feed, ramp, workers)
 
     def _seconds_each(self) -> float:
         planner, gates = self._planner, self._planner.profile.gates
@@ -156,8 +153,8 @@ class Conductor:
         is_stated = all(map(markers.states_its_time, own))
         return seconds_for(planner.level, run, markers.declared_by(own), is_stated)
 
-    def _reserve_time(self) -> None:
-        planner, pace, each = self._planner, self._pace, self._seconds_each()
+    def _reserve_time(self, each: float) -> None:
+        planner, pace = self._planner, self._pace
         hosts = set(map(planner.target_of, self._items.values()))
         feeds = Counter(s.feed for s in self._units if s.host in hosts)
         turns = math.ceil(len(hosts) / pace.total)
@@ -182,8 +179,8 @@ class Conductor:
             options.inventory_file,
             self._to_reproduce,
             self._comparing.__contains__,
-            partial(self._sending.parcel_with_profile, PARCELS_PROFILE) if self._sending else None,
-            bool(self._sending and self._sending.has_own_files),
+            partial(self._sync.parcel_with_profile, PARCELS_PROFILE) if self._sync else None,
+            bool(self._sync and self._sync.has_own_files),
             options.peers_folder or self.folder,
             planner.level,
             options.members,
@@ -196,7 +193,7 @@ class Conductor:
         return {str(check.id): os.path.relpath(check.file, here) for check in checks}
 
     def _to_reproduce(self, test_id: str) -> str:
-        """By its path, from which pytest finds its conftests and their options."""
+        """Names the file by its path, from which pytest finds the conftests and their options."""
         module, colons, name = ordering.to_reproduce(test_id).partition("::")
         return self._paths_of_own_files.get(module, module) + colons + name
 
@@ -232,21 +229,21 @@ class Conductor:
 
     def run_in_process(self) -> None:
         for target, tests in self._owed.items():
-            whole = CarryOver(target, self._recorder).brief(self._assigner.whole(target, tests))
+            whole = self._recorder.brought_up_to_date(self._split.whole(target, tests))
             run_here(self._session, whole, self._items, self._recorder)
 
     def run_workers(self, should_abort: Callable[[], object]) -> None:
         planner = self._planner
-        head = WorkerPool(
+        pool = WorkerPool(
             Launcher() if self._groups else planner.launcher,
             LauncherSpec(kind="local") if self._groups else planner.options.inventory.launcher,
             self._dead_after,
             self._recorder,
-            self._sending,
+            self._sync,
             {} if self._groups else planner.fit.out_of_reach,
         )
         servers = [unit for unit in self._units if unit.host in self._owed]
-        dispatcher = Dispatcher(servers, self._phases_of, self._pace, head, self._progress)
+        scheduler = Scheduler(servers, self._phases_of, self._pace, pool, self._progress)
 
         def conclude(targets: list[str]) -> None:
             self.compare_servers(should_abort, set(targets))
@@ -255,15 +252,15 @@ class Conductor:
         # While the head runs a site's comparison it sends no heartbeat, so that waits for the end.
         can_conclude = all(map(markers.is_shipped, {*map(check_of, self._comparing.values())}))
 
-        def meanwhile(through: set[str]) -> None:
-            if self.books:
-                self.books.keep_up(self.stop_count, through if can_conclude else (), conclude)
+        def meanwhile(finished: set[str]) -> None:
+            if self.ledger:
+                self.ledger.keep_up(self.stop_count, finished if can_conclude else (), conclude)
 
-        dispatcher.run(should_abort, lambda: self.stop_count.tripped, meanwhile)
+        scheduler.run(should_abort, lambda: self.stop_count.tripped, meanwhile)
 
     def _phases_of(self, target: str) -> Phases:
-        whole = self._assigner.whole(target, self._owed.pop(target))
-        return self._assigner.split_by_gpu(whole) if self._side_by_side else [[whole]]
+        whole = self._split.whole(target, self._owed.pop(target))
+        return self._split.split_by_gpu(whole) if self._side_by_side else [[whole]]
 
     def compare_servers(
         self, should_abort: Callable[[], object], only: set[str] | None = None
@@ -271,14 +268,14 @@ class Conductor:
         options, tests = self._planner.options, self._comparing
         if only is not None:
             tests = {id: item for id, item in tests.items() if self.run.tests[id].target in only}
-        if self.books and tests:  # a second look compares the early ones with the later
-            peers = Peers([*self.books.peers(), self.run], self.books.delivered())
+        if self.ledger and tests:  # the fleet recheck compares early servers with later ones
+            peers = Peers([*self.ledger.peers(), self.run], self.ledger.delivered())
         else:
             peers = Peers([*filter(None, [options.peers]), self.run], options.inventory.attributes)
         compare_servers(
             self._session,
             tests,
-            self._assigner.whole,
+            self._split.whole,
             peers,
             self._recorder,
             should_abort,
@@ -295,6 +292,7 @@ class Conductor:
             try:
                 self.folder = self._outputs.write(self._recorder.journal, self.folder)
             finally:
-                if self.books:
-                    self.books.finish(self.stop_count, by_a_signal or bool(self.stop_count.tripped))
-                    self._outputs.troubles += self.books.troubles
+                if self.ledger:
+                    was_stopped = by_a_signal or bool(self.stop_count.tripped)
+                    self.ledger.finish(self.stop_count, was_stopped)
+                    self._outputs.troubles += self.ledger.troubles

@@ -28,12 +28,12 @@ class EvidenceFolders:
         self._root = root
         self._repro = repro
         self._prepared: set[str] = set()
-        self._shared: dict[str, set[str]] = {}  # with what each has been told already
+        self._shared: dict[str, set[str]] = {}  # with the messages that each already holds
         self._troubles: dict[str, str] = {}  # by folder
         self._drawn: dict[tuple[str, ...], Attachment] = {}
 
     def share(self, folder: str) -> None:
-        """Among the tests of one server that were never run."""
+        """Mark `folder` as common to one server's tests that were never run."""
         self._shared.setdefault(folder, set())
 
     def prepare(self, test: PlannedTest, failed: bool = False) -> Path:
@@ -98,7 +98,7 @@ class EvidenceFolders:
             self._troubles.setdefault(test.folder, error.strerror or str(error))
 
     def _plots(self, result: Result) -> Iterator[Attachment]:
-        """Each is drawn once, however many gates of a load the same devices miss."""
+        """A plot is drawn once, however many gates of a load the same devices miss."""
         test = result.test
         parts = dict.fromkeys(part for finding in result.findings for part in finding.parts)
         for file in result.attachments:

@@ -15,10 +15,9 @@ from pytest_burnin.launch.messages import decode, encode
 from pytest_burnin.launch.protocols.worker import FromWorker, record_in
 from pytest_burnin.launch.signals import handling
 from pytest_burnin.plugin import ordering
-from pytest_burnin.plugin.collection import check_of
 from pytest_burnin.plugin.head.recorder import Recorder
-from pytest_burnin.plugin.head.worker_pool import CarryOver
 from pytest_burnin.plugin.planning.markers import is_shipped
+from pytest_burnin.plugin.pytest_private import check_of
 from pytest_burnin.plugin.worker.runner import Runner
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.results.faults import CannotJudge, Finding
@@ -31,7 +30,7 @@ class _Overdue(BaseException):
 
 
 class Deadline:
-    """A pytest plugin, for a site's own checks."""
+    """A pytest plugin that holds a site's own checks to the profile's check_timeout."""
 
     def __init__(self, seconds: float) -> None:
         self.overran: set[pytest.Item] = set()
@@ -72,14 +71,14 @@ def run_here(
     recorder: Recorder,
     peers: Peers | None = None,
 ) -> None:
-    """In this process. `items` are by id, and `peers` are for tests that compare servers."""
-    run, carry_over = recorder.run, CarryOver(assignment.target, recorder)
+    """Run tests in this process. `items` are by id; `peers` serve tests that compare servers."""
+    run = recorder.run
 
     def send(sent: FromWorker) -> None:
         message: FromWorker = decode(encode(sent))  # a copy, as from a worker
         match message["event"]:
             case "history":
-                carry_over.take_history(message, side_by_side=False)
+                recorder.take_history(message, assignment)
             case "attachment" | "bug_report":
                 recorder.take_chunk(message)
             case "fault" | "devices" | "result":
@@ -94,8 +93,7 @@ def run_here(
                 pass
 
     checks = {test.id: check_of(items[test.id]) for test in assignment.tests}
-    runner = Runner(assignment, send, peers)
-    runner.run(session, checks)
+    Runner(assignment, send, peers).run(session, checks)
 
 
 def compare_servers(
@@ -125,7 +123,7 @@ def compare_servers(
             findings = cut_short.get(ordering.source_of(test.gate) or "")
             if findings and findings[0].severity == "error":
                 recorder.record_not_run([test], findings[0])
-            elif check_of(items[test.id]) in deadline.overran:  # once is long enough
+            elif check_of(items[test.id]) in deadline.overran:  # it would time out again
                 recorder.record_not_run([test], deadline.finding)
             else:
                 rest.append(test)

@@ -14,9 +14,9 @@ import pytest
 from pytest_burnin.launch.signals import handling
 from pytest_burnin.nvidia.cuda import VISIBLE_GPUS
 from pytest_burnin.plugin import ordering, pytest_private
-from pytest_burnin.plugin.head.controller import Conductor
+from pytest_burnin.plugin.head.controller import Controller
 from pytest_burnin.plugin.head.outputs import DEFAULT_PARENT, Outputs
-from pytest_burnin.plugin.planning.campaign_claim import NobodysTurn
+from pytest_burnin.plugin.planning.campaign_claim import NoServerIsDue
 from pytest_burnin.plugin.planning.options import shared_arguments
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.planning.selection import MOST_GPUS
@@ -49,7 +49,7 @@ class Head:
         self._stopped: str | None = None
         self._signals = 0
         self._interrupts_at: int | None = None  # which signal ends a check in this process
-        self._finished: Conductor | None = None
+        self._finished: Controller | None = None
 
     @property
     def profile(self) -> Profile:
@@ -68,7 +68,7 @@ class Head:
         self._outputs = Outputs(config)
         try:
             return (yield)
-        except NobodysTurn as nothing_to_do:
+        except NoServerIsDue as nothing_to_do:
             print(f"burn-in: {nothing_to_do}")
             return pytest.ExitCode.NO_TESTS_COLLECTED
 
@@ -88,24 +88,23 @@ class Head:
 
     def pytest_report_header(self) -> list[str]:
         planner, options = self._planner, self._planner.options
-        targets, simulated = options.targets, bool(options.inventory.simulation)
+        targets = options.targets
         where = targets[0] if len(targets) == 1 else counted(len(targets), NOUNS[planner.level])
         if options.members and not options.local:
             where += f", {counted(len(options.hosts), 'server')}"
-        where += " (SIMULATED)" * simulated
-        where += f" ({describe_devices(planner.devices)})" * bool(planner.fit.found)
-        origin = (
-            "" if options.named else " (detected)" if planner.fit.found else " (a run detects it)"
-        )
-        origin = " (no server answered)" if planner.fit.out_of_reach else origin
+        where += " (SIMULATED)" if options.inventory.simulation else ""
+        where += f" ({describe_devices(planner.devices)})" if planner.fit.found else ""
+        origin = " (no server answered)" if planner.fit.out_of_reach else ""
+        if not origin and not options.named:
+            origin = " (detected)" if planner.fit.found else " (a run detects it)"
         lines = [
             f"{planner.level.upper()} on {where}, {options.length} length, "
             f"profile {planner.draft.name}{origin}, seed {options.seed}",
             *options.inventory.remarks,
         ]
-        if options.admission:
-            lines.append(f"campaign {options.admission.path}")
-            lines += [f"left alone, as {line}" for line in options.admission.left_alone]
+        if options.claim:
+            lines.append(f"campaign {options.claim.path}")
+            lines += [f"left alone, as {line}" for line in options.claim.left_alone]
         if options.resumed_folder:
             lines.append(f"resuming {options.resumed_folder}")
         if VISIBLE_GPUS in os.environ and planner.draft.device.kind == "gpu":
@@ -134,7 +133,7 @@ class Head:
         with _bad_input_is_a_usage_error():
             planner.freeze()
         items[:] = (item for item in items if item not in planner.of_other_levels)
-        planner.selection.require_every_wish_met(items)
+        planner.selection.require_every_named_test(items)
         if unwanted := [item for item in items if not planner.wants(item)]:
             session.config.hook.pytest_deselected(items=unwanted)
             items[:] = filter(planner.wants, items)
@@ -160,37 +159,37 @@ class Head:
         with self._catching_signals():
             with _bad_input_is_a_usage_error():
                 planner.require_enough_for_a_hold(session.items)
-                conductor = Conductor(session, planner, self._outputs, shared, self._side_by_side)
+                controller = Controller(session, planner, self._outputs, shared, self._side_by_side)
             try:
-                self._conduct(session, conductor, in_process)
+                self._run(session, controller, in_process)
             except BaseException as error:
                 self._stopped = self._stopped or f"the head stopped on {error!r}"
                 raise
             finally:
                 self._interrupts_at = None
-                self._stopped = self._stopped or conductor.stop_count.tripped
-                self._finished = conductor
-                conductor.finish(self._stopped, by_a_signal=bool(self._signals))
+                self._stopped = self._stopped or controller.stop_count.tripped
+                self._finished = controller
+                controller.finish(self._stopped, by_a_signal=bool(self._signals))
         if self._stopped:
             raise session.Interrupted(self._stopped)
         return True
 
-    def _conduct(self, session: pytest.Session, conductor: Conductor, in_process: bool) -> None:
+    def _run(self, session: pytest.Session, controller: Controller, in_process: bool) -> None:
         def should_abort() -> object:
             return self._stopped or session.shouldfail or session.shouldstop
 
         self._interrupts_at = 1 if in_process else None
         if in_process:
-            conductor.run_in_process()
+            controller.run_in_process()
         else:
-            conductor.run_workers(should_abort)
+            controller.run_workers(should_abort)
         # The first signal is heeded between servers, where nothing is half written.
         self._interrupts_at = 2
         if not should_abort():
-            conductor.compare_servers(should_abort)
+            controller.compare_servers(should_abort)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """A resumed run answers for its earlier results too."""
+        """A resumed run's exit code covers its earlier results too."""
         if self._finished and session.exitstatus != pytest.ExitCode.INTERRUPTED:
             went_wrong = {"fail", "error"} & self._finished.run.by_verdict().keys()
             session.exitstatus = pytest.ExitCode.TESTS_FAILED if went_wrong else session.exitstatus
@@ -222,10 +221,9 @@ class Head:
                 f"profile {plan.profile} ({plan.profile_hash[:12]})",
             )
             for line in closing_lines(run, folder):
-                terminalreporter.write_line(
-                    line.text, **({line.colour: True} if line.colour else {})
-                )
-            for sentence in self._finished.books.closing_lines() if self._finished.books else ():
+                markup = {line.colour: True} if line.colour else {}
+                terminalreporter.write_line(line.text, **markup)
+            for sentence in ledger.closing_lines() if (ledger := self._finished.ledger) else ():
                 terminalreporter.write_line(sentence, bold=sentence.startswith("HOLD"))
             for trouble in self._outputs.troubles:
                 terminalreporter.write_line(printable(trouble), red=True)

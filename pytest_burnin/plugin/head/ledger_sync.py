@@ -1,5 +1,5 @@
-"""Keeps the ledger up with a run. Trouble with the ledger never stops the loads: the journal has
-everything, and the next command that opens the ledger settles the run from it."""
+"""Writes a run's results to the ledger. Trouble with the ledger never stops the loads: the
+journal has everything, and the next command that opens the ledger settles the run from it."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.targets.monitor import History
 
 _LOOK_SECONDS = 2.0
-_PATIENCE_SECONDS = 0.2  # the workers are waiting to be heard
-_LEAST_WAIT_SECONDS = 20.0  # of a rack that is through, for the others of its run
+_PATIENCE_SECONDS = 0.2  # for the ledger's lock, since no worker is read meanwhile
+_LEAST_WAIT_SECONDS = 20.0  # that a finished rack waits for the others of its run
 _ENOUGH_PEERS = 128
 
 
@@ -71,7 +71,7 @@ class Bookkeeper:
         return stored_peers(self._ledger, self._record.level, set(self._record.servers))
 
     def delivered(self) -> list[str]:
-        """Those that a server waits for. Racks do not wait: a second look compares them."""
+        """The hosts that an L10 comparison waits for. Racks are compared later, by a recheck."""
         return list(self._ledger.campaign.unretired) if self._record.level == "l10" else []
 
     def note(self, result: Result) -> None:
@@ -81,7 +81,7 @@ class Bookkeeper:
     def keep_up(
         self, count: StopCount, through: Collection[str], conclude: Callable[[list[str]], None]
     ) -> None:
-        """`through` are the targets whose loads are over; `conclude` makes their verdicts final."""
+        """`through` are the targets whose loads are over; `conclude` settles their verdicts."""
         if time.monotonic() < self._next_look:
             return
         with contextlib.suppress(SpecError):

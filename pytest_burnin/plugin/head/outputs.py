@@ -30,7 +30,7 @@ def writing_before_the_run() -> Iterator[None]:
 
 
 def names_for_a_run(level: str) -> Iterator[str]:
-    """For its folder. Runs may start in the same second, so there is no end to them."""
+    """Endless candidates for a run's folder, since many runs may start in the same second."""
     name = f"{level}-{time.strftime('%Y%m%d-%H%M%S')}"
     return itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
 

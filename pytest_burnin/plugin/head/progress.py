@@ -63,14 +63,13 @@ class Progress:
         if result.went_wrong:
             self._troubled[result.outcome].add(result.test.target)
 
-    def show(self, standing: Callable[[], Tallies]) -> None:
+    def show(self, tallies: Callable[[], Tallies]) -> None:
         now, (shortest, longest) = time.monotonic(), _LOG_INTERVAL_SECONDS
         in_a_log = min(max((now - self._began) / 10, shortest), longest)
-        if not self._terminal or now - self._last_shown < (
-            _REDRAW_SECONDS if self._live else in_a_log
-        ):
+        interval = _REDRAW_SECONDS if self._live else in_a_log
+        if not self._terminal or now - self._last_shown < interval:
             return
-        described = self._of_a_fleet(standing()) if self._servers > 1 else self._of_one(standing())
+        described = self._of_a_fleet(tallies()) if self._servers > 1 else self._of_one(tallies())
         if lines := [printable(line).replace("\n", " ") for line in described]:
             self._last_shown = now
             if self._live:
@@ -79,7 +78,7 @@ class Progress:
                 self.say(*lines)
 
     def say(self, *lines: str, **colour: bool) -> None:
-        """Lines that stay."""
+        """Print lines that are not redrawn."""
         if self._terminal:
             self.clear()
             self._terminal.ensure_newline()
@@ -89,33 +88,31 @@ class Progress:
                 self._terminal.line(f"[burn-in] {line}", **colour)
             self._terminal.flush()
 
-    def _of_one(self, standing: Tallies) -> list[str]:
-        if standing.lost:
-            return [f"{standing.lost[0]} was lost; waiting for it to answer"]
-        activities = standing.activities
+    def _of_one(self, tallies: Tallies) -> list[str]:
+        if tallies.lost:
+            return [f"{tallies.lost[0]} was lost; waiting for it to answer"]
+        activities = tallies.activities
         long_running = [a for a in activities if time.time() - a.since > _QUIET_AT_FIRST_SECONDS]
         more = f" (and {len(activities) - 1} more)" if len(activities) > 1 else ""
         return [activity.describe() + more for activity in long_running[:1]]
 
-    def _of_a_fleet(self, standing: Tallies) -> list[str]:
+    def _of_a_fleet(self, tallies: Tallies) -> list[str]:
         failed = self._troubled["fail"]
-        through = self._servers - standing.waiting - standing.running
+        through = self._servers - tallies.waiting - tallies.running
         lines = [
             f"{duration(time.monotonic() - self._began)}, {100 * self._results // self._tests}% "
-            f"of the tests: {standing.waiting:,} {self._noun}s waiting, "
-            f"{standing.running:,} running, "
+            f"of the tests: {tallies.waiting:,} {self._noun}s waiting, "
+            f"{tallies.running:,} running, "
             f"{through:,} through; {len(failed):,} failed, "
             f"{len(self._troubled['error'] - failed):,} with errors"
         ]
-        places = Counter(
-            module for _, module in {(a.target, a.module) for a in standing.activities}
-        )
+        places = Counter(module for _, module in {(a.target, a.module) for a in tallies.activities})
         facts = [", ".join(f"{count:,} in {module}" for module, count in places.most_common(4))]
-        if heat := [(a.hottest, a.target) for a in standing.activities if a.hottest]:
+        if heat := [(a.hottest, a.target) for a in tallies.activities if a.hottest]:
             facts.append("hottest: {:g} C on {}".format(*max(heat)))
-        if standing.lost:
-            facts.append(f"lost, and being called: {fold(standing.lost)}")
-        return lines + ["  " + "; ".join(filter(None, facts))] * any(facts)
+        if tallies.lost:
+            facts.append(f"lost, and being called: {fold(tallies.lost)}")
+        return [*lines, "  " + "; ".join(filter(None, facts))] if any(facts) else lines
 
     def _draw(self, lines: list[str]) -> None:
         """Below pytest's dots; the cursor then goes back to where pytest left it."""

@@ -11,7 +11,7 @@ import psutil
 
 from pytest_burnin.launch.multiplexer import make_room_for
 from pytest_burnin.plugin.head.scheduler import Pace
-from pytest_burnin.plugin.planning.file_sync import Sending
+from pytest_burnin.plugin.planning.file_sync import FileSync
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.worker_config import GroupOrders
 from pytest_burnin.spec.errors import SpecError
@@ -24,17 +24,17 @@ _BYTES_FOR_A_SERVER = 10 * 2**20  # its launcher's process, and its evidence
 _RAMP_SECONDS = 2.0
 
 
-class Groups:
+class RackScheduling:
     def __init__(
-        self, planner: Planner, sending: Sending | None, dead_after: float, seconds: float
+        self, planner: Planner, sync: FileSync | None, dead_after: float, seconds: float
     ) -> None:
         self._options = options = planner.options
         self._dead_after = dead_after
         self._seconds = seconds
         self._sent = None
-        if sending:
-            import_path = [os.path.abspath(sending.folder / each) for each in sending.import_path]
-            self._sent = SentFiles(sending.parcel, import_path)
+        if sync:
+            import_path = [os.path.abspath(sync.folder / each) for each in sync.import_path]
+            self._sent = SentFiles(sync.parcel, import_path)
         self._servers = {server.host: server for server in options.inventory.servers}
         self._feeds = {
             name: Counter(self._servers[host].feed for host in hosts)
@@ -52,12 +52,13 @@ class Groups:
                 if cap and count > cap:
                     problem = f"it allows {cap:,}, and {name} loads {count:,} servers at once"
                     fix = "raise it once the hall can carry that"
-                    fix += ", or choose fewer with --burnin-hosts" * (not self._options.admission)
+                    if not self._options.claim:
+                        fix += ", or choose fewer with --burnin-hosts"
                     raise SpecError(f"the inventory's max_loaded.{key}", f"{problem}; {fix}")
 
     @property
     def units(self) -> list[Delivered]:
-        """As the dispatcher sees them. Racks that span shared feeds all count as on one."""
+        """The racks, for the scheduler. If any spans shared feeds, all count as on one feed."""
         users = Counter(feed for feeds in self._feeds.values() for feed in feeds)
         tangled = any(
             len(f) > 1 and max(map(users.__getitem__, f)) > 1 for f in self._feeds.values()
@@ -83,7 +84,7 @@ class Groups:
         return Pace(max(1, int(total)), per_feed, ramp, 1)
 
     def orders_for(self, name: str) -> GroupOrders:
-        """Switches that stand in no rack go with the first."""
+        """Switches and feeds that belong to no rack go with the first rack."""
         options, whole = self._options, self._options.inventory
         servers = [self._servers[h] for h in options.whole_groups[name] if h in self._servers]
         racks = {server.attributes.get("rack") for server in servers}

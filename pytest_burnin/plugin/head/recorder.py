@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import base64
-import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_burnin.diagnosis.crashes.crash_cause import could_be_software
-from pytest_burnin.launch.protocols.worker import AttachmentChunk, BugReportChunk
-from pytest_burnin.plugin.head.bug_reports import BugReportFiles
+from pytest_burnin.launch.protocols.worker import AttachmentChunk, BugReportChunk, Checkpoint
+from pytest_burnin.plugin import ordering
+from pytest_burnin.plugin.head.bug_reports import BugReportFiles, hosts_to_ask
 from pytest_burnin.plugin.head.evidence_folders import EvidenceFolders
+from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.common_cause import is_all
 from pytest_burnin.results.evidence import Evidence
@@ -21,18 +22,14 @@ from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.journal import Devices, Journal
 from pytest_burnin.results.records import PlannedTest, Result, SeenFault
 from pytest_burnin.results.run import Run
+from pytest_burnin.targets.checkpoint import notes_prefix
+from pytest_burnin.targets.monitor import History
 
-_Check = tuple[str, str]  # a server, and a test's id without its GPU
-
-
-def _check_of(test: PlannedTest) -> _Check | None:
-    name, _, parameters = test.id.partition(f"[{test.target}")
-    common, found = re.subn(r"-gpu\d+(?=[]-])", "", parameters, count=1)
-    return (test.target, name + common) if found else None
+_SYNC_SECONDS = 1.0
 
 
 def _crash_in(findings: Sequence[Finding]) -> str | None:
-    """Its signature, if nothing else failed."""
+    """The signature of a crash or hang, if nothing else failed."""
     failures = [finding for finding in findings if finding.severity == "fail"]
     is_alone = len({finding.signature for finding in failures}) == 1
     return failures[0].signature if is_alone and could_be_software(failures[0]) else None
@@ -45,25 +42,25 @@ class LikeCrashes:
     GPU's test has ended in some other way.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, gpu_checks: Mapping[str, Hashable]) -> None:
+        """`gpu_checks` gives one key to the ids of tests that differ only in their GPU."""
         self._run = run
-        self._held: dict[_Check, list[Result | SeenFault]] = defaultdict(list)
+        self._check_of = gpu_checks.get
+        self._held: dict[Hashable, list[Result | SeenFault]] = defaultdict(list)
 
     def sift(self, event: Result | SeenFault) -> list[Result | SeenFault]:
         """What may be journalled, now that `event` has come."""
         is_result = isinstance(event, Result)
         test = event.test if isinstance(event, Result) else self._run.tests[event.test]
         crash = _crash_in(_findings_of(event))
-        if not (crash or (is_result and self._held)) or not (check := _check_of(test)):
+        if not (crash or (is_result and self._held)) or not (check := self._check_of(test.id)):
             return [event]
         held = self._held[check]
         held.append(event)
-        is_unlike = any(_check_of(brief.test) == check for brief in self._run.briefs(test.target))
+        is_unlike = any(self._check_of(b.test.id) == check for b in self._run.briefs(test.target))
         if is_unlike or any(not crash or _crash_in(_findings_of(e)) != crash for e in held):
             return self._held.pop(check)
-        planned = sum(
-            t.target == test.target and _check_of(t) == check for t in self._run.unreported
-        )
+        planned = sum(self._check_of(each.id) == check for each in self._run.unreported)
         if planned > 1 and not is_all(sum(isinstance(each, Result) for each in held), planned):
             return []
         return _settled(self._held.pop(check))
@@ -91,28 +88,26 @@ def _settled(held: list[Result | SeenFault]) -> list[Result | SeenFault]:
     return [replace(r, outcome="error", findings=list(map(excused, r.findings))) for r in results]
 
 
-_SYNC_SECONDS = 1.0
-
-
 class Recorder:
     def __init__(
         self,
         folder: Path,
         journal: Journal,
         repro: Repro,
+        gpu_checks: Mapping[str, Hashable],
         show: Callable[[Result], None],
         count: Callable[[str, Finding], None],
     ) -> None:
-        """`count` hears of each finding, with its target, as soon as it is known."""
+        """`count` is called with each finding and its target, as soon as it is known."""
         self.journal = journal
         self.run = journal.run
         self.repro = repro
-        self.bug_reports = BugReportFiles(folder)
+        self._bug_reports = BugReportFiles(folder)
         self._show = show
         self._count = count
         self._is_a_fleet = len(self.run.targets) > 1
         self._folders = EvidenceFolders(folder, repro)
-        self._like_crashes = LikeCrashes(self.run)
+        self._like_crashes = LikeCrashes(self.run, gpu_checks)
         self._synced = time.monotonic()
 
     def take(self, record: Result | SeenFault | Devices) -> None:
@@ -125,7 +120,7 @@ class Recorder:
 
     def take_chunk(self, chunk: AttachmentChunk | BugReportChunk) -> None:
         if chunk["event"] == "bug_report":
-            self.bug_reports.take(chunk)
+            self._bug_reports.take(chunk)
             return
         test, content = self.run.tests[chunk["test"]], base64.b64decode(chunk["data"])
         attachment = self._folders.append(
@@ -134,8 +129,35 @@ class Recorder:
         if chunk["first"]:
             self.journal.add_attachment(test.id, attachment)
 
+    def take_history(self, message: Checkpoint, sender: Assignment) -> None:
+        packed = message["packed"]
+        if sender.side_by_side:  # a worker on one GPU has counted only its own share
+            history = History.unpack(self.run.histories.get(sender.target, ""))
+            history.events = history.events.merged(History.unpack(packed).events)
+            packed = history.pack()
+        self.journal.add_history(message["of"] or sender.target, packed)
+
+    def brought_up_to_date(self, assignment: Assignment) -> Assignment:
+        """With what the target's earlier workers have recorded."""
+        run, target = self.run, assignment.target
+        known = assignment.model_copy()
+        if known.takes_bug_reports:
+            members = set(run.plan.members.get(target, ()))
+            findings = (finding for brief in run.briefs(target) for finding in brief.findings)
+            known.bug_reports_owed = sorted(set(hosts_to_ask(findings, target, members)))
+            known.bug_reports_taken = list(filter(self._bug_reports.was_asked, members or [target]))
+        if orders := known.group:
+            notes = (key for key in run.histories if key.startswith(notes_prefix(target)))
+            keys = (*orders.hosts, *notes)
+            histories = {key: run.histories[key] for key in keys if key in run.histories}
+            known.group = orders.model_copy(update={"histories": histories, "attempt": run.attempt})
+        else:
+            known.history = run.histories.get(target, "")
+            known.census_failed = any(map(ordering.makes_loads_pointless, run.briefs(target)))
+        return known
+
     def evidence_for(self, test: PlannedTest) -> Evidence:
-        """For what the head itself has to add."""
+        """For attachments that the head itself makes."""
 
         def store(name: str, media_type: str, chunks: Iterable[bytes]) -> None:
             attachment = self._folders.add(test, name, media_type, b"".join(chunks))
@@ -153,8 +175,7 @@ class Recorder:
         now = time.time()
         for place, test in enumerate(tests):
             result = self.run.result_from(test, finding, now, now)
-            if place == 0 and log.strip():
-                result.output = [("Worker's output", log)]
+            result.output = [("Worker's output", log)] if place == 0 and log.strip() else []
             self._record(self._sharing_a_folder(result))
 
     def leave_out_the_rest(self, reason: str) -> None:
@@ -169,7 +190,7 @@ class Recorder:
             self._store(result)
 
     def record_unclaimed_faults(self, targets: Container[str]) -> None:
-        """Of targets that are through before the run is."""
+        """For the targets that finish before the run does."""
         for result in self.run.unclaimed_faults():
             if result.test.target in targets:
                 self._record(result)

@@ -16,7 +16,7 @@ from pytest_burnin.reports import messages
 from pytest_burnin.results.records import Result
 
 
-class _Sentence:
+class _FailureText:
     """Stands where pytest expects a traceback."""
 
     def __init__(self, result: Result, folder: Path) -> None:
@@ -41,7 +41,7 @@ def _category(report: pytest.TestReport) -> str:
     return "error" if getattr(report, "burnin_outcome", "") == "error" else report.outcome
 
 
-class Replay:
+class ReportRelay:
     def __init__(
         self,
         session: pytest.Session,
@@ -90,7 +90,7 @@ class Replay:
 
         verdict: dict[str, Any] = {}
         if result.went_wrong:
-            verdict = {"outcome": "failed", "longrepr": _Sentence(result, self._folder)}
+            verdict = {"outcome": "failed", "longrepr": _FailureText(result, self._folder)}
         elif result.outcome != "pass":
             where = (module, (location[1] or 0) + 1, messages.headline(result))
             verdict = {"outcome": "skipped", "longrepr": where}

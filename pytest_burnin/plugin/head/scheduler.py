@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from pytest_burnin.launch.child import TICK_SECONDS, stop
 from pytest_burnin.plugin.head.progress import Progress, Tallies
-from pytest_burnin.plugin.head.worker_handle import GRACE_SECONDS, Lane
-from pytest_burnin.plugin.head.worker_pool import CarryOver, WorkerPool
+from pytest_burnin.plugin.head.worker_handle import GRACE_SECONDS, WorkerHandle
+from pytest_burnin.plugin.head.worker_pool import WorkerPool
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.spec.inventory import Delivered
 
@@ -22,50 +22,48 @@ class Pace:
     total: int
     per_feed: int | None
     ramp: float  # seconds between two starts
-    lanes_each: int
+    workers_each: int
 
 
 class _Server:
-    def __init__(self, host: str, phases: Phases, lanes: int, head: WorkerPool) -> None:
+    def __init__(self, host: str, phases: Phases, workers: int, pool: WorkerPool) -> None:
         self.host = host
-        self.lanes: list[Lane] = []
+        self.workers: list[WorkerHandle] = []
         self._phases = deque(deque(phase) for phase in phases)
-        self._most_lanes = lanes
-        self._head = head
-        self._carry_over = CarryOver(host, head.recorder)
+        self._most_workers = workers
+        self._pool = pool
 
     @property
     def done(self) -> bool:
-        return not self.lanes and not self._phases
+        return not self.workers and not self._phases
 
     def halt(self) -> None:
         self._phases.clear()
-        for lane in self.lanes:
-            lane.halt()
+        for worker in self.workers:
+            worker.halt()
 
     def advance(self) -> None:
-        for lane in self.lanes:
-            lane.advance()
-        self.lanes = [lane for lane in self.lanes if not lane.done]
-        while self._phases and len(self.lanes) < self._most_lanes:
+        for worker in self.workers:
+            worker.advance()
+        self.workers = [worker for worker in self.workers if not worker.done]
+        while self._phases and len(self.workers) < self._most_workers:
             if self._phases[0]:
-                self.lanes.append(
-                    Lane(self._phases[0].popleft(), self._head, self._carry_over, self.advance)
-                )
-                self.lanes[-1].advance()
-            elif self.lanes:
+                worker = WorkerHandle(self._phases[0].popleft(), self._pool, self.advance)
+                self.workers.append(worker)
+                worker.advance()
+            elif self.workers:
                 break
             else:
                 self._phases.popleft()
 
 
-class Dispatcher:
+class Scheduler:
     def __init__(
         self,
         servers: Iterable[Delivered],
         work: Callable[[str], Phases],
         pace: Pace,
-        head: WorkerPool,
+        pool: WorkerPool,
         progress: Progress,
     ) -> None:
         self._waiting: dict[str | None, deque[str]] = {}  # by feed, if feeds are capped
@@ -74,11 +72,11 @@ class Dispatcher:
             self._waiting.setdefault(feed, deque()).append(server.host)
         self._work = work
         self._pace = pace
-        self._head = head
+        self._pool = pool
         self._progress = progress
         self._running: dict[_Server, str | None] = {}
         self._loaded: Counter[str | None] = Counter()
-        self._through: set[str] = set()
+        self._finished: set[str] = set()
         self._next_start = 0.0
 
     def run(
@@ -89,7 +87,7 @@ class Dispatcher:
     ) -> None:
         """An abort stops every load at once. After a halt, nothing more is started.
 
-        `meanwhile` is given the servers that are through, while others are not.
+        `meanwhile` is called with the finished servers, while others are still running.
         """
         next_round, halted = 0.0, False
         try:
@@ -100,16 +98,16 @@ class Dispatcher:
                     for server in self._running:
                         server.halt()
                 if time.monotonic() >= next_round or len(self._running) == 1:
-                    self._go_round()
+                    self._advance_all()
                     if self._running or self._waiting:
-                        meanwhile(self._through)
+                        meanwhile(self._finished)
                     next_round = time.monotonic() + TICK_SECONDS
                 if self._waiting and not should_halt() and not should_abort():
                     self._start_next()
                 if self._running or self._waiting:
-                    self._head.board.listen(self._patience())
-            for lane in self._lanes():
-                lane.settle_loss()
+                    self._pool.multiplexer.listen(self._patience())
+            for worker in self._workers():
+                worker.settle_loss()
         finally:
             self._stop_all()
 
@@ -117,14 +115,14 @@ class Dispatcher:
         until_start = self._next_start - time.monotonic()
         return min(max(until_start, 0), TICK_SECONDS) if self._can_start() else TICK_SECONDS
 
-    def _go_round(self) -> None:
+    def _advance_all(self) -> None:
         for server in list(self._running):
             server.advance()
             if server.done:
                 self._loaded[self._running.pop(server)] -= 1
-                self._through.add(server.host)
-        self._head.recorder.sync()
-        self._progress.show(self._standing)
+                self._finished.add(server.host)
+        self._pool.recorder.sync()
+        self._progress.show(self._tallies)
 
     def _can_start(self) -> bool:
         return len(self._running) < self._pace.total and any(map(self._has_room, self._waiting))
@@ -140,28 +138,28 @@ class Dispatcher:
         host = queue.popleft()
         if queue:
             self._waiting[feed] = queue  # behind the other feeds, so that the ramp is spread
-        server = _Server(host, self._work(host), self._pace.lanes_each, self._head)
+        server = _Server(host, self._work(host), self._pace.workers_each, self._pool)
         self._running[server] = feed
         self._loaded[feed] += 1
         server.advance()
         self._next_start = time.monotonic() + self._pace.ramp
 
-    def _lanes(self) -> list[Lane]:
-        return [lane for server in self._running for lane in server.lanes]
+    def _workers(self) -> list[WorkerHandle]:
+        return [worker for server in self._running for worker in server.workers]
 
-    def _standing(self) -> Tallies:
-        lanes = self._lanes()
+    def _tallies(self) -> Tallies:
+        workers = self._workers()
         return Tallies(
-            [lane.activity for lane in lanes if lane.activity and not lane.lost_server],
+            [worker.activity for worker in workers if worker.activity and not worker.lost_server],
             waiting=sum(map(len, self._waiting.values())),
             running=len(self._running),
-            lost=[lane.lost_server.loss.host for lane in lanes if lane.lost_server],
+            lost=[worker.lost_server.loss.host for worker in workers if worker.lost_server],
         )
 
     def _stop_all(self) -> None:
-        lanes = self._lanes()
-        stop([lane.child for lane in lanes if lane.child], GRACE_SECONDS)
-        self._head.board.close()
-        for lane in lanes:
-            lane.take_messages()
+        workers = self._workers()
+        stop([worker.child for worker in workers if worker.child], GRACE_SECONDS)
+        self._pool.multiplexer.close()
+        for worker in workers:
+            worker.take_messages()
         self._progress.clear()

@@ -34,8 +34,8 @@ _WHERE = "--burnin-ledger"
 _PLANNING_PATIENCE = 900.0
 
 
-class NobodysTurn(pytest.UsageError):  # type: ignore[misc]
-    """No mistake, but pytest lets no other exception out without a banner."""
+class NoServerIsDue(pytest.UsageError):  # type: ignore[misc]
+    """Not a usage error, but pytest prints a banner for every other exception."""
 
 
 def frozen_profile_file(ledger: Ledger) -> Path:
@@ -53,8 +53,8 @@ def frozen_profile_file(ledger: Ledger) -> Path:
     return path
 
 
-class Admission:
-    """Nothing is written until `claim`, so a run that is refused leaves no trace."""
+class CampaignClaim:
+    """Nothing is written until `register`, so a run that is refused leaves no trace."""
 
     def __init__(self, path: Path, config: pytest.Config) -> None:
         option = config.option
@@ -125,10 +125,9 @@ class Admission:
             visits = [
                 Repair(
                     of=t.host or t.part.address or t.part.name or t.part.host,
-                    replaced=t.kind == "server" and is_new,
+                    replaced=t.kind == "server" and action in ("replace", "return"),
                 )
                 for t, action in self.campaign.visits
-                for is_new in [action in ("replace", "return")]
             ]
             simulation = simulation.model_copy(update={"repairs": [*simulation.repairs, *visits]})
         return replace(inventory, servers=servers, simulation=simulation)
@@ -153,13 +152,13 @@ class Admission:
                 self.turn.others["without room beside the runs that are going on"] = rest
             self.turn.hosts = [host for host in self.turn.hosts if host in fitting]
         if not self.turn.hosts:
-            lines = [f"it is nobody's turn at {level.upper()}", *self.left_alone]
-            raise NobodysTurn(printable("\n  ".join(lines)))
+            lines = [f"no server is due for {level.upper()}", *self.left_alone]
+            raise NoServerIsDue(printable("\n  ".join(lines)))
         self.claimed = self.turn.hosts
         return self.turn.hosts
 
     def choose_to_resume(self, run: Run, folder: Path, chosen: set[str]) -> set[str]:
-        """The targets whose servers nothing has befallen since."""
+        """The targets whose servers have not been repaired, changed or run since."""
         ledger, campaign = self.ledger, self.campaign
         ours = [
             r for r in campaign.runs.values() if ledger and ledger.folder_of(r) == locate(folder)
@@ -200,20 +199,20 @@ class Admission:
         return [f"{why}: {fold(hosts):.200}" for why, hosts in self.turn.others.items()]
 
     def profile_to_run(self, profile: Profile, shipped: str | None, length: Length) -> Profile:
-        """Refuses any but the campaign's. A hold's suspects take its loads for longer."""
-        if self.resumed:  # it has been held against that run's own
+        """Refuses any profile but the campaign's. A hold's suspects are loaded for longer."""
+        if self.resumed:  # it has already been compared with that run's profile
             return profile
         if self.is_open:
-            if not opening.only_the_release_differs(self.campaign.profile, profile, shipped):
-                opening.require_its_gates(self.campaign, str(self.path), profile)
-            else:
+            if opening.only_the_release_differs(self.campaign.profile, profile, shipped):
                 profile = self.campaign.profile.model_copy(update={"checks": profile.checks})
+            else:
+                opening.require_its_gates(self.campaign, str(self.path), profile)
         if self.hold is None:
             return profile
         longer = profile.lengths[length].stretched(self.campaign.rules.repeat_longer)
         return profile.model_copy(update={"lengths": {**profile.lengths, length: longer}})
 
-    def claim(self, run: Run, profile: Profile, folder: Path) -> tuple[Ledger, int, Lock]:
+    def register(self, run: Run, profile: Profile, folder: Path) -> tuple[Ledger, int, Lock]:
         """Returns the run's number, and the lock that shows it to be alive."""
         ledger, plan = self.ledger or Ledger(self.path, create=True), run.plan
 

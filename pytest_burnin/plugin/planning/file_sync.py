@@ -31,7 +31,7 @@ _INSTALLED = [
 ]
 
 
-class Sending:
+class FileSync:
     """Paths are given from the current folder, which is laid out on the server too."""
 
     def __init__(self, config: pytest.Config, profile: Profile, extra: Sequence[str]) -> None:

@@ -11,9 +11,9 @@ import pytest
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from pytest_burnin.loads import Load
-from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.ordering import module_of, our_fixtures
 from pytest_burnin.plugin.planning.levels import LEVEL_OF
+from pytest_burnin.plugin.pytest_private import parameter
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates
 from pytest_burnin.spec.draft import Draft, shipped_gate_names
@@ -67,7 +67,7 @@ def states_its_time(check: pytest.Item) -> bool:
 
 
 def _load(mark: pytest.Mark, checks: list[pytest.Item]) -> Load:
-    where = f"{checks[0].path}:{(checks[0].location[1] or 0) + 1}"
+    where = _where(checks[0])
     if mark.args:
         raise SpecError(where, f'{MARKER} takes keywords, as in {MARKER}(tools="fio", time="5m")')
     needs = validate(_Needs, mark.kwargs, lambda _: where)
@@ -114,10 +114,8 @@ def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
         for entry in _entries(item, draft, level):
             earlier = defaults.setdefault(entry.name, entry)
             if earlier.layer != entry.layer:
-                raise SpecError(
-                    entry.where,
-                    f"gate {entry.name!r} has other defaults at {earlier.where}; give them once",
-                )
+                problem = f"gate {entry.name!r} has other defaults at {earlier.where}"
+                raise SpecError(entry.where, f"{problem}; give them once")
     shipped = shipped_gate_names()
     checked = {parameter(item, "gate") for item in items if not is_shipped(item)}
     profile = draft.freeze(list(defaults.values()))
@@ -125,44 +123,36 @@ def freeze(draft: Draft, items: Mapping[pytest.Item, Level]) -> Profile:
     for name in profile.gates:
         if name not in shipped | checked:
             fix = likely_meant(name, shipped | (checked - {None}), "list its file under 'checks:'")
-            raise SpecError(
-                draft.where_gate_is_defined(name), f"no check takes gate {name!r}; {fix}"
-            )
+            where = draft.where_gate_is_defined(name)
+            raise SpecError(where, f"no check takes gate {name!r}; {fix}")
     for item, level in items.items():
-        taken = our_fixtures(item)
-        if misplaced := sorted(name for name in taken if LEVEL_OF.get(name, level) != level):
-            its = LEVEL_OF[misplaced[0]]
-            problem = f"{misplaced[0]!r} is a fixture of {its}, and this check is of {level}"
-            raise SpecError(
-                _where(item), f"{problem}; list its file under 'checks: {{{its}: ...}}'"
-            )
-        if "fleet" in taken and (hardware := sorted(taken & LEVEL_OF.keys())):
-            problem = (
-                f"a check that takes 'fleet' runs on the head, and cannot take {hardware[0]!r}"
-            )
-            raise SpecError(
-                _where(item), f"{problem}; measure in one check, and compare in another"
-            )
-        if (name := parameter(item, "gate")) is None:
-            continue
-        if name not in profile.gates:
-            fix = likely_meant(
-                name, profile.gates, "give the marker a limit and a unit, or add it to the profile"
-            )
-            raise SpecError(_where(item), f"the profile has no gate {name!r}; {fix}")
-        gate = profile.gates[name]
-        if gate.below_peers and not gate.waived and parameter(item, "gpu") is not None:
-            raise SpecError(
-                _where(item),
-                f"gate {name!r} has below_peers, but a test of one gpu sees no peers; "
-                "take 'gpus', and check a value for each",
-            )
-        if gate.level != level:
-            raise SpecError(
-                _where(item),
-                f"gate {name!r} belongs to {gate.level}, not to {level}",
-            )
+        if mistake := _wrong_fixture(item, level) or _wrong_gate(item, level, profile):
+            raise SpecError(_where(item), mistake)
     return profile
+
+
+def _wrong_fixture(item: pytest.Item, level: Level) -> str | None:
+    taken = our_fixtures(item)
+    if misplaced := sorted(name for name in taken if LEVEL_OF.get(name, level) != level):
+        its = LEVEL_OF[misplaced[0]]
+        problem = f"{misplaced[0]!r} is a fixture of {its}, and this check is of {level}"
+        return f"{problem}; list its file under 'checks: {{{its}: ...}}'"
+    if "fleet" in taken and (hardware := sorted(taken & LEVEL_OF.keys())):
+        problem = f"a check that takes 'fleet' runs on the head, and cannot take {hardware[0]!r}"
+        return f"{problem}; measure in one check, and compare in another"
+    return None
+
+
+def _wrong_gate(item: pytest.Item, level: Level, profile: Profile) -> str | None:
+    if (name := parameter(item, "gate")) is None:
+        return None
+    if (gate := profile.gates.get(name)) is None:
+        fix = "give the marker a limit and a unit, or add it to the profile"
+        return f"the profile has no gate {name!r}; {likely_meant(name, profile.gates, fix)}"
+    if gate.below_peers and not gate.waived and parameter(item, "gpu") is not None:
+        problem = f"gate {name!r} has below_peers, but a test of one gpu sees no peers"
+        return f"{problem}; take 'gpus', and check a value for each"
+    return None if gate.level == level else f"gate {name!r} belongs to {gate.level}, not to {level}"
 
 
 def _where(item: pytest.Item) -> str:
@@ -188,7 +178,6 @@ def _entries(item: pytest.Item, draft: Draft, level: Level) -> list[GateEntry]:
                 raise SpecError(where, f"the profile has no gate that matches {name!r}; {fix}")
             if marker.kwargs:
                 layer = validate(GateLayer, {"level": level, **marker.kwargs}, lambda _: where)
-                entries.append(
-                    GateEntry(name, layer, where, dict.fromkeys(layer.model_fields_set, where))
-                )
+                origins = dict.fromkeys(layer.model_fields_set, where)
+                entries.append(GateEntry(name, layer, where, origins))
     return entries

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_burnin import __version__
 from pytest_burnin.launch.launcher import local_host
-from pytest_burnin.plugin.planning.campaign_claim import Admission
+from pytest_burnin.plugin.planning.campaign_claim import CampaignClaim
 from pytest_burnin.plugin.planning.levels import groups_of, level_asked_for
 from pytest_burnin.plugin.planning.selection import MOST_GPUS, parse_gpu_list, write_gpu_list
 from pytest_burnin.results.journal import Journal, read_journal, reading
@@ -29,6 +29,11 @@ from pytest_burnin.spec.inventory_reader import (
     read_inventory,
 )
 from pytest_burnin.spec.layer import Length, Level
+
+PROFILE_FILE = "profile.yaml"
+LAST_FLEET = "burnin/last_fleet"  # in pytest's cache
+
+_OURS = ("addopts=", "cache_dir=")  # ini settings that are not passed on
 
 
 class Shared(NamedTuple):
@@ -45,7 +50,7 @@ def shared_arguments(
     """What decides how checks are imported and configured, and nothing that selects or reports."""
     option, here = config.option, config.invocation_params.dir
     arguments = [f"-p{plugin}" for plugin in option.plugins]
-    own = [f"-o{setting}" for setting in option.override_ini or () if not _is_ours(setting)]
+    own = [f"-o{each}" for each in option.override_ini or () if not each.startswith(_OURS)]
     if option.inifilename or (config.inipath and has_own_checks):
         arguments += ["-c", os.path.relpath(config.inipath or "", here)]
     if option.rootdir:
@@ -68,10 +73,6 @@ def _expanded(word: str, here: Path) -> list[str]:
     return [each for line in lines for each in _expanded(line, here)]
 
 
-def _is_ours(setting: str) -> bool:
-    return setting.startswith(("addopts=", "cache_dir="))
-
-
 def worker_arguments(config: pytest.Config, shared: Sequence[str]) -> list[str]:
     option = config.option
     style = "short" if option.tbstyle in ("auto", "no") else option.tbstyle
@@ -85,16 +86,12 @@ def worker_arguments(config: pytest.Config, shared: Sequence[str]) -> list[str]:
     ]
 
 
-PROFILE_FILE = "profile.yaml"
-LAST_FLEET = "burnin/last_fleet"  # in pytest's cache
-
-
 class Options:
     def __init__(self, config: pytest.Config) -> None:
         option, self._here = config.option, config.invocation_params.dir
         self.resumed_folder = self._path(option.burnin_resume)
         self.resumed = _open_to_resume(self.resumed_folder) if self.resumed_folder else None
-        self.admission = self._admission(config)
+        self.claim = self._campaign_claim(config)
         self.length: Length = option.burnin_length or "smoke"
         self.gpu_list: str | None = option.burnin_gpus
         self.force_loads = bool(option.burnin_force_loads)
@@ -106,15 +103,15 @@ class Options:
             with reading(self.peers_folder, SpecError):
                 self.peers = read_journal(self.peers_folder)
         self.peers_are_asked_for = bool(self.peers)
-        if getattr(option, "lf", False) and not (self.peers or self.resumed or self.admission):
+        if getattr(option, "lf", False) and not (self.peers or self.resumed or self.claim):
             self._take_the_last_fleet_as_peers(config)
         self.seed: int = option.burnin_seed
         if self.seed is None:  # only runs of one seed can vote together
             self.seed = self.peers.plan.seed if self.peers else secrets.randbelow(10**9)
 
         file = self._path(option.burnin_inventory)
-        if self.admission and not self.resumed:
-            file = file or self.admission.known_inventory
+        if self.claim and not self.resumed:
+            file = file or self.claim.known_inventory
         self.inventory_file = file
         self.local = file is None and option.burnin_hosts is None
         self.inventory = self._read_inventory(file, option.burnin_hosts)
@@ -125,8 +122,8 @@ class Options:
         self.named = self._named_profile(option.burnin_profile)
         earlier_level = cast(Level, self.resumed.run.plan.level) if self.resumed else None
         self.level = level_asked_for(config, self.named, earlier_level)
-        if self.admission:
-            self._enter_the_campaign(self.admission, option, file)
+        if self.claim:
+            self._enter_the_campaign(self.claim, option, file)
         self.whole_groups = groups_of(self.level, self.inventory, self.local)
         wanted = set(self.hosts)
         members = {n: [h for h in each if h in wanted] for n, each in self.whole_groups.items()}
@@ -137,34 +134,32 @@ class Options:
             raise SpecError("--burnin-gpus", "a rack or a cluster is tested with all of its GPUs")
         if self.resumed:
             self._take_over(self.resumed.run, option)
-        if self.admission and self.resumed and self.resumed_folder:
+        if self.claim and self.resumed and self.resumed_folder:
             run, folder = self.resumed.run, self.resumed_folder
-            self.chosen = self.admission.choose_to_resume(run, folder, self.chosen)
+            self.chosen = self.claim.choose_to_resume(run, folder, self.chosen)
 
-    def _admission(self, config: pytest.Config) -> Admission | None:
+    def _campaign_claim(self, config: pytest.Config) -> CampaignClaim | None:
         """A campaign's run is resumed within its campaign, whether or not that is asked for."""
         option = config.option
         earlier = self.resumed.run.plan.ledger if self.resumed else None
         if (path := self._path(option.burnin_ledger or earlier or None)) is not None:
-            return Admission(path, config)
+            return CampaignClaim(path, config)
         if option.burnin_again or option.burnin_hold is not None:
             asked = "--burnin-again" if option.burnin_again else "--burnin-hold"
             raise SpecError(asked, "it is for a campaign; name one with --burnin-ledger")
         return None
 
-    def _enter_the_campaign(self, admission: Admission, option: Any, file: Path | None) -> None:
-        self.length, seed = admission.terms(
-            option.burnin_length, option.burnin_seed, self.inventory
-        )
+    def _enter_the_campaign(self, claim: CampaignClaim, option: Any, file: Path | None) -> None:
+        self.length, seed = claim.terms(option.burnin_length, option.burnin_seed, self.inventory)
         self.seed = self.seed if seed is None else seed
         if self.resumed and not file:  # the run's own inventory is already the campaign's
             return
-        is_chosen = option.burnin_profile or self.inventory.profile or not admission.is_open
-        self.named = admission.profile_from(self.named if is_chosen else None)
-        self.inventory = admission.take_delivery(self.inventory, file)
+        is_chosen = option.burnin_profile or self.inventory.profile or not claim.is_open
+        self.named = claim.profile_from(self.named if is_chosen else None)
+        self.inventory = claim.take_delivery(self.inventory, file)
         if not self.resumed:
             were_named = option.burnin_hosts is not None
-            self.hosts = admission.choose(self.level, self.inventory, self.hosts, were_named)
+            self.hosts = claim.choose(self.level, self.inventory, self.hosts, were_named)
 
     def _take_the_last_fleet_as_peers(self, config: pytest.Config) -> None:
         """A failure among servers can be judged again only against them."""

@@ -6,7 +6,7 @@ import inspect
 import re
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.launch.launcher import Launcher, launcher_for
 from pytest_burnin.loads import load_of
 from pytest_burnin.plugin import ordering
-from pytest_burnin.plugin.collection import ANY_SERVER, Collection, check_of, parameter
+from pytest_burnin.plugin.collection import Collection
 from pytest_burnin.plugin.planning import markers, selection
 from pytest_burnin.plugin.planning.options import Options
 from pytest_burnin.plugin.planning.selection import (
@@ -26,6 +26,7 @@ from pytest_burnin.plugin.planning.selection import (
     parse_gpu_list,
     write_gpu_list,
 )
+from pytest_burnin.plugin.pytest_private import ANY_SERVER, check_of, parameter, parameters
 from pytest_burnin.preflight.profile_detection import Fit, fit_to_fleet, fit_to_server, fit_unseen
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.common_cause import FLEET_SPEED
@@ -89,6 +90,16 @@ class Planner:
     def target_of(self, item: pytest.Item) -> str:
         return getattr(item, "target", self.options.targets[0])
 
+    def gpu_checks(self) -> dict[str, Hashable]:
+        """By id, for each test of one GPU: a key that it shares with those of the other GPUs."""
+        keys: dict[str, Hashable] = {}
+        for item in self.collected:
+            if "gpu" in (values := parameters(item)):
+                others = (id(value) for name, value in values.items() if name != "gpu")
+                function = getattr(item, "originalname", None)
+                keys[item.nodeid] = (self.target_of(item), item.parent, function, *others)
+        return keys
+
     def collection(self) -> Collection:
         file_ids = {c.file: str(c.id) for each in self.draft.checks.values() for c in each}
         targets = self.options.targets
@@ -112,9 +123,8 @@ class Planner:
         for check in self._checks:
             if check.file not in own_files and check.id not in self.skipped_files:
                 raise SpecError(check.file, "this check file holds no test_ function")
-        if len(self.options.targets) > 1 and (
-            odd := [c for c in checks if ANY_SERVER not in c.name]
-        ):
+        odd = [check for check in checks if ANY_SERVER not in check.name]
+        if odd and len(self.options.targets) > 1:
             raise SpecError(odd[0].nodeid, "only plain test functions can run on a fleet")
         # Files from the command line are frozen too, so that a repro finds every gate's check.
         listed = {check.file for check in self._checks}
@@ -123,14 +133,14 @@ class Planner:
             self.draft.checks[self.level] = files
         self.profile = markers.freeze(self.draft, levels)
         self._require_the_earlier_runs_gates()
-        if admission := self.options.admission:
-            if not admission.is_open:
+        if claim := self.options.claim:
+            if not claim.is_open:
                 self._require_what_holds_count()
-            if self.fit.out_of_reach and not admission.is_open:
+            if self.fit.out_of_reach and not claim.is_open:
                 problem = next(iter(self.fit.out_of_reach.values())).message
                 raise SpecError("no server answered, so the profile cannot be frozen", problem)
             named, length = self.profile, self.options.length
-            self.profile = admission.profile_to_run(named, self.draft.shipped, length)
+            self.profile = claim.profile_to_run(named, self.draft.shipped, length)
             newer = named.gates.keys() - self.profile.gates.keys()
             self.of_other_levels |= {i for i in self.collected if parameter(i, "gate") in newer}
             self.collected = [item for item in self.collected if item not in self.of_other_levels]
@@ -173,9 +183,9 @@ class Planner:
         return on_chosen_gpu and self.selection.wants(item)
 
     def require_enough_for_a_hold(self, items: Sequence[pytest.Item]) -> None:
-        if admission := self.options.admission:
+        if claim := self.options.claim:
             left_out = self._not_among(items) if self.gpus is None else self.collected
-            admission.require_the_holds_checks(ordering.module_of(item.nodeid) for item in left_out)
+            claim.require_the_holds_checks(ordering.module_of(item.nodeid) for item in left_out)
 
     def _not_among(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
         if len(items) == len(self.collected):
@@ -188,24 +198,18 @@ class Planner:
         if self._unfinished is None:
             return self._sources_for(items)
         targets = set(map(self.target_of, items))
-        return [
-            item
-            for item in self._not_among(items)
-            if items
-            and item.nodeid in self._unfinished
-            and (
-                ordering.compares_servers(item)
-                or (
-                    load_of(ordering.module_of(item.nodeid)).role == "closing"
-                    and self.target_of(item) in targets
-                )
-            )
-        ]
+
+        def is_needed(item: pytest.Item) -> bool:
+            closes = load_of(ordering.module_of(item.nodeid)).role == "closing"
+            return ordering.compares_servers(item) or (closes and self.target_of(item) in targets)
+
+        left_out = self._not_among(items) if items else []
+        return [item for item in left_out if item.nodeid in self._unfinished and is_needed(item)]
 
     def _sources_for(self, items: Sequence[pytest.Item]) -> list[pytest.Item]:
         """A comparison of servers needs the test that measures what it compares."""
         peers = {*self.options.targets, *(self.options.peers.targets if self.options.peers else ())}
-        has_more = self.options.members or self.options.admission
+        has_more = self.options.members or self.options.claim
         too_few = len(peers) < LEAST_FOR_A_VOTE and not has_more
         if not (left_out := self._not_among(items)):
             return []
@@ -227,11 +231,11 @@ class Planner:
         """`items` are by id."""
         folders: set[str] = set()
         alike: dict[pytest.Item, PlannedTest] = {}
-        tests = []
+        tests, suffix = [], f"-attempt-{attempt}" if attempt > 1 else ""
         for test_id, item in items.items():
             if (check := check_of(item)) not in alike:
                 module, _, name = re.sub(f"{ANY_SERVER}-?", "", check.nodeid).partition("::")
-                name = f"{Path(module).stem}.{name}" + f"-attempt-{attempt}" * (attempt > 1)
+                name = f"{Path(module).stem}.{name}{suffix}"
                 function = getattr(check, "function", None)
                 description = (function and inspect.getdoc(function)) or ""
                 gate, folder = parameter(check, "gate"), unique_file_name(name, folders)
@@ -274,7 +278,7 @@ class Planner:
                 name: sorted(set(options.whole_groups[name]) - set(hosts))
                 for name, hosts in options.members.items()
             },
-            ledger=str(options.admission.path if options.admission else ""),
+            ledger=str(options.claim.path if options.claim else ""),
             hold_at=self.profile.campaign.hold_at if self.profile.campaign else {},
         )
 

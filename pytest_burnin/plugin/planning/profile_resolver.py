@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 from pytest_burnin.loads import Load
-from pytest_burnin.plugin.collection import parameter
 from pytest_burnin.plugin.entry import HEAD
 from pytest_burnin.plugin.planning.markers import declared_by
+from pytest_burnin.plugin.pytest_private import parameter
 from pytest_burnin.plugin.suites import installed_suites
 from pytest_burnin.spec.draft import Draft, shipped_profiles
 from pytest_burnin.spec.errors import SpecError
@@ -68,16 +68,12 @@ class Resolved:
 
 
 def resolved_for(name: str, device: Device, where: str) -> Profile:
-    """For servers that were found to have `device`. It looks at no hardware, not even this."""
+    """For servers that were found to have `device`. No hardware is read, here or there."""
     draft = Draft(name, Path(), where)
     draft.complete_device(device)
-    layer = {
-        "name": draft.name,
-        "extends": name
-        if name in shipped_profiles()
-        else os.path.abspath(os.path.expanduser(name)),
-        "device": draft.device.model_dump(mode="json", exclude_none=True),
-    }
+    base = name if name in shipped_profiles() else os.path.abspath(os.path.expanduser(name))
+    found = draft.device.model_dump(mode="json", exclude_none=True)
+    layer = {"name": draft.name, "extends": base, "device": found}
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "profile.yaml")).write_text(json.dumps(layer, ensure_ascii=False))
         return Resolved(str(file), options=["--burnin-hosts=any"]).profile

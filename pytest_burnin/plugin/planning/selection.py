@@ -34,7 +34,7 @@ def _lies_in(path: Path, folder: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class _Wish:
+class _Argument:
     argument: str
     path: Path
     names: str  # what follows `::`
@@ -57,13 +57,13 @@ class Selection:
         self._here, self._root = config.invocation_params.dir, config.rootpath
         self._checks = [check for each in checks_by_level.values() for check in each]
         checks = checks_by_level.get(level, ())
-        self._wishes = [
-            _Wish(argument, self._locate(argument), argument.partition("::")[2])
+        self._arguments = [
+            _Argument(argument, self._locate(argument), argument.partition("::")[2])
             for argument in arguments
         ]
-        roots = (suites_around(wish.path) for wish in self._wishes)
+        roots = (suites_around(asked.path) for asked in self._arguments)
         self._level = (next(filter(None, roots), None) or installed_suites()) / level
-        whole_level = any(self._level.is_relative_to(wish.path) for wish in self._wishes)
+        whole_level = any(self._level.is_relative_to(asked.path) for asked in self._arguments)
         self._always = [Path(check.file) for check in checks if whole_level]
         self._ignored = [
             in_shipped_suites(path, self._here, self._root) or (self._here / path).resolve()
@@ -84,25 +84,25 @@ class Selection:
 
     def paths_to_collect(self) -> list[str]:
         paths = [self._level, *(Path(check.file) for check in self._checks)]
-        paths += [wish.path for wish in self._wishes if not suites_around(wish.path)]
+        paths += [asked.path for asked in self._arguments if not suites_around(asked.path)]
         outermost = (p for p in paths if not any(other in p.parents for other in paths))
         return list(dict.fromkeys(map(str, outermost)))
 
-    def require_every_wish_met(self, items: Sequence[pytest.Item]) -> None:
-        for wish in self._wishes:
-            if wish.names and not any(wish.covers(item) for item in items):
-                function = wish.names.partition("[")[0]
+    def require_every_named_test(self, items: Sequence[pytest.Item]) -> None:
+        for asked in self._arguments:
+            if asked.names and not any(asked.covers(item) for item in items):
+                function = asked.names.partition("[")[0]
                 alike = [item.nodeid for item in items if item.name.startswith(f"{function}[")]
                 ids = (alike or [item.nodeid for item in items])[:_MOST_COMPARED]
-                fix = likely_meant(wish.argument, ids, "--collect-only lists the tests")
-                raise pytest.UsageError(f"no test is called {wish.argument}; {fix}")
+                fix = likely_meant(asked.argument, ids, "--collect-only lists the tests")
+                raise pytest.UsageError(f"no test is called {asked.argument}; {fix}")
 
     def wants(self, item: pytest.Item) -> bool:
         if any(_lies_in(item.path, ignored) for ignored in self._ignored):
             return False
         if any(_lies_in(item.path, file) for file in self._always):
             return True
-        return any(wish.covers(item) for wish in self._wishes)
+        return any(asked.covers(item) for asked in self._arguments)
 
 
 def parse_gpu_list(written: str, count: int) -> list[int]:
@@ -127,7 +127,7 @@ def write_gpu_list(numbers: Iterable[int]) -> str:
 def unfinished(run: Run, of_the_fleet: Collection[str]) -> set[str]:
     """The ids of every module that did not finish, but never of a server's test that has failed.
 
-    A rack's or cluster's is taken again, since it speaks for the other servers too.
+    A rack's or cluster's failed test is run again, since it also covers the other servers.
 
     The closing counters must span the new loads, and the comparisons of servers, whose ids are
     `of_the_fleet`, have new peers.

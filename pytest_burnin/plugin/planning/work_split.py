@@ -12,11 +12,11 @@ import pytest
 
 from pytest_burnin.loads import load_of
 from pytest_burnin.plugin import ordering
-from pytest_burnin.plugin.collection import check_of, parameter
 from pytest_burnin.plugin.planning import markers
-from pytest_burnin.plugin.planning.file_sync import Sending
+from pytest_burnin.plugin.planning.file_sync import FileSync
 from pytest_burnin.plugin.planning.options import worker_arguments
 from pytest_burnin.plugin.planning.plan import Planner
+from pytest_burnin.plugin.pytest_private import check_of, parameter
 from pytest_burnin.plugin.worker_config import Assignment, GroupOrders
 from pytest_burnin.results.records import PlannedTest
 from pytest_burnin.targets.group.backend import backend_of
@@ -25,21 +25,21 @@ from pytest_burnin.targets.group.backend import backend_of
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-class Assigner:
+class WorkSplit:
     def __init__(
         self,
         config: pytest.Config,
         planner: Planner,
         items: Mapping[str, pytest.Item],
         shared: Sequence[str],
-        sending: Sending | None,
+        sync: FileSync | None,
         orders_of: Callable[[str], GroupOrders] | None,
     ) -> None:
-        """`sending` is for a worker on another machine, and `orders_of` for racks or a cluster."""
+        """`sync` is for a worker on another machine, and `orders_of` for racks or a cluster."""
         self._orders_of = orders_of
         self._planner = planner
         self._items = items
-        self._sending = sending
+        self._sync = sync
         self._places = {target: place for place, target in enumerate(planner.options.targets)}
         self._file_of = cache(self._find_file)
         arguments = worker_arguments(config, shared)
@@ -58,12 +58,11 @@ class Assigner:
             and planner.options.inventory.launcher.bug_report
             and backend_of(planner.options.inventory).takes_bug_reports,
             # The paths are there to find the same ini file and conftests.
-            pytest_arguments=arguments
-            + (sending.arguments if sending else config.option.file_or_dir),
-            import_path=sending.import_path if sending else sys.path,
+            pytest_arguments=arguments + (sync.arguments if sync else config.option.file_or_dir),
+            import_path=sync.import_path if sync else sys.path,
             files=[],
             shipped_files=[],
-            file_ids={sending.relative(c.file) if sending else c.file: str(c.id) for c in checks},
+            file_ids={sync.relative(c.file) if sync else c.file: str(c.id) for c in checks},
             gate_names=planner.draft.gate_names,
         )
 
@@ -81,14 +80,14 @@ class Assigner:
         return self._common.model_copy(update=own)
 
     def _find_file(self, check: pytest.Item) -> tuple[str, bool]:
-        if not self._sending:
+        if not self._sync:
             return str(check.path), False
         if markers.is_shipped(check):
             return ordering.module_of(check.nodeid), True
-        return self._sending.relative(check.path), False
+        return self._sync.relative(check.path), False
 
     def split_by_gpu(self, whole: Assignment) -> list[list[Assignment]]:
-        """The tests that need the server to themselves; one for each GPU; the counters."""
+        """Three phases: tests of the whole server, a worker for each GPU, the closing counters."""
         serial, closing = [], []
         by_gpu: dict[int, list[PlannedTest]] = defaultdict(list)
         for test in whole.tests:

@@ -40,11 +40,8 @@ class Worker:
         assignment = self._assignment
         file_ids = {os.path.realpath(file): name for file, name in assignment.file_ids.items()}
         count = assignment.profile.device.count or 0
-        config.pluginmanager.register(
-            Collection(
-                assignment.level, [assignment.target], count, assignment.gate_names, file_ids
-            )
-        )
+        level, targets, gates = assignment.level, [assignment.target], assignment.gate_names
+        config.pluginmanager.register(Collection(level, targets, count, gates, file_ids))
         shipped = (installed_suites().parent / name for name in assignment.shipped_files)
         config.args = [*map(str, shipped), *map(os.path.abspath, assignment.files)]
 
@@ -62,7 +59,7 @@ class Worker:
     def obey_head(self) -> None:
         """When the head hangs up or dies, interrupt the check; its teardown gets a moment."""
         while self._parent.receive():
-            self._halted.set()  # the only thing that it says
+            self._halted.set()  # "halt" is the only later message
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         time.sleep(TEARDOWN_SECONDS)
         _leave()

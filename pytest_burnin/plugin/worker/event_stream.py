@@ -20,12 +20,12 @@ from pytest_burnin.results.evidence import Evidence, unique_file_name
 from pytest_burnin.results.faults import Finding, HardwareFault
 from pytest_burnin.results.journal import Devices
 from pytest_burnin.results.records import Attachment, Gap, PlannedTest, SeenDevice, SeenFault, Step
-from pytest_burnin.targets.monitor import History
+from pytest_burnin.targets.monitor import History, hottest_in
 
 FAILURE_FILE = "failure.txt"
 
 
-class LiveEvents:
+class EventStream:
     def __init__(self, send: Callable[[FromWorker], None], first_test: PlannedTest) -> None:
         self.evidence = Evidence(self._store)
         self._send = send
@@ -59,7 +59,7 @@ class LiveEvents:
         return list(dict.fromkeys([*own, *reversed(shared)]))
 
     def attachments_of(self, host: str) -> list[Attachment]:
-        """All that one server of a rack or cluster has left, in any test."""
+        """The attachments of one server of a rack or cluster, from every test so far."""
         return self._by_first_word[host]
 
     def fault(self, finding: Finding) -> None:
@@ -70,27 +70,19 @@ class LiveEvents:
             self.faults.append(finding)
             self._send(message_of(SeenFault(self._test.id, finding, time.time())))
 
-    @property
-    def fault_count(self) -> int:
-        return len(self._faults_seen)
-
     def history(self, history: History) -> None:
         self.remember(None, history.pack())
 
     def remember(self, of: str | None, packed: str) -> None:
-        """For the run's next worker. None stands for the target."""
+        """Store state for the run's next worker. None stands for the target."""
         self._send({"event": "history", "of": of, "packed": packed})
 
     def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None:
         self._send(message_of(Devices(self._test.target, devices, gaps)))
 
     def progress(self, text: str, vitals: dict[str, list[Any]]) -> None:
-        hottest = max(
-            filter(None, (temperature for temperature, *_ in vitals.values())), default=None
-        )
-        self._send(
-            {"event": "progress", "text": text, "hottest": hottest, "vitals": json.dumps(vitals)}
-        )
+        hottest, packed = hottest_in(vitals), json.dumps(vitals)
+        self._send({"event": "progress", "text": text, "hottest": hottest, "vitals": packed})
 
     def waited(self, seconds: float) -> None:
         self._send({"event": "waited", "seconds": seconds})

@@ -34,7 +34,7 @@ def grab_group(kind: type[Kind], request: pytest.FixtureRequest) -> Kind:
         problem = f"the head may open files for only {room:,} servers; raise `ulimit -Hn`"
         raise CannotJudge(problem, signature="setup.open_files")
     launcher = launcher_for(orders.inventory)
-    with contextlib.suppress(CannotJudge):  # the head has already had its say on that
+    with contextlib.suppress(CannotJudge):  # the head has already checked the time limits
         launcher.reserve(orders.seconds, orders.seconds)
     settings = GroupSettings(
         assignment.target,

@@ -20,7 +20,7 @@ from pytest_burnin.plugin import ordering, pytest_private
 from pytest_burnin.plugin.head.bug_reports import BugReporter
 from pytest_burnin.plugin.planning.markers import declare_marker
 from pytest_burnin.plugin.worker.classify_exception import Causes
-from pytest_burnin.plugin.worker.event_stream import LiveEvents
+from pytest_burnin.plugin.worker.event_stream import EventStream
 from pytest_burnin.plugin.worker_config import Assignment
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable, TooFewServers
 from pytest_burnin.results.records import Outcome, PlannedTest, Result
@@ -62,7 +62,7 @@ class Runner:
         self.peers = peers
         self._halted = halted
         self.assignment = assignment
-        self.events = LiveEvents(send, assignment.tests[0])
+        self.events = EventStream(send, assignment.tests[0])
         here = Launcher()
         here.terms = lambda _: assignment.terms
         connection = Connection(assignment.target, here, self.events.waited)
@@ -107,7 +107,7 @@ class Runner:
                     self._take_bug_reports(is_last=False)
                 if self._halted() and begins_a_file:
                     break
-                # An excused test sets nothing up, so it has no say in what is torn down before it.
+                # A waived or skipped test sets nothing up, so it must not decide the teardown.
                 later = (other for other in items[position + 1 :] if not self._excuse(other))
                 config.hook.pytest_runtest_protocol(item=item, nextitem=next(later, None))
                 if 0 < self.assignment.max_failures <= self._failures:
@@ -115,7 +115,7 @@ class Runner:
             self._take_bug_reports(is_last=True)
 
     def _take_bug_reports(self, is_last: bool) -> None:
-        if self.peers is None:  # the head has let the servers go when it compares them
+        if self.peers is None:  # the head compares servers only after it has released them
             self._bug_reporter.note(self.events.faults)
             self._bug_reporter.take(self.access.connection, self.group, is_last)
 
@@ -139,14 +139,15 @@ class Runner:
             RunningCheck.module = item.module.__name__ if isinstance(item, pytest.Function) else ""
             properties = list(item.user_properties)
             self._causes, self.gate, self.fleet = Causes(), None, None
-            faults_before = self.events.fault_count
+            faults_before = len(self.events.faults)
             reports = pytest_private.run_phases(item, nextitem)
             result = self._result(test, item, start, reports)
             item.user_properties = properties  # on the head, one item serves every server
             if self.group is not None:
                 self._attach_what_servers_left(self.group, result)
-            elif result.went_wrong or self.events.fault_count > faults_before:
+            elif result.went_wrong or len(self.events.faults) > faults_before:
                 self._attach_nvidia_smi(result)
+            result.attachments = list(dict.fromkeys(result.attachments))
         if self.assignment.group and result.outcome not in ("pass", "fail", "error"):
             result.servers = []
         self._census_failed |= ordering.makes_loads_pointless(result)
@@ -158,7 +159,6 @@ class Runner:
     def _attach_what_servers_left(self, group: Group, result: Result) -> None:
         for host in group.give_evidence_for(result.findings):
             result.attachments += self.events.attachments_of(host)
-        result.attachments = list(dict.fromkeys(result.attachments))
         result.unfinished = group.has_work_left
         group.save()
 
@@ -166,9 +166,7 @@ class Runner:
         if self._server.owes_nvidia_smi:
             with self.events.setting_up(_SMI), contextlib.suppress(Fault):
                 self._server.attach_nvidia_smi()
-        result.attachments = list(
-            dict.fromkeys(result.attachments + self.events.attachments([_SMI]))
-        )
+        result.attachments += self.events.attachments([_SMI])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -229,10 +227,8 @@ class Runner:
         if self.assignment.group:
             result.servers = self._proven(self.assignment.group.hosts, gate, findings)
         if self.group is not None:
-            tests = self.assignment.tests
-            later = [
-                t.gate or "" for t in tests[tests.index(test) + 1 :] if t.module == test.module
-            ]
+            rest = self.assignment.tests[self.assignment.tests.index(test) + 1 :]
+            later = [each.gate or "" for each in rest if each.module == test.module]
             findings = [*self.group.take_news(later), *findings]
             findings.sort(key=lambda finding: finding.severity != "fail")
         if findings:

@@ -20,7 +20,7 @@ from pytest_burnin.targets.connection import LOST
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpus, Outcomes, Value
 from pytest_burnin.targets.idle_events import look_back
-from pytest_burnin.targets.monitor import CounterRows
+from pytest_burnin.targets.monitor import CounterRows, hottest_in
 from pytest_burnin.targets.server import Access, Server
 
 _ATTACHMENTS_HELD = 12  # those of three loads
@@ -73,7 +73,7 @@ class Backlog:
 
     def progress(self, text: str, vitals: dict[str, list[Any]]) -> None:
         self.doing = text
-        self.hottest = max(filter(None, (each[0] for each in vitals.values())), default=None)
+        self.hottest = hottest_in(vitals)
 
     def devices(self, devices: list[SeenDevice], gaps: list[Gap]) -> None:
         self.seen, self.gaps = devices, gaps
