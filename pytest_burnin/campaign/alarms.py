@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import typing
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -20,6 +20,8 @@ from pytest_burnin.spec.layer import LEVELS, Level
 
 Kind = Literal["paused", "hold", "stuck", "overdue"]
 KINDS: tuple[Kind, ...] = typing.get_args(Kind)
+
+_DueAt = Callable[[Level], set[str]]  # the hosts that could start a level now
 
 _LONGEST_ERROR = 200
 
@@ -47,7 +49,7 @@ def alarms(campaign: Campaign, now: float) -> list[Alarm]:
 
 
 def overdue_since(campaign: Campaign, now: float) -> dict[str, float]:
-    """By host, whichever alarm answers for it. To be parked is to wait for a repair."""
+    """When each late server became overdue. A parked server also has its ticket's time limit."""
     limits, late = stage_limits(campaign.profile, campaign.length), {}
     for server in campaign.servers.values():
         deadlines = [server.since + limits[server.stage]] if server.stage in limits else []
@@ -78,7 +80,7 @@ def _holds(campaign: Campaign) -> Iterator[Alarm]:
 
 
 def _is_stuck(campaign: Campaign, server: ServerState) -> bool:
-    """A parked one waits for its ticket, whose closing gives it fresh retries."""
+    """A parked server waits for its ticket, whose closing gives it fresh retries."""
     return campaign.is_stuck(server) and not server.parked_by
 
 
@@ -102,11 +104,12 @@ def _stuck(campaign: Campaign) -> Iterator[Alarm]:
 
 
 def _overdue(campaign: Campaign, now: float) -> Iterator[Alarm]:
-    late, causes = overdue_since(campaign, now), _Causes(campaign)
+    late = overdue_since(campaign, now)
+    due_at = functools.cache(lambda level: set(turn_at(campaign, level, campaign.servers).hosts))
     limits = stage_limits(campaign.profile, campaign.length)
     by_cause = defaultdict(list)
     for host in late:
-        if cause := causes.of(campaign.servers[host], late[host]):
+        if cause := _cause_of(campaign, campaign.servers[host], late[host], due_at):
             by_cause[cause].append(host)
     for cause, hosts in by_cause.items():
         first = campaign.servers[min(hosts, key=late.__getitem__)]
@@ -126,45 +129,34 @@ def _limit(seconds: float) -> str:
     return next(whole, duration(seconds))
 
 
-class _Causes:
-    def __init__(self, campaign: Campaign) -> None:
-        self._campaign = campaign
-        self._due_at = functools.cache(self._whose_turn)
-
-    def _whose_turn(self, level: Level) -> set[str]:
-        return set(turn_at(self._campaign, level, self._campaign.servers).hosts)
-
-    def of(self, server: ServerState, late_since: float) -> _Cause | None:
-        """What keeps it where it is. None if that has an alarm of its own."""
-        campaign, stage = self._campaign, server.stage
-        if stage == "repair":
-            signature = campaign.tickets[server.tickets[0]].failures[0].signature
-            return _Cause(f"repair/{signature}", f"for {signature}", "burnin repair list")
-        if server.parked_by:
-            ticket = campaign.tickets[server.parked_by[0]]
-            what = f"parked by ticket {ticket.id}, for {ticket.part}"
-            return _Cause(f"ticket/{ticket.id}", what, f"burnin repair show {ticket.id}")
-        if _is_stuck(campaign, server):
-            return None
-        if stage not in LEVELS:
-            is_held = bool(campaign.open_holds)
-            return None if is_held else _Cause(stage, "waiting for hand-over", "burnin status")
-        backlog = _Cause(f"waiting/{stage}", "from waiting for a run to start", "burnin status")
-        if server.run is not None:
-            run = campaign.runs[server.run]
-            if late_since < run.started:  # or each wave of one backlog would be a page
-                return backlog
-            return _Cause(f"run/{run.id}", f"in run {run.id}", f"burnin status, and {run.folder}")
-        if stage in campaign.pauses:
-            return None
-        is_due = server.host in self._due_at(stage)
-        if stage != "l10" and self._waits_for_a_pause(server, is_due):
-            return None
-        if is_due:
+def _cause_of(
+    campaign: Campaign, server: ServerState, late_since: float, due_at: _DueAt
+) -> _Cause | None:
+    """What keeps the server in its stage. None if that has an alarm of its own."""
+    stage = server.stage
+    if stage == "repair":
+        signature = campaign.tickets[server.tickets[0]].failures[0].signature
+        return _Cause(f"repair/{signature}", f"for {signature}", "burnin repair list")
+    if server.parked_by:
+        ticket = campaign.tickets[server.parked_by[0]]
+        what = f"parked by ticket {ticket.id}, for {ticket.part}"
+        return _Cause(f"ticket/{ticket.id}", what, f"burnin repair show {ticket.id}")
+    if _is_stuck(campaign, server):
+        return None
+    if stage not in LEVELS:
+        is_held = bool(campaign.open_holds)
+        return None if is_held else _Cause(stage, "waiting for hand-over", "burnin status")
+    backlog = _Cause(f"waiting/{stage}", "from waiting for a run to start", "burnin status")
+    if server.run is not None:
+        run = campaign.runs[server.run]
+        if late_since < run.started:  # or each wave of one backlog would be a page
             return backlog
-        whose = "their rack" if stage == "l11" else "the cluster"
-        return _Cause(f"quorum/{stage}", f"waiting for a quorum of {whose}", "burnin status")
-
-    def _waits_for_a_pause(self, server: ServerState, is_due: bool) -> bool:
-        """The servers that it lacks cannot come while a level below is paused."""
-        return not is_due and any(level < server.stage for level in self._campaign.pauses)
+        return _Cause(f"run/{run.id}", f"in run {run.id}", f"burnin status, and {run.folder}")
+    if stage in campaign.pauses:
+        return None
+    if server.host in due_at(stage):
+        return backlog
+    if any(level < stage for level in campaign.pauses):
+        return None  # the servers that it lacks cannot come while a level below is paused
+    whose = "their rack" if stage == "l11" else "the cluster"
+    return _Cause(f"quorum/{stage}", f"waiting for a quorum of {whose}", "burnin status")

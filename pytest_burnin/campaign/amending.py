@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 
 from pytest_burnin.ledger import opening
@@ -20,13 +21,10 @@ from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.profile import Profile
 
 
-def _as_it_would_be_frozen(ledger: Ledger, name: str) -> Profile:
-    return resolved_for(name, ledger.campaign.profile.device, "the profile")
-
-
 def as_an_amendment(ledger: Ledger, name: str) -> Profile:
-    """Without the gates that only a later release brought, which would cost every pass."""
-    frozen, named = ledger.campaign.profile, _as_it_would_be_frozen(ledger, name)
+    """The named profile, less the gates that a later release added: they would undo every pass."""
+    frozen = ledger.campaign.profile
+    named = resolved_for(name, frozen.device, "the profile")
     if not (shipped := Draft(name, Path()).shipped) or named.device != frozen.device:
         return named
     as_shipped = Draft(shipped, Path()).freeze().gates
@@ -37,12 +35,12 @@ def as_an_amendment(ledger: Ledger, name: str) -> Profile:
 def require_the_same(
     ledger: Ledger, inventory: Inventory, profile: str | None, length: str | None, seed: int | None
 ) -> list[str]:
-    """Returns what the person should be told."""
+    """Refuses terms or gates other than the campaign's. Returns remarks for the user."""
     campaign, where = ledger.campaign, str(ledger.path)
     opening.require_its_terms(campaign, where, length, seed, bool(inventory.simulation))
     if not (name := profile or inventory.profile):
         return []
-    named = _as_it_would_be_frozen(ledger, name)
+    named = resolved_for(name, campaign.profile.device, "the profile")
     shipped = Draft(name, Path()).shipped
     if opening.only_the_release_differs(campaign.profile, named, shipped):
         return [f"{shipped} has changed since the campaign opened; its frozen gates are used"]
@@ -69,13 +67,10 @@ def amend(
     reason: str,
     is_a_trial: bool = False,
 ) -> Amendment:
-    try:
-        with ledger.writing():
-            amendment = _amend(ledger, profile, accepts_length, by, reason)
-            if is_a_trial:
-                raise _OnlyATrial
-    except _OnlyATrial:
-        pass
+    with contextlib.suppress(_OnlyATrial), ledger.writing():
+        amendment = _amend(ledger, profile, accepts_length, by, reason)
+        if is_a_trial:
+            raise _OnlyATrial
     return amendment
 
 
@@ -117,7 +112,7 @@ def _reports_that_matter(campaign: Campaign) -> list[int]:
 
 def _judge_again(ledger: Ledger, number: int) -> None:
     campaign = ledger.campaign
-    run, report = campaign.runs[campaign.reports[number].run], as_judged_now(ledger, number)
+    run, report = campaign.run_of(number), as_judged_now(ledger, number)
     stored = {host: campaign.servers[host].reports.get(number) for host in report.servers}
     lift_tickets(ledger, run, report)
     open_tickets(ledger, run, report, spared={host for host, its in stored.items() if not its})

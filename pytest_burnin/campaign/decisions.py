@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pytest_burnin.diagnosis.hardware.cohorts import family_of
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.ledger.holds import cohort_of, failed_in, labels_of
+from pytest_burnin.ledger.holds import cohort_of, failed_in
 from pytest_burnin.ledger.state import Failure, Hold, Ticket
+from pytest_burnin.reports.campaign_text import first_few
 from pytest_burnin.spec.errors import SpecError, likely_meant
 from pytest_burnin.spec.host_lists import expand, fold
 from pytest_burnin.spec.layer import Level
@@ -70,11 +71,8 @@ def mark_done(
     if action not in ACTIONS:
         raise SpecError("--action", f"say what was done; {likely_meant(action, ACTIONS)}")
     with ledger.writing() as campaign:
-        back = {
-            word: hosts
-            for word in words
-            if (hosts := _without_a_ticket(campaign, word, server_opened))
-        }
+        unticketed = {word: _without_a_ticket(campaign, word, server_opened) for word in words}
+        back = {word: hosts for word, hosts in unticketed.items() if hosts}
         tickets = open_tickets_named(campaign, [word for word in words if word not in back])
         opened = [t.host for t in tickets if t.host and (t.kind == "server" or server_opened)]
         if server_opened and (shared := [t for t in tickets if not t.host]):
@@ -106,7 +104,7 @@ def void(
     by: str,
     reason: str,
 ) -> tuple[list[Ticket], list[Ticket]]:
-    """Returns those that it voided, and those that stay for a failure that was not named."""
+    """Returns the tickets that it voided, and those that stay for a failure that was not named."""
 
     def is_named(failure: Failure) -> bool:
         names = {failure.signature, family_of(failure.signature)}
@@ -118,17 +116,15 @@ def void(
         among = open_tickets_named(campaign, words) if words else campaign.open_tickets
         touched = [ticket for ticket in among if any(map(is_named, ticket.failures))]
         tickets = [ticket for ticket in touched if all(map(is_named, ticket.failures))]
+        if not touched:
+            raise SpecError("repair void", "no open ticket fits; `burnin repair list` shows them")
         if not tickets:
-            problem = "no open ticket fits; `burnin repair list` shows them"
-            if touched:
-                its = ", ".join(
-                    sorted({f.signature for f in touched[0].failures if not is_named(f)})
-                )
-                problem = (
-                    f"ticket {touched[0].id} also has {its}, and is voided whole or not at all"
-                )
-                problem += "; if the hall caused those too, name the ticket alone"
-            raise SpecError("repair void", problem)
+            others = ", ".join(
+                sorted({f.signature for f in touched[0].failures if not is_named(f)})
+            )
+            problem = f"ticket {touched[0].id} also has {others}, and is voided whole or not at all"
+            fix = "if the hall caused those too, name the ticket alone"
+            raise SpecError("repair void", f"{problem}; {fix}")
         ledger.add("voided", tickets=[ticket.id for ticket in tickets], by=by, reason=reason)
         return tickets, [ticket for ticket in touched if not ticket.closing]
 
@@ -158,7 +154,7 @@ def go_on(ledger: Ledger, level: str, by: str, reason: str) -> None:
 
 
 def retry(ledger: Ledger) -> list[str]:
-    """Gives fresh retries to the servers whose errors have outlasted theirs."""
+    """Gives fresh retries to the servers that have none left."""
     with ledger.writing() as campaign:
         if hosts := [host for host, each in campaign.servers.items() if campaign.is_stuck(each)]:
             ledger.add("retried", hosts=hosts)
@@ -169,7 +165,7 @@ _MOST_OFFERED = 12
 
 
 def place(ledger: Ledger, written: str, repeat: Level | None, by: str, reason: str) -> Hold:
-    """Its servers take the level `repeat` again, for longer."""
+    """Places a hold. Its servers take the level `repeat` again, with longer loads."""
     with ledger.writing() as campaign:
         label = _label(campaign, written)
         if known := [hold for hold in campaign.open_holds if label in hold.labels]:
@@ -209,11 +205,11 @@ def _label(campaign: Campaign, written: str) -> tuple[str, str]:
     name, value = attribute_name(name), value.strip()
     if not equals or not value:
         raise SpecError(repr(written), "write an attribute and its value, like pallet=P-17")
-    labels = [labels_of(server) for server in campaign.servers.values()]
+    labels = [server.labels for server in campaign.servers.values()]
     if not (values := {each[name] for each in labels if name in each}):
         fix = likely_meant(name, {key for each in labels for key in each} or ["pallet"])
         raise SpecError(written, f"no server has the attribute {name!r}; {fix}")
     if value not in values:
-        some = ", ".join(sorted(values)[:_MOST_OFFERED]) + ", ..." * (len(values) > _MOST_OFFERED)
+        some = first_few(sorted(values), _MOST_OFFERED)
         raise SpecError(written, f"no server has that {name}; there are {some}")
     return name, value

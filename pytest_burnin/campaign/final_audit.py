@@ -1,4 +1,4 @@
-"""A server may have waited for weeks since its last run, so it is looked at before it is given."""
+"""The last census before hand-over, since a server may have stood idle for weeks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LEVELS: tuple[Level, ...] = ("l10", "l11")  # only L11 reads the firmware of NI
 def run_final_audit(
     ledger: Ledger, inventory: Path | None, tell: Callable[[str], None]
 ) -> list[str]:
-    """Returns what kept it from vouching for every server that would be delivered."""
+    """Returns why some server that would be delivered did not pass the census."""
     delivery = LiveInventory(inventory or known_inventory(ledger, "with --inventory"), "l10")
     delivery.record(ledger)
     runner = Runner(ledger, delivery, tell)
@@ -42,6 +42,6 @@ def run_final_audit(
 
 def _was_seen(campaign: Campaign, host: str, since: int) -> bool:
     return any(
-        result in ("clean", "pass") and campaign.runs[campaign.reports[id].run].began > since
+        result in ("clean", "pass") and campaign.run_of(id).began > since
         for id, result in campaign.servers[host].reports.items()
     )

@@ -6,7 +6,6 @@ takes its level again, and that run judges it, with evidence.
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -51,7 +50,7 @@ def recheck_fleet(ledger: Ledger) -> list[str]:
 
 
 def _is_open_to_doubt(ledger: Ledger, host: str, report: int) -> bool:
-    """Once for one set of gates, so that a server on the very edge does not go round for ever."""
+    """Only once for each set of gates, so that a borderline server does not loop for ever."""
     server = ledger.campaign.servers[host]
     is_new = server.doubted_under != ledger.campaign.gates
     return server.is_in_play and server.reports.get(report) == "pass" and is_new
@@ -89,9 +88,8 @@ def _outliers(ledger: Ledger, level: Level) -> Iterator[tuple[str, int, str]]:
     campaign, due = ledger.campaign, defaultdict(list)
     profile = campaign.profile
     for host, number in latest_reports(campaign, level).items():
-        if _is_open_to_doubt(ledger, host, number) and (
-            level == "l10" or profile.checks.get(level)
-        ):
+        has_comparisons = level == "l10" or profile.checks.get(level)
+        if has_comparisons and _is_open_to_doubt(ledger, host, number):
             due[number].append(host)
     while due:
         batch = {campaign.reports[number].target: number for number in islice(due, _AT_ONCE)}
@@ -107,8 +105,9 @@ def _outliers(ledger: Ledger, level: Level) -> Iterator[tuple[str, int, str]]:
 
 def _miss(fleet: Fleet, name: str, check: _Check) -> str | None:
     try:
-        with contextlib.suppress(SkipTest, NotApplicable):
-            check(fleet, Gate(name, fleet.profile.gates[name], fleet.server, lambda _: None))
+        check(fleet, Gate(name, fleet.profile.gates[name], fleet.server, lambda _: None))
+    except (SkipTest, NotApplicable):
+        return None
     except Fault as fault:
         return fault.findings[0].message
     return None

@@ -8,7 +8,7 @@ from pytest_burnin.ledger.book import lacking_runs
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.eligibility import by_rack
 from pytest_burnin.ledger.state import ServerState, Ticket
-from pytest_burnin.reports.campaign_text import listed
+from pytest_burnin.reports.campaign_text import first_few, listed
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.layer import Level
 
@@ -24,8 +24,7 @@ def deliverable(campaign: Campaign) -> list[ServerState]:
 
 
 def least_to_deliver(campaign: Campaign) -> int:
-    whole = sum(not server.retired for server in campaign.servers.values())
-    return max(1, campaign.rules.ready.least_of(whole))
+    return max(1, campaign.rules.ready.least_of(len(campaign.unretired)))
 
 
 def is_all_through(campaign: Campaign, level: Level) -> bool:
@@ -55,7 +54,7 @@ def _users_of(ticket: Ticket) -> list[str]:
 
 
 def obstacles(campaign: Campaign) -> list[str]:
-    """A sentence for each. None means that `deliverable` can be handed over."""
+    """A sentence for each obstacle. An empty list means that `deliverable` can be handed over."""
     return list(_obstacles(campaign))
 
 
@@ -74,11 +73,9 @@ def _obstacles(campaign: Campaign) -> Iterator[str]:
         )
     ready, least = deliverable(campaign), least_to_deliver(campaign)
     if len(ready) < least:
-        rest = [h for h, s in campaign.servers.items() if not s.retired and not is_deliverable(s)]
-        yield (
-            f"Too few servers are ready: {len(ready):,}, and the profile asks for {least:,}."
-            + f" Not ready: {listed(rest)}" * bool(rest)
-        )
+        rest = [host for host, server in campaign.unretired.items() if not is_deliverable(server)]
+        problem = f"Too few servers are ready: {len(ready):,}, and the profile asks for {least:,}."
+        yield f"{problem} Not ready: {listed(rest)}" if rest else problem
     else:
         yield from _never_whole(campaign, ready)
     for ticket in tickets_shared_by(campaign, ready):
@@ -94,7 +91,7 @@ def _obstacles(campaign: Campaign) -> Iterator[str]:
 
 def _never_whole(campaign: Campaign, ready: list[ServerState]) -> Iterator[str]:
     if racks := [rack or "the rack" for rack in racks_never_whole(campaign, ready)]:
-        named = ", ".join(racks[:_MOST_NAMED]) + ", ..." * (len(racks) > _MOST_NAMED)
+        named = first_few(racks, _MOST_NAMED)
         yield (
             f"L11 has never run on {counted(len(racks), 'rack')} as it would be delivered: "
             f"{named}. `burnin run` does that."

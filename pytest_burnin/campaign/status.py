@@ -19,7 +19,7 @@ from pytest_burnin.results.numbers import at_most, counted, duration
 from pytest_burnin.spec.layer import LEVELS
 
 FORMAT = 1
-RUNNER_LOCK = "driver"  # its lock
+RUNNER_LOCK = "driver"  # `burnin run` holds it, as the first release did under this name
 
 _MOST_LINES = 8
 _first = partial(at_most, _MOST_LINES, hint="; --json has them all")
@@ -139,7 +139,7 @@ def waits(campaign: Campaign) -> Iterator[str]:
             erred[campaign.is_stuck(server), server.error_signature].append(server)
             told.add(server.host)
     for (is_stuck, _), servers in sorted(erred.items(), key=lambda pair: not pair[0][0]):
-        then = "mend it, and then: burnin run --retry" if is_stuck else "it will be tried again"
+        then = "fix it, and then: burnin run --retry" if is_stuck else "it will be tried again"
         why = servers[0].error.partition("\n")[0].rstrip(".")
         yield f"Could not be judged: {listed([s.host for s in servers])}: {why}; {then}"
     idle = [s for s in campaign.servers.values() if s.is_in_play and s.run is None]
@@ -161,7 +161,5 @@ def _findings(campaign: Campaign) -> Iterator[str]:
     for hold in campaign.open_holds:
         yield from hold_lines(campaign, hold)
     yield from (f"One to watch: {sentence}" for sentence in to_watch(campaign))
-    flags = (
-        f for f in reversed(campaign.flags) if not f.ticket or campaign.tickets[f.ticket].stands
-    )
+    flags = (f for f in campaign.flags[::-1] if not f.ticket or campaign.tickets[f.ticket].stands)
     yield from _first([f"Flag: {flag.message}" for flag in flags])

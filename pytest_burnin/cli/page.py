@@ -57,7 +57,7 @@ def page(
         attempts = [
             Attempt(to.name, trial, "sent" if to.send(trial) else "failed") for to in destinations
         ]
-        done = Round(attempts=attempts)
+        done = Round([], attempts)
         answer(as_json, _as_data(done), map(str, attempts))
     else:
         with opened(path) as ledger:
@@ -65,7 +65,7 @@ def page(
                 Pager(ledger, settings.dashboard, time.time),
                 ledger.campaign.simulated,
             )
-            done = pager.rehearse(destinations) if dry_run else pager.send(destinations)
+            done = pager.dry_run(destinations) if dry_run else pager.send(destinations)
         lines = [*_as_lines(done, simulated), *["No destination is set."] * (not destinations)]
         answer(as_json, _as_data(done) | {"simulated": simulated}, lines)
     has_failed = any(each.outcome == "failed" for each in done.attempts)

@@ -141,7 +141,7 @@ def run(
         if paging:
             paging.finish()
         closing = [*_setbacks(ledger, runner), *delivery.unlisted(ledger.campaign)]
-        closing += [*_merge(ledger, runner.news.runs, report), *page.finish()]
+        closing += [*_merge(ledger, runner.progress.runs, report), *page.finish()]
         lock.release()
         if as_json:
             say_json(status.as_data(ledger))

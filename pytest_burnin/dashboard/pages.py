@@ -14,7 +14,7 @@ from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.rendering import Links, render
 from pytest_burnin.dashboard.timeline import Timelines
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.ledger.holds import labels_of, suspects_of
+from pytest_burnin.ledger.holds import suspects_of
 from pytest_burnin.ledger.state import Ticket
 from pytest_burnin.reports.bundle import bundle_name
 from pytest_burnin.reports.campaign_text import caveats, to_watch
@@ -78,7 +78,7 @@ class Pages:
     def server(self, host: str, fleet: Fleet) -> bytes:
         campaign, evidence = self._campaign, self._evidence
         server = campaign.servers[host]
-        levels, labels = fleet.levels_of(server), labels_of(server)
+        levels, labels = fleet.levels_of(server), server.labels
         still_open = (ticket for ticket in self._timelines.tickets_of(host) if not ticket.closing)
         return self._render(
             "server.html",

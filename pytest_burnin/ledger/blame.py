@@ -25,7 +25,7 @@ _MOST_ATTACHMENTS = 60
 
 
 def blames_a_cable(signature: str, level: Level) -> bool:
-    """Of a failure in one server's port. The far end or the cable is likelier than the server."""
+    """For a failure in one server's port, the cable or far end is likelier than the server."""
     return level != "l10" and bool(_CABLE.fullmatch(signature))
 
 
@@ -52,22 +52,22 @@ def blames_in(report: Report, run: RunRecord) -> list[Blame]:
 
     for part, finding, result in failures:
         host: str | None = part.host
-        name, serials = part, part.serials
+        name, serials, alike = part, part.serials, showing[finding.signature]
         kind: TicketKind = "server"
         if host not in hosts:
             kind, host = _kind_of_shared(part, finding.signature, run.level), None
         elif blames_a_cable(finding.signature, run.level):
             kind = "cable"
-        elif part in (its := gpus[host]) and is_all(
-            len(its & showing[finding.signature]), len(its)
-        ):
+        elif part in gpus[host] and is_all(len(gpus[host] & alike), len(gpus[host])):
             name = Part.at(part.host, ALL_GPUS)
-            serials = [serial for gpu in sorted(its, key=str) for serial in gpu.serials]
+            serials = [serial for gpu in sorted(gpus[host], key=str) for serial in gpu.serials]
         elif images[_of_any_gpu(part)] > 1:
             name, serials = _of_any_gpu(part), []  # one reflash does them all
         blame = blames.setdefault((kind, name), Blame(kind, name, host, serials))
         if kind != "server":
-            blame.behind |= dict.fromkeys([host] if host else _unproven(report, result))
+            proven = set(result.servers)
+            unproven = (each for each in report.servers if each not in proven)
+            blame.behind |= dict.fromkeys([host] if host else unproven)
         failure = _failure(part, finding, result, run)
         blame.failures.setdefault((part.label, finding.signature), failure)
     return list(blames.values())
@@ -76,11 +76,6 @@ def blames_in(report: Report, run: RunRecord) -> list[Blame]:
 def _of_any_gpu(part: Part) -> Part:
     is_of_a_gpu = part.kind == "firmware" and part.of
     return Part(part.host, f"{part.name} of its GPUs", "firmware") if is_of_a_gpu else part
-
-
-def _unproven(report: Report, result: Result) -> list[str]:
-    proven = set(result.servers)
-    return [host for host in report.servers if host not in proven]
 
 
 def _by_part(report: Report) -> Iterator[tuple[Part, Finding, Result]]:
@@ -114,7 +109,7 @@ def _failure(part: Part, finding: Finding, result: Result, run: RunRecord) -> di
 
 
 def lift_tickets(ledger: Ledger, run: RunRecord, report: Report) -> None:
-    """Of the failures that `report`, as judged by amended gates, no longer has."""
+    """Lifts the failures that `report`, as judged by amended gates, no longer has."""
     left = {(run.id, *key) for blame in blames_in(report, run) for key in blame.failures}
     for ticket in ledger.campaign.open_tickets:
         its = (f for f in ticket.failures if (f.run, f.target) == (run.id, report.target))
@@ -125,7 +120,7 @@ def lift_tickets(ledger: Ledger, run: RunRecord, report: Report) -> None:
 def open_tickets(
     ledger: Ledger, run: RunRecord, report: Report, spared: Container[str | None] = ()
 ) -> None:
-    """For the failures that no ticket has yet."""
+    """Opens or extends a ticket for each failure that no ticket has yet."""
     campaign = ledger.campaign
     if not (blames := blames_in(report, run)):
         return
@@ -173,26 +168,23 @@ def open_tickets(
 
 
 def _beside_a_leak(campaign: Campaign, report: Report, host: str | None) -> list[str]:
-    """Its whole rack. A switch's rack is that of the servers that it stopped."""
+    """The rest of the leak's rack. A leaking switch is in the rack of the servers it stopped."""
     findings = (finding for result in report.results for finding in result.findings)
     stopped = [p.host for f in findings if f.signature == f"{LEAK}.stopped" for p in f.parts]
     racks = {campaign.servers[each].rack for each in ([host] if host else stopped)} - {""}
     return [each for each, its in campaign.servers.items() if its.rack in racks and each != host]
 
 
-def earlier_tickets(ledger: Ledger, ticket: Ticket) -> list[Ticket]:
-    """Of the same serial, wherever it was; and of the same slot, whatever was in it."""
-    return [
+def _flag_a_repeat(ledger: Ledger, ticket: Ticket) -> None:
+    """The same serial has failed before, wherever it was; or the same slot, whatever was in it."""
+    before = [
         other
         for other in ledger.campaign.tickets.values()
-        if other.id < ticket.id
-        and other.closing
+        if other.closing
+        and other.stands
         and (set(other.serials) & set(ticket.serials) or other.part.slot == ticket.part.slot)
     ]
-
-
-def _flag_a_repeat(ledger: Ledger, ticket: Ticket) -> None:
-    if not (before := [other for other in earlier_tickets(ledger, ticket) if other.stands]):
+    if not before:
         return
     same = [t for t in before if set(t.serials) & set(ticket.serials) or not ticket.serials]
     last = (same or before)[-1]
@@ -200,10 +192,7 @@ def _flag_a_repeat(ledger: Ledger, ticket: Ticket) -> None:
     if not same:
         said = f"{ticket.part.slot} has failed again with another part in it, so suspect the slot"
     where = f" in {last.host}" if last.host != ticket.host else ""
-    action = (
-        f", and was closed with '{last.closing.action}'"
-        if last.closing and last.closing.action
-        else ""
-    )
-    said += f"; ticket {last.id} was for {last.signatures[0]}{where}{action}"
+    said += f"; ticket {last.id} was for {last.signatures[0]}{where}"
+    if last.closing and last.closing.action:
+        said += f", and was closed with '{last.closing.action}'"
     ledger.add("flagged", kind="failed twice", host=ticket.host, ticket=ticket.id, message=said)

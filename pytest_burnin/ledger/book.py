@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +32,14 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 
 class OutdatedLedger(LedgerError):
-    """An older copy is in its place. It can be used again once it has taken up the later runs."""
+    """The file is an older copy. It can be used again once the later runs are added to it."""
 
 
 class Ledger:
     def __init__(
         self, path: str | os.PathLike[str], create: bool = False, patience: float = PATIENCE_SECONDS
     ) -> None:
-        """Unless it may `create` one, the file must hold a campaign."""
+        """Without `create`, the file must already hold a campaign."""
         self.path = locate(path)
         self.file = LedgerFile(self.path, create, patience)
         self.claims = Claims(self.beside("runs"))
@@ -129,7 +129,7 @@ class Ledger:
         self._opened = self.campaign.opened if self.campaign.gates else None
         for claim in self._unclaimed:
             # A run must not begin without its claim, but a decision has already been taken.
-            with suppress(*[SpecError] * ("decision" in claim)):
+            with suppress(SpecError) if "decision" in claim else nullcontext():
                 self.claims.write(self.campaign, claim)
 
     def add(self, event: str, /, **body: Any) -> None:
@@ -155,7 +155,7 @@ class Ledger:
         return self.path.parent / record.folder
 
     def as_stored(self, path: Path) -> str:
-        """So that a campaign's folder can be moved."""
+        """Relative to the ledger where possible, so that a campaign's folder can be moved."""
         path, home = locate(path), self.path.parent
         return str(path.relative_to(home) if path.is_relative_to(home) else path)
 

@@ -42,12 +42,12 @@ class Campaign:
     opened: float
 
     def __init__(self) -> None:
-        self.event, self.time = 0, 0.0  # of the last one
+        self.event, self.time = 0, 0.0  # of the latest event
         self.gates = ""  # the hash of its profile; empty until it is opened
         self.inventory = ""  # the file that was last given
         self.servers: dict[str, ServerState] = {}
         self.runs: dict[int, RunRecord] = {}
-        self.folders: dict[str, int] = {}  # each that a run has had, with the run
+        self.folders: dict[str, int] = {}  # the run that each folder belongs to
         self.claims: set[str] = set()
         self.lacks: list[str] = []  # the claims that came later, if this is an older copy
         self.reports: dict[int, ReportRecord] = {}
@@ -55,10 +55,10 @@ class Campaign:
         self.tickets: dict[int, Ticket] = {}
         self.holds: dict[int, Hold] = {}
         self.amendments: list[Amendment] = []
-        self.amended_at = 0  # the event of the last
+        self.amended_at = 0  # the event of the latest amendment
         self.flags: list[Flag] = []
         self.notes: list[Note] = []
-        self.visits: list[tuple[Ticket, str]] = []  # a technician's, each with its action
+        self.visits: list[tuple[Ticket, str]] = []  # each repair, with its action
         self.pauses: dict[Level, Pause] = {}
         self.continued_from: dict[Level, int] = {}  # the event
         self._spoilt: set[int] = set()  # reports that a repair of a shared part has outdated
@@ -70,7 +70,7 @@ class Campaign:
 
     @property
     def profiles(self) -> list[Profile]:
-        """All that it has had."""
+        """Every profile that the campaign has had."""
         return [self.profile_of(gates) for gates in self._profiles]
 
     def profile_of(self, gates: str) -> Profile:
@@ -114,12 +114,15 @@ class Campaign:
     def next_run(self) -> int:
         return max(self.runs, default=0) + 1
 
+    def run_of(self, report: int) -> RunRecord:
+        return self.runs[self.reports[report].run]
+
     def is_stuck(self, server: ServerState) -> bool:
-        """Its errors have outlasted their retries, so it waits for a person."""
+        """The server has no retry left after its errors, so it waits for a person."""
         return server.is_in_play and bool(server.errors) and server.errors > self.rules.retries
 
     def whole_report(self, level: Level, hosts: Collection[str]) -> int | None:
-        """The last in which exactly these servers, as they are now, worked together."""
+        """The latest report in which exactly these servers, as they are now, worked together."""
         servers = [self.servers[host] for host in hosts]
         for report in reversed(servers[0].reports) if servers else ():
             record = self.reports[report]
@@ -139,7 +142,7 @@ class Campaign:
         getattr(self, f"_{kind}")(**body)
 
     def _each(self, hosts: Iterable[str]) -> Iterator[ServerState]:
-        """Gives each to be changed, and then works out its stage anew."""
+        """Yields each server to be changed, and then works out its stage again."""
         for host in hosts:
             yield (server := self.servers[host])
             passes: list[int] = []
@@ -162,7 +165,7 @@ class Campaign:
 
     def _unmet_rechecks(self, server: ServerState) -> tuple[tuple[Level, int], ...]:
         passed = (id for id, result in server.reports.items() if result == "pass")
-        runs = [self.runs[self.reports[id].run] for id in passed]
+        runs = list(map(self.run_of, passed))
         return tuple(
             (level, event)
             for level, event in server.asked_again
@@ -184,7 +187,7 @@ class Campaign:
         server.reports, server.fresh_from = dict(kept), self.event
 
     def _forget_errors(self, server: ServerState) -> None:
-        """With no verdict at their level, an earlier pass of it no longer answers for them.
+        """Clears its errors. The server must repeat their level, even if it passed that earlier.
 
         A census or a whole run is left out, since hand-over asks for those by itself.
         """
@@ -192,9 +195,6 @@ class Campaign:
             server.errors, run = 0, self.runs[server.erred_in]
             if server.has_passed(run.level) and run.purpose != "again":
                 self._ask_again(server, run.level)
-
-    def _decision(self, by: str, reason: str) -> Decision:
-        return Decision(self.time, by, reason)
 
     # One method for each kind of event.
 
@@ -248,9 +248,8 @@ class Campaign:
             hosts = [host for each in report["results"].values() for host in each]
             self._give_back(record, hosts)
             counted = [host for host in hosts if self.servers[host].fresh_from < record.began]
-            self.reports[report["id"]] = ReportRecord(
-                run, record.level, report["target"], self.time, counted
-            )
+            entry = ReportRecord(run, record.level, report["target"], self.time, counted)
+            self.reports[report["id"]] = entry
             for host in counted:
                 reports_now = self.servers[host].reports
                 for earlier in [id for id in reports_now if self.reports[id].run == run]:
@@ -296,7 +295,7 @@ class Campaign:
     def _ended(
         self, run: int, stopped: str | None, can_resume: bool, lost: Collection[str] = ()
     ) -> None:
-        """Findings of the `lost` servers may be missing, so only the whole level answers."""
+        """Findings of the `lost` servers may be missing, so they repeat the whole level."""
         record = self.runs[run]
         record.ended, record.stopped, record.can_resume = self.time, stopped, can_resume
         record.is_lost = bool(lost)
@@ -350,30 +349,29 @@ class Campaign:
             server.repaired_from = self.event
         visited = {}
         for ticket in map(self.tickets.__getitem__, tickets):
-            self._close(ticket, Closing("done", self._decision(by, reason), action))
+            self._close(ticket, Closing("done", Decision(self.time, by, reason), action))
             visited[ticket.host or ticket.part.label] = ticket
         self.visits += [(ticket, action) for ticket in visited.values()]
 
     def _voided(self, tickets: list[int], by: str, reason: str) -> None:
         for ticket in map(self.tickets.__getitem__, tickets):
-            for server in self._each(
-                [ticket.host] if ticket.host and ticket.kind == "server" else ()
-            ):
+            in_repair = [ticket.host] if ticket.host and ticket.kind == "server" else []
+            for server in self._each(in_repair):
                 if ticket.signatures == [REBOOTED]:  # as if it had been explained in time
                     self._disregard(server, {failure.run for failure in ticket.failures})
                 else:
                     self._start_afresh(server, min(failure.level for failure in ticket.failures))
                 server.may_reboot_from = self.event
                 server.voided += tuple((name, self.event) for name in ticket.signatures)
-            self._close(ticket, Closing("void", self._decision(by, reason)))
+            self._close(ticket, Closing("void", Decision(self.time, by, reason)))
 
     def _retired(self, hosts: list[str], by: str, reason: str) -> None:
         for server in self._each(hosts):
-            server.retired = self._decision(by, reason)
+            server.retired = Decision(self.time, by, reason)
             server.repaired_from = server.fresh_from = self.event
         for ticket in self.open_tickets:
             if ticket.host in hosts:
-                self._close(ticket, Closing("retired", self._decision(by, reason)))
+                self._close(ticket, Closing("retired", Decision(self.time, by, reason)))
 
     def _changed(self, hosts: list[str], what: str, seen_by: int | None = None) -> None:
         """`seen_by` is a run of L10 that had the server as it is now, and so still counts."""
@@ -396,7 +394,7 @@ class Campaign:
         self, gates: str, profile: Body, differences: list[str], accepts_length: bool, **who: str
     ) -> None:
         self.gates, self._profiles[gates] = gates, profile
-        amendment = Amendment(self._decision(**who), gates, differences, accepts_length, {})
+        amendment = Amendment(Decision(self.time, **who), gates, differences, accepts_length, {})
         self.amendments.append(amendment)
         self.amended_at = self.event
         for server in self.servers.values():
@@ -432,7 +430,7 @@ class Campaign:
             self.holds[hold].is_unlisted = pairs[0] in hidden
 
     def _released(self, hold: int, failed: list[str], by: str, reason: str) -> None:
-        self.holds[hold].released, self.holds[hold].failed = self._decision(by, reason), failed
+        self.holds[hold].released, self.holds[hold].failed = Decision(self.time, by, reason), failed
 
     def _stopped(self, level: Level, reason: str) -> None:
         self.pauses[level] = Pause(self.time, reason)

@@ -14,7 +14,7 @@ from typing import Any
 
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.results.journal import plan_of_an_unclaimed_run
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import SpecError, writing_to
 from pytest_burnin.spec.host_lists import fold
 
 _A_RUNS_FOLDER = re.compile(r"l1\d-\d{8}-\d{6}(-\d+)?")
@@ -42,7 +42,7 @@ def claim_for(campaign: Campaign, event: str, body: dict[str, Any]) -> dict[str,
 class Claims:
     def __init__(self, runs: Path) -> None:
         self._runs = runs
-        self._strangers: set[str] = set()  # folders that need no second look
+        self._strangers: set[str] = set()  # folders known to be no run of this campaign
 
     def _folder(self, campaign: Campaign) -> Path:
         """A new campaign may be begun beside the runs of an old one."""
@@ -52,22 +52,16 @@ class Claims:
         return [name for name in _names_in(self._folder(campaign)) if not name.startswith(".")]
 
     def next_name(self, campaign: Campaign) -> str:
-        """They sort in the order of the runs, whatever the clock did."""
+        """Claims sort in the order of the runs, whatever the clock did."""
         names = (*self.names(campaign), *campaign.claims)
         last = max((int(name.partition("-")[0]) for name in names), default=0)
         return f"{last + 1:06}-{secrets.token_hex(4)}"
 
     def write(self, campaign: Campaign, claim: dict[str, Any]) -> None:
         path = self._folder(campaign) / claim["claim"]
-        try:
+        with writing_to(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with (draft := path.with_name(f".{path.name}")).open("w") as file:
-                json.dump(claim, file)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        except OSError as error:
-            raise SpecError(str(path.parent), f"cannot write there: {error.strerror}") from None
+            write_durably(path, claim)
 
     def read(self, campaign: Campaign, name: str) -> dict[str, Any]:
         """`name` is one that the campaign lacks."""
@@ -82,7 +76,7 @@ class Claims:
             raise SpecError(str(path), f"a later run's claim cannot be read: {error}") from None
 
     def lacking_in(self, campaign: Campaign, names: list[str]) -> list[str]:
-        """Of these claims; and before them, the runs of versions that left none."""
+        """The later runs of versions that left no claim, then the claims that the ledger lacks."""
         older, known = [], {os.path.basename(folder) for folder in campaign.folders}
         for name in set(_names_in(self._runs)) - self._strangers:
             if _A_RUNS_FOLDER.fullmatch(name):
@@ -94,6 +88,15 @@ class Claims:
                     continue
             self._strangers.add(name)
         return [name for _, name in sorted(older)] + sorted(set(names) - campaign.claims)
+
+
+def write_durably(path: Path, data: object) -> None:
+    """Writes JSON. After a power cut, the file is either whole or as it was."""
+    with (draft := path.with_name(f".{path.name}.new")).open("w") as file:
+        json.dump(data, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Whose turn it is at each level, and why not the others'."""
+"""Which servers may run each level now, and why the others may not."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Turn:
 
 
 def obstacle(campaign: Campaign, server: ServerState, level: Level) -> str | None:
-    """Why it cannot take any part in a run of that level."""
+    """Why the server cannot take any part in a run of that level."""
     if not server.is_in_play:
         return "retired" if server.retired else "in repair"
     if server.run is not None:
@@ -43,7 +43,7 @@ def is_due(campaign: Campaign, server: ServerState, level: Level) -> bool:
 
 
 def awaits_peers(campaign: Campaign, server: ServerState) -> bool:
-    """It could not be compared, and taking L10 again now would end the same way."""
+    """The server had too few peers, and taking L10 again now would end the same way."""
 
     def is_uncompared(each: ServerState) -> bool:
         return bool(each.errors) and UNCOMPARED in each.error
@@ -116,9 +116,8 @@ def _shortfall(
     campaign: Campaign, level: Level, taken: int, whole: list[ServerState]
 ) -> str | None:
     rules = campaign.rules
-    if level == "l11" and taken < (
-        least := min(len(whole), rules.rack_quorum.least_of(len(whole)))
-    ):
+    least = min(len(whole), rules.rack_quorum.least_of(len(whole)))
+    if level == "l11" and taken < least:
         return f"short of the rack's quorum, with {taken:,} of {least:,} servers"
     through = sum(server.stage in ("l12", "ready") for server in whole)
     least = min(len(whole), rules.cluster_quorum.least_of(len(whole)))
@@ -133,7 +132,7 @@ def is_a_suspect(campaign: Campaign, hold: int) -> Callable[[ServerState], bool]
 
 
 def can_go_on_in(campaign: Campaign, run: RunRecord, host: str) -> bool:
-    """Whether a resumed run would find it as it left it."""
+    """Whether a resumed run would find the server as the run left it."""
     server = campaign.servers[host]
     tickets = (campaign.tickets[id] for id in (*server.tickets, *server.parked_by))
     return (
@@ -145,16 +144,17 @@ def can_go_on_in(campaign: Campaign, run: RunRecord, host: str) -> bool:
 
 
 class Room:
+    """What the inventory's `max_loaded` leaves free beside the open runs."""
+
     def __init__(self, campaign: Campaign, inventory: Inventory) -> None:
         self._campaign, self._caps = campaign, inventory.max_loaded
         self._feeds = {server.host: server.feed for server in inventory.servers}
         taken = (host for run in campaign.open_runs for host in run.held)
         self._loaded = Counter(map(self._feeds.get, taken))
-        self._total = self._loaded.total()
 
     @property
     def is_empty(self) -> bool:
-        return not self._total
+        return not self._loaded
 
     def admit(self, level: Level, hosts: Sequence[str], most: float = math.inf) -> list[str]:
         if level == "l12":
@@ -177,12 +177,11 @@ class Room:
             total, per_feed = (cap or math.inf for cap in (self._caps.total, self._caps.per_feed))
             if len(admitted) >= most:
                 break
-            if self._total + len(hosts) > total or any(
+            if self._loaded.total() + len(hosts) > total or any(
                 self._loaded[feed] + count > per_feed for feed, count in feeds.items()
             ):
                 oversized = oversized or hosts
                 continue
             admitted += hosts
             self._loaded += feeds
-            self._total += len(hosts)
-        return admitted or ([] if self._total else list(oversized))
+        return admitted or (list(oversized) if self.is_empty else [])

@@ -34,7 +34,7 @@ _LOCKS_STAY_LOCAL = ("fuse.sshfs", "fuse.s3fs", "fuse.rclone", "fuse.gcsfuse")
 
 def require_safe_storage(path: Path) -> None:
     kind, options = _mount_of(path.parent)
-    problems = [f"is on {kind}, {_NO_LOCKS}"] * (kind in _LOCKS_STAY_LOCAL)
+    problems = [f"is on {kind}, {_NO_LOCKS}"] if kind in _LOCKS_STAY_LOCAL else []
     for kinds, unsafe in _UNSAFE_OPTIONS.items():
         found = [option for option in options if option in unsafe and kind in kinds]
         problems += [f"is on {kind} mounted with '{each}', {unsafe[each]}" for each in found]
@@ -134,9 +134,8 @@ class LedgerFile:
         self.ask("PRAGMA shrink_memory")
 
     def _format(self) -> int:
-        [(application,)], [(version,)] = map(
-            self.ask, ("PRAGMA application_id", "PRAGMA user_version")
-        )
+        [(application,)] = self.ask("PRAGMA application_id")
+        [(version,)] = self.ask("PRAGMA user_version")
         if application != _APPLICATION and self.ask("SELECT 1 FROM sqlite_master LIMIT 1"):
             raise LedgerError(str(self.path), "it is another program's database, not a ledger")
         if version > len(MIGRATIONS):
@@ -163,11 +162,9 @@ class LedgerFile:
 
     def insert(self, table: str, *values: object) -> int:
         """Returns the new row's id."""
+        statement = f"INSERT INTO {table} VALUES (NULL{', ?' * len(values)})"
         with self._explaining():
-            marks = ", ?" * len(values)
-            return (
-                self._db.execute(f"INSERT INTO {table} VALUES (NULL{marks})", values).lastrowid or 0
-            )
+            return self._db.execute(statement, values).lastrowid or 0
 
     @property
     def in_transaction(self) -> bool:
@@ -211,7 +208,5 @@ class LedgerFile:
             elif "locked" in problem:
                 problem = f"another program keeps it locked: {who_holds(self.path)}"
             elif "unable to open" in problem or "readonly" in problem:
-                problem = (
-                    f"{problem}; it must be a file, in a folder that this account may write to"
-                )
+                problem += "; it must be a file, in a folder that this account may write to"
             raise LedgerError(str(self.path), problem) from None

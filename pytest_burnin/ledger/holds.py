@@ -16,10 +16,6 @@ from pytest_burnin.spec.layer import LEVELS, Level
 _NOW = " as it is now"
 
 
-def labels_of(server: ServerState) -> dict[str, str]:
-    return server.traits | server.attributes
-
-
 def _standing_tickets(campaign: Campaign) -> Iterator[tuple[str, Ticket]]:
     for ticket in campaign.tickets.values():
         if ticket.stands and ticket.kind == "server" and ticket.host:
@@ -61,7 +57,7 @@ def _counted(campaign: Campaign, server: ServerState) -> dict[str, str]:
 
 
 def _since_an_update(campaign: Campaign, level: Level, others: int) -> Iterator[Pattern]:
-    """Of traits that the failed servers did not have at first.
+    """Patterns in traits, such as firmware, that the failed servers did not have at first.
 
     A server that has changed is compared twice, as it was and as it is. If only the latter, the
     repaired would take every earlier failure with them, and leave none to compare theirs with.
@@ -125,7 +121,7 @@ def look_for_clusters(ledger: Ledger) -> None:
 
 
 def _checks_that_caught(campaign: Campaign, pattern: Pattern) -> list[str]:
-    """The module in which most of them first showed it."""
+    """The test module in which most of the failed servers first showed the signature."""
     modules: dict[str, str] = {}
     for host, failure in standing_failures(campaign):
         if host in pattern.failed and family_of(failure.signature) == pattern.signature:
@@ -145,7 +141,7 @@ def failed_in(campaign: Campaign, label: Label) -> list[str]:
 
 
 def suspects_of(campaign: Campaign, hold: Hold) -> list[ServerState]:
-    """Those of its cohort that have passed the level, and have yet to repeat its checks."""
+    """The servers of its cohort that have passed the level, and have yet to repeat its checks."""
     if hold.released or not hold.level:
         return []
     return [

@@ -1,4 +1,4 @@
-"""Who is at work on a campaign. The kernel drops a lock when its holder dies, however it dies."""
+"""A campaign's file locks. The kernel drops a lock when its holder dies, however it dies."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import SpecError, writing_to
 
 QUIET_SECONDS = 2.0
 
@@ -22,7 +22,7 @@ _LOCKS = Path("/proc/locks")
 
 
 def holders_of(path: Path) -> dict[int, str]:
-    """Other processes of this machine that have a lock on it, each in words, by id."""
+    """By pid, a description of each other local process that has a lock on the file."""
     by_kind: dict[str, dict[int, str]] = defaultdict(dict)
     with contextlib.suppress(OSError):
         inode = f":{path.stat().st_ino}"
@@ -40,7 +40,7 @@ def _in_words(pid: int) -> str:
         words = [Path(word).name for word in process.cmdline()[:5] if word != "-m"]
         command = " ".join(itertools.takewhile(lambda word: not word.startswith("-"), words))
         is_stopped = process.status() == psutil.STATUS_STOPPED
-        state = ", which is stopped, as by Ctrl-Z" * is_stopped
+        state = ", which is stopped, as by Ctrl-Z" if is_stopped else ""
         return f"process {pid} of {process.username()} ({command!r:.100}){state}"
     except psutil.Error:
         return f"process {pid}"
@@ -76,16 +76,11 @@ class Lock:
         self._descriptor: int | None = None
 
     def take(self, patience: float = math.inf) -> bool:
-        try:
+        with writing_to(self.path.parent):
             self.path.parent.mkdir(exist_ok=True)
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise SpecError(
-                str(self.path.parent), f"cannot write there: {error.strerror}"
-            ) from None
-        wait = Wait(
-            self.path, f"the campaign's {self.path.name} lock", max(patience, _LOOK_SECONDS)
-        )
+        what = f"the campaign's {self.path.name} lock"
+        wait = Wait(self.path, what, max(patience, _LOOK_SECONDS))
         while not _try(descriptor, fcntl.LOCK_EX, self.path):
             if not wait.goes_on():
                 os.close(descriptor)

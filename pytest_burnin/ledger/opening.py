@@ -13,6 +13,7 @@ from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.locks import Lock
 from pytest_burnin.ledger.state import RunRecord
+from pytest_burnin.results.numbers import at_most
 from pytest_burnin.results.secrets import listed_in
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.errors import SpecError
@@ -33,7 +34,7 @@ def open_campaign(
 def require_its_terms(
     campaign: Campaign, where: str, length: str | None, seed: int | None, simulated: bool
 ) -> None:
-    """None is for what was not asked for."""
+    """Refuses terms other than the campaign's. A length or seed of None was not asked for."""
     if simulated != campaign.simulated:
         kinds = ("real", "simulated") if simulated else ("simulated", "real")
         raise SpecError(where, "its servers are {}, and the inventory's are {}".format(*kinds))
@@ -45,8 +46,7 @@ def require_its_terms(
 
 def require_its_gates(campaign: Campaign, where: str, profile: Profile) -> None:
     if lines := differences(campaign.profile, profile):
-        more = [f"and {len(lines) - _MOST_SHOWN} more"] * (len(lines) > _MOST_SHOWN)
-        shown = "".join(f"\n  {line}" for line in [*lines[:_MOST_SHOWN], *more])
+        shown = "".join(f"\n  {line}" for line in at_most(_MOST_SHOWN, lines))
         fix = "Put them back, or change the campaign's with `burnin gates amend`."
         raise SpecError(where, f"this campaign's gates are frozen, and these differ:{shown}\n{fix}")
 
@@ -85,7 +85,7 @@ def _demands(profile: Profile) -> dict[str, str]:
 
 
 def differences(old: Profile, new: Profile) -> list[str]:
-    """In what they demand, whatever they are called and wherever their files lie."""
+    """A line for each demand that differs, whatever the profiles' names and paths."""
     before, now = _demands(old), _demands(new)
     return [
         f"{path}: {before.get(path, 'not set')} -> {now.get(path, 'not set')}"
@@ -97,7 +97,7 @@ def differences(old: Profile, new: Profile) -> list[str]:
 def arrivals(
     campaign: Campaign, servers: Mapping[str, dict[str, str]], inventory: str
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The events that bring it up to an inventory. A server that is not listed stays as it is."""
+    """The events that add an inventory to the campaign. An unlisted server stays as it is."""
     lots: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
     moves: dict[str, list[str]] = defaultdict(list)
     spelling = {host.lower(): host for host in campaign.servers}
@@ -124,7 +124,7 @@ def start_run(
     prepare: Callable[[Campaign], None] = lambda _: None,
     **details: Any,
 ) -> tuple[int, Lock]:
-    """Returns its number, and the lock that shows it to be alive. `prepare` may refuse it."""
+    """Returns the run's number, and the lock that shows it is alive. `prepare` may refuse it."""
     with contextlib.ExitStack() as on_failure:
         with ledger.writing() as campaign:
             prepare(campaign)

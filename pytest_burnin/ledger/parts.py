@@ -20,7 +20,7 @@ class Sighting(NamedTuple):
 
 
 def sightings_of(ledger: Ledger, serial: str) -> list[Sighting]:
-    """Each place that it has been in, the earliest first."""
+    """Each place that the serial was found in, the earliest first."""
     asked = "SELECT server, slot, time FROM sightings WHERE serial = ? ORDER BY id"
     return [Sighting(*row) for row in ledger.file.ask(asked, serial)]
 
@@ -33,7 +33,7 @@ def _last(ledger: Ledger, host: str) -> tuple[int, Mark] | None:
 
 
 def last_seen(ledger: Ledger, host: str) -> Mark | None:
-    """Its parts and firmware, and when they were read."""
+    """The server's parts and firmware, and when they were read."""
     return last[1] if (last := _last(ledger, host)) else None
 
 
@@ -46,7 +46,7 @@ def unseen_since_its_repair(ledger: Ledger, host: str) -> set[str]:
 
 
 def mark_for_a_run(ledger: Ledger, host: str) -> Mark | None:
-    """None if a repair has answered for all that came before."""
+    """What the next run looks back to. None if the server has been repaired since."""
     server = ledger.campaign.servers[host]
     if not (last := _last(ledger, host)):
         return None
@@ -60,7 +60,7 @@ def mark_for_a_run(ledger: Ledger, host: str) -> Mark | None:
 
 
 def record_mark(ledger: Ledger, run: RunRecord, host: str, mark: Mark) -> Makeup:
-    """Sends it back to L10 if it has changed. Returns all that is known of its parts."""
+    """Sends the server back to L10 if it has changed. Returns all that is known of its parts."""
     server = ledger.campaign.servers[host]
     since, before = _last(ledger, host) or (0, Mark())
     if (changed := changes(before.makeup, mark.makeup)) and server.reports:

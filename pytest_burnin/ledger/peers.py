@@ -23,7 +23,7 @@ def latest_reports(campaign: Campaign, level: Level) -> dict[str, int]:
     latest = {}
     for host, server in campaign.servers.items():
         for report, result in server.reports.items() if not server.retired else ():
-            run = campaign.runs[campaign.reports[report].run]
+            run = campaign.run_of(report)
             is_usual = run.level == level and run.purpose != "hold"
             if is_usual and (result == "pass" or (host not in latest and result != "clean")):
                 latest[host] = report
@@ -31,7 +31,7 @@ def latest_reports(campaign: Campaign, level: Level) -> dict[str, int]:
 
 
 def compared_gates(profile: Profile, level: Level) -> set[str | None] | None:
-    """With the gates that compare them. None stands for all, since a site's may compare any."""
+    """The `fleet.*` gates and their sources. None means all: a site's check may compare any."""
     comparing = [name for name in profile.gates if name.startswith("fleet.")]
     sources = (name.removeprefix("fleet.") for name in comparing)
     return None if profile.checks.get(level) else {*comparing, *sources, *profile.healthy_figures}

@@ -67,11 +67,8 @@ def verdicts_of(report: Report, level: Level, was_stopped: bool = False) -> Verd
         f"{gap.what}: {gap.reason}" for gap in run.gaps(report.target) if gap.kind == "left_out"
     ]
     unproven = Finding("error", "incomplete", next(iter(left_out), "a check did not prove it"))
-    errors = {
-        h: why
-        for h in results.get("error", ())
-        if (why := reasons.get(h) or reasons.get(report.target))
-    }
+    erred = ((h, reasons.get(h) or reasons.get(report.target)) for h in results.get("error", ()))
+    errors = {host: why for host, why in erred if why}
     errors |= dict.fromkeys(() if is_excused else results.get("incomplete", ()), unproven)
     return Verdicts(dict(results), _is_whole(report, level, set(results)), errors)
 
@@ -105,7 +102,7 @@ _AT_ONCE = 64  # targets in one transaction, so that nobody waits long for the l
 
 
 def tell_of_failures(ledger: Ledger, number: int, run: Run, targets: Iterable[str]) -> None:
-    """A technician need not wait for the end of the run."""
+    """Opens tickets now, so that a technician need not wait for the end of the run."""
     with ledger.writing() as campaign:
         record = campaign.runs[number]
         for target in targets:
@@ -115,7 +112,7 @@ def tell_of_failures(ledger: Ledger, number: int, run: Run, targets: Iterable[st
 def settle(
     ledger: Ledger, number: int, run: Run, targets: Collection[str], was_stopped: bool = False
 ) -> None:
-    """Their verdicts are final, and their servers are free for other runs."""
+    """Records the targets' final verdicts. Their servers are free for other runs."""
     held = ledger.campaign.runs[number].held
     owed = [t for t in targets if not held.isdisjoint(run.plan.members.get(t, [t]))]
     for start in range(0, len(owed), _AT_ONCE):
@@ -152,10 +149,8 @@ def record_reports(
             entry: dict[str, Any] = {"id": store(ledger, number, measured), "target": report.target}
             entries.append(entry | {"results": verdicts.results, "whole": verdicts.is_whole})
             for host, why in verdicts.errors.items():
-                if not any(
-                    campaign.tickets[t].failures[-1].run == number
-                    for t in campaign.servers[host].parked_by
-                ):
+                parking = (campaign.tickets[t] for t in campaign.servers[host].parked_by)
+                if not any(ticket.failures[-1].run == number for ticket in parking):
                     errors[why.signature, f"{why.signature}: {why.message}"[:400]].append(host)
         ledger.add(
             "settled",
@@ -174,9 +169,8 @@ def _mark(run: Run, report: Report, host: str) -> Mark | None:
     was_closed = any(r.outcome in ("pass", "fail") and host in r.servers for r in closing)
     times = [result.stop if was_closed else result.start for result in report.results]
     history = History.unpack(run.histories.get(host, ""))
-    if not (
-        mark := mark_after(history, was_closed, (max if was_closed else min)(times, default=0))
-    ):
+    moment = (max if was_closed else min)(times, default=0)
+    if not (mark := mark_after(history, was_closed, moment)):
         return None
     ballots = (b for r in report.results if r.test.gate == "firmware.versions" for b in r.ballots)
     images = (image for image in map(Image.of, ballots) if image.owner == host)

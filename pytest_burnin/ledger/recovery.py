@@ -18,7 +18,7 @@ _UNREADABLE = (OSError, ValueError, KeyError)
 
 
 def recover(ledger: Ledger) -> list[RunRecord]:
-    """Returns the runs that it has settled since their pytest had not."""
+    """Returns the runs that it settled because their pytest had died."""
     take_up_later_runs(ledger)
     for record in [run for run in ledger.campaign.runs.values() if run.is_lost]:
         _look_again_for(ledger, record)
@@ -65,7 +65,7 @@ def _end_from_the_journal(ledger: Ledger, record: RunRecord) -> None:
 
 
 def _look_again_for(ledger: Ledger, record: RunRecord) -> None:
-    """Its spare may be on another machine, or somebody may have put its journal back."""
+    """A lost run's spare journal may be on another machine, or may have been put back."""
     try:
         path = find(ledger.folder_of(record)).path
         if (state := (path, (its := path.stat()).st_size, its.st_ctime_ns)) in ledger.searched:
@@ -82,7 +82,7 @@ def _look_again_for(ledger: Ledger, record: RunRecord) -> None:
 
 
 def take_up_later_runs(ledger: Ledger) -> None:
-    """In their order, and all at once: until then, nothing else is written to the ledger."""
+    """Adds the runs that an older copy lacks, in order and in one transaction."""
     if ledger.refresh().lacks:
         with ledger.writing(to_catch_up=True) as campaign:
             for name in list(campaign.lacks):

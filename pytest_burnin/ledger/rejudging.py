@@ -1,4 +1,4 @@
-"""What a stored report says under amended gates, and what it can no longer answer for."""
+"""What a stored report says under amended gates, and what it no longer proves."""
 
 from __future__ import annotations
 
@@ -25,15 +25,13 @@ def as_judged_now(
     ledger: Ledger, report: int, gates: Container[str | None] | None = None
 ) -> Report:
     campaign = ledger.campaign
-    run = campaign.runs[campaign.reports[report].run]
-    return by_current_gates(campaign, run, load(ledger, report, gates))
+    return by_current_gates(campaign, campaign.run_of(report), load(ledger, report, gates))
 
 
 def by_current_gates(campaign: Campaign, run: RunRecord, report: Report) -> Report:
     """The gates may have been amended since the run began."""
-    return rejudged(
-        report, run.level, campaign.length, campaign.profile_of(run.gates), campaign.profile
-    )
+    old = campaign.profile_of(run.gates)
+    return rejudged(report, run.level, campaign.length, old, campaign.profile)
 
 
 def rejudged(report: Report, level: Level, length: Length, old: Profile, new: Profile) -> Report:
@@ -65,26 +63,19 @@ def rejudged(report: Report, level: Level, length: Length, old: Profile, new: Pr
             outcome = outcome_of(left) if left else "skipped"
             result = replace(result, findings=left, outcome=outcome, reason=UNMEASURED)
         gate = result.test.gate or ""
-        if gate == FLEET_SPEED and old.healthy_figures != new.healthy_figures:
-            result = _against_other_figures(result)
+        has_new_figures = gate == FLEET_SPEED and old.healthy_figures != new.healthy_figures
+        if has_new_figures and result.measurements:
+            result = _compared_later(replace(result, findings=[], measurements=[]))
         result = amended.judge(result, results)
-        if (
-            level == "l10"
-            and gate not in changed
-            and gate.removeprefix("fleet.") in changed
-            and _was_skipped(result)
-        ):
-            # Every part had missed the gate that it compares.
-            result = replace(result, outcome="not_applicable", reason=COMPARED_LATER)
+        compares_a_changed_gate = gate not in changed and gate.removeprefix("fleet.") in changed
+        if level == "l10" and compares_a_changed_gate and _was_skipped(result):
+            result = _compared_later(result)  # every part had missed the gate that it compares
         results.append(result)
     return replace(report, gaps=gaps, results=results)
 
 
-def _against_other_figures(result: Result) -> Result:
-    if not result.measurements:
-        return result
-    unjudged = replace(result, findings=[], measurements=[])
-    return replace(unjudged, outcome="not_applicable", reason=COMPARED_LATER)
+def _compared_later(result: Result) -> Result:
+    return replace(result, outcome="not_applicable", reason=COMPARED_LATER)
 
 
 def _was_skipped(result: Result) -> bool:
@@ -96,7 +87,7 @@ def _terms(gate: GateSpec | None) -> object:
 
 
 def _other_work(level: Level, length: Length, old: Profile, new: Profile) -> Iterator[str]:
-    """What no stored measurement can answer for."""
+    """The demands of `new` that no stored measurement can prove."""
     if old.device != new.device:
         yield "device"
     if any(not set(old.firmware.get(k, "?")) <= set(pins) for k, pins in new.firmware.items()):

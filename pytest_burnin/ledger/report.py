@@ -34,7 +34,7 @@ class Report:
     target: str
     members: list[str]  # of a rack or cluster
     devices: list[SeenDevice]
-    gaps: list[Gap]  # other than those that its results tell of
+    gaps: list[Gap]  # other than those that follow from its results
     results: list[Result]
     strays: list[str]  # the ids of results that are of no planned test
 
@@ -59,7 +59,7 @@ class Report:
 
 
 def as_run(reports: Sequence[Report], seed: int = 0) -> Run:
-    """For their verdicts, or as peers. Its plan holds nothing else."""
+    """A `Run` of these reports, good only for verdicts or as peers: its plan is nearly empty."""
     plan = Plan(
         *("", "", "", seed, "", "", "", 0),
         tests=[r.test for each in reports for r in each.results if r.test.id not in each.strays],
@@ -81,7 +81,7 @@ def store(ledger: Ledger, run: int, report: Report) -> int:
 
 
 def load(ledger: Ledger, report: int, gates: Container[str | None] | None = None) -> Report:
-    """As it was measured; with `gates`, only their results."""
+    """The report as it was measured; with `gates`, only those gates' results."""
     with ledger.file.decoding():
         [(packed,)] = ledger.file.ask("SELECT body FROM reports WHERE id = ?", report)
         data = json.loads(zlib.decompress(packed))

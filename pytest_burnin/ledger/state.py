@@ -1,4 +1,4 @@
-"""The things that a campaign keeps track of."""
+"""The records of a campaign: servers, runs, tickets, holds and amendments."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pytest_burnin.spec.layer import LEVELS, Level
 Stage = Literal["l10", "l11", "l12", "repair", "ready", "retired"]
 STAGES: tuple[Stage, ...] = ("l10", "l11", "l12", "ready", "repair", "retired")
 
-# turn: for servers that lack the level. again: with those that have it. hold: a hold's repeat.
+# turn: servers that owe the level. again: also servers that have passed it. hold: a hold's repeat.
 Purpose = Literal["turn", "again", "hold"]
 # Beyond a run's own four: `parked` behind a shared fault, and `clean` in a chosen few checks.
 Result = Literal["pass", "fail", "error", "incomplete", "parked", "clean"]
@@ -31,14 +31,12 @@ class Decision(NamedTuple):
 
 @dataclass(slots=True)
 class ServerState:
-    """One server."""
-
     host: str
     attributes: dict[str, str]  # the inventory's
     since: float  # when it entered its stage
     stage: Stage = "l10"
     traits: dict[str, str] = field(default_factory=dict)  # read from its hardware
-    reports: dict[int, Result] = field(default_factory=dict)  # since it last started afresh
+    reports: dict[int, Result] = field(default_factory=dict)  # since it last started over
     passes: tuple[int, ...] = ()  # the report that carried it through each level
     # The levels that it has ever passed or failed, each with the traits that it first had there.
     judged_at: dict[Level, dict[str, str]] = field(default_factory=dict)
@@ -46,10 +44,10 @@ class ServerState:
     parked_by: tuple[int, ...] = ()
     # Levels that it must take again, its passes intact, each in a run begun after that event.
     rechecks: tuple[tuple[Level, int], ...] = ()
-    asked_again: tuple[tuple[Level, int], ...] = ()  # those and the met: an amendment may undo one
-    doubted_under: str = ""  # the gates by which a second look last sent it back
+    asked_again: tuple[tuple[Level, int], ...] = ()  # met or not: an amendment may undo a pass
+    doubted_under: str = ""  # the profile hash under which a fleet recheck last sent it back
     retired: Decision | None = None
-    run: int | None = None  # that has it now
+    run: int | None = None  # the run that is testing it
     last_run: int | None = None
     errors: int = 0  # runs in a row that could not judge it
     error: str = ""  # why the last one could not
@@ -69,11 +67,15 @@ class ServerState:
         return self.attributes.get("rack", "")
 
     def has(self, attribute: str, value: str) -> bool:
-        its = self.attributes.get(attribute, self.traits.get(attribute))
-        return its == value or self.hides(attribute, value)
+        actual = self.attributes.get(attribute, self.traits.get(attribute))
+        return actual == value or self.hides(attribute, value)
 
     def hides(self, attribute: str, value: str) -> bool:
         return attribute not in self.attributes and self.unlisted.get(attribute) == value
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.traits | self.attributes
 
     @property
     def is_in_play(self) -> bool:
@@ -165,7 +167,7 @@ class Ticket(OfAPart):
 
     @property
     def stands(self) -> bool:
-        """Nobody has found that the part was not at fault."""
+        """It was neither voided nor lifted by an amendment."""
         return not self.closing or self.closing.how in ("done", "retired")
 
 
@@ -179,10 +181,10 @@ class Hold:
     level: Level | None  # at which its suspects repeat the checks
     checks: list[str]  # modules; none for the whole level
     by: str = ""
-    failed: list[str] = field(default_factory=list)  # its servers that are known to have failed so
+    failed: list[str] = field(default_factory=list)  # its servers that failed with the signature
     cleared: set[str] = field(default_factory=set)  # suspects that came through the repeat
     released: Decision | None = None
-    is_unlisted: bool = False  # its attribute
+    is_unlisted: bool = False  # its attribute is an inventory column that is never shown
 
     @property
     def attribute(self) -> str:

@@ -23,13 +23,22 @@ def listed(hosts: Sequence[str]) -> str:
     return f"{folded[:_LONGEST_LIST]}..." if is_cut else folded
 
 
+def stamp_of(campaign: Campaign) -> list[str]:
+    """The line that marks all output of a simulated campaign."""
+    return [SIMULATED] if campaign.simulated else []
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
+
+
 def caveats(campaign: Campaign) -> list[str]:
     """What a reader must know before trusting a pass."""
-    notes = [SIMULATED] * campaign.simulated
+    notes = stamp_of(campaign)
     if campaign.profile.device.kind == "cpu":
         notes.append(NO_GPU)
     if campaign.length == "smoke":
-        but = ", though an amendment allows its hand-over" * campaign.accepts_length
+        but = ", though an amendment allows its hand-over" if campaign.accepts_length else ""
         notes.append(f"A smoke campaign is too short to accept hardware{but}.")
     return notes
 

@@ -278,7 +278,7 @@ def test_a_ledger_in_a_read_only_folder_can_be_read_and_no_more():
     assert stage == "repair"
     assert adding.endswith("in a folder that this account may write to")
     assert creating.endswith("in a folder that this account may write to")
-    assert "cannot write there" in locking
+    assert "cannot be written" in locking
 
 
 @pytest.fixture

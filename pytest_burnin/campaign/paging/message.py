@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pytest_burnin.campaign.alarms import Alarm
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.reports.campaign_text import listed
-from pytest_burnin.reports.messages import SIMULATED, printable
+from pytest_burnin.reports.campaign_text import listed, stamp_of
+from pytest_burnin.reports.messages import printable
 from pytest_burnin.results.numbers import duration
 
 _LONGEST_TITLE = 240  # PagerDuty takes 1,024 characters in all
@@ -33,38 +32,35 @@ def incident_of(campaign: Campaign, alarm: Alarm) -> str:
 
 def page_for(ledger: Ledger, alarm: Alarm, now: float, dashboard: str) -> Page:
     campaign = ledger.campaign
-    lines = [SIMULATED] * campaign.simulated
+    lines = stamp_of(campaign)
     lines.append(f"Since: {_moment(alarm.since)}, {duration(max(0, now - alarm.since))} ago")
-    lines += [f"Servers: {listed(alarm.hosts)}"] * bool(alarm.hosts)
-    lines += [f"Look at: {alarm.where}", *_places(ledger.path, dashboard)]
-    title = f"{'SIMULATED ' * campaign.simulated}{ledger.path.name}: {alarm.title}"
-    return Page("page", incident_of(campaign, alarm), _one_line(title), _text(lines))
+    lines += [f"Servers: {listed(alarm.hosts)}"] if alarm.hosts else []
+    lines += [f"Look at: {alarm.where}", f"Ledger: {ledger.path}"]
+    title = f"{'SIMULATED ' if campaign.simulated else ''}{ledger.path.name}: {alarm.title}"
+    return Page("page", incident_of(campaign, alarm), _one_line(title), _body(lines, dashboard))
 
 
 def all_clear_for(ledger: Ledger, incident: str, title: str, others: int, dashboard: str) -> Page:
     """`title` is the page's, as it was sent. Its servers may be late for another cause now."""
-    lines = [SIMULATED] * ledger.campaign.simulated
+    lines = stamp_of(ledger.campaign)
     lines += [f"This cause has ended. Alarms that are still open: {others:,}"]
-    lines += _places(ledger.path, dashboard)
-    return Page("all-clear", incident, f"All clear: {title}", _text(lines))
+    lines += [f"Ledger: {ledger.path}"]
+    return Page("all-clear", incident, f"All clear: {title}", _body(lines, dashboard))
 
 
 def trial_page(now: float, dashboard: str) -> Page:
     lines = [f"Sent by `burnin page --test` at {_moment(now)}. Nothing is wrong."]
-    lines += [f"Dashboard: {dashboard}"] * bool(dashboard)
-    return Page("test", f"burnin-test-{now:.0f}", "A test page from burnin", _text(lines))
-
-
-def _places(ledger: Path, dashboard: str) -> list[str]:
-    return [f"Ledger: {ledger}"] + [f"Dashboard: {dashboard}"] * bool(dashboard)
+    return Page(
+        "test", f"burnin-test-{now:.0f}", "A test page from burnin", _body(lines, dashboard)
+    )
 
 
 def _moment(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(moment))
 
 
-def _text(lines: Sequence[str]) -> str:
-    return printable("\n".join(lines))
+def _body(lines: Sequence[str], dashboard: str) -> str:
+    return printable("\n".join([*lines, f"Dashboard: {dashboard}"] if dashboard else lines))
 
 
 def _one_line(title: str) -> str:

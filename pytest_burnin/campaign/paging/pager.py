@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -16,9 +14,14 @@ from pytest_burnin.campaign.alarms import Alarm, alarms
 from pytest_burnin.campaign.paging.message import Page, all_clear_for, incident_of, page_for
 from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.ledger.book import Ledger, beside
+from pytest_burnin.ledger.claims import write_durably
 from pytest_burnin.spec.errors import SpecError
 
+if TYPE_CHECKING:
+    from pytest_burnin.campaign.paging.destinations import Destination
+
 FORMAT = 1
+LOCK = "paging"
 
 
 class Record:
@@ -30,9 +33,7 @@ class Record:
     def __init__(self, ledger: Path) -> None:
         self.path = beside(ledger, "pages.json")
         self.problem = ""
-        self._told: dict[str, dict[str, str]] = defaultdict(
-            dict
-        )  # titles, by destination, incident
+        self.told: dict[str, dict[str, str]] = defaultdict(dict)  # by destination, then incident
         self._refused: dict[str, list[str]] = defaultdict(list)  # incidents, the latest last
         self._is_unsaved = False
         self._changing = threading.Lock()
@@ -40,12 +41,12 @@ class Record:
     def read(self) -> None:
         if self._is_unsaved:  # on a full disk, memory is all that keeps pages from repeating
             return self._save()
-        self.problem, self._told, self._refused = "", defaultdict(dict), defaultdict(list)
+        self.problem, self.told, self._refused = "", defaultdict(dict), defaultdict(list)
         try:
             data = json.loads(self.path.read_bytes())
             if data["format"] > FORMAT:
                 raise SpecError(str(self.path), "a later version wrote it; upgrade pytest-burnin")
-            self._told.update({id: dict(its) for id, its in data["told"].items()})
+            self.told.update({id: dict(its) for id, its in data["told"].items()})
             self._refused.update({id: list(its) for id, its in data["refused"].items()})
         except FileNotFoundError:
             pass
@@ -53,42 +54,31 @@ class Record:
             self.problem = f"{self.path} cannot be read, so open alarms are paged again"
         return None
 
-    def told(self, destination: str) -> dict[str, str]:
-        return dict(self._told[destination])
-
     def in_turn(self, destination: str, pages: list[Page]) -> list[Page]:
-        """Those that were refused come last, so that one bad page cannot block the rest."""
+        """Pages that were refused come last, so that one bad page cannot block the rest."""
         places = {incident: place for place, incident in enumerate(self._refused[destination])}
         return sorted(pages, key=lambda page: places.get(page.incident, -1))
 
     def note(self, destination: str, page: Page, was_taken: bool) -> None:
         with self._changing:
             others = [each for each in self._refused[destination] if each != page.incident]
-            self._refused[destination] = others + [page.incident] * (not was_taken)
+            self._refused[destination] = others if was_taken else [*others, page.incident]
             if was_taken and page.kind == "page":
-                self._told[destination][page.incident] = page.title
+                self.told[destination][page.incident] = page.title
             elif was_taken:
-                del self._told[destination][page.incident]
+                del self.told[destination][page.incident]
             self._save()
 
     def _save(self) -> None:
-        draft = self.path.with_name(f".{self.path.name}.new")
         try:
-            with draft.open("w") as file:
-                json.dump({"format": FORMAT, "told": self._told, "refused": self._refused}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
+            write_durably(
+                self.path, {"format": FORMAT, "told": self.told, "refused": self._refused}
+            )
             self._is_unsaved, self.problem = False, ""
         except OSError as error:
             self._is_unsaved = True
             self.problem = f"{self.path} cannot be written ({error.strerror}), so pages may repeat"
 
-
-if TYPE_CHECKING:
-    from pytest_burnin.campaign.paging.destinations import Destination
-
-LOCK = "paging"
 
 Outcome = Literal["sent", "failed", "due"]
 _WORDS = {"sent": "Sent to {}", "failed": "NOT sent to {}", "due": "Due to go to {}"}
@@ -103,10 +93,9 @@ class Attempt(NamedTuple):
         return f"{_WORDS[self.outcome].format(self.destination)}: {self.page.title}"
 
 
-@dataclass
-class Round:
-    alarms: list[Alarm] = field(default_factory=list)
-    attempts: list[Attempt] = field(default_factory=list)
+class Round(NamedTuple):
+    alarms: list[Alarm]
+    attempts: list[Attempt]
     problem: str = ""
 
 
@@ -115,7 +104,7 @@ class Pager:
         self._ledger, self._dashboard, self._clock = ledger, dashboard, clock
         self._record = Record(ledger.path)
 
-    def rehearse(self, destinations: Sequence[Destination]) -> Round:
+    def dry_run(self, destinations: Sequence[Destination]) -> Round:
         """Sends nothing and writes nothing."""
         found, due = self._look(destinations)
         attempts = [Attempt(to.name, page, "due") for to, pages in due.items() for page in pages]
@@ -136,7 +125,7 @@ class Pager:
         self._record.read()
         due = {}
         for destination in destinations:
-            told = self._record.told(destination.id)
+            told = self._record.told[destination.id]
             pages = [
                 page_for(self._ledger, alarm, now, self._dashboard)
                 for incident, alarm in found.items()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_burnin.campaign.paging.pager import Pager, Round
+from pytest_burnin.campaign.paging.pager import Pager
 from pytest_burnin.campaign.paging.settings import Settings
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.spec.errors import SpecError
@@ -72,9 +72,6 @@ class PagingThread:
             if name in failed:
                 rest = min(_LONGEST_REST, 2 * last or _LOOK_SECONDS)
                 self._rests[name] = (rest, now + rest)
-        self._report(done)
-
-    def _report(self, done: Round) -> None:
         for attempt in done.attempts:
             if attempt.outcome == "sent":
                 self._say(str(attempt))
@@ -82,7 +79,7 @@ class PagingThread:
         self._complain(down | ({done.problem} - {""}))
 
     def _complain(self, troubles: set[str]) -> None:
-        """Of each once, for as long as it lasts."""
+        """Reports each problem once, for as long as it lasts."""
         for trouble in sorted(troubles - self._troubles):
             self._say(trouble)
         self._troubles = troubles

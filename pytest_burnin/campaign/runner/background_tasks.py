@@ -1,4 +1,4 @@
-"""What the runner keeps up beside the runs. No trouble with these stops a run."""
+"""Slurm drains and the ticket page, kept up beside the runs. Their errors stop no run."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class TicketPage:
             build_ticket_page(self._ledger.path)
 
     def finish(self) -> list[str]:
-        """Brings it up to date, and says where it is."""
+        """Brings the page up to date, and says where it is."""
         if self._building:
             self._building.join()
         if not self._ledger.campaign.tickets:

@@ -1,4 +1,4 @@
-"""The runner's sign of life. Its lock shows that it exists, but not that it still goes round."""
+"""The runner's heartbeat. Its lock shows that it exists, but not that it is making progress."""
 
 from __future__ import annotations
 

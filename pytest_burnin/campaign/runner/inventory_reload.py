@@ -55,14 +55,14 @@ class LiveInventory:
         is_capped = len(inventory.servers) > (caps.total or math.inf)
         is_capped |= most_on_a_feed > (caps.per_feed or math.inf)
         warning = "L12 loads every server at once, so raise max_loaded before it is due"
-        return [*inventory.remarks, *[warning] * (is_capped and self._up_to == "l12")]
+        return [*inventory.remarks, *([warning] if is_capped and self._up_to == "l12" else [])]
 
     def unlisted(self, campaign: Campaign) -> list[str]:
-        """A sentence, if servers that could be delivered cannot be reached through it."""
+        """A sentence, if the inventory lacks servers that could be delivered."""
         known = self.inventory.attributes
         hosts = [host for host, s in campaign.servers.items() if s.is_in_play and host not in known]
         fix = "put it back, or: burnin repair retire HOSTS"
-        return [f"The inventory no longer lists {listed(hosts)}; {fix}"] * bool(hosts)
+        return [f"The inventory no longer lists {listed(hosts)}; {fix}"] if hosts else []
 
     def profile_was_edited(self) -> bool:
         """Since the last time that this was asked."""
@@ -72,30 +72,28 @@ class LiveInventory:
         return before not in (None, self._profile_edited_at)
 
     def look_again(self, ledger: Ledger, at_once: bool = False) -> bool:
-        """Whether it has changed."""
+        """Reads the inventory again, and returns whether it has changed."""
         if not at_once and time.monotonic() < self._next_reading:
             return False
         try:
             inventory, self.problem = self._read(), None
             if has_changed := inventory != self.inventory:
-                self._record(ledger, inventory)
+                self.record(ledger, inventory)
         except SpecError as error:
             self.problem = error
             return False
         self.inventory = inventory
         return has_changed
 
-    def record(self, ledger: Ledger) -> None:
-        self._record(ledger, self.inventory)
-
-    def _record(self, ledger: Ledger, inventory: Inventory) -> None:
+    def record(self, ledger: Ledger, newer: Inventory | None = None) -> None:
+        inventory = newer or self.inventory
         simulated = bool(inventory.simulation)
         opening.require_its_terms(ledger.campaign, str(ledger.path), None, None, simulated)
         name = os.path.relpath(self.file, ledger.path.parent)
         opening.deliver(ledger, inventory.shown, name)
 
     def as_a_campaign(self) -> Campaign:
-        """To plan the run that opens the real one."""
+        """An unopened campaign of these servers, to plan the run that opens the real one."""
         campaign = Campaign()
         for event, body in list(opening.arrivals(campaign, self.inventory.shown, "")):
             campaign.apply(0, 0, event, body)

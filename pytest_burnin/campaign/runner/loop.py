@@ -31,13 +31,13 @@ _REST_SECONDS = 600.0  # what refused it, such as Slurm's controller, may be bac
 class Setback(NamedTuple):
     job: Job
     why: str
-    standing: object
-    until: float
-    was_refused: bool
+    state: object  # of its servers
+    until: float = math.inf
+    was_refused: bool = False
 
 
 class RetryGuard:
-    """Each lasts only while the job's servers stand as they did."""
+    """Bars a job that pytest refuses or that gets nowhere, until its servers' state changes."""
 
     def __init__(self) -> None:
         self._runs: Counter[tuple[Job, object]] = Counter()
@@ -52,7 +52,7 @@ class RetryGuard:
         self._known = [
             each
             for each in self._known
-            if each.until > time.monotonic() and each.standing == _standing(campaign, each.job)
+            if each.until > time.monotonic() and each.state == _state(campaign, each.job)
         ]
         return self._known
 
@@ -64,25 +64,26 @@ class RetryGuard:
         self._refusals[job] += 1
         if self._refusals[job] < _REFUSALS:
             return None
-        return self._add(campaign, job, f"pytest refused it: {why}", _REST_SECONDS, True)
+        until = time.monotonic() + _REST_SECONDS
+        why = f"pytest refused it: {why}"
+        return self._add(Setback(job, why, _state(campaign, job), until, was_refused=True))
 
     def about_to_start(self, campaign: Campaign, job: Job) -> Setback | None:
         """Errors have their own retries. This is for a run that ends and changes nothing."""
-        key = job, _standing(campaign, job)
-        self._runs[key] += 1
-        if (times := self._runs[key] - 1 - self._refusals[job]) <= campaign.rules.retries + 1:
+        state = _state(campaign, job)
+        self._runs[job, state] += 1
+        if (
+            times := self._runs[job, state] - 1 - self._refusals[job]
+        ) <= campaign.rules.retries + 1:
             return None
-        return self._add(campaign, job, f"it has run {times} times to no end", math.inf, False)
+        return self._add(Setback(job, f"it has run {times} times to no end", state))
 
-    def _add(
-        self, campaign: Campaign, job: Job, why: str, seconds: float, was_refused: bool
-    ) -> Setback:
-        standing = _standing(campaign, job)
-        self._known.append(Setback(job, why, standing, time.monotonic() + seconds, was_refused))
-        return self._known[-1]
+    def _add(self, setback: Setback) -> Setback:
+        self._known.append(setback)
+        return setback
 
 
-def _standing(campaign: Campaign, job: Job) -> object:
+def _state(campaign: Campaign, job: Job) -> object:
     servers = map(campaign.servers.__getitem__, job.hosts)
     each = tuple((s.stage, s.fresh_from, s.parked_by, s.rechecks) for s in servers)
     fresh_tries = sum(note.kind in ("retried", "continued") for note in campaign.notes)
@@ -103,14 +104,14 @@ class Runner:
         upkeep: Sequence[Callable[[], None]] = (),
     ) -> None:
         """Each of `upkeep` is called often, and always before a run is started."""
-        self.news, self.setbacks = ProgressLog(ledger.campaign), RetryGuard()
+        self.progress, self.setbacks = ProgressLog(ledger.campaign), RetryGuard()
         self.interrupted = False
         self.to_count: set[str] = set()  # ready servers that are owed a census
         self._ledger, self._delivery, self._tell = ledger, delivery, tell
         self._up_to, self._upkeep = up_to, upkeep
         self._children: list[PytestProcess] = []
         self._resumed: set[tuple[int, float | None]] = set()
-        self._looked_at = 0  # the event up to which the second look has seen
+        self._looked_at = 0  # the last event that the fleet recheck has seen
         self._problem_told = ""
         self._told_to_wait: PytestProcess | None = None
 
@@ -125,7 +126,7 @@ class Runner:
         return handling(on_signal, signal.SIGINT, signal.SIGTERM)
 
     def open_the_campaign(self, terms: Sequence[str]) -> None:
-        """Its first run does that, since only the servers can complete the profile."""
+        """The first run opens the campaign, since only the servers can complete the profile."""
         job = Schedule(self._delivery.as_a_campaign(), self._delivery.inventory, 0).next_job()
         assert job
         child = self._start(job, terms)
@@ -147,15 +148,12 @@ class Runner:
                 return self._drive(waits_for_people, only_a_census, beat)
             except OutdatedLedger as error:
                 self._tell(f"{error}. {DECIDE_AGAIN}")
-                self._go_on_in_an_older_copy()
-
-    def _go_on_in_an_older_copy(self) -> None:
-        seen, self.news = self.news.runs, ProgressLog(self._ledger.campaign)
-        recovery.recover(self._ledger)
-        self._delivery.record(self._ledger)
-        self.news.runs |= seen & self._ledger.campaign.runs.keys()
-        self.setbacks.forget()
-        self._looked_at = 0
+                seen, self.progress = self.progress.runs, ProgressLog(self._ledger.campaign)
+                recovery.recover(self._ledger)
+                self._delivery.record(self._ledger)
+                self.progress.runs |= seen & self._ledger.campaign.runs.keys()
+                self.setbacks.forget()
+                self._looked_at = 0
 
     def _drive(
         self, waits_for_people: bool, only_a_census: Level | None, beat: Callable[[], None]
@@ -177,11 +175,11 @@ class Runner:
             time.sleep(_TICK_SECONDS)
 
     def _take_stock(self) -> bool:
-        """Whether a child has ended."""
+        """Reports progress, and returns whether a child has ended."""
         ended = [child for child in self._children if child.exit_code is not None]
         recovery.recover(self._ledger)
         campaign = self._ledger.campaign
-        for line in self.news.since_the_last_look(campaign):
+        for line in self.progress.new_lines(campaign):
             self._tell(line)
         for child in self._children:
             self._see_that_it_begins(child)
@@ -196,7 +194,7 @@ class Runner:
         return bool(ended)
 
     def _see_that_it_begins(self, child: PytestProcess) -> None:
-        """Only its log would say what it waits for."""
+        """Ends a child that never starts its run, and says which lock a slow one waits for."""
         child.end_if_it_never_begins()
         if child.is_slow_to_begin and child is not self._told_to_wait:
             lock = self._ledger.lock(PLANNING)
@@ -246,7 +244,7 @@ class Runner:
             self._tell("The profile has been edited, which counts only after `burnin gates amend`")
         problem = str(self._delivery.problem or "")
         if problem and problem != self._problem_told:
-            self._tell(f"No run can start until this is mended: {problem}")
+            self._tell(f"No run can start until this is fixed: {problem}")
         self._problem_told = problem
         return not problem
 

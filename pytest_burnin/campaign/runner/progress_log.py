@@ -1,4 +1,4 @@
-"""What has happened in a campaign since the last look, in lines."""
+"""What has happened in a campaign since the runner last asked, as lines to print."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pytest_burnin.ledger.state import RunRecord, Ticket
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.results.numbers import at_most, duration
 
+_SENT_BACK = {"changed": "back to L10, as ", "doubted": ""}
 _MOST_AT_ONCE = 10
 _first = partial(at_most, _MOST_AT_ONCE, hint=" like that")
 
@@ -22,31 +23,20 @@ class ProgressLog:
         self._ends = {run.id: run.ended for run in campaign.runs.values() if run.ended}
         self._told = _counts(campaign)
 
-    def since_the_last_look(self, campaign: Campaign) -> Iterator[str]:
+    def new_lines(self, campaign: Campaign) -> Iterator[str]:
         if self._event == campaign.event:
             return
         (tickets, holds, flags, notes), self._told = self._told, _counts(campaign)
         self._event = campaign.event
-        yield from _first(
-            [
-                f"Ticket {each.id}, {_part(campaign, each)}: {', '.join(each.signatures[:3])}"
-                for each in list(campaign.tickets.values())[tickets:]
-            ]
-        )
+        new_tickets, new_notes = list(campaign.tickets.values())[tickets:], campaign.notes[notes:]
+        yield from _first([_about_a_ticket(campaign, ticket) for ticket in new_tickets])
         yield from _first([f"Flag: {flag.message}" for flag in campaign.flags[flags:]])
         for hold in list(campaign.holds.values())[holds:]:
             yield f"HOLD {hold.id}: {hold.explanation}"
-        yield from _first(
-            [
-                f"{listed(note.hosts)}: {'back to L10, as ' * (note.kind == 'changed')}{note.text}"
-                for note in campaign.notes[notes:]
-                if note.kind in ("changed", "doubted")
-            ]
-        )
-        yield from _first(
-            [n.text.capitalize() for n in campaign.notes[notes:] if n.kind == "restored"]
-        )
-        yield from (f"PAUSED: {n.text}" for n in campaign.notes[notes:] if n.kind == "stopped")
+        sent_back = (note for note in new_notes if note.kind in _SENT_BACK)
+        yield from _first([f"{listed(n.hosts)}: {_SENT_BACK[n.kind]}{n.text}" for n in sent_back])
+        yield from _first([note.text.capitalize() for note in new_notes if note.kind == "restored"])
+        yield from (f"PAUSED: {note.text}" for note in new_notes if note.kind == "stopped")
         for run in campaign.runs.values():
             if run.ended is None or run.ended != self._ends.get(run.id):
                 self.runs.add(run.id)
@@ -55,10 +45,11 @@ class ProgressLog:
                 yield _about_the_end_of(campaign, run)
 
 
-def _part(campaign: Campaign, ticket: Ticket) -> str:
-    """A run calls a rack by a name that is fit for a folder."""
+def _about_a_ticket(campaign: Campaign, ticket: Ticket) -> str:
+    """With the inventory's name for a rack, since a run uses one that is fit for a folder."""
     rack = ticket.kind in ("rack", "power") and campaign.servers[ticket.among[0]].rack
-    return f"rack {rack}" if rack and ticket.level == "l11" else ticket.part.label
+    part = f"rack {rack}" if rack and ticket.level == "l11" else ticket.part.label
+    return f"Ticket {ticket.id}, {part}: {', '.join(ticket.signatures[:3])}"
 
 
 def _counts(campaign: Campaign) -> tuple[int, int, int, int]:

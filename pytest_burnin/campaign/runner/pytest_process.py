@@ -40,13 +40,8 @@ class PytestProcess:
         try:
             self.folder = ledger.folder_of(resumed) if resumed else self._new_folder()
             where = f"--burnin-{'resume' if resumed else 'out'}={as_typed(self.folder)}"
-            words = [
-                *map(self._within_the_limit, job.selection),
-                *terms,
-                f"--burnin-ledger={as_typed(ledger.path)}",
-                where,
-            ]
-            self.command = shlex.join(["pytest", *words])
+            words = [*map(self._within_the_limit, job.selection), *terms]
+            words += [f"--burnin-ledger={as_typed(ledger.path)}", where]
             self._process = self._start(words)
         except OSError as error:
             raise SpecError(str(error.filename), f"cannot start a run: {error.strerror}") from None
@@ -78,7 +73,7 @@ class PytestProcess:
         # In place of the user's, where a -k or -x for other tests would leave servers incomplete.
         env |= {"PYTHONUNBUFFERED": "1", "PYTEST_ADDOPTS": cache}
         with self.log.open("ab", buffering=0) as log:
-            log.write(os.fsencode(f"$ {self.command}\n"))
+            log.write(os.fsencode(f"$ pytest {shlex.join(words)}\n"))
             self._log_from = log.tell()
             return subprocess.Popen(
                 [sys.executable, "-m", "pytest", *words],
@@ -95,7 +90,7 @@ class PytestProcess:
 
     @property
     def has_claimed(self) -> bool:
-        """Its servers, by what the ledger held when it was last read."""
+        """Whether the ledger, as last read, shows that the run has claimed its servers."""
         runs = self._ledger.campaign.runs
         if self.job.kind == "resume":
             return runs[self.job.number].ended != self._ended_before
@@ -108,21 +103,22 @@ class PytestProcess:
 
     @property
     def is_slow_to_begin(self) -> bool:
-        is_late = self._age.seconds() > QUIET_SECONDS
-        return is_late and self.exit_code is None and not self.has_claimed
+        return self._still_plans_after(QUIET_SECONDS)
+
+    def _still_plans_after(self, seconds: float) -> bool:
+        return self._age.seconds() > seconds and self.exit_code is None and not self.has_claimed
 
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 
     def end_if_it_never_begins(self) -> None:
         """No other run is started while one is being planned. It has put no load on anything."""
-        is_late = self._age.seconds() > MOST_PLANNING_SECONDS
-        if is_late and self.exit_code is None and not self.has_claimed:
+        if self._still_plans_after(MOST_PLANNING_SECONDS):
             self._never_began = True
             self._process.kill()
 
     def complaint(self) -> str:
-        """Why it ended without a run."""
+        """Why pytest ended without starting a run."""
         if self._never_began:
             waited = duration(MOST_PLANNING_SECONDS)
             return f"pytest had not begun after {waited}; see {as_typed(self.log)}"

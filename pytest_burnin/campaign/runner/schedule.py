@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_burnin.campaign.handover_blockers import (
@@ -45,10 +45,12 @@ class Job:
         paths = [f"{suite}/{name}" for name in _FEW_CHECKS.get((self.kind, self.level), ())]
         if self.checks:  # with the modules that read the parts, and the errors that a load causes
             paths = [*self.checks, f"{suite}/test_counters.py"]
-            paths += [f"{suite}/test_census.py"] * (self.level == "l10")
-        words = list(dict.fromkeys(paths)) or [suite] * (self.kind != "resume")
-        words += [f"--burnin-hold={self.number}"] * (self.kind == "hold")
-        words += ["--burnin-again"] * (self.kind in ("whole", "census"))
+            paths += [f"{suite}/test_census.py"] if self.level == "l10" else []
+        words = [] if self.kind == "resume" else list(dict.fromkeys(paths or [suite]))
+        if self.kind == "hold":
+            words.append(f"--burnin-hold={self.number}")
+        elif self.kind in ("whole", "census"):
+            words.append("--burnin-again")
         return [*words, f"--burnin-hosts={fold(self.hosts)}"]
 
     def __str__(self) -> str:
@@ -83,13 +85,13 @@ class Schedule:
 
     @property
     def _listed(self) -> Iterator[ServerState]:
-        """Those that the runner may still do something for."""
+        """The inventory's servers that the runner may still do something for."""
         for server in map(self.campaign.servers.__getitem__, self.inventory.attributes):
             if server.is_in_play and not self.campaign.is_stuck(server):
                 yield server
 
     def retry_at(self, server: ServerState) -> float:
-        """Nothing about a modelled server changes by waiting, and the clock may have gone back."""
+        """Nothing about a simulated server changes by waiting, and the clock may have gone back."""
         waits = server.errors and not self.inventory.simulation and server.erred_at <= self.now
         return server.erred_at + self.campaign.rules.retry_after if waits else 0
 
@@ -98,7 +100,7 @@ class Schedule:
         return any(self.retry_at(server) > self.now for server in self._listed)
 
     def next_job(self) -> Job | None:
-        """For servers that have yet to get through."""
+        """The next job for servers that have a level or a hold's repeat still to pass."""
         return next(self._jobs(), None)
 
     def _jobs(self) -> Iterator[Job]:
@@ -106,15 +108,17 @@ class Schedule:
         for hold in self.campaign.open_holds:
             if hold.level:
                 turn = self._turn("hold", hold.level, is_a_suspect(self.campaign, hold.id))
-                yield from self._job("hold", hold.level, turn, hold.id, tuple(hold.checks))
+                yield from self._admitted(
+                    Job("hold", hold.level, turn, hold.id, tuple(hold.checks))
+                )
         for level in reversed(LEVELS):
-            yield from self._job("turn", level, self._turn("turn", level))
+            yield from self._admitted(Job("turn", level, self._turn("turn", level)))
 
     def census_job(self, level: Level) -> Job | None:
         return next(self._census(self.to_count, level), None)
 
     def closing_job(self) -> Job | None:
-        """Once nothing else is left: those that would be delivered, together."""
+        """Once nothing else is left, the servers that would be delivered run together."""
         return next(self._closing_jobs(), None)
 
     def _closing_jobs(self) -> Iterator[Job]:
@@ -135,12 +139,13 @@ class Schedule:
 
     def _whole(self, level: Level, groups: list[list[str]]) -> Iterator[Job]:
         able = set(self._turn("whole", level, bool, among={h for each in groups for h in each}))
-        yield from self._job("whole", level, [h for g in groups if able.issuperset(g) for h in g])
+        hosts = tuple(host for group in groups if able.issuperset(group) for host in group)
+        yield from self._admitted(Job("whole", level, hosts))
 
     def _census(self, hosts: Collection[str], level: Level = "l10") -> Iterator[Job]:
         if hosts:
             turn = self._turn("census", level, lambda s: s.stage == "ready", among=set(hosts))
-            yield from self._job("census", level, turn)
+            yield from self._admitted(Job("census", level, turn))
 
     def _is_open(self, level: Level) -> bool:
         return level <= self.up_to and level not in self.campaign.pauses
@@ -151,19 +156,19 @@ class Schedule:
         level: Level,
         is_wanted: Callable[[ServerState], bool] | None = None,
         among: Collection[str] | None = None,
-    ) -> list[str]:
+    ) -> tuple[str, ...]:
         if not self._is_open(level):
-            return []
+            return ()
         free = [s for s in self._free if (kind, level, s.host) not in self.barred]
         if (kind, level) == ("turn", "l11"):
             awaited = self._racks_with_servers_on_their_way()
             free = [server for server in free if server.rack not in awaited]
         hosts = [server.host for server in free if among is None or server.host in among]
         again = kind in ("whole", "census")
-        return turn_at(self.campaign, level, hosts, is_wanted, again, again).hosts
+        return tuple(turn_at(self.campaign, level, hosts, is_wanted, again, again).hosts)
 
     def _racks_with_servers_on_their_way(self) -> set[str]:
-        """Only one that needs a person is not waited for."""
+        """L11 waits for every server of a rack, except one that needs a person."""
         campaign, racks = self.campaign, set()
         for server in self._listed:
             if server.run:
@@ -178,19 +183,12 @@ class Schedule:
                 racks.add(server.rack)
         return racks
 
-    def _job(
-        self,
-        kind: Kind,
-        level: Level,
-        hosts: list[str],
-        number: int = 0,
-        checks: tuple[str, ...] = (),
-    ) -> Iterator[Job]:
-        """For as many of `hosts` as the hall has power for."""
-        if hosts and (
-            admitted := Room(self.campaign, self.inventory).admit(level, hosts, _MOST_IN_A_RUN)
-        ):
-            yield Job(kind, level, tuple(admitted), number, checks)
+    def _admitted(self, job: Job) -> Iterator[Job]:
+        """The job, on as many of its hosts as the hall has power for, if any."""
+        if job.hosts:
+            room = Room(self.campaign, self.inventory)
+            if hosts := room.admit(job.level, job.hosts, _MOST_IN_A_RUN):
+                yield replace(job, hosts=tuple(hosts))
 
     def _resumptions(self) -> Iterator[Job]:
         """What an interrupted run has finished is not done again."""
@@ -198,7 +196,9 @@ class Schedule:
         for run in campaign.runs.values():
             is_new = run.ended and run.can_resume and (run.id, run.ended) not in self.resumed
             if is_new and run.gates == campaign.gates and self._is_open(run.level):
-                yield from self._job("resume", run.level, self._unfinished_in(run), run.id)
+                yield from self._admitted(
+                    Job("resume", run.level, tuple(self._unfinished_in(run)), run.id)
+                )
 
     def _unfinished_in(self, run: RunRecord) -> list[str]:
         campaign, free = self.campaign, {server.host for server in self._free}
