@@ -38,6 +38,12 @@ def pytest_collection_modifyitems(items):
         item.add_marker(tier := tier_of(item))
         if tier == "shared":  # or each worker would make the run again
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    # A module's shared tests stay together, or its run would be made twice.
+    shared = [item for item in items if tier_of(item) == "shared"]
+    long_runs = {item.path for item in shared if item.get_closest_marker("long")}
+    for item in shared:
+        if item.path in long_runs:
+            item.add_marker("long")
     # A test that opens the GPU in this process would make it busy for the burn-ins after it. The
     # quick ones come late, to fill the gaps.
     items.sort(
