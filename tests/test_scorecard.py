@@ -25,6 +25,7 @@ def python(*arguments):
     return subprocess.run(command, cwd=SCORECARD, stdout=subprocess.PIPE, text=True, check=True)
 
 
+@pytest.mark.long
 @pytest.mark.process
 def test_a_sample_of_the_wrong_answers_is_caught():
     said = python("wrong_answers.py", "--every=131", "--clean-runs=1").stdout
@@ -32,6 +33,7 @@ def test_a_sample_of_the_wrong_answers_is_caught():
     assert "every fault that changes a bit is caught: met" in said
 
 
+@pytest.mark.long
 @pytest.mark.process
 def test_no_server_with_a_fault_of_l10_passes():
     names = {case.fault for case in CASES if case.level == "l10"}
@@ -42,8 +44,10 @@ def test_no_server_with_a_fault_of_l10_passes():
     assert passed == [f"s{len(planted) + 1}"]
 
 
-@pytest.mark.process
-def test_faults_of_ports_and_fans_are_named():
+def test_faults_of_ports_and_fans_are_named(machine, monkeypatch):
+    machine.blank_plots()
+    for name in ("PYTHONPATH", "LAB_BLANK_PLOTS"):  # the lab's warm start
+        monkeypatch.setenv(name, machine.env[name])
     cases = [Case("l11", "dead_fan"), Case("l12", "swapped_cables")]
     trials = [simulated_faults.burn_in(case.level, [case], 1)[0][0] for case in cases]
     assert [trial.score for trial in trials] == ["exact", "exact"]

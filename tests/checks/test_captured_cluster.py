@@ -57,11 +57,12 @@ def trays(machine, nvml, captures, need, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("level", ["l10", "l11", "l12"])
 def test_two_recorded_trays_and_their_switch_pass(trays, level):
+    fewer_samples = {} if level == "l10" else {"sample_every": "0.5s"}  # L10's loads are brief
     trays.machine.gpu_profile(
         "gb200-nvl72",
         gates=NOT_IN_A_RECORD,
         device={"nvlink_domain": 8},
-        lengths={"power_step": "2s", "rack_hold": "4s"},
+        lengths={"power_step": "2s", "rack_hold": "4s", "soak": "1s", **fewer_samples},
     )
     run = trays.run(f"suites/{level}")
     assert (run.code, run.findings()) == (0, set())

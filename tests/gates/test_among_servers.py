@@ -203,6 +203,7 @@ def test_another_model_of_server_or_what_was_ordered_lacks_nothing(tmp_path):
 
 def simulate(machine, faults, *arguments, servers="g[1-3]"):
     inventory = {"simulation": {"faults": faults}, "servers": [{"hosts": servers, "rack": "r"}]}
+    machine.blank_plots()
     machine.write("c.json", json.dumps(inventory))
     return machine.run(*arguments, "--burnin-inventory=c.json", "-q", "--tb=no")
 
@@ -353,8 +354,8 @@ def test_a_rack_is_settled_early_unless_a_sites_comparison_would_stall_the_head(
 ):
     machine.write(
         "no_wait.py",
-        "from pytest_burnin.plugin import bookkeeping\n"
-        "bookkeeping._LEAST_WAIT_SECONDS = bookkeeping._LOOK_SECONDS = 0\n",
+        "from pytest_burnin.plugin.head import ledger_sync\n"
+        "ledger_sync._LEAST_WAIT_SECONDS = ledger_sync._LOOK_SECONDS = 0\n",
     )
     machine.checks("def test_compares(fleet): assert len(fleet.measurements('thermal.core')) == 4")
     burnin, own = Driven(machine), {"checks": {"l10": ["test_site.py"]}}

@@ -94,6 +94,7 @@ def slow(hosts, size, **more):
 def simulate(machine, faults, *arguments, servers="g[1-3]"):
     simulation = {"system": "hgx-h200", "faults": faults}
     inventory = {"simulation": simulation, "servers": [{"hosts": servers, "rack": "r"}]}
+    machine.blank_plots()
     machine.write("c.json", json.dumps(inventory))
     return machine.run(*arguments, "--burnin-inventory=c.json", "-q", "--tb=no")
 
@@ -107,6 +108,7 @@ def test_a_campaign_tickets_only_the_server_that_is_behind_a_slow_fleet(machine)
     burnin, profile = Driven(machine), {"extends": "hgx-h200", "campaign": {"retries": 0}}
     simulation = {"system": "hgx-h200", "faults": [slow("g[1-2]", "35%"), slow("g3", "55%")]}
     burnin.simulate({"g[1-3]": {}}, profile=profile, simulation=simulation)
+    machine.blank_plots()
     burnin.run("--up-to=l10", code=1)
     campaign = burnin.campaign
     assert {ticket.host for ticket in campaign.open_tickets} == {"g3"}
@@ -142,6 +144,7 @@ def test_amending_a_healthy_figure_judges_the_stored_speeds_both_ways(machine):
         return burnin.stages
 
     burnin.simulate({"g1": {}}, [slow("g1", "15%")], {"campaign": {"retries": 0}})
+    machine.blank_plots()
     burnin.run("--up-to=l10", code=1)
     assert amend(0.85) == {"l11": "g1"}
     assert amend(0.99) == {"l10": "g1"}

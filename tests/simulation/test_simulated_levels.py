@@ -36,6 +36,7 @@ def burn_in(machine, racks, faults, *arguments, repairs=()):
             for rack, count in racks.items()
         ],
     }
+    machine.blank_plots()
     machine.write("sim.yaml", yaml.safe_dump(inventory))
     return machine.run("--burnin-inventory=sim.yaml", "-q", "--tb=no", *arguments)
 

@@ -54,6 +54,7 @@ def burn_in(machine, faults, healthy, *arguments, system="hgx-h100"):
         "simulation": {"system": system, "faults": planted},
         "servers": [*faults, *healthy],
     }
+    machine.blank_plots()
     machine.write("sim.yaml", yaml.safe_dump(inventory))
     return machine.run("--burnin-inventory=sim.yaml", "-q", "--tb=no", *arguments)
 
@@ -73,6 +74,7 @@ def fleet(shared_machine):
     return burn_in(machine, faults, ["healthy"], "suites/l10").summary["targets"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("host", CAUGHT)
 def test_a_planted_fault_is_laid_on_its_gpu(fleet, host):
     assert fleet[host]["verdict"] == "fail"

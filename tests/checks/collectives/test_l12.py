@@ -30,8 +30,14 @@ def only(servers, module, gates=None, **rest):
     }[module]
     waived = {name: {"waived": "tested apart"} for name in (*others, "links.*", "cluster.counters")}
     servers.machine.profile(gates={**waived, **(gates or {})}, **rest)
+    servers.machine.blank_plots()
     if module == SOAK:
         servers.plant_everywhere("light_load")
+
+
+def throttle(lab, host, rate):
+    words = f"qdisc add dev to-{host} root tbf rate {rate} burst 256kb latency 50ms"
+    subprocess.run(["tc", "-n", lab.lab[0], *words.split()], check=True)
 
 
 def in_jobs(servers, name, *whats):
@@ -43,6 +49,8 @@ def in_jobs(servers, name, *whats):
 @pytest.mark.long
 def test_a_healthy_lab_passes_the_whole_level(lab, need):
     need("iperf3")
+    for host in lab.names:
+        throttle(lab, host, "1gbit")  # or iperf3 would fill the cores
     lab.inventory(network={"rails": "eth0"})
     network, gates = {"ports": 1, "rate": "0.1Gb/s"}, {"links.throughput": {"min": 50}}
     lengths = {"soak": "0.2s", "rack_alone": "0.2s"}
@@ -56,8 +64,7 @@ def test_a_healthy_lab_passes_the_whole_level(lab, need):
 
 def test_a_throttled_server_is_found_and_the_rest_are_judged_without_it(lab):
     only(lab, ALL_REDUCE, {"cluster.all_reduce.efficiency": {"min": 0.2}}, network=LAB_NETWORK)
-    throttle = "qdisc add dev to-n2 root tbf rate 120mbit burst 256kb latency 50ms"
-    subprocess.run(["tc", "-n", lab.lab[0], *throttle.split()], check=True)
+    throttle(lab, "n2", "120mbit")
     run = lab.run(ALL_REDUCE)
     assert run.findings() == {("fail", "cluster.all_reduce.efficiency", "n2")}
     assert run.servers == {"n1": "pass", "n2": "fail", "n3": "pass"}
@@ -160,6 +167,7 @@ def test_heat_in_most_servers_fails_the_cluster_and_sends_none_to_repair(servers
         hot = servers.hardware[name].files({"reasons": 0x20, "temperature": 85})
         servers.plant(name, {"fault": "pretend_cuda"}, {"fault": "under_load", "files": hot})
     servers.plant_everywhere("light_load")
+    servers.machine.blank_plots()
     servers.machine.gpu_profile(count=1, network={"transport": "tcp"}, lengths={"soak": "1s"})
     run = servers.run(SOAK, "-k", "no_server_fails")
     assert run.findings() == {("fail", "slowdown.thermal", "cluster")}

@@ -77,6 +77,7 @@ def carry_traffic(fabric, cables):
                 fabric.set_counter(*end, f"PortCountersExtended.Port{way}Data", 10**12)
 
 
+@pytest.mark.long
 def test_a_throttled_link_is_blamed_on_its_port_and_a_healthy_lab_on_nobody(lab, need):
     need("iperf3")
     name = lab.lab[0].removesuffix("-head")
@@ -84,12 +85,15 @@ def test_a_throttled_link_is_blamed_on_its_port_and_a_healthy_lab_on_nobody(lab,
     def on(host, program, words):
         subprocess.run([need(program), "-n", f"{name}-{host}", *words.split()], check=True)
 
+    briskly = "root tbf rate 500mbit burst 256kb latency 50ms"
     on("head", "ip", "link add rail1 up type bridge")
     for host in lab.names:
         on("head", "ip", f"link add r-{host} type veth peer name eth1 netns {name}-{host}")
         on("head", "ip", f"link set r-{host} master rail1 up")
         on(host, "ip", f"address add 10.78.0.{host[1]}/24 dev eth1")
         on(host, "ip", "link set eth1 up")
+        for device in (f"to-{host}", f"r-{host}"):  # or iperf3 would fill the cores
+            on("head", "tc", f"qdisc add dev {device} {briskly}")
         said = f"lldp.eth1.chassis.name=tor1\\nlldp.eth1.port.ifname=swp{host[1]}\\n"
         put_program(lab.hardware[host], "lldpctl", f"#!/bin/sh\nprintf '{said}'")
     old = f'[ "$1" = --help ] || exec {need("iperf3")} "$@"'  # it offers no --bind-dev
@@ -107,7 +111,7 @@ def test_a_throttled_link_is_blamed_on_its_port_and_a_healthy_lab_on_nobody(lab,
 
     slowly = "root tbf rate 10mbit burst 32kb latency 50ms"
     on("n3", "tc", f"qdisc add dev eth0 {slowly}")
-    on("head", "tc", f"qdisc add dev r-n2 {slowly}")
+    on("head", "tc", f"qdisc replace dev r-n2 {slowly}")
     run = lab.run(LINKS, CLOSING)
     assert run.findings() == {
         ("fail", "links.throughput", "n3 port eth0"),

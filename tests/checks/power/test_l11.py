@@ -58,6 +58,7 @@ def declare(servers, bmcs, racks=None, login=None, **rest):
     login = login or {**LOGIN, "ca_file": next(iter(bmcs.values())).ca_file}
     servers.inventory(servers=listed, bmc=login, ramp="0.01s", **rest)
     servers.plant_everywhere("light_load")
+    servers.machine.blank_plots()
 
 
 def fit_nic(hardware, version):
@@ -210,7 +211,8 @@ def test_over_ipmi_a_lost_feed_is_the_racks_and_a_dead_bmc_is_no_pass(
         name: stack.enter_context(IpmiSim(tmp_path, password=PASSWORD)) for name in servers.names
     }
     declare(servers, bmcs, login={**LOGIN, "protocol": "ipmi", "cipher_suite": 3})
-    machine.profile(gates={"rack.power": {"max": 20}}, lengths={**ONE_STEP, "rack_hold": "3s"})
+    lengths = {**ONE_STEP, "rack_hold": "4s", "sample_every": "1s"}
+    machine.profile(gates={"rack.power": {"max": 20}}, lengths=lengths)
 
     with between_the_baseline_and_the_load(servers, POWER) as process:
         for name in ("n1", "n2"):
@@ -306,6 +308,7 @@ def test_gpus_that_are_slowed_are_blamed_alone_or_as_a_rack(servers, nvml):
     slow = {"fault": "slow_when", "file": in_company, "seconds": 1}
     servers.plant("n1", slow, {"fault": "pretend_cuda"})
     servers.plant_everywhere("light_load")
+    servers.machine.blank_plots()
     gates = {"rack.load.slower": {"max": 90}}
     servers.machine.gpu_profile(count=1, gates=gates, lengths={**ONE_STEP, "rack_hold": "2s"})
 
