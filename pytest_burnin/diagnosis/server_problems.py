@@ -11,12 +11,16 @@ from pytest_burnin.diagnosis.hardware.as_built import all_versions
 from pytest_burnin.loads import Load
 from pytest_burnin.nvidia import settings
 from pytest_burnin.nvidia.gpu_state import FLAGS
+from pytest_burnin.results.numbers import counted, size
 from pytest_burnin.spec.accelerators import UNTESTED, gpus_in_sight
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Profile
 
 _LEAST_FREE_BYTES = 2**30
 _ANY_GPU = "<GPU>"
+_SHARED_ON_PURPOSE = "census.missing_gpus"  # when it is waived
+_SLIVER = 0.5  # of the cores or memory, or less. Slurm and kubelet keep some back.
+
 
 Facts = Mapping[str, Any]  # the agent's discovery, with its survey under "survey"
 
@@ -62,7 +66,7 @@ def _unjudgeable(found: Facts, profile: Profile, site_loads: Sequence[Load]) -> 
 
 
 def sudoers_lines(found: Facts, profile: Profile) -> tuple[str, ...]:
-    """What its account lacks for the gates that it cannot judge."""
+    """The sudoers lines that the account lacks for the gates that it cannot judge."""
     survey = found["survey"]
     reasons, log_problem = permissions.unreadable(survey, profile), survey["kernel_log_problem"]
     lacks = {
@@ -144,3 +148,34 @@ def odd_versions(
                 for version in sorted(versions[key] - set(wanted)):
                     said = f"its {key} is {version}, and {whose} {' or '.join(wanted)}"
                     yield host, Problem("setting.firmware", f"{said}; install that")
+
+
+def too_small_a_share(found: Facts, profile: Profile, is_remote: bool) -> Problem | None:
+    """With only a part of a server, the rest goes untested and the loads starve.
+
+    The `cpu` profile on this machine tests whatever a laptop or container has to give.
+    """
+    share, has_gpus = found.get("share"), profile.device.kind == "gpu"
+    gate = profile.gates.get(_SHARED_ON_PURPOSE)
+    if not share or not (has_gpus or is_remote) or (gate and gate.waived):
+        return None
+    # A container with some of the GPUs is due as much of the rest. The census never passes it.
+    due = 1.0
+    if has_gpus and len(found["gpus"]) < len(found["on_bus"]):
+        due = len(found["gpus"]) / len(found["on_bus"])
+    lacks = []
+    if share["cores"] and share["cores_given"] <= _SLIVER * due * share["cores"]:
+        lacks.append(f"only {share['cores_given']:g} of its {counted(share['cores'], 'core')}")
+    if due == 1 and share["memory"] and share["memory_given"] <= _SLIVER * share["memory"]:
+        lacks.append(f"only {size(share['memory_given'])} of its {size(share['memory'])} of memory")
+    if due == 1 and (nodes := share["nodes_withheld"]):
+        lacks.append(f"no use of NUMA node {', '.join(map(str, nodes))}")
+    if has_gpus and (files := share["gpus_withheld"]):
+        lacks.append(f"no access to {', '.join(files)}")
+    if not lacks:
+        return None
+    fix = "give it the whole server"
+    fix += " (salloc --exclusive --mem=0; no container limit, taskset or numactl)"
+    if has_gpus:
+        fix += f" or, if it is meant to be shared, waive {_SHARED_ON_PURPOSE}"
+    return Problem("setup.partial_server", f"the burn-in has {' and '.join(lacks)}; {fix}")

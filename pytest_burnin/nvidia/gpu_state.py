@@ -8,7 +8,7 @@ from pytest_burnin.nvidia.throttling import is_near_its_limit
 from pytest_burnin.results.faults import Severity
 from pytest_burnin.results.numbers import counted
 
-_RMA = "run NVIDIA's field diagnostic for a return"
+_RMA = "run NVIDIA's field diagnostic for an RMA"
 _RESET = "reset the GPU and test again"
 FLAGS = {
     "remapped_row_failure": ("remap.failed", f"a row remap has failed; {_RMA}"),
@@ -25,11 +25,7 @@ FLAGS = {
 _SLOWDOWNS: dict[str, tuple[Severity, str, str]] = {
     "sw_thermal_slowdown": ("fail", "slowdown.thermal", "it is slowed by heat; check its cooling"),
     "hw_thermal_slowdown": ("fail", "slowdown.thermal", "it is slowed by heat; check its cooling"),
-    "hw_power_brake_slowdown": (
-        "fail",
-        "slowdown.brake",
-        "its power brake is on; check the supplies",
-    ),
+    "hw_power_brake_slowdown": ("fail", "slowdown.brake", "its power brake is on; check the PSUs"),
     "hw_slowdown": ("error", "slowdown.hardware", "hardware slowdown is on, a fault if it lasts"),
 }
 

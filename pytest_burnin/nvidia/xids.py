@@ -20,7 +20,8 @@ class Xid(NamedTuple):
 
 _RERUN = "run again, and suspect the GPU if it stays with this one"
 _RESET = "reset the GPU and test again; return it if this recurs"
-_MEMORY = "reset the GPU, then read its row-remap and SRAM flags, which decide a return"
+_MEMORY = "reset the GPU, then read its row-remap and SRAM flags, which decide an RMA"
+_RESEAT = "reseat it and reboot; return it if this recurs"
 _VENDOR = "send nvidia-bug-report.sh output to the vendor"
 _LINK = "reset the GPU, and check both ends of the link"
 NVLINK_5 = range(144, 151)  # the line itself says whether it is fatal
@@ -75,7 +76,7 @@ _CATALOG: list[tuple[Iterable[int], Xid]] = [
     ([171], Xid("uncorrectable DRAM error", "hardware", _MEMORY)),
     ([172], Xid("uncorrectable SRAM error", "hardware", _MEMORY)),
     ([63], Xid("a memory row was marked for remapping", "hardware", _MEMORY)),
-    ([64], Xid("a row remap failed", "hardware", "run NVIDIA's field diagnostic for a return")),
+    ([64], Xid("a row remap failed", "hardware", "run NVIDIA's field diagnostic for an RMA")),
     ([92], Xid("high rate of corrected memory errors", "hardware", _VENDOR)),
     ([94], Xid("contained memory error", "hardware", _MEMORY)),
     ([95], Xid("uncontained memory error", "hardware", _MEMORY)),
@@ -83,12 +84,7 @@ _CATALOG: list[tuple[Iterable[int], Xid]] = [
     ([54], Xid("auxiliary power is missing", "hardware", "check its power cables")),
     ([74], Xid("NVLink error, possibly at the far end", "hardware", _LINK)),
     ([136], Xid("link training failed", "hardware", _LINK)),
-    (
-        [79],
-        Xid(
-            "the GPU fell off the bus", "hardware", "reseat it and reboot; return it if this recurs"
-        ),
-    ),
+    ([79], Xid("the GPU fell off the bus", "hardware", _RESEAT)),
     ([110], Xid("security fault", "hardware", _RESET)),
     ([143], Xid("initialisation error", "hardware", _RESET)),
     ([119, 120], Xid("GSP timeout or error", "hardware", f"check the driver version, {_RESET}")),

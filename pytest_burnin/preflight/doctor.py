@@ -11,12 +11,12 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from pytest_burnin.checks.network.setup_problems import lacking_for_l12
-from pytest_burnin.diagnosis.hardware.partial_server import too_small_a_share
 from pytest_burnin.diagnosis.server_problems import (
     Problem,
     odd_versions,
     problems_of,
     sudoers_lines,
+    too_small_a_share,
 )
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.loads import Load, shipped_loads

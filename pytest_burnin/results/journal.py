@@ -162,7 +162,7 @@ def reading(folder: Path, refusal: Callable[[str, str], Exception]) -> Iterator[
     except OSError as error:
         problem = f"it is no run's folder: {FILE_NAME}: {error.strerror}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            problem = f"its journal cannot be mended: {error.strerror}; make room first"
+            problem = f"its journal cannot be restored: {error.strerror}; make room first"
         raise refusal(str(folder), problem) from None
     except NewerFormat as error:
         raise refusal(str(folder), str(error)) from None

@@ -1,6 +1,6 @@
 """How long NCCL takes, by its graph/tuning.cc, and what it logs.
 
-It shares no figure with `diagnosis.bounds`, which it is there to test.
+It shares no figure with `bandwidth_limits.py`, which it is there to test.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_burnin.diagnosis.hardware.as_built import makeup_of
-from pytest_burnin.diagnosis.hardware.partial_server import too_small_a_share
+from pytest_burnin.diagnosis.server_problems import too_small_a_share
 from pytest_burnin.nvidia import settings
 from pytest_burnin.results.faults import CannotJudge, HardwareFault
 from pytest_burnin.results.numbers import counted

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hardware import Hardware
 
-from pytest_burnin.diagnosis.hardware.partial_server import too_small_a_share
+from pytest_burnin.diagnosis.server_problems import too_small_a_share
 from pytest_burnin.probes import host
 from pytest_burnin.probes.share import share_of_the_machine
 from pytest_burnin.spec.draft import Draft

@@ -14,8 +14,8 @@ from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
 from pytest_burnin.checks.collectives.declaration import COLLECTIVE
 from pytest_burnin.checks.collectives.rerun import JobResults, run_until_clean
+from pytest_burnin.diagnosis.logs.inspection import diagnose_nccl_tests
 from pytest_burnin.diagnosis.logs.outcome import diagnose_complaints
-from pytest_burnin.diagnosis.logs.tool_runs import diagnose_nccl_tests
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import Bound
 from pytest_burnin.formats.nccl_tests import NcclTests
 from pytest_burnin.nvidia.cuda import SHORT_NCCL_LOG, VISIBLE_GPUS

@@ -59,9 +59,7 @@ def culprits(
         if told and _are_few([rank for rank, _ in told], ranks):
             found = defaultdict(list)
             for rank, (signature, words) in told:
-                found[rank.host].append(
-                    Finding("fail", signature, f"{rank.part}: {words}", [rank.part])
-                )
+                found[rank.host].append(Finding("fail", signature, words).about(rank.part))
             return dict(found)
     return {}
 

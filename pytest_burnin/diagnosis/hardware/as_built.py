@@ -29,11 +29,11 @@ Makeup = dict[str, str]
 
 CHANGED = "server.changed"
 
-_SERIAL = " serial"
 _MEMORY = "memory, GiB"
 _MEMORY_TOLERANCE = 0.02  # the kernel keeps a little more or less from one boot to the next
 _SEEN_AT_L11 = ("bmc", "nic", "nvswitch", "other")
 _TRAITS = ("model", *OF_A_GPU)
+_GPU_FACTS = ("serial", "uuid", *_TRAITS)
 
 
 def makeup_of(found: Mapping[str, Any]) -> Makeup:
@@ -52,9 +52,18 @@ def makeup_of(found: Mapping[str, Any]) -> Makeup:
         if gpu["fault"] or not (place := gpu["module"] or gpu["pci"]):
             continue
         slot = f"GPU module {place}" if gpu["module"] else f"GPU {place}"
-        facts |= {slot + _SERIAL: gpu["serial"], f"{slot} uuid": gpu["uuid"]}
-        facts |= {f"{slot} model": gpu["name"], **{f"{slot} {key}": gpu[key] for key in OF_A_GPU}}
+        facts |= {f"{slot} {fact}": gpu["name" if fact == "model" else fact] for fact in _GPU_FACTS}
     return {key: str(value) for key, value in facts.items() if value is not None}
+
+
+def gpus_in(makeup: Makeup) -> dict[str, dict[str, str]]:
+    """The facts of the GPU in each slot. A stored key is the slot and the fact's name."""
+    gpus: dict[str, dict[str, str]] = {}
+    for key, value in makeup.items():
+        slot, _, fact = key.rpartition(" ")
+        if fact in _GPU_FACTS:
+            gpus.setdefault(slot, {})[fact] = value
+    return gpus
 
 
 def firmware_of(images: Iterable[Image]) -> Makeup:
@@ -69,11 +78,8 @@ def firmware_of(images: Iterable[Image]) -> Makeup:
 def changes(before: Makeup, now: Makeup) -> list[str]:
     """A part that is missing is no change: it fails the census."""
     changed = [key for key in now if key in before and _differs(key, before[key], now[key])]
-    return [
-        f"{key} was {before[key]} and is {now[key]}"
-        for key in changed
-        if key.removesuffix(" uuid") + _SERIAL not in changed
-    ]
+    implied = {f"{slot} uuid" for slot in gpus_in(now) if f"{slot} serial" in changed}
+    return [f"{key} was {before[key]} and is {now[key]}" for key in changed if key not in implied]
 
 
 def _differs(key: str, before: str, now: str) -> bool:
@@ -83,18 +89,16 @@ def _differs(key: str, before: str, now: str) -> bool:
 
 
 def serials_in(makeup: Makeup) -> dict[str, str]:
-    """The slot of each. Some virtual GPUs all say 0."""
-    slots = {k.removesuffix(_SERIAL): v for k, v in makeup.items() if k.endswith(_SERIAL)}
-    return {serial: slot for slot, serial in slots.items() if serial.strip("0")}
+    """The slot of each GPU, by its serial number. Some virtual GPUs all say 0."""
+    serials = {gpu.get("serial", ""): slot for slot, gpu in gpus_in(makeup).items()}
+    return {serial: slot for serial, slot in serials.items() if serial.strip("0")}
 
 
 def traits_of(makeup: Makeup) -> dict[str, str]:
     """What a cohort of servers could share."""
-    traits: dict[str, str] = {
-        key: makeup[key] for key in ("driver", "bios", "processor") if key in makeup
-    }
+    traits: Makeup = {key: makeup[key] for key in ("driver", "bios", "processor") if key in makeup}
+    gpus = gpus_in(makeup).values()
     for trait in _TRAITS:
-        values = {v for k, v in makeup.items() if k.startswith("GPU ") and k.endswith(f" {trait}")}
-        if values:
+        if values := {gpu[trait] for gpu in gpus if trait in gpu}:
             traits["gpu" if trait == "model" else trait] = " + ".join(sorted(values))
     return traits

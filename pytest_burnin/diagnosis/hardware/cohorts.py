@@ -24,6 +24,11 @@ _EXPLAINS_ITSELF = "firmware.mismatch."  # it is bound to cluster in the odd ver
 Label = tuple[str, str]  # an attribute and its value
 
 
+def log_ways(whole: int, part: int) -> float:
+    """The logarithm of `math.comb`, which would be slow for a fleet."""
+    return math.lgamma(whole + 1) - math.lgamma(part + 1) - math.lgamma(whole - part + 1)
+
+
 def family_of(signature: str) -> str:
     """One slow GPU is slow in every number type."""
     return ".".join("*" if word in TYPE_NAMES else word for word in signature.split("."))
@@ -32,9 +37,6 @@ def family_of(signature: str) -> str:
 @functools.lru_cache(maxsize=2**16)  # racks are of one size, so a look asks the same many times
 def chance_of(inside: int, size: int, failed: int, servers: int) -> float:
     """One-sided Fisher test: that `inside` or more of the `failed` fall among `size` servers."""
-
-    def log_ways(whole: int, part: int) -> float:
-        return math.lgamma(whole + 1) - math.lgamma(part + 1) - math.lgamma(whole - part + 1)
 
     every_way, total = log_ways(servers, failed), 0.0
     for k in range(max(inside, failed - (servers - size)), min(size, failed) + 1):
@@ -65,12 +67,11 @@ class Pattern:
             f"failed with {self.signature}, against {self.failed_elsewhere:,} of the other "
             f"{self.elsewhere:,}. "
         )
-        odds = f"Chance alone does that with p = {number(self.chance, 2)}"
-        said += {
-            "chance": f"{odds}, and a hold takes less than {number(self.threshold, 2)}.",
-            "watch": f"{odds}, and a hold takes less than {number(self.threshold, 2)}.",
-            "count": "The profile's campaign.hold_at counts that as a hold.",
-        }[self.basis]
+        if self.basis == "count":
+            said += "The profile's campaign.hold_at counts that as a hold."
+        else:
+            said += f"Chance alone does that with p = {number(self.chance, 2)}, "
+            said += f"and a hold takes less than {number(self.threshold, 2)}."
         if others:
             same = " and ".join(f"{name} {its}" for name, its in others)
             said += f" The same servers have {same}, so the cause cannot be told apart."

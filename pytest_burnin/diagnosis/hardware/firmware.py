@@ -102,7 +102,7 @@ class FirmwareVote:
         if not image.version:
             if image.optional and not voters:
                 return Ruling(image, "unreported")
-            why = ", though that of like parts could" * image.optional
+            why = ", though that of like parts could" if image.optional else ""
             return Ruling(image, "unread", finding=unread(image, why))
         if not majority:
             return Ruling(image, "lone")
@@ -121,7 +121,7 @@ class FirmwareVote:
         return Ruling(image, "odd", majority.winner, mismatch(image, standard))
 
     def _unlisted(self, images: Sequence[Image]) -> Iterator[Ruling]:
-        """Only of the sources that answered. It may be missing or silent, so it is no failure."""
+        """Parts that only like servers list. One may just be silent, so it is no failure."""
         has = Counter(image.sort for image in images)
         for source, first in {image.sort.source: image for image in images}.items():
             for sort, usual in self._usual.get((source, first.design), {}).items():
@@ -137,7 +137,7 @@ class FirmwareVote:
 
 
 def _majority(by_owner: dict[str, list[str]]) -> Majority | None:
-    """The like parts of a lone server can still be held against each other."""
+    """The like parts of a lone server can still be compared with each other."""
     if len(by_owner) == 1:
         (versions,) = by_owner.values()
         return majority_of({str(place): [version] for place, version in enumerate(versions)})

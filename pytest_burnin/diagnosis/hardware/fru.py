@@ -1,4 +1,4 @@
-"""The unit that a technician takes out, which is often larger than the part that is blamed."""
+"""The FRU that a technician swaps, which is often larger than the part that is blamed."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Unit(NamedTuple):
 
 
 def component_of(signature: str, part: Part) -> Component:
-    """Of one server. `server` means that it is not isolated."""
+    """The component within one server, or `server` if the fault is not isolated."""
     for component, kinds, rule in _COMPONENTS:
         if part.kind in kinds or (rule and re.match(rule, signature)):
             return component
@@ -96,7 +96,7 @@ def _carrier(component: Component, part: Part, device: Device, model: str) -> tu
 
 
 def shared_unit(component: Component, part: Part) -> Unit:
-    """Of a ticket that is no one server's."""
+    """The FRU of a ticket for something that servers share."""
     if component == "cable":
         return Unit(component, "cable", "with the transceivers at both of its ends")
     if component == "switch":

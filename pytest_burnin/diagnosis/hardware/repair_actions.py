@@ -1,4 +1,4 @@
-"""What to try on a failed part: the cheapest thing that can mend it, and then the next."""
+"""What to try on a failed part: the cheapest thing that can fix it, and then the next."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ class Attempt(NamedTuple):
 
 _INSTALLED = r"firmware\.mismatch\.(driver|kernel)"
 # The first rule that fits any signature wins, so causes come before their symptoms: a GPU that
-# is too hot is also slow. `{unit}` is the unit's name.
+# is too hot is also slow. `{unit}` is the FRU's name.
 _RULES: list[tuple[str, Action, str]] = [
     (
         rf"remap\.failed|ecc\.sram_threshold|{xids.REMAP_FAILED}",
         "return",
-        "It meets NVIDIA's rule for a return. Confirm that with NVIDIA's field diagnostic, and "
+        "It meets NVIDIA's rule for an RMA. Confirm that with NVIDIA's field diagnostic, and "
         "return the {unit}.",
     ),
     (
@@ -42,7 +42,7 @@ _RULES: list[tuple[str, Action, str]] = [
         rf"|{xids.UNCORRECTED_MEMORY}",
         "replace",
         "Replace the {unit}. A reset would remap the bad memory, but the GPU keeps its lifetime "
-        "count of errors. NVIDIA itself takes a return only on the row-remap or SRAM flag, so "
+        "count of errors. NVIDIA itself grants an RMA only on the row-remap or SRAM flag, so "
         "agree this one with the vendor.",
     ),
     (
@@ -55,7 +55,7 @@ _RULES: list[tuple[str, Action, str]] = [
         r"(fleet\.)?(compute\.(repeat|known_answer|vote)|training\.vote)|soak\.wrong_product"
         r"|(memory|steps|rack\.load)\.errors|cluster\.training\.(replicas|spikes)",
         "replace",
-        "It gave wrong results and reported no error, which no reseating mends. Replace the "
+        "It gave wrong results and reported no error, which no reseating fixes. Replace the "
         "{unit}, even if it passes a rerun: such faults come and go.",
     ),
     (
@@ -81,16 +81,12 @@ _RULES: list[tuple[str, Action, str]] = [
         "The GPU's firmware failed. Check its driver and firmware against the vendor's versions, "
         "reflash what differs, and power the server off and on.",
     ),
-    (
-        r"rack\.supplies",
-        "reseat",
-        "Check the supply's cord and its outlet, and reseat the supply.",
-    ),
+    (r"rack\.supplies", "reseat", "Check the PSU's cord and its outlet, and reseat the PSU."),
     (r"rack\.fans", "replace", "Look for a cable in the fan's blades. Otherwise replace the fan."),
     (
         rf".*\bbrake\b|power\.hardware_slowdown|{xids.NO_AUXILIARY_POWER}",
         "reseat",
-        "It is short of power. Reseat the server's supplies and cords, and the power connectors "
+        "It is short of power. Reseat the server's PSUs and cords, and the power connectors "
         "of the {unit}.",
     ),
     (
@@ -122,7 +118,7 @@ _COMPILED = [(re.compile(rule), Remedy(action, words)) for rule, action, words i
 _OTHERWISE = Remedy("reseat", "Power the server off, and reseat the {unit}.")
 _NOT_ISOLATED = Remedy(
     "reseat",
-    "No one part is blamed. If the failure does not say what to mend, read the BMC's event log, "
+    "No one part is blamed. If the failure does not say what to fix, read the BMC's event log, "
     "power the server off, and reseat its cables and cards.",
 )
 _NAMED_BY_A_CHECK = Remedy("reseat", "Look at {part}, and reseat it if it can come out.")

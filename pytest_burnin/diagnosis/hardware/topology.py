@@ -59,7 +59,7 @@ def switch_links(topology: Topology) -> list[Link]:
 
 
 def slow_links(links: Collection[Link], expected_gbit: float | None = None) -> dict[Link, Finding]:
-    """Those under `expected_gbit`, or else under the commonest rate among `links`."""
+    """The links under `expected_gbit`, or else under the commonest rate among `links`."""
     rates = [link.gbit for link in links if link.gbit]
     expected = expected_gbit or (_commonest(rates) if rates else 0)
     usual_width = max((link.width or 0 for link in links if link.gbit == expected), default=4)

@@ -129,7 +129,7 @@ class Bisection:
                 return []
         return standing
 
-    def _stand_in(self, item: str, accused: Sequence[str]) -> str:
+    def _stand_in(self, item: str, suspects: Sequence[str]) -> str:
         """From the same leaf if possible, so that a leaf's fault is not laid on one item."""
         leaf = self._leaf_of.get(item)
         mates = [
@@ -137,7 +137,9 @@ class Bisection:
             for other in (*self._padding, *self._items)
             if self._leaf_of.get(other) == leaf and other != item
         ]
-        return next((other for other in mates if other not in accused), (mates or self._padding)[0])
+        return next(
+            (other for other in mates if other not in suspects), (mates or self._padding)[0]
+        )
 
 
 def _split(group: Group, ways: int) -> list[Group]:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_burnin.diagnosis.hardware.cohorts import log_ways
 from pytest_burnin.diagnosis.isolation.pairs import PairRecord
 
 _LEAST_NOISE = 0.02  # never assume that measurements are better than this
@@ -55,7 +56,7 @@ def _is_dead(record: PairRecord, leaf: str, silent: set[str]) -> bool:
     members = record.members[leaf]
     failing = [item for item in members if record.failures_within(item)]
     pairs = {frozenset((item, other)) for item in failing for other in record.failures_within(item)}
-    witnessed = sum(
+    failing_across = sum(
         any(
             record.leaf[other] not in silent and record.passes[other]
             for other in record.failures(item)
@@ -63,7 +64,7 @@ def _is_dead(record: PairRecord, leaf: str, silent: set[str]) -> bool:
         for item in members
     )
     nearly_all = len(failing) >= (1 - _STRAYS) * len(members)
-    return nearly_all and min(len(pairs), witnessed) >= LEAST_FOR_A_SWITCH
+    return nearly_all and min(len(pairs), failing_across) >= LEAST_FOR_A_SWITCH
 
 
 def _is_fit(record: PairRecord, item: str) -> bool:
@@ -110,14 +111,9 @@ def _chance(crossings: Sequence[_Crossing], noise: float) -> float:
     total, count = len(crossings), len(failed)
     if len(set(failed)) < 2 or count <= noise * total:
         return 1.0
+    log_bad, log_good = math.log(noise), math.log1p(-noise)
     return sum(
-        math.exp(
-            math.lgamma(total + 1)
-            - math.lgamma(bad + 1)
-            - math.lgamma(total - bad + 1)
-            + bad * math.log(noise)
-            + (total - bad) * math.log1p(-noise)
-        )
+        math.exp(log_ways(total, bad) + bad * log_bad + (total - bad) * log_good)
         for bad in range(count, total + 1)
     )
 
@@ -135,13 +131,13 @@ class PairBlame:
         self.leaves = blame_leaves(record)
         self._screening = screening
         self._few = len(record.items) <= FEW
-        self._charges = {
+        self._unexplained = {
             item: [other for other in others if record.passes[other] and self._path(item, other)]
             for item, others in record.failed_with.items()
         }
         self._strikes = {
-            item: [other for other in others if self._vouches(other, item)]
-            for item, others in self._charges.items()
+            item: [other for other in others if self._works_without(other, item)]
+            for item, others in self._unexplained.items()
         }
         self.guilty = {item for item in self._strikes if self._is_guilty(item)}
         self.cleared = {item for item in record.items if self._is_cleared(item)}
@@ -164,11 +160,11 @@ class PairBlame:
 
     def working_mates(self, item: str) -> int:
         mates = self.record.members[self.record.leaf[item]]
-        return sum(other != item and self._vouches(other, item) for other in mates)
+        return sum(other != item and self._works_without(other, item) for other in mates)
 
-    def _vouches(self, partner: str, item: str) -> bool:
+    def _works_without(self, partner: str, item: str) -> bool:
         """The partner works, leaving aside how it fared with this item."""
-        against = sum(other != item for other in self._charges.get(partner, ()))
+        against = sum(other != item for other in self._unexplained.get(partner, ()))
         return self.record.passes[partner] >= max(against, 1)
 
     def _path(self, item: str, other: str) -> bool:

@@ -24,7 +24,7 @@ _LOOK_AT = 48  # candidates for each partner, so that a round is planned in line
 
 
 def next_pairs(blame: PairBlame) -> list[Group]:
-    """Those who are not needed as partners are retested among themselves, since that is free."""
+    """Items that are not needed as partners are retested among themselves, since that is free."""
     record = blame.record
     order = [item for item in record.items if not blame.is_condemned(item)]
     random.Random(record.rounds).shuffle(order)
@@ -73,7 +73,7 @@ def _should_cross(blame: PairBlame, item: str, urgent: bool) -> bool:
         return in_turn
     strikes, within = blame.strikes(item), blame.strikes_within(item)
     if within and mates == 1 and len(set(strikes)) < 2:
-        return True  # for a second witness
+        return True  # to fail with a second partner too
     lead_within = record.passes_within[item] - within
     across = len(strikes) - within
     return blame.lead(item) < lead_within and across <= lead_within
@@ -97,6 +97,7 @@ def _best(blame: PairBlame, item: str, candidates: Iterable[str], urgent: set[st
 
 
 __all__ = ["Group", "Isolation", "Search", "run_searches", "search_groups", "search_pairs"]
+
 
 K = TypeVar("K")
 

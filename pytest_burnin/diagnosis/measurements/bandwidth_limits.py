@@ -74,7 +74,7 @@ def with_latency(wires: Bound, profile: Profile, servers: int, size: int, has_ll
         (gigabytes / (latency + gigabytes / (each.payload * wires.speed)), latency, each)
         for each, latency in _latencies(protocols, profile, servers).items()
     )
-    payload = f" and {protocol.payload:.0%} payload" * (protocol.payload < 1)
+    payload = f" and {protocol.payload:.0%} payload" if protocol.payload < 1 else ""
     return Bound(
         speed,
         f"{number(speed)} GB/s: {wires.arithmetic}, with {number(1000 * latency)} ms of latency"

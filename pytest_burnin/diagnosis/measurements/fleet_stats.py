@@ -39,7 +39,7 @@ class Norm(NamedTuple):
 
 
 def norm_of(by_server: Mapping[str, Sequence[float]]) -> Norm | None:
-    """Each server has one say."""
+    """Each server counts once, by its own median."""
     if len(by_server) < LEAST_FOR_A_MEDIAN:
         return None
     return Norm(statistics.median(map(statistics.median, by_server.values())), len(by_server))
@@ -60,7 +60,7 @@ class Usual(NamedTuple):
 
 
 def stock_of(digest: str) -> tuple[float, frozenset[str]]:
-    """A host's ballot is an amount, followed by the places of the parts if they are known."""
+    """A host's digest is an amount, followed by the places of the parts if they are known."""
     amount, *places = digest.split()
     return float(amount), frozenset(places)
 

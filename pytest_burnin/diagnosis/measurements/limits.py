@@ -29,7 +29,7 @@ def clauses(limit: Limit) -> dict[str, str]:
 
 def describe_limit(limit: Limit) -> str:
     return " and ".join(
-        clause + " (provisional)" * (key in limit.provisional)
+        f"{clause} (provisional)" if key in limit.provisional else clause
         for key, clause in clauses(limit).items()
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 SECOND, MINUTE, HOUR = 1, 60, 3600
-SAMPLES_FOR_EACH_COUNT = 60  # the watch reads the counters this much less often
+SAMPLES_FOR_EACH_COUNT = 60  # the monitor reads the counters this much less often
 HOST = "host"  # its name in a tally
 _MOST_RISES_KEPT = 256
 
@@ -39,7 +39,7 @@ class Counter:
         self.peaks[unit] = max(self.rate(unit), rate)
 
     def rate(self, unit: int) -> float:
-        """In its worst window, so that quiet hours do not dilute a burst."""
+        """The rate in the worst window, so that quiet hours do not dilute a burst."""
         return self.peaks.get(unit, 0)
 
 
@@ -64,7 +64,7 @@ class Tally:
                 known[name] = Counter(value, value, at)
 
     def count_on_from(self, part: str, counters: Mapping[str, float | None]) -> None:
-        """What they counted while the server booted is no rise."""
+        """Moves the baseline, since errors counted while the server booted are no rise."""
         for name, counter in self.parts.get(part, {}).items():
             if (value := counters.get(name)) is not None:
                 counter.last = value
@@ -78,7 +78,7 @@ class Tally:
         ]
 
     def raise_peaks(self, peaks: Iterable[tuple[str, str, int, float]]) -> None:
-        """To those of a tally that looked more often."""
+        """Takes the higher peaks of a tally that was sampled more often."""
         for part, name, unit, rate in peaks:
             if counter := self.parts.get(part, {}).get(name):
                 counter.raise_peak(unit, rate)

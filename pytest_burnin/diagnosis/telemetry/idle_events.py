@@ -1,4 +1,4 @@
-"""What befell a server while no run was watching it."""
+"""Xids, ECC errors and reboots that happened while no run was monitoring a server."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _UNPLACED = (
 
 @dataclass
 class Mark:
-    """How far a server has been watched. The next run answers for all that came after."""
+    """How far a server has been monitored. The next run judges all that came after."""
 
     boot: str | None = None
     logged_to: int | None = None  # the kernel log's last record that was judged
@@ -50,7 +50,7 @@ class Mark:
 
 def charges_since(
     mark: Mark,
-    testimony: Mapping[str, Any],
+    logs: Mapping[str, Any],
     gpus: Sequence[Mapping[str, Any]],
     ecc: Mapping[str, float],
     judged: Collection[str],
@@ -60,9 +60,9 @@ def charges_since(
     def condemning(found: list[Charge]) -> list[Charge]:
         return [each for each in found if each.severity == "fail" and each.gate in judged]
 
-    since, unplaced = testimony.get("since", ""), testimony.get("unplaced", "")
-    between = testimony.get("between", [])
-    later_boots = _charges_in_boots([*between, testimony.get("this_boot", "")], gpus)
+    since, unplaced = logs.get("since", ""), logs.get("unplaced", "")
+    between = logs.get("between", [])
+    later_boots = _charges_in_boots([*between, logs.get("this_boot", "")], gpus)
     charges = condemning(charges_in(since, gpus) + later_boots)
     for uuid, count in ecc.items() if "ecc.uncorrected" in judged else ():
         if (rise := int(count - mark.ecc.get(uuid, count))) > 0:
@@ -74,9 +74,9 @@ def charges_since(
             for each in condemning(_charges_in_boots([unplaced], gpus))
         ]
     were_orderly = all(map(was_shut_down_in_order, [since or unplaced, *between]))
-    is_explained = mark.may_have_rebooted or (were_orderly and not testimony.get("ending_unseen"))
-    if testimony.get("rebooted") and not is_explained and not charges:
-        if why := testimony.get("ending_unseen"):
+    is_explained = mark.may_have_rebooted or (were_orderly and not logs.get("ending_unseen"))
+    if logs.get("rebooted") and not is_explained and not charges:
+        if why := logs.get("ending_unseen"):
             charges.append(Charge("", "error", REBOOTED, _UNSEEN.format(why=why), None))
         else:
             charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None))

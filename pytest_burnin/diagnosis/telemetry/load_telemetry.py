@@ -19,7 +19,7 @@ _TOO_NEAR_SHUTDOWN = 2  # degrees, in both samples
 def alarms(
     uuid: str, before: Mapping[str, Any], now: Mapping[str, Any], fault: Mapping[str, str] | None
 ) -> Iterator[Charge]:
-    """One with no gate stands whatever the profile says."""
+    """The alarms that a new sample raises. One with no gate applies under any profile."""
 
     def charge(gate: str, signature: str, text: str, ends_the_load: bool = True) -> Charge:
         return Charge(gate, "fail", signature, text, uuid, ends_the_load=ends_the_load)
@@ -73,7 +73,7 @@ class Telemetry:
         return self._slowdown(self.summary.longest_hardware_seconds, text)
 
     def power_reached(self) -> Reading | Unmeasured:
-        """Per cent of the power limit, as the mean of the hungriest phase."""
+        """Per cent of the power limit, as the mean of the phase that drew most."""
         spans = [self._span("power", phase) for phase in self.summary.spans if phase]
         means = [span[2] / span[3] for span in spans if not isinstance(span, Unmeasured)]
         if not means:

@@ -147,7 +147,7 @@ def _state(gpu: SimulatedGpu) -> Message:
 
 def _counters(gpu: SimulatedGpu) -> Message:
     corrected, uncorrected = gpu.count_of("corrected_ecc"), gpu.count_of("uncorrected_ecc")
-    kinds = ["corrected", "replays", "flaps", *["uncorrected"] * gpu.system.is_blackwell]
+    kinds = ["corrected", "replays", "flaps", *(["uncorrected"] if gpu.system.is_blackwell else [])]
     links = {f"nvlink_{kind}.{link}": 0 for link in gpu.nvlinks_up for kind in kinds}
     if _FAULTY_NVLINK in gpu.nvlinks_up:
         links[f"nvlink_corrected.{_FAULTY_NVLINK}"] = gpu.accrued("nvlink_errors", SECOND)

@@ -57,7 +57,7 @@ class SimulatedBmc(SimulatedPart):
         return self._metered[-1 if is_past else bisect_left(self._metered, (self.clock.elapsed,))]
 
     def _has_lost(self, part: str) -> bool:
-        """A `dead_` one from the start, and a `weak_` one under the rack's load."""
+        """A `dead_` PSU or fan fails from the start, and a `weak_` one under the rack's load."""
         gives_way_at = self._strained_since.get(f"weak_{part}", math.inf)
         return self.has(f"dead_{part}") or gives_way_at <= self.clock.elapsed
 
@@ -68,9 +68,8 @@ class SimulatedBmc(SimulatedPart):
         if not self._has_supplies:
             return Readings(round(watts), inlet, None, {"supplies": "It lists no supplies."})
         lost = _FAILED.name if self._has_lost("supply") else None
-        return Readings(
-            round(watts), inlet, [_FAILED if s.name == lost else s for s in _SUPPLIES], {}
-        )
+        supplies = [_FAILED if each.name == lost else each for each in _SUPPLIES]
+        return Readings(round(watts), inlet, supplies, {})
 
     def fans(self) -> list[Fan]:
         fans = [Fan(f"FAN{number}", True, "Enabled, OK") for number in range(1, 9)]

@@ -40,7 +40,7 @@ def read_ports(server: SimulatedServer) -> Message:
         }
         for name, slot in _by_rail(server).items()
     }
-    return {"ports": ports, "boot": server.boot_id, "lacks": {"lldpctl": "it is not modelled"}}
+    return {"ports": ports, "boot": server.boot_id, "lacks": {"lldpctl": "it is not simulated"}}
 
 
 def _by_rail(server: SimulatedServer) -> dict[str, SimulatedGpu]:

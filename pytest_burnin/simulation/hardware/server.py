@@ -34,11 +34,10 @@ class SimulatedServer(SimulatedPart):
         self.boot_id = str(UUID(int=chance.getrandbits(128) ^ len(replaced)))
         self.inlet, pace = _INLET_DEGREES + chance.spread(0.8), 1 + chance.spread(0.005)
         around = Surroundings(system, self.clock, self.inlet, pace, model["rack"])
-        self.slots = [
-            SimulatedGpu(around, slot, Chance.of(*names, name), planted_in(model, level, slot))
-            for slot in range(len(system.modules))
-            for name in [str(slot) + " anew" * replaced.count(slot)]
-        ]
+        self.slots: list[SimulatedGpu] = []
+        for slot in range(len(system.modules)):
+            its = Chance.of(*names, str(slot) + " anew" * replaced.count(slot))
+            self.slots.append(SimulatedGpu(around, slot, its, planted_in(model, level, slot)))
         self.gpus = {gpu.uuid: gpu for gpu in self.slots if not gpu.has("missing")}
         self._strained_since: dict[str, float] = {}  # when each fault first met the rack's load
         self._readings: list[tuple[float, float, bool]] = []
