@@ -38,9 +38,6 @@ def test_a_healthy_cpu_passes_and_every_report_says_what_was_tested(machine):
     [
         ("flip", {"bit": 0, "nth": 3}, "compute.repeat.fp32"),
         ("stuck_bit", {"bit": 1, "value": 0}, "compute.known_answer.fp32"),
-        ("stuck_bit", {"bit": 30, "value": 1}, "compute.known_answer.fp32"),
-        ("errors_that_cancel", {}, "compute.known_answer.fp32"),
-        ("nan", {"only_random": True}, "compute.repeat.fp32"),
     ],
 )
 def test_a_wrong_product_fails_a_lone_device(machine, fault, arguments, signature):

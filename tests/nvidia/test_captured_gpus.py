@@ -3,10 +3,13 @@
 import re
 
 import pytest
-from machine import Machine
+from bench import Bench
+from typer.testing import CliRunner
+
+from pytest_burnin.cli.main import app
 
 CENSUS, CLOSING = "suites/l10/test_census.py", "suites/l10/test_counters.py"
-A_LOAD = "def rest(): time.sleep(0.6)\ndef test_load(gpus): gpus[-1].run(rest)"
+A_LOAD = "def rest(): pass\ndef test_load(gpus): gpus[-1].run(rest)"
 DETECTED = {
     "a100": "a100-sxm-40",
     "b200": "hgx-b200",
@@ -31,11 +34,11 @@ def record(captures):
 
 
 @pytest.fixture
-def burn_in(machine, nvml):
+def burn_in(bench, nvml):
     def run(record, *modules):
-        machine.replay(nvml, record)
-        machine.checks(A_LOAD)
-        return machine.run(CENSUS, "test_site.py", *modules, CLOSING)
+        bench.replay(nvml, record)
+        bench.checks(A_LOAD)
+        return bench.run(CENSUS, "test_site.py", *modules, CLOSING)
 
     return run
 
@@ -46,12 +49,12 @@ def test_every_recorded_machine_passes_the_census_and_the_closing_counters(
     files = sorted(captures.glob("nvidia-smi/*.xml"))
     assert files
     for file in files:
-        machine = Machine(tmp_path_factory.mktemp(file.stem))
+        machine = Bench(tmp_path_factory.mktemp(file.stem))
         machine.replay(nvml, file.read_text())
         machine.checks(A_LOAD)
         run = machine.run(CENSUS, "test_site.py", CLOSING)
-        assert f"profile {DETECTED.get(file.stem, '')}" in run.text
-        assert (file.stem, run.code, run.causes()) == (file.stem, 0, set())
+        assert run.profile.name == DETECTED.get(file.stem, run.profile.name)
+        assert (file.stem, run.causes()) == (file.stem, set())
         assert "skipped" not in run.outcomes.values()
         waived = {gap["what"] for gap in run.target["not_checked"] if gap["kind"] == "waived"}
         assert waived <= ({"ecc.sram"} if "Turing" in file.read_text() else set())
@@ -91,8 +94,8 @@ def test_a_cloud_machines_x8_card_is_not_condemned(machine, nvml, record, name):
     assert run.causes() == {("error", "pcie.width", "")}
 
 
-def test_inspect_weighs_software_thermal_slowdown_too(machine, record):
+def test_inspect_weighs_software_thermal_slowdown_too(tmp_path, record):
     cold = changed(record("gb200"), 1, clocks_event_reason_sw_thermal_slowdown="Active")
     for text, code in ((cold, 0), (changed(cold, 1, gpu_temp_tlimit="-1 C"), 1)):
-        machine.write("smi.xml", text)
-        assert machine.burnin("inspect", "smi.xml").code == code
+        (tmp_path / "smi.xml").write_text(text)
+        assert CliRunner().invoke(app, ["inspect", str(tmp_path / "smi.xml")]).exit_code == code

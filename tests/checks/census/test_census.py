@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from bench import L10
 from hardware import BOARD_OF_FOUR, address, xid
 from machine import HOST
 
@@ -25,35 +26,40 @@ def waived(run):
         (2, {"model": OTHER}, "generic-gpu"),
     ],
 )
-def test_the_profile_is_detected_and_a_healthy_census_holds(
-    machine, nvml, count, settings, profile
-):
-    machine.fit_gpus(nvml, count, **settings)
-    run = machine.run(CENSUS)
-    assert f"profile {profile} (detected)" in run.text
-    assert (run.code, run.verdict, waived(run)) == (0, "incomplete", {})
-    has_fp8 = "bf16, fp8, int8]" in (run.folder / "profile.yaml").read_text()
-    assert has_fp8 == (settings.get("model") not in (A100, OTHER))
+def test_the_profile_is_detected_and_a_healthy_census_holds(bench, nvml, count, settings, profile):
+    bench.fit_gpus(nvml, count, **settings)
+    run = bench.run(CENSUS)
+    assert (run.profile.name, run.verdict, waived(run)) == (profile, "incomplete", {})
+    assert ("fp8" in run.profile.device.types) == (settings.get("model") not in (A100, OTHER))
+
+
+def test_a_run_says_what_it_detected_and_what_it_waived(machine, nvml):
+    machine.fit_gpus(nvml, 2, error_SramEccErrorStatus=NO_PERMISSION, **BOARD_OF_FOUR)
+    run = machine.run(CENSUS, "suites/l10/test_counters.py")
+    assert "profile h100-sxm (detected)" in run.text
+    assert (run.code, run.verdict, waived(run).keys()) == (0, "incomplete", {"ecc.sram"})
+    assert "waived: " in run.text
+    assert "bf16, fp8, int8]" in (run.folder / "profile.yaml").read_text()
 
 
 @pytest.mark.parametrize(("count", "switches"), [(7, 0), (4, 1)])
 def test_a_board_that_lost_gpus_before_boot_is_not_taken_for_a_smaller_one(
-    machine, nvml, count, switches
+    bench, nvml, count, switches
 ):
-    machine.fit_gpus(nvml, count)
+    bench.fit_gpus(nvml, count)
     for _ in range(switches):
-        machine.hardware.pci_device("0000:05:00.0", "0x10de", "0x068000")
-    run = machine.run("suites/l10")
+        bench.hardware.pci_device("0000:05:00.0", "0x10de", "0x068000")
+    run = bench.run(*L10)
     assert run.causes() == {("fail", "census.missing_gpus", "")}
     assert f"the profile expects 8 GPUs, and {count} are there" in run.text
 
 
-def test_a_virtual_machine_with_half_a_board_is_not_sent_to_repair(machine, nvml):
-    machine.fit_gpus(nvml, 4, model=A100, passthrough=1)
-    machine.hardware.set({f"field165.{gpu}.{link}": 0 for gpu in range(4) for link in range(6, 12)})
+def test_a_virtual_machine_with_half_a_board_is_not_sent_to_repair(bench, nvml):
+    bench.fit_gpus(nvml, 4, model=A100, passthrough=1)
+    bench.hardware.set({f"field165.{gpu}.{link}": 0 for gpu in range(4) for link in range(6, 12)})
     for bus in range(5, 8):
-        machine.hardware.pci_device(f"0000:0{bus}:00.0", "0x10de", "0x068000")
-    run = machine.run("suites/l10")
+        bench.hardware.pci_device(f"0000:0{bus}:00.0", "0x10de", "0x068000")
+    run = bench.run(*L10)
     assert (run.verdict, run.signatures("errors")) == (
         "error",
         {"setting.passthrough", "census.nvlinks_down"},
@@ -116,12 +122,12 @@ def test_the_loads_run_after_a_failed_census_if_they_are_asked_for(machine, nvml
     assert (run.verdict, run.outcomes["test_patterns_read_back[errors]"]) == ("fail", "pass")
 
 
-def test_a_wrong_setting_is_an_error_that_names_its_fix(machine, nvml):
-    machine.fit_gpus(nvml, 8)
+def test_a_wrong_setting_is_an_error_that_names_its_fix(bench, nvml):
+    bench.fit_gpus(nvml, 8)
     settings = {"ecc.0": 0, "mig.1": 1, "power_limit.2": 500, "busy.3": 1, "vbios.4": 61}
-    machine.hardware.set({**settings, "fabric_state.5": 2, "field165.5.0": 0})
-    machine.gpu_profile(firmware={"vbios": "96.00.74.00.01", "driver": "580.1"})
-    run = machine.run("suites/l10")
+    bench.hardware.set({**settings, "fabric_state.5": 2, "field165.5.0": 0})
+    bench.gpu_profile(firmware={"vbios": "96.00.74.00.01", "driver": "580.1"})
+    run = bench.run(*L10)
     assert run.causes() == {
         ("error", "setting.ecc", "GPU 0"),
         ("error", "setting.mig", "GPU 1"),
@@ -145,40 +151,40 @@ def test_a_wrong_setting_is_an_error_that_names_its_fix(machine, nvml):
     assert run.outcomes["test_products_repeat[fp32]"] == "skipped"
 
 
-def test_a_power_limit_that_the_profile_states_is_right(machine, nvml):
-    machine.fit_gpus(nvml, 2, power_limit=500)
-    machine.hardware.set({"power_limit.1": 700})
-    machine.gpu_profile("h100-sxm", device={"power_limit": "500 W"})
-    assert machine.run(CENSUS).causes() == {("error", "setting.power_limit", "GPU 1")}
+def test_a_power_limit_that_the_profile_states_is_right(bench, nvml):
+    bench.fit_gpus(nvml, 2, power_limit=500)
+    bench.hardware.set({"power_limit.1": 700})
+    bench.gpu_profile("h100-sxm", device={"power_limit": "500 W"})
+    assert bench.run(CENSUS).causes() == {("error", "setting.power_limit", "GPU 1")}
 
 
-def test_links_down_on_every_gpu_blame_the_board_and_an_earlier_failed_remap_lasts(machine, nvml):
-    machine.fit_gpus(nvml, 8)
-    machine.hardware.set({f"field165.{gpu}.{link}": 0 for gpu in range(8) for link in range(4)})
-    machine.hardware.log(xid(3, 64), xid(4, 48))
-    run = machine.run(CENSUS)
+def test_links_down_on_every_gpu_blame_the_board_and_an_earlier_failed_remap_lasts(bench, nvml):
+    bench.fit_gpus(nvml, 8)
+    bench.hardware.set({f"field165.{gpu}.{link}": 0 for gpu in range(8) for link in range(4)})
+    bench.hardware.log(xid(3, 64), xid(4, 48))
+    run = bench.run(CENSUS)
     assert run.causes() == {("fail", "census.nvlinks_down", ""), ("fail", "xid.64", "GPU 3")}
     assert "look at the NVSwitches and the baseboard first" in run.text
 
 
-def test_a_card_with_no_bridge_is_not_condemned(machine, nvml):
-    machine.fit_gpus(nvml, 3)
-    machine.hardware.set({"field165.2": 0})
-    machine.gpu_profile("generic-gpu", device={"fabric": False})
-    assert ("error", "census.nvlinks_down", "GPU 2") in machine.run(CENSUS).causes()
+def test_a_card_with_no_bridge_is_not_condemned(bench, nvml):
+    bench.fit_gpus(nvml, 3)
+    bench.hardware.set({"field165.2": 0})
+    bench.gpu_profile("generic-gpu", device={"fabric": False})
+    assert ("error", "census.nvlinks_down", "GPU 2") in bench.run(CENSUS).causes()
 
 
-def test_without_fabric_manager_an_a100_board_is_not_condemned(machine, nvml):
-    machine.fit_gpus(nvml, 8, model=A100, cuda_error=802, field165=0)
-    run = machine.run(CENSUS)
+def test_without_fabric_manager_an_a100_board_is_not_condemned(bench, nvml):
+    bench.fit_gpus(nvml, 8, model=A100, cuda_error=802, field165=0)
+    run = bench.run(CENSUS)
     assert run.verdict == "error"
     assert ("error", "setting.fabric_manager", "") in run.causes()
 
 
-def test_a_lost_gpu_fails_alone_and_is_found_by_its_address(machine, nvml):
-    machine.fit_gpus(nvml, 8)
-    machine.hardware.set({"lost.5": 1, "field165.2.0": 0})
-    run = machine.run("suites/l10")
+def test_a_lost_gpu_fails_alone_and_is_found_by_its_address(bench, nvml):
+    bench.fit_gpus(nvml, 8)
+    bench.hardware.set({"lost.5": 1, "field165.2.0": 0})
+    run = bench.run(*L10)
     assert run.causes() == {
         ("fail", "gpu.lost", "GPU 5"),
         ("error", "census.nvlinks_down", "GPU 2"),
@@ -221,16 +227,16 @@ OLD_DRIVER = {
     ids=["no permission", "an older driver", "unsupported"],
 )
 def test_what_cannot_be_read_is_waived_if_detected_and_an_error_if_named(
-    machine, nvml, settings, gates, reason
+    bench, nvml, settings, gates, reason
 ):
-    machine.fit_gpus(nvml, 2, **settings, **BOARD_OF_FOUR)
+    bench.fit_gpus(nvml, 2, **settings, **BOARD_OF_FOUR)
     both = (CENSUS, "suites/l10/test_counters.py")
-    detected = machine.run(*both)
-    assert (detected.code, waived(detected).keys()) == (0, gates)
+    detected = bench.run(*both)
+    assert (detected.verdict, waived(detected).keys()) == ("incomplete", gates)
     assert all(reason in why for why in waived(detected).values())
     assert "waived: " in detected.text
 
-    named = machine.run(*both, "--burnin-profile=h100-sxm")
+    named = bench.run(*both, profile="h100-sxm")
     unmeasured = {("error", f"{gate}.unmeasured", "") for gate in gates - {"thermal.memory"}}
     assert (named.causes(), waived(named)) == (unmeasured, {})
     assert reason in named.text
@@ -239,19 +245,19 @@ def test_what_cannot_be_read_is_waived_if_detected_and_an_error_if_named(
 @pytest.mark.parametrize(
     "settings", [{"error_RemappedRows.1": NOT_SUPPORTED}, {"error_RemappedRows": UNKNOWN}]
 )
-def test_detection_waives_nothing_that_may_be_a_symptom(machine, nvml, settings):
-    machine.fit_gpus(nvml, 2, **settings, **BOARD_OF_FOUR)
-    run = machine.run(CENSUS)
+def test_detection_waives_nothing_that_may_be_a_symptom(bench, nvml, settings):
+    bench.fit_gpus(nvml, 2, **settings, **BOARD_OF_FOUR)
+    run = bench.run(CENSUS)
     assert (run.verdict, waived(run)) == ("error", {})
 
 
-def test_detection_waives_what_the_host_does_not_show(machine, nvml):
-    machine.fit_gpus(nvml, 8)
-    machine.hardware.fit_nvswitch()
-    machine.hardware.kmsg.write_text("")
-    machine.hardware.set(error_RegisterEvents=NOT_SUPPORTED)  # but Xids are never waived
-    (machine.hardware.tools / "dcgmi").unlink()
-    machine.env["PATH"] = str(machine.hardware.tools)
-    shutil.rmtree(machine.hardware.root / "sys/devices/system/edac")
+def test_detection_waives_what_the_host_does_not_show(bench, nvml):
+    bench.fit_gpus(nvml, 8)
+    bench.hardware.fit_nvswitch()
+    bench.hardware.kmsg.write_text("")
+    bench.hardware.set(error_RegisterEvents=NOT_SUPPORTED)  # but Xids are never waived
+    (bench.hardware.tools / "dcgmi").unlink()
+    bench.env["PATH"] = str(bench.hardware.tools)
+    shutil.rmtree(bench.hardware.root / "sys/devices/system/edac")
     gates = {"sxid.events", "host.device_faults", "host.memory_corrected", "dcgm.diag"}
-    assert waived(machine.run(CENSUS)).keys() == gates
+    assert waived(bench.run(CENSUS)).keys() == gates

@@ -1,11 +1,13 @@
 """Faults planted in the output of the real torch operation, on a lone device."""
 
+import re
+
 import numpy as np
 import planted
 import pytest
 import torch
 
-from pytest_burnin.checks.compute.workload import burn
+from pytest_burnin.checks.compute import workload
 from pytest_burnin.spec.detection import types_of
 from pytest_burnin.workloads.bits import bits_of
 from pytest_burnin.workloads.known_answer import KnownAnswer, output_types
@@ -94,6 +96,23 @@ def test_nan_is_found_even_when_it_repeats(name, device, when):
     assert (element["row"], element["column"]) == planted.ELEMENT
 
 
+@pytest.mark.parametrize(
+    ("fault", "arguments", "way"),
+    [
+        (planted.stuck_bit, {"bit": 30, "value": 1}, "known_answer"),
+        (planted.errors_that_cancel, {}, "known_answer"),
+        (planted.nan, {"only_random": True}, "repeat"),
+    ],
+)
+def test_a_fault_is_reported_with_its_seed_and_its_first_element(fault, arguments, way):
+    faults = run("fp32", "cpu", fault, seed=5, **arguments)["faults"]
+    assert re.match(
+        r"fp32 product differed from .+ in \d+ elements? at \S+Z \(seed 5, round \d\); "
+        r"first at row \d, column \d: expected .+, got 0x[0-9a-f]{8}",
+        next(each["message"] for each in faults if each["signature"] == f"compute.{way}.fp32"),
+    )
+
+
 def test_a_product_that_writes_nothing_is_found(device, monkeypatch):
     for nth in range(2, 14):
         with monkeypatch.context() as patch:
@@ -159,9 +178,11 @@ def test_a_ruined_known_answer_is_mended_to_the_true_one():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_clean_run_raises_no_alarm(seed):
+def test_a_clean_run_raises_no_alarm(seed, monkeypatch):
+    if seed:  # the first has products of the real size
+        monkeypatch.setattr(workload, "shape_for", lambda *_: SMALL)
     sent = []
-    results = burn("cpu", seed, Reporter(sent.append), types_of(None), seconds=0.01, window=0.01)
+    results = workload.burn("cpu", seed, Reporter(sent.append), types_of(None), 0.01, window=0.01)
     assert list(results) == types_of(None)
     for result in results.values():
         assert result["wrong"] == {"repeat": 0, "known_answer": 0}

@@ -27,26 +27,36 @@ HAPPENS = """
         for path, text in json.load(open("happens.json")).items():
             with open(path, "a" if path.endswith("kmsg") else "w") as file:
                 file.write(str(text))
-        time.sleep(1)
 """
 
 
-@pytest.fixture
-def closing(machine, nvml):
-    """Fits the server, and gives a function that runs it with things happening on the way."""
-    machine.fit_gpus(nvml, 8)
-    machine.gpu_profile()
-    machine.checks(HAPPENS)
+def fitted(server, nvml, checks):
+    """Gives a function that runs the server, with things happening on the way."""
+    server.fit_gpus(nvml, 8)
+    server.gpu_profile()
+    server.checks(checks)
 
     def run(settings=(), log=(), sysfs=(), arguments=()):
-        machine.write("happens.json", json.dumps(machine.hardware.files(settings, log, sysfs)))
-        return machine.run("suites/l10/test_census.py", CLOSING, "test_site.py", *arguments)
+        server.write("happens.json", json.dumps(server.hardware.files(settings, log, sysfs)))
+        return server.run("suites/l10/test_census.py", CLOSING, "test_site.py", *arguments)
 
     return run
 
 
-def test_xids_are_classified_and_consequences_blame_no_further_gpu(closing):
-    run = closing(log=[xid(0, 48), xid(1, 45), xid(2, 154), xid(3, 13), xid(4, 999), xid(5, 106)])
+@pytest.fixture
+def closing(bench, nvml):
+    return fitted(bench, nvml, HAPPENS)
+
+
+@pytest.fixture
+def real_closing(machine, nvml):
+    return fitted(machine, nvml, f"{HAPPENS}        time.sleep(1)")
+
+
+def test_xids_are_classified_and_consequences_blame_no_further_gpu(real_closing):
+    run = real_closing(
+        log=[xid(0, 48), xid(1, 45), xid(2, 154), xid(3, 13), xid(4, 999), xid(5, 106)]
+    )
     assert run.causes() == {
         ("fail", "xid.48", "GPU 0"),
         ("error", "xid.13", "GPU 3"),
@@ -56,8 +66,8 @@ def test_xids_are_classified_and_consequences_blame_no_further_gpu(closing):
     assert list(run.outcomes).index("test_load") < list(run.outcomes).index("test_no_xid[events]")
 
 
-def test_an_allowance_covers_no_hardware_xid_and_hides_nothing(machine, closing):
-    machine.gpu_profile(gates={"xid.events": {"max": 1}})
+def test_an_allowance_covers_no_hardware_xid_and_hides_nothing(bench, closing):
+    bench.gpu_profile(gates={"xid.events": {"max": 1}})
     run = closing(log=[xid(0, 48), xid(3, 13)])
     assert run.causes() == {("fail", "xid.48", "GPU 0")}
     assert f"tolerated: {HOST} GPU 3" in run.text
@@ -81,14 +91,15 @@ def test_a_slowdown_in_any_load_counts_and_a_part_that_vanishes_too(machine, nvm
     }
 
 
-@pytest.mark.cold
+@pytest.mark.cold("agent", "probes")
 def test_a_sampler_that_died_leaves_slowdowns_unmeasured(machine, nvml):
     machine.fit_gpus(nvml, 1)
     machine.gpu_profile("h100-sxm")
     machine.checks("""
         def kill_the_sampler():
             import psutil
-            for sibling in psutil.Process().parent().children():
+            agent = psutil.Process(int(os.getenv("LAB_PID", os.getpid()))).parent()
+            for sibling in agent.children():
                 if sibling.cmdline()[-1:] == ["pytest_burnin.probes"]:
                     sibling.kill()
 
@@ -100,7 +111,7 @@ def test_a_sampler_that_died_leaves_slowdowns_unmeasured(machine, nvml):
     }
 
 
-@pytest.mark.cold
+@pytest.mark.cold("head", "worker", "agent", "probes")
 def test_a_killed_run_keeps_what_the_watch_had_seen(machine, nvml):
     machine.fit_gpus(nvml, 1, reasons=0x80)
     machine.gpu_profile("h100-sxm", lengths={"power_steps": "10m"})
@@ -112,8 +123,8 @@ def test_a_killed_run_keeps_what_the_watch_had_seen(machine, nvml):
     assert [cause.finding.signature for cause in causes] == ["slowdown.brake", "run.cut_short"]
 
 
-def test_each_gpu_counter_that_rose_blames_its_gpu(machine, closing):
-    machine.hardware.set({"corrected": 5, "replays": 1000, "field163": 70_000})
+def test_each_gpu_counter_that_rose_blames_its_gpu(bench, closing):
+    bench.hardware.set({"corrected": 5, "replays": 1000, "field163": 70_000})
     run = closing(
         {
             "uncorrected.0": 1,
@@ -147,10 +158,10 @@ def test_each_gpu_counter_that_rose_blames_its_gpu(machine, closing):
     )
 
 
-def test_blackwell_has_its_own_link_counters(machine, closing):
-    machine.hardware.set(model=B200)
-    machine.gpu_profile("hgx-b200")
-    machine.hardware.set({"error_field208.6": 4})
+def test_blackwell_has_its_own_link_counters(bench, closing):
+    bench.hardware.set(model=B200)
+    bench.gpu_profile("hgx-b200")
+    bench.hardware.set({"error_field208.6": 4})
     rates = {"field220.3.0": 2 << 8 | 9, "field220.4.0": 3 << 8 | 14, "fabric_health.7": 0x11A9}
     run = closing({"field215.0.4": 1, "field221.1.0": 7, "field219.2.9": 10**6, **rates})
     assert run.causes() == {
@@ -164,8 +175,8 @@ def test_blackwell_has_its_own_link_counters(machine, closing):
     }
 
 
-def test_a_counter_that_resets_is_neither_a_pass_nor_a_fault(machine, closing):
-    machine.hardware.set({"corrected.1": 40, "corrected.3": 40})
+def test_a_counter_that_resets_is_neither_a_pass_nor_a_fault(bench, closing):
+    bench.hardware.set({"corrected.1": 40, "corrected.3": 40})
     run = closing({"corrected.1": 0, "energy.2": 3, "corrected.3": 0, "uncorrected_ever.3": 1})
     assert {c for c in run.causes() if c[0] == "fail"} == {("fail", "ecc.uncorrected", "GPU 3")}
     unjudged = {
@@ -210,7 +221,8 @@ def test_the_hosts_errors_name_their_parts(closing):
 def test_a_few_corrected_errors_and_their_echo_in_the_log_pass(closing):
     log = [LOGGED, CORRECTED_EDAC]
     run = closing(log=log, sysfs={"devices/system/edac/mc/mc0/dimm0/dimm_ce_count": 2})
-    assert (run.code, run.outcomes["test_host_corrected_errors[memory_corrected]"]) == (0, "pass")
+    assert not run.causes()
+    assert run.outcomes["test_host_corrected_errors[memory_corrected]"] == "pass"
 
 
 @pytest.mark.parametrize(
@@ -256,12 +268,12 @@ def test_a_burst_within_a_long_load_is_seen(machine, nvml):
 
 
 def test_without_a_kernel_log_nvmls_events_are_used_and_with_neither_it_is_an_error(
-    machine, closing
+    machine, real_closing
 ):
     machine.hardware.fit_nvswitch()
     machine.hardware.kmsg.unlink()
     machine.hardware.set({"error_RegisterEvents.6": 4})
-    run = closing({"xid.2": 94})
+    run = real_closing({"xid.2": 94})
     assert run.causes() == {
         ("fail", "xid.94", "GPU 2"),
         ("error", "xid.events.unmeasured", "GPU 6"),
@@ -275,21 +287,21 @@ def test_without_a_kernel_log_nvmls_events_are_used_and_with_neither_it_is_an_er
         assert "judged by NVML's events and the counters, because the kernel log cannot" in report
 
 
-def test_a_log_that_overflowed_is_not_a_clean_one(machine, closing):
-    machine.hardware.fit_nvswitch()
-    machine.hardware.records(*["lost"] * 50)
+def test_a_log_that_overflowed_is_not_a_clean_one(bench, closing):
+    bench.hardware.fit_nvswitch()
+    bench.hardware.records(*["lost"] * 50)
     assert ("error", "sxid.events.unmeasured", "") in closing(log=["all is well"]).causes()
 
 
-def test_an_xid_on_a_gpu_that_is_not_under_test_is_only_noted(closing):
-    run = closing(log=[xid(5, 79)], arguments=["--burnin-gpus=0-1"])
+def test_an_xid_on_a_gpu_that_is_not_under_test_is_only_noted(real_closing):
+    run = real_closing(log=[xid(5, 79)], arguments=["--burnin-gpus=0-1"])
     assert (run.code, run.verdict) == (0, "incomplete")
     assert "of a GPU that was not under test: GPU 0000:9f:00: Xid 79" in run.text
 
 
-def test_with_no_load_before_them_zeros_are_no_pass(machine, nvml):
-    machine.fit_gpus(nvml, 2)
-    run = machine.run(CLOSING)
+def test_with_no_load_before_them_zeros_are_no_pass(bench, nvml):
+    bench.fit_gpus(nvml, 2)
+    run = bench.run(CLOSING)
     assert (run.verdict, run.outcomes["test_no_xid[events]"]) == ("incomplete", "skipped")
 
 
@@ -338,14 +350,14 @@ def test_the_watch_ends_a_load_early(machine, nvml, settings, log, causes):
     assert run.causes() == causes
 
 
-def test_software_thermal_time_between_samples_counts_only_on_a_hot_gpu(machine, nvml):
-    machine.fit_gpus(nvml, 4, driver=590, idle_temperature=27, temperature=27)
-    machine.hardware.set({"idle_temperature.1": 85, "field82.2": 93})
-    machine.gpu_profile("h100-sxm")
-    machine.checks(HAPPENS)
+def test_software_thermal_time_between_samples_counts_only_on_a_hot_gpu(bench, nvml):
+    bench.fit_gpus(nvml, 4, driver=590, idle_temperature=27, temperature=27)
+    bench.hardware.set({"idle_temperature.1": 85, "field82.2": 93})
+    bench.gpu_profile("h100-sxm")
+    bench.checks(HAPPENS)
     totals = {f"field269.{gpu}": 3_360_324_000 for gpu in range(3)} | {"field270.3": 1000}
-    machine.write("happens.json", json.dumps(machine.hardware.files(totals)))
-    run = machine.run("suites/l10/test_census.py", "test_site.py", CLOSING)
+    bench.write("happens.json", json.dumps(bench.hardware.files(totals)))
+    run = bench.run("suites/l10/test_census.py", "test_site.py", CLOSING)
     assert run.causes() == {("fail", "slowdown.thermal", f"GPU {gpu}") for gpu in (1, 2, 3)}
 
 
@@ -364,38 +376,38 @@ def test_one_corrected_error_is_no_pass_and_condemns_nothing(machine, nvml):
 @pytest.mark.parametrize(
     ("model", "profile", "field"), [(0, "hgx-h100", 161), (B200, "hgx-b200", 219)]
 )
-def test_one_nvlink_replay_or_effective_error_fails(machine, closing, model, profile, field):
-    machine.hardware.set({"model": model, f"field{field}": 40})
-    machine.gpu_profile(profile)
+def test_one_nvlink_replay_or_effective_error_fails(bench, closing, model, profile, field):
+    bench.hardware.set({"model": model, f"field{field}": 40})
+    bench.gpu_profile(profile)
     run = closing({f"field{field}.2.9": 41})
     assert run.causes() == {("fail", "nvlink.replays", "GPU 2")}
     assert run.outcomes["test_no_sxid[events]"] == "not_applicable"  # no NVSwitch is on its bus
 
 
-def smi_report(machine, **tags):
+def smi_report(bench, **tags):
     """Has nvidia-smi state these of GPU 1, as files of the stand-in driver give them."""
-    machine.hardware.set(tags)
+    bench.hardware.set(tags)
     said = "".join(f"<{tag}>$(cat $LAB_NVML/{tag})</{tag}>" for tag in tags)
     others = "".join(f"<gpu><uuid>{uuid(gpu)}</uuid></gpu>" for gpu in (0, *range(2, 8)))
     script = f'#!/bin/sh\necho "<gpu><uuid>{uuid(1)}</uuid>{said}</gpu>{others}"'
-    machine.hardware.put(machine.hardware.tools / "nvidia-smi", script)
+    bench.hardware.put(bench.hardware.tools / "nvidia-smi", script)
 
 
-def test_what_only_nvidia_smi_gives_is_judged(machine, closing):
+def test_what_only_nvidia_smi_gives_is_judged(bench, closing):
     brake = "clocks_event_reasons_counters_hw_power_brake"
-    smi_report(machine, unrepairable_memory="No", **{brake: "70 us"})
+    smi_report(bench, unrepairable_memory="No", **{brake: "70 us"})
     assert closing({"unrepairable_memory": "Yes", brake: "30070 us"}).causes() == {
         ("fail", "remap.failed", "GPU 1"),
         ("fail", "slowdown.brake", "GPU 1"),
     }
 
 
-def test_a_flag_that_nvidia_smi_fails_to_give_is_not_clear(machine, closing):
-    machine.hardware.put(machine.hardware.tools / "nvidia-smi", "#!/bin/sh\necho broken; exit 9")
+def test_a_flag_that_nvidia_smi_fails_to_give_is_not_clear(bench, closing):
+    bench.hardware.put(bench.hardware.tools / "nvidia-smi", "#!/bin/sh\necho broken; exit 9")
     assert ("error", "ecc.remap.unmeasured", "") in closing().causes()
 
 
-def test_an_older_drivers_total_shows_a_thermal_slowdown_between_samples(machine, closing):
-    machine.hardware.set({"driver": 570, "field75": 0, "idle_temperature.3": 85})
+def test_an_older_drivers_total_shows_a_thermal_slowdown_between_samples(bench, closing):
+    bench.hardware.set({"driver": 570, "field75": 0, "idle_temperature.3": 85})
     run = closing({"field75.3": 10**7, "field75.4": 10**7})  # GPU 4 is cold
     assert run.causes() == {("fail", "slowdown.thermal", "GPU 3")}

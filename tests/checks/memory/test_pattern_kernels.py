@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 from machine import LAB
+
+pytestmark = pytest.mark.process
 
 
 def triton_checks(action, **variables):

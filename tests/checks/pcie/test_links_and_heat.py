@@ -198,19 +198,19 @@ def test_power_steps_are_verified_and_catch_a_brake_between_samples(machine, nvm
         ({"busy.2": 1}, {("error", "gpu.busy", "GPU 2")}),
     ],
 )
-def test_dcgm_is_joined_on_uuid_and_silence_is_no_pass(machine, nvml, settings, causes):
-    machine.fit_gpus(nvml, 8, **settings)
-    machine.gpu_profile(lengths={"dcgm_level": 2})
-    assert machine.run("suites/l10/test_dcgm.py").causes() == causes
+def test_dcgm_is_joined_on_uuid_and_silence_is_no_pass(bench, nvml, settings, causes):
+    bench.fit_gpus(nvml, 8, **settings)
+    bench.gpu_profile(lengths={"dcgm_level": 2})
+    assert bench.run("suites/l10/test_dcgm.py").causes() == causes
 
 
-def test_an_allowance_does_not_cover_a_gpu_that_dcgm_skipped(machine, nvml):
-    machine.fit_gpus(nvml, 2, **{"dcgm.0": "Skip", "dcgm.1": "Fail"})
-    machine.gpu_profile(count=2, lengths={"dcgm_level": 2}, gates={"dcgm.diag": {"max": 1}})
-    assert machine.run("suites/l10/test_dcgm.py").causes() == {("error", "dcgm.not_run", "GPU 1")}
+def test_an_allowance_does_not_cover_a_gpu_that_dcgm_skipped(bench, nvml):
+    bench.fit_gpus(nvml, 2, **{"dcgm.0": "Skip", "dcgm.1": "Fail"})
+    bench.gpu_profile(count=2, lengths={"dcgm_level": 2}, gates={"dcgm.diag": {"max": 1}})
+    assert bench.run("suites/l10/test_dcgm.py").causes() == {("error", "dcgm.not_run", "GPU 1")}
 
 
-@pytest.mark.cold
+@pytest.mark.cold("head", "worker", "agent")
 def test_an_interrupted_run_lets_dcgmi_stop_its_diagnostic(machine, nvml):
     machine.fit_gpus(nvml, 1, dcgm_is_slow=1)
     machine.gpu_profile(count=1)
