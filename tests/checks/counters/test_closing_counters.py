@@ -343,7 +343,8 @@ def test_the_counters_span_workers_side_by_side_and_a_worker_that_died(machine, 
 )
 def test_the_watch_ends_a_load_early(machine, nvml, settings, log, causes):
     machine.fit_gpus(nvml, 2)
-    machine.gpu_profile("h100-sxm", lengths={"compute_per_type": "3s"})
+    # Only the SXid stops GPU 0 too, which must still be at work by then.
+    machine.gpu_profile("h100-sxm", lengths={"compute_per_type": "60s"} if log else {})
     files = machine.hardware.files(settings, log)
     machine.plant("under_load", on=uuid(1), files=files, then="hang")
     run = machine.run(f"suites/l10/test_compute.py::test_products_repeat[{HOST}-fp32]")
