@@ -29,6 +29,14 @@ def machine(tmp_path, request):
     machine.clean_up()
 
 
+@pytest.fixture
+def bench(tmp_path):
+    """A `machine` whose runs stay in this process."""
+    from bench import Bench  # which imports most of the package
+
+    return Bench(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def shared_machine(tmp_path_factory):
     """For a run that a module's tests all look at."""
