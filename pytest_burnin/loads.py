@@ -36,7 +36,7 @@ class Setting(NamedTuple):
 
 
 class Sizing(NamedTuple):
-    """What a time estimate follows from."""
+    """The inputs of a time estimate."""
 
     profile: Profile
     length: Length
@@ -80,7 +80,7 @@ class Load:
         return self.suite.split("/")[1]
 
     def among(self, gates: Iterable[str]) -> list[str]:
-        """Those of `gates` for which it runs."""
+        """The `gates` for which this load runs."""
         return [name for name in gates if name.startswith(self.gates)]
 
 

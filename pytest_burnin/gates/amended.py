@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from pytest_burnin.diagnosis.measurements import limits
 from pytest_burnin.gates import evaluator
-from pytest_burnin.gates.evaluator import Evaluator, Judged, Value, findings_in
+from pytest_burnin.gates.evaluator import NO_LIMIT, Evaluator, Judged, Value, findings_in
 from pytest_burnin.gates.later_speed import SPEEDS, SpeedLimits
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.records import (
@@ -76,7 +76,7 @@ class Amended:
 
     def _values(self, name: str, result: Result) -> list[Value]:
         floors = {each.part: each.value for each in _named(f"{name}.{OWN_FLOOR}", result)}
-        values, turns = [], Counter[Part]()  # a part's second value is like the others' second
+        values, turns = [], Counter[Part]()  # a part's nth value is compared with the others' nth
         for each in _named(name, result):
             turns[each.part] += 1
             reading = Reading(each.value, "", each.findings, floors.get(each.part))
@@ -125,7 +125,7 @@ class Amended:
             was_judged = any(each.measurement.held is not None for each in now)
             reason = result.reason if old.has_limit else ""
             result.outcome = "pass" if was_judged else "not_applicable"
-            result.reason = reason if was_judged else "no limit"
+            result.reason = reason if was_judged else NO_LIMIT
         return result
 
     def _counters(self, gate: str, result: Result, earlier: Sequence[Result]) -> Result:
@@ -138,12 +138,13 @@ class Amended:
 
         def findings(profile: Profile, results: Sequence[Result]) -> list[Finding]:
             throttled = [r for r in results if r.test.gate in evaluator.THROTTLING]
-            told = {f.signature for r in throttled for f in r.findings if self._is_of_all(f)}
+            whole = [Part(self.target)]
+            reported = {f.signature for r in throttled for f in r.findings if f.parts == whole}
             recorded = {each.name for each in result.measurements}
             return [
                 finding
                 for name, spec in profile.gates.items()
-                if f"{gate}.{name}" in recorded and spec.is_judged and name not in told
+                if f"{gate}.{name}" in recorded and spec.is_judged and name not in reported
                 for values in [self._values(f"{gate}.{name}", result)]
                 for judged in [Evaluator(name, spec, self.target).evaluate(values, hosts)]
                 for finding in findings_in(judged)
@@ -176,19 +177,16 @@ class Amended:
         misses = [finding for finding in result.findings if finding.signature == gate]
         return self._with(result, misses, findings_in(now), now, speeds)
 
-    def _is_of_all(self, finding: Finding) -> bool:
-        return finding.parts == [Part(self.target)]
-
     def _covers(self, own: list[Measurement], result: Result) -> bool:
-        """A gate with no limit keeps quiet about the parts that it could not measure."""
+        """Whether every part was measured. A gate with no limit does not report a gap."""
         if not own:
-            return "no limit" not in result.reason
+            return NO_LIMIT not in result.reason
         parts, devices, members = {each.part for each in own}, set(self.models), set(self.members)
         hosts = {part.host for part in parts} & members
         return (not parts & devices or devices <= parts) and hosts in (set(), members)
 
     def _taken_again(self, result: Result, hosts: Collection[str]) -> Result:
-        """Only a new run can answer for these servers, or for the whole target."""
+        """These servers, or the whole target, are not proven until they run again."""
         if self.target not in hosts:
             return replace(result, servers=[host for host in result.servers if host not in hosts])
         if result.findings:
@@ -203,7 +201,7 @@ class Amended:
         judged: Sequence[Judged] = (),
         answered: Collection[Part] = (),
     ) -> Result:
-        """With `new` misses for the `old`. One that is as grave as it was keeps its own words."""
+        """Replaces the `old` misses with the `new`. An unchanged miss keeps its message."""
         lifted = set(map(_identity, old)) - set(map(_identity, new))
         findings = [f for f in result.findings if _identity(f) not in lifted]
         known = set(map(_identity, findings))

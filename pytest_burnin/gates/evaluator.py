@@ -16,7 +16,9 @@ from pytest_burnin.spec.profile import GateSpec
 
 # The monitor journals throttling under these signatures, so it is reported only once.
 THROTTLING = {"rack.load.brake": "slowdown.brake", "rack.load.thermal": "slowdown.thermal"}
-OF_THE_RACK = "signatures of the rack"  # in its notes: those of them for which it has failed
+OF_THE_RACK = "signatures of the rack"  # a key in its notes: the throttling that it has failed
+NO_LIMIT = "no limit"  # an amendment looks for it in a stored reason, format 1's included
+NO_PEERS = "no like part to compare with"
 INLET, SLOWER = "rack.inlet", "rack.load.slower"
 BY_HOT_AIR = ("rack.load.thermal", SLOWER)
 
@@ -74,7 +76,7 @@ class Evaluator:
     name: str
     spec: GateSpec
     target: str  # the server, rack or cluster
-    slow_below: float | None = None  # a whole server that is so slow is left to the fleet's gates
+    slow_below: float | None = None  # a whole server under this speed is left to the fleet's gates
     in_hot_air: Collection[str] = ()  # the servers whose inlet is over its limit
 
     def evaluate(self, values: Sequence[Value], hosts: Collection[str] = ()) -> list[Judged]:
@@ -97,7 +99,7 @@ class Evaluator:
         return judged
 
     def judge(self, value: Value, peers: Sequence[float]) -> Judged:
-        """One value, with no regard to what else has missed."""
+        """Judges one value, without the common-cause rule."""
         reading, miss = value.reading, self.miss(value, peers)
         held = miss is None if limits.can_judge(self.spec.limit, peers) else None
         misses = self.findings_of(reading, miss) if miss else []
@@ -120,20 +122,15 @@ class Evaluator:
         advice = _SHARED if miss.is_shared else ""
         if miss.provisional:
             advice = _SLOW if self.spec.unit == "TFLOP/s" else _PROVISIONAL
-        return [
-            Finding(
-                "error" if advice or self.spec.on_miss == "error" else f.severity,
-                f.signature,
-                "; ".join(
-                    filter(None, [f.message or reading.explanation or miss.sentence, advice])
-                ),
-                fru=f.fru,
-            )
-            for f in reading.findings or [plain]
-        ]
+        findings = []
+        for f in reading.findings or [plain]:
+            severity = "error" if advice or self.spec.on_miss == "error" else f.severity
+            sentences = filter(None, [f.message or reading.explanation or miss.sentence, advice])
+            findings.append(Finding(severity, f.signature, "; ".join(sentences), fru=f.fru))
+        return findings
 
     def _blame_the_group(self, judged: list[Judged], hosts: Collection[str]) -> list[Judged]:
-        """Puts the rack or cluster in the place of its servers. Returns the other values."""
+        """Blames the rack or cluster for a miss that its servers share. Returns the rest."""
         own = [each for each in judged if each.value.part.host != self.target]
         failing = sorted((each for each in own if each.fails), key=lambda e: -_size(e))
         hosts, suspects = hosts or {each.value.part.host for each in own}, None
@@ -155,16 +152,14 @@ class Evaluator:
             if failing:
                 why = f"the air is too hot in front of {fold({e.value.part.host for e in failing})}"
                 first = failing[0].findings[0]
-                shared = {
-                    first.signature: common_cause.blame(self.target, why, "the cooling", first)
-                }
+                shared[first.signature] = common_cause.blame(self.target, why, "the cooling", first)
         for each in failing:
             each.findings = [shared.get(finding.signature, finding) for finding in each.findings]
         moved = {id(each) for each in failing if each.findings[0].signature in shared}
         return [each for each in judged if id(each) not in moved]
 
     def _blame_the_server(self, host: str, own: list[Judged]) -> None:
-        """In the place of its GPUs, unless one stands out."""
+        """Blames the server for a miss that its GPUs share, unless one GPU stands out."""
         suspects = _SUSPECTS[self.name]
         # Any throttling or link error shows a cause, even within the limit. Any speed may vary.
         showing = [e for e in own if e.misses or (self.name != SLOWER and _size(e))]
@@ -195,7 +190,7 @@ def _size(judged: Judged) -> float:
 
 
 def findings_in(judged: Sequence[Judged]) -> list[Finding]:
-    """One that stands for several parts comes once."""
+    """A finding that several parts share is listed once."""
     return list({id(finding): finding for each in judged for finding in each.findings}.values())
 
 
@@ -206,7 +201,7 @@ def proven(
     measurements: Sequence[Measurement],
     findings: Sequence[Finding],
 ) -> list[str]:
-    """The servers that gave a good value or, if the value was of them all, that took part."""
+    """The servers that gave a good value or, for a value of the whole group, that took part."""
     blamed = {part for finding in findings for part in finding.parts or [Part(target)]}
     if Part(target) in blamed:
         return []

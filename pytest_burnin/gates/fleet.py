@@ -22,7 +22,7 @@ from pytest_burnin.spec.profile import Profile
 
 _THE_FLEET = Part("the fleet", "")
 _TOO_FEW = NotApplicable("too few like servers to compare with")
-_NOTHING = "the gate that it compares has no measurement of this server"
+_NOTHING = "this server has no measurement to compare with the others'"
 
 
 class Fleet:
@@ -48,7 +48,7 @@ class Fleet:
         def compare(own: Measurement, norm: Norm) -> Reading:
             spec, slow = self.profile.gates[gate], slow_below(self.profile, gate) or 0
             is_under = own.value < min(spec.min or 0, slow) and "min" not in spec.limit.provisional
-            # Its firm floor was left to this gate, and the hall has turned out to be sound.
+            # The part's floor was left to this gate, and the rest of the fleet is not slow.
             if is_under and spec.healthy and slow <= norm.median < spec.healthy:
                 shortfall = 100 * (spec.healthy - own.value) / spec.healthy
                 distance = f"{number(shortfall)}% below a healthy one, under its floor, and behind"
@@ -72,11 +72,11 @@ class Fleet:
     def below_healthy(self) -> Any:
         """How far the fleet's median falls short of a gate's `healthy` figure, at worst.
 
-        A server that is faster than its fleet answers only for its own shortfall.
+        A server that is faster than its fleet is judged only by its own shortfall.
         """
         readings, is_owed = [], False
         for gate, healthy in self.profile.healthy_figures.items():
-            medians = self.peers.medians(gate)
+            medians = self.peers.standards(gate).medians
             if not self.peers.took_now(self.server, gate) or self.server not in medians:
                 outcomes = {result.outcome for result in self.peers.results(self.server, gate)}
                 is_owed |= outcomes != {"not_applicable"}
@@ -96,7 +96,7 @@ class Fleet:
     def outvoted(self, gate: str, where: Callable[[str, str], str] | None = None) -> Any:
         """1 for each part whose digest of that gate's work is not the one of most like servers.
 
-        `where` says, from its digest and theirs, where the two differ.
+        `where` is given the part's digest and the majority's, and says where the two differ.
         """
         self.comparisons.append(("outvoted", gate))
         if excuse := self.excuse(gate, LEAST_FOR_A_VOTE):
@@ -104,7 +104,7 @@ class Fleet:
         readings: dict[Part, Any] = {}
         for kind, ballot in self.peers.ballots(self.server, gate):
             part = ballot.part
-            if not (majority := self.peers.majority(gate, kind)):
+            if not (majority := self.peers.standards(gate).majorities[kind]):
                 readings[part] = self.too_few(gate, kind, LEAST_FOR_A_VOTE)
             elif majority.winner is None:
                 problem = f"{gate} had no majority among {majority.voters:,} like servers"
@@ -128,11 +128,13 @@ class Fleet:
             return excuse
         readings: dict[Part, Any] = {}
         for kind, own in measured:
-            norm, part = self.peers.norm(gate, kind, own.held is False), own.part
+            fleet, part = self.peers.standards(gate), own.part
+            # A part that missed the gate is not blamed for what most servers share.
+            norm = (fleet.norms_of_all if own.held is False else fleet.norms)[kind]
             if not norm and own.held is False:  # it is an error already
                 continue
             reading = compare(own, norm) if norm else self.too_few(gate, kind, LEAST_FOR_A_MEDIAN)
-            # A part that a check measured several times answers for its worst.
+            # A part that a check measured several times is judged by its worst value.
             readings[part] = max(readings.get(part, reading), reading, key=_size)
         return readings or self._nothing_to_compare(gate)
 
@@ -140,7 +142,7 @@ class Fleet:
         if gate not in self.profile.gates:
             raise CannotJudge(f"the profile has no gate {gate!r} to compare")
         if self.profile.gates[gate].waived:
-            return NotApplicable("the gate that it compares is waived")
+            return NotApplicable(f"{gate} is waived, so there is nothing to compare")
         if len(self.peers) < least:
             return _TOO_FEW
         if not self.peers.took_now(self.server, gate):

@@ -10,9 +10,18 @@ from numbers import Real
 from typing import Any
 
 from pytest_burnin.gates import evaluator
-from pytest_burnin.gates.evaluator import Evaluator, Value, against, findings_in, peers_of
+from pytest_burnin.gates.evaluator import (
+    NO_LIMIT,
+    NO_PEERS,
+    Evaluator,
+    Value,
+    against,
+    findings_in,
+    peers_of,
+)
 from pytest_burnin.gates.p2p_matrix import blame_pairs
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
+from pytest_burnin.results.numbers import at_most
 from pytest_burnin.results.records import (
     EXTREME_PAIRS,
     OWN_FLOOR,
@@ -26,7 +35,7 @@ from pytest_burnin.spec.gates import key_of
 from pytest_burnin.spec.profile import GateSpec
 from pytest_burnin.targets.gpus import Gpu
 
-_NO_LIMIT = "the profile sets no limit"
+LIMIT_NOT_SET = f"the profile sets {NO_LIMIT}"
 _MOST_PAIRS_LISTED = 3
 _MOST_NAMED = 16
 
@@ -54,7 +63,7 @@ class Gate:
         self.key = key_of(name)
         self.unit = spec.unit
         self.limit = spec.limit
-        self.slow_below = slow_below  # a whole server that is so slow is left to the fleet's gates
+        self.slow_below = slow_below  # a whole server under it is left to the fleet's gates
         self.in_hot_air: Collection[str] = ()  # servers whose throttling is the rack's fault
         self.measurements: list[Measurement] = []
         self.notes: list[str] = []
@@ -68,7 +77,12 @@ class Gate:
         self._values: list[Value] = []
         self._without_peers: dict[int, Value] = {}  # by place in `measurements`
         self._unjudged: dict[Part, str] = {}
-        self._answered: set[Part] = set()  # those that gave a value, or had none to give
+        self._answered: set[Part] = set()  # the parts that gave a value, or had none to give
+
+    def require_limit(self) -> None:
+        """End a check that is not worth running without a limit, until an amendment sets one."""
+        if not self._spec.has_limit:
+            raise NotApplicable(LIMIT_NOT_SET)
 
     def check(self, values: Any, *, what: str | None = None) -> None:
         """Judge a number, or a mapping of GPUs or part names to numbers, and raise for all misses.
@@ -160,7 +174,7 @@ class Gate:
     def _sort(
         self, by_part: dict[object, Any], what: str | None
     ) -> tuple[dict[Any, Value], list[Finding]]:
-        """The numbers, and the findings for all that is not one."""
+        """Splits the values into numbers, and findings for the values that are not numbers."""
         self._seen.update(by_part or [None])
         findings = [] if by_part else self._cannot_judge(None, "there was no measurement")
         measured, first = {}, next(iter(by_part.values()), None)
@@ -168,7 +182,7 @@ class Gate:
         alike = alike and all(first == other for other in by_part.values())
         for part, value in by_part.items():
             if not self._spec.has_limit:
-                self._unjudged[self._part(part)] = _NO_LIMIT
+                self._unjudged[self._part(part)] = LIMIT_NOT_SET
             if not isinstance(value, Fault | Unmeasured) or not self._spec.has_limit:
                 self._answered.update(map(self._part, part if type(part) is tuple else [part]))
             if isinstance(value, Fault):
@@ -227,7 +241,7 @@ class Gate:
         """
         for place, value in self._without_peers.items():
             if not (peers := peers_of(value, self._values)):
-                self._unjudged[value.part] = "no like part to compare with"
+                self._unjudged[value.part] = NO_PEERS
             elif self.measurements[place].held is not False:
                 judged = self._evaluator.judge(value, peers)
                 self.measurements[place] = judged.measurement
@@ -261,8 +275,6 @@ class Gate:
         """Whether nothing at all was judged, and why some or all of it was not."""
         reason = "; ".join(dict.fromkeys(self._unjudged.values()))
         if self._spec.has_limit and 0 < len(self._unjudged) < len(self._seen):
-            listed = ", ".join(map(str, list(self._unjudged)[:_MOST_NAMED]))
-            if (more := len(self._unjudged) - _MOST_NAMED) > 0:
-                listed += f" and {more:,} more"
-            reason = f"for {listed}: {reason}"
+            listed = at_most(_MOST_NAMED, list(map(str, self._unjudged)))
+            reason = f"for {', '.join(listed)}: {reason}"
         return all(measurement.held is None for measurement in self.measurements), reason

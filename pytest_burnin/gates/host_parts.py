@@ -33,7 +33,7 @@ def check_host_parts(fleet: Fleet, gate: Gate) -> None:
     slack = max(_LEAST_GIB, _SHARE_OF_MEMORY * usual.amount) if gate.key == _MEMORY else 0
     lacking = usual.amount - own if abs(usual.amount - own) > slack else 0
     has = f"{number(own)} GiB of memory" if slack else counted(int(own), _NOUNS[gate.key])
-    apart = number(abs(lacking)) + " GiB" * bool(slack)
+    apart = f"{number(abs(lacking))} GiB" if slack else number(abs(lacking))
     words = f"it has {has}, which is {apart} {'less' if lacking > 0 else 'more'} than"
     if lacking < 0:
         gate.note(f"{words} most like servers have")

@@ -25,7 +25,7 @@ class SpeedLimits:
             gate if (gate := profile.gates.get(name)) and not gate.waived else None
             for name in (self.name, f"fleet.{self.name}", FLEET_SPEED)
         )
-        # Its floors are for L10's longer load.
+        # That gate's floors are for L10's longer load.
         floorless = own and own.model_copy(update={"min": None, "max": None})
         self.in_a_server = floorless if floorless and floorless.has_limit else None
         self.among_servers = own and among
@@ -40,7 +40,7 @@ class SpeedLimits:
     def readings(
         self, gate: str, target: str, speeds: Mapping[Part, float], models: Mapping[Part, object]
     ) -> dict[Part, Reading]:
-        """The limits missed, by each GPU that has others to be compared with, and by the target."""
+        """The misses of each GPU that has peers, and of the whole rack or cluster."""
         by_host: dict[str, list[Value]] = defaultdict(list)
         by_place: dict[object, dict[str, list[float]]] = defaultdict(dict)
         places = {part: (models.get(part), part.module or part.index) for part in speeds}
@@ -72,7 +72,7 @@ class SpeedLimits:
         return readings
 
     def _all_are_slow(self, medians: list[float]) -> str | None:
-        """The load is L10's, but shorter, which can only flatter a GPU."""
+        """The load is L10's, but shorter, which can only make a GPU look faster."""
         is_compared = len(medians) >= fleet_stats.LEAST_FOR_A_MEDIAN
         which, speed = ("median", statistics.median(medians))
         if not is_compared:

@@ -22,19 +22,19 @@ from pytest_burnin.results.run import Brief, Run
 Kind = tuple[object, ...]  # parts of one kind should measure alike
 
 
-class _Standards(NamedTuple):
-    """What the servers gave one gate."""
+class Standards(NamedTuple):
+    """What the fleet measured for one gate."""
 
-    norms: dict[Kind, Norm | None]
+    norms: dict[Kind, Norm | None]  # of the parts that met the gate
     norms_of_all: dict[Kind, Norm | None]
     majorities: dict[Kind, Majority | None]
     digests: dict[Kind, list[str]]
-    sound_servers: dict[Kind, set[str]]  # the servers that gave something sound
-    medians: dict[str, float]
+    sound_servers: dict[Kind, set[str]]  # those with a part that met the gate
+    medians: dict[str, float]  # by server, of all its parts
 
 
 def _took(run: Run, server: str, gate: str) -> bool:
-    """What a stopped run owes is unfinished, and blames no part."""
+    """A check that a stop left unfinished does not count, unless it proved or blamed a part."""
     return any(
         brief.test.gate == gate
         and (not brief.unfinished or brief.proven or any(f.parts for f in brief.findings))
@@ -44,7 +44,7 @@ def _took(run: Run, server: str, gate: str) -> bool:
 
 class Peers:
     def __init__(self, runs: Sequence[Run], delivered: Collection[str] = ()) -> None:
-        """Of the `runs` in which a server took a gate, the last speaks. The last of all is this.
+        """A server's latest result of a gate counts. The last of the `runs` is the current one.
 
         `delivered` are all the hosts of the inventory, chosen or not.
         """
@@ -56,7 +56,7 @@ class Peers:
         self._this_run = runs[-1]
         self._left_out: dict[str, bool] = {}
         self._everyone = {*self._run_of, *(() if self._this_run.plan.members else delivered)}
-        self._by_gate: dict[str, _Standards] = {}
+        self._by_gate: dict[str, Standards] = {}
         self._usual: dict[tuple[str, Kind], Usual | None] = {}
 
     @property
@@ -64,21 +64,21 @@ class Peers:
         return list(self._run_of)
 
     def __len__(self) -> int:
-        """With the servers that have yet to be run."""
+        """Includes the servers that have yet to be run."""
         return len(self._everyone)
 
     def took_now(self, server: str, gate: str) -> bool:
         return _took(self._this_run, server, gate)
 
-    def some_were_left_out(self, gate: str) -> bool:
-        """By a selection or a stop, and not by any fault of theirs."""
+    def _some_were_left_out(self, gate: str) -> bool:
+        """Whether a selection or a stop kept any server from taking the gate."""
         if gate not in self._left_out:
             took = (_took(self._run_for(server, gate), server, gate) for server in self._run_of)
             self._left_out[gate] = not all(took)
         return self._left_out[gate]
 
     def members_were_left_out(self, gate: str) -> bool:
-        """As `some_were_left_out`, for the servers of racks."""
+        """As `_some_were_left_out`, for the servers of racks."""
         took = {
             host
             for run in self._runs
@@ -128,7 +128,7 @@ class Peers:
             outvoted = {each.part for each in result.measurements if each.held is False}
             yield from (((seed, b.among), b) for b in result.ballots if b.part not in outvoted)
 
-    def _standards(self, gate: str) -> _Standards:
+    def standards(self, gate: str) -> Standards:
         if gate not in self._by_gate:
             sound: dict[Kind, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
             every: dict[Kind, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -142,13 +142,13 @@ class Peers:
                         sound[kind][server].append(each.value)
                 for kind, ballot in self.ballots(server, gate):
                     cast[kind][server].append(ballot.digest)
-            # Those that missed the gate set no standard for the sound, but a few move no median.
+            # Parts that missed the gate count only if they are too few to move the median.
             norms = {
                 kind: norm_of(sound[kind])
                 or (norm_of(values) if 2 * len(sound[kind]) > len(values) else None)
                 for kind, values in every.items()
             }
-            self._by_gate[gate] = _Standards(
+            self._by_gate[gate] = Standards(
                 norms,
                 {kind: norm_of_all(values) for kind, values in every.items()},
                 {kind: majority_of(digests) for kind, digests in cast.items()},
@@ -158,32 +158,20 @@ class Peers:
             )
         return self._by_gate[gate]
 
-    def norm(self, gate: str, kind: Kind, has_missed: bool) -> Norm | None:
-        """A part that `has_missed` the gate is not blamed for what most servers share."""
-        standards = self._standards(gate)
-        return (standards.norms_of_all if has_missed else standards.norms)[kind]
-
-    def majority(self, gate: str, kind: Kind) -> Majority | None:
-        return self._standards(gate).majorities[kind]
-
     def usual(self, gate: str, kind: Kind) -> Usual | None:
-        """Of ballots that are amounts."""
+        """For a gate whose digests are amounts, such as counts of NICs."""
         if (gate, kind) not in self._usual:
-            self._usual[gate, kind] = usual_of(self._standards(gate).digests[kind])
+            self._usual[gate, kind] = usual_of(self.standards(gate).digests[kind])
         return self._usual[gate, kind]
 
-    def medians(self, gate: str) -> dict[str, float]:
-        """By server, of all its parts."""
-        return self._standards(gate).medians
-
     def could_be_enough(self, gate: str, kind: Kind, least: int) -> bool:
-        """Whether servers that have given that gate nothing sound may yet make up the number.
+        """Whether servers with no good measurement so far could bring the count up to `least`.
 
         One odd server in a measured fleet does not wait for another that may be as odd.
         """
-        standards = self._standards(gate)
+        standards = self.standards(gate)
         gave = set().union(*standards.sound_servers.values())
-        if len(gave) >= LEAST_FOR_A_MEDIAN and not self.some_were_left_out(gate):
+        if len(gave) >= LEAST_FOR_A_MEDIAN and not self._some_were_left_out(gate):
             return False
         has_none = {
             server

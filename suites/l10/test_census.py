@@ -62,7 +62,7 @@ def test_nvlinks_are_at_speed(census: Census, gate: Gate) -> None:
 @pytest.mark.gate("census.cpu_cores", "census.host_memory", "census.nics", "census.drives")
 def test_host_parts(census: Census, gate: Gate) -> None:
     """The host has the cores, memory, network functions and drives that were ordered."""
-    gate.cast(census.host_ballot(gate.key))
+    gate.cast(census.host_stock(gate.key))
     gate.check(census.host(gate.key), what="found")
 
 

@@ -38,7 +38,7 @@ def test_no_ecc_error(run: ErrorCounters, gate: Gate) -> None:
 
 @pytest.mark.gate("ecc.remap")
 def test_no_remap_is_pending_or_failed(run: ErrorCounters, gate: Gate) -> None:
-    """Lasting state, which counts whenever it arose."""
+    """No row remap is pending or has failed, whether it arose during the run or before."""
     run.check(gate)
 
 
@@ -62,7 +62,7 @@ def test_no_nvlink_replay(run: ErrorCounters, gate: Gate) -> None:
 
 @pytest.mark.gate("nvlink.corrected")
 def test_nvlink_corrected_errors(run: ErrorCounters, gate: Gate) -> None:
-    """The rate on each GPU's worst link, at its worst."""
+    """The peak rate of corrected errors on each GPU's worst NVLink."""
     run.check(gate)
 
 
@@ -74,19 +74,19 @@ def test_nvlink_bit_error_rate(run: ErrorCounters, gate: Gate) -> None:
 
 @pytest.mark.gate("pcie.replays")
 def test_pcie_replays(run: ErrorCounters, gate: Gate) -> None:
-    """Packets that each GPU's PCIe link had to send again, at its worst."""
+    """The peak rate of replays on each GPU's PCIe link."""
     run.check(gate)
 
 
 @pytest.mark.gate("pcie.corrected")
 def test_pcie_corrected_errors(run: ErrorCounters, gate: Gate) -> None:
-    """The rate that AER counted for each PCI device."""
+    """The rate of corrected errors that AER counted for each PCI device."""
     run.check(gate)
 
 
 @pytest.mark.gate("pcie.uncorrected")
 def test_no_uncorrected_pcie_error(run: ErrorCounters, gate: Gate) -> None:
-    """On any PCI device, by AER's counters and the kernel log."""
+    """No PCI device had an uncorrected error, by AER's counters and the kernel log."""
     run.check(gate)
 
 
@@ -98,7 +98,7 @@ def test_no_machine_check(run: ErrorCounters, gate: Gate) -> None:
 
 @pytest.mark.gate("host.memory_corrected")
 def test_host_corrected_errors(run: ErrorCounters, gate: Gate) -> None:
-    """The rate that EDAC counted for each DIMM."""
+    """The rate of corrected errors that EDAC counted for each DIMM."""
     run.check(gate)
 
 

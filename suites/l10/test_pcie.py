@@ -23,7 +23,7 @@ def test_host_copies_arrive_whole(copies: HostCopies, gate: Gate) -> None:
 
 @pytest.mark.gate("pcie.width", "pcie.generation")
 def test_link_under_traffic(copies: HostCopies, gate: Gate) -> None:
-    """The lowest that the link showed while it carried copies. An idle link slows on purpose."""
+    """The link's lowest width and generation during the copies. An idle link slows on purpose."""
     links = copies.link(gate.key, gate.limit.min, gate.note)
     gate.check(links, what="on its PCIe link under traffic")
 

@@ -14,17 +14,17 @@ def firmware(rack: Rack) -> RackFirmware:
 @pytest.mark.gate("firmware.versions")
 def test_versions_are_read_and_as_pinned(firmware: RackFirmware, gate: Gate) -> None:
     """Every part gives its version, and it is one that the profile pins, if it pins any."""
-    gate.cast(firmware.ballots)
+    gate.cast(firmware.versions)
     gate.check(firmware.unread_or_off_their_pins)
 
 
 @pytest.mark.gate("firmware.bmc")
 def test_every_bmc_lists_its_firmware(firmware: RackFirmware, gate: Gate) -> None:
-    """A gate of its own, so that a site with no access to its BMCs can waive this alone."""
+    """Every BMC lists its firmware. A site with no access to its BMCs can waive this alone."""
     gate.check(firmware.unread_bmcs(gate.name))
 
 
 @pytest.mark.gate("firmware.switches")
 def test_every_switch_gives_its_firmware(firmware: RackFirmware, gate: Gate) -> None:
-    """The switches of the inventory, and the NVSwitches of a design that has them."""
+    """Every switch in the inventory gives its version, and so do any NVSwitches."""
     gate.check(firmware.unread_switches)

@@ -27,7 +27,7 @@ def test_as_fast_as_alone(power: RackPower, gate: Gate) -> None:
 
 @pytest.mark.gate("rack.speed")
 def test_still_as_fast_as_its_like(rack: Rack, power: RackPower, gate: Gate) -> None:
-    """Each GPU against its like, by the limits of L10. Catches one that has turned slow since."""
+    """Each GPU against its peers, by the limits of L10. Catches a GPU that has slowed since."""
     gate.check(SpeedRecheck(rack, gate).misses(power.load.undisturbed))
 
 
@@ -49,7 +49,7 @@ def test_the_load_drew_full_power(power: RackPower, gate: Gate) -> None:
     reached = power.load.telemetry.map(Telemetry.power_reached)
     judged = power.unless_braked(reached)
     if reached and not judged:
-        pytest.skip("the rack's power brake held the draw down, which is no server's error")
+        pytest.skip("the rack's power brake throttled the GPUs, which is no server's error")
     gate.check(judged)
 
 
@@ -69,7 +69,7 @@ def test_inlet_air_is_cool(power: RackPower, gate: Gate) -> None:
 
 @pytest.mark.gate("rack.inlet_rise")
 def test_inlet_air_holds(power: RackPower, gate: Gate) -> None:
-    """Against before the load. Catches exhaust that comes round to the front."""
+    """The rise in inlet temperature under load. Catches recirculating exhaust."""
     gate.check(power.inlet(gate.name, rise=True), what="hotter than before the load")
 
 
@@ -81,7 +81,7 @@ def test_no_supply_is_lost(power: RackPower, gate: Gate) -> None:
 
 @pytest.mark.gate("rack.fans")
 def test_every_fan_works(power: RackPower, gate: Gate) -> None:
-    """As each BMC sees them once the load is over."""
+    """Every fan works, as its BMC reports once the load is over."""
     gate.check(power.bmcs.failed_fans(gate.name))
 
 

@@ -1,4 +1,4 @@
-"""One verified ring all-reduce across the cluster. Servers that spoil it are found and left out."""
+"""One verified ring all-reduce across the cluster. Faulty servers are found and excluded."""
 
 import pytest
 

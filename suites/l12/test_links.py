@@ -31,6 +31,6 @@ def test_cables_follow_the_sheet(links: LinkSurvey, gate: Gate) -> None:
 
 @pytest.mark.gate("links.throughput")
 def test_line_rate(links: LinkSurvey, gate: Gate) -> None:
-    """Every compute port is driven both ways. A slow pair is paired anew, to name the port."""
+    """Every compute port is tested both ways. Slow pairs get new partners, to find the port."""
     with listing_links(links, gate):
         check_links(links, gate, links.run_traffic(gate.limit.min))

@@ -9,7 +9,7 @@ from pytest_burnin.checks.power import HOLD_AND_STEP, hold_arguments
 
 @pytest.mark.gate("cluster.speed")
 def test_still_as_fast_as_its_like(cluster: Cluster, burnin: Burnin, gate: Gate) -> None:
-    """Each GPU against its like, by the limits of L10. Catches one that has turned slow since."""
+    """Each GPU against its peers, by the limits of L10. Catches a GPU that has slowed since."""
     recheck = SpeedRecheck(cluster, gate)
     results = cluster.load(HOLD_AND_STEP, **hold_arguments(cluster, burnin.durations.rack_alone))
     gate.check(recheck.misses_or_wrong_matmuls(results))

@@ -12,7 +12,7 @@ from pytest_burnin.nvidia import settings
 from pytest_burnin.results.evidence import CENSUS_FILE
 from pytest_burnin.results.faults import Finding, NotApplicable
 from pytest_burnin.results.numbers import counted
-from pytest_burnin.results.records import Reading, Unmeasured
+from pytest_burnin.results.records import Part, Reading, Unmeasured
 from pytest_burnin.spec.accelerators import gpus_in_sight
 from pytest_burnin.targets import server
 from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
@@ -48,14 +48,14 @@ class Census:
         self._look, self._gpus, self._access = look, look.gpus, look.gpus.access
 
     @property
-    def missing(self) -> Reading | dict[str, Reading]:
+    def missing(self) -> Reading | dict[Part, Reading]:
         """By module, where the profile's `positions` say which there should be."""
         reading, positions = self._gpus.missing(), self._access.device.positions or {}
         expected = {module for group in positions.values() for module in group}
         absent = expected - {gpu.get("module") for gpu in self._access.found["gpus"]}
         if not absent or len(absent) != reading.value:
             return reading
-        return {f"GPU module {module}": reading for module in sorted(absent)}
+        return {Part.at("", "GPU", f"module {module}"): reading for module in sorted(absent)}
 
     @property
     def untested_accelerators(self) -> Reading:
@@ -68,8 +68,8 @@ class Census:
         value = host_figures(self._access.found["host"])[key]
         return Unmeasured("the kernel does not show it") if value is None else value
 
-    def host_ballot(self, key: str) -> dict[None, tuple[str, str]]:
-        """Servers of one product, with the same devices, should have as much as each other."""
+    def host_stock(self, key: str) -> dict[None, tuple[str, str]]:
+        """For `gate.cast`. Servers of one model, with the same GPUs, should have the same parts."""
         host = self._access.found["host"]
         like = [host.get("product") or "", *sorted({g.model for g in self._gpus if g.model})]
         value = host_figures(host)[key]
@@ -169,11 +169,9 @@ class Census:
             raise NotApplicable("the profile has no NVLink switches")
         fabrics = self._look.states.map(lambda found: found["state"]["fabric"])
         if any(fabrics.without_faults().values()):
-            return fabrics.map(lambda fabric: fabric or {"state": 0}).map(
-                lambda fabric: _wrong_if(
-                    settings.unregistered(fabric) or settings.unhealthy(fabric)
-                )
-            )
+            states = fabrics.map(lambda fabric: fabric or {"state": 0})
+            problems = states.map(lambda f: settings.unregistered(f) or settings.unhealthy(f))
+            return problems.map(_wrong_if)
         # An A100 does not register, but CUDA refuses to start until its switches are set up.
         cuda = self._access.connection.ask().start_cuda(timeout=server.PROBE_SECONDS)
         if cuda.get("status") == cuda_errors.SYSTEM_NOT_READY:

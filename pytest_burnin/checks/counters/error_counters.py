@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from unittest import SkipTest
 
-from pytest_burnin.checks.counters.kernel_events import ClosingEvents
+from pytest_burnin.checks.counters.kernel_events import KernelEvents
 from pytest_burnin.diagnosis.permissions import SRAM_FLAG
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, MINUTE, SECOND, Counter
 from pytest_burnin.diagnosis.telemetry.load_telemetry import BY_CHANCE
@@ -20,6 +20,13 @@ from pytest_burnin.results.parts import device_name
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
+
+
+def _link_finding(name: str, link: str, what: str, another_gpu_is_broken: bool) -> Finding:
+    said = f"NVLink {link} {what}"
+    if another_gpu_is_broken:
+        return Finding("error", f"nvlink.{name}", f"{said}, maybe for the broken GPU")
+    return Finding("fail", f"nvlink.{name}", f"{said} during the run; check both ends")
 
 
 def link_faults(
@@ -37,14 +44,7 @@ def link_faults(
     ):
         risen = ((link, int(counter.rise)) for link, counter in counters.items() if counter.rise)
         seen += [(name, link, f"had {counted(rise, noun)}") for link, rise in risen]
-    findings = [
-        Finding("error", f"nvlink.{name}", f"NVLink {link} {what}, maybe for the broken GPU")
-        if another_gpu_is_broken
-        else Finding(
-            "fail", f"nvlink.{name}", f"NVLink {link} {what} during the run; check both ends"
-        )
-        for name, link, what in seen
-    ]
+    findings = [_link_finding(*each, another_gpu_is_broken) for each in seen]
     fabric = state["fabric"]
     if trouble := fabric and (settings.unregistered(fabric) or settings.unhealthy(fabric)):
         findings.append(Finding("error", "fabric.unhealthy", trouble))
@@ -61,7 +61,7 @@ NO_LOAD = "no load ran before it, so a count of zero proves nothing"
 
 
 def read_counters(gpus: Gpus) -> ErrorCounters:
-    """One server's, with its kernel log, against what they were at the start of the level."""
+    """Read one server's counters and kernel log, for comparison with the start of the level."""
     if not gpus.access.watch.history.tally.parts:
         Look(gpus)
     return ErrorCounters(Look(gpus, history_as="run"))
@@ -72,12 +72,12 @@ class ErrorCounters:
         self._look = look
         self._watch = watch = look.gpus.access.watch
         self._tally, self._events = watch.history.tally, watch.history.events
-        self.kernel = ClosingEvents(self._look)
+        self.kernel = KernelEvents(self._look)
         self.flags = self._look.flags
         self._attach_counters(look.gpus)
 
     def check(self, gate: Gate) -> None:
-        """One of the `CLOSING_GATES`."""
+        """Judge one of the `CLOSING_GATES`."""
         read, what, needs_a_load = CLOSING_GATES[gate.name]
         gate.check(read(self), what=what)
         if needs_a_load and not self.followed_a_load:
@@ -148,7 +148,7 @@ class ErrorCounters:
             return Reading(rise, f"{said}; check both ends")
 
         self._look.require_nvlinks()
-        return self._each_gpu("nvlink_replays", read, True)
+        return self._each_gpu("nvlink_replays", read, any_is_a_fault=True)
 
     @property
     def nvlink_bit_error_rate(self) -> PerGpu[Any]:
@@ -162,10 +162,9 @@ class ErrorCounters:
         def read(gpu: Gpu, flaps: _Counters) -> Reading:
             state = self._look.snapshot["gpus"][gpu.uuid]["state"]
             errors = self._tally.of_kind(gpu.uuid, "nvlink_uncorrected")
-            findings = link_faults(state, flaps, errors, self._look.a_gpu_is_broken)
-            return Reading.of(findings)
+            return Reading.of(link_faults(state, flaps, errors, self._look.a_gpu_is_broken))
 
-        return self._each_gpu("nvlink_flaps", read, True, also="nvlink_uncorrected")
+        return self._each_gpu("nvlink_flaps", read, any_is_a_fault=True, also="nvlink_uncorrected")
 
     def _each_gpu(
         self,

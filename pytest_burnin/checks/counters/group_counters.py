@@ -26,7 +26,7 @@ def check_counters(
 ) -> None:
     """Judge the gates of L10 that have these `names`, with their limits and waivers, as one."""
     if group.was_halted and not counters:
-        raise TooFewServers("a leak set all of its servers aside")
+        raise TooFewServers("all of its servers were excluded because of a leak")
     group.wait_for_the_lost()
     names = [n for n in names if n in group.profile.gates and not group.profile.gates[n].waived]
     gate.record(COUNTERS_READ, dict.fromkeys(counters, len(names)), "counters")
@@ -47,7 +47,8 @@ def _missed(
 ) -> Any:
     if isinstance(counters, Fault):
         return counters
-    findings: dict[str, list[Finding]] = {}
+    findings: list[Finding] = []
+    any_was_judged = False
     for name in names:
         spec, (read, what, _) = group.profile.gates[name], CLOSING_GATES[name]
         # What the rack as a whole has failed for must not come back to blame each server.
@@ -59,14 +60,14 @@ def _missed(
             except Fault as fault:
                 found = fault.findings
             if is_judged:
-                findings[name] = found
+                findings += found
+                any_was_judged = True
         # For an amendment. Zeros meet any limit, and would be most of a cluster's results.
         if any(each.value for each in own.measurements):
             gate.measurements += [
                 replace(each, name=f"{gate.name}.{name}", limit=None, held=None)
                 for each in own.measurements
             ]
-    if not findings:
+    if not any_was_judged:
         return NotApplicable("the profile has no such counters to judge")
-    every = [finding for found in findings.values() for finding in found]
-    return Fault.of(every) if every else 0
+    return Fault.of(findings) if findings else 0

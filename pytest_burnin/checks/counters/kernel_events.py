@@ -1,9 +1,8 @@
-"""What the kernel logged and counted during the run, by the part that it is charged to."""
+"""What the kernel logged and counted during the run, by the part that is blamed for it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from pytest_burnin.diagnosis import permissions
@@ -14,12 +13,12 @@ from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.targets.gpu_snapshot import Look
-from pytest_burnin.targets.gpus import Gpu
 
 _Counters = dict[Any, Counter]
+_Findings = dict[Any, list[Finding]]  # by part, where None is the host
 
 
-class ClosingEvents:
+class KernelEvents:
     def __init__(self, look: Look) -> None:
         self._look = look
         self._watch = look.gpus.access.watch
@@ -27,13 +26,13 @@ class ClosingEvents:
 
     def notes_on_the_log(self) -> list[str]:
         notes = [
-            f"before the run, and not charged to it: {self._watch.finding_for(charge).message}"
-            for charge in self._watch.earlier
+            f"before the run, and not charged to it: {self._watch.finding_for(event).message}"
+            for event in self._watch.earlier
         ]
         notes += [
-            f"of a GPU that was not under test: {charge.part}: {charge.message}"
-            for charge in self._watch.charges()
-            if charge.foreign
+            f"of a GPU that was not under test: {event.part}: {event.message}"
+            for event in self._watch.charges()
+            if event.foreign
         ]
         if gap := self._watch.history.gap_before:
             notes.append(MISSED + gap)
@@ -47,8 +46,12 @@ class ClosingEvents:
         readings: dict[Any, Any] = {}
         for gpu, state in self._look.states.items():
             deaf = self._events.deaf.get(gpu.uuid)
-            if findings := found.pop(gpu.part, None):
-                readings[gpu] = self._never_tolerated(gpu, findings) or Reading.of(findings)
+            xids = found.pop(gpu.part, [])
+            # An allowance covers only the Xids that an application can cause.
+            if any(xid.severity == "fail" for xid in xids):
+                readings[gpu] = Fault.of([xid.about(gpu.part) for xid in xids])
+            elif xids:
+                readings[gpu] = Reading.of(xids)
             elif problem and deaf and not isinstance(state, Fault):
                 readings[gpu] = Unmeasured(f"{problem}; nor are there NVML events ({deaf})")
             else:
@@ -101,26 +104,18 @@ class ClosingEvents:
         rates = self._hourly(self._tally.of_kind(HOST, "edac_corrected"), "corrected memory error")
         return rates or Unmeasured(permissions.NO_EDAC)
 
-    @staticmethod
-    def _never_tolerated(gpu: Gpu, xids: Sequence[Finding]) -> Fault | None:
-        """An allowance is for the Xids that an application can cause."""
-        if all(xid.severity != "fail" for xid in xids):
-            return None
-        return Fault.of([xid.about(gpu.part) for xid in xids])
-
-    def _logged(self, gate: str) -> dict[Any, list[Finding]]:
-        """By part, where None is the host."""
+    def _logged(self, gate: str) -> _Findings:
         gpus = {gpu.uuid: gpu.part for gpu in self._look.states}
         found = defaultdict(list)
-        for charge in self._watch.charges():
-            if charge.gate == gate and not charge.foreign:
-                finding = Finding(charge.severity, charge.signature, charge.message)
-                part = gpus.get(charge.uuid or "", charge.part)
+        for event in self._watch.charges():
+            if event.gate == gate and not event.foreign:
+                finding = Finding(event.severity, event.signature, event.message)
+                part = gpus.get(event.uuid or "", event.part)
                 found[part if part.name else None].append(finding)
         return found
 
     def _aer(self, kind: str) -> _Counters:
-        """A GPU answers for both ends of its link."""
+        """Errors at either end of a GPU's link count against that GPU."""
         owners = {
             self._watch.gpus[gpu.uuid][key]: gpu.part
             for gpu in self._look.states
@@ -132,16 +127,14 @@ class ClosingEvents:
         }
 
     @staticmethod
-    def _add_rises(
-        found: dict[Any, list[Finding]], counters: _Counters, signature: str, noun: str
-    ) -> None:
+    def _add_rises(found: _Findings, counters: _Counters, signature: str, noun: str) -> None:
         for part, counter in counters.items():
             logged = any(finding.signature == signature for finding in found.get(part or None, ()))
             if counter.rise and not logged:
                 message = f"{counted(int(counter.rise), noun)} during the run"
                 found[part or None].append(Finding("fail", signature, message))
 
-    def _or_zero(self, found: dict[Any, list[Finding]], has_counters: bool) -> dict[Any, Any]:
+    def _or_zero(self, found: _Findings, has_counters: bool) -> dict[Any, Any]:
         if found:
             return {part: Reading.of(findings) for part, findings in found.items()}
         problem = None if has_counters else self._events.log_problem
@@ -153,7 +146,7 @@ class ClosingEvents:
         return Unmeasured(lost) if self._events.rebooted else None
 
     def _hourly(self, counters: _Counters, noun: str) -> dict[Any, Any]:
-        """Each part that counted any; else one zero, if there are counters at all."""
+        """The rate of each part that had errors, or else one zero if there are counters at all."""
         rates: dict[Any, Any] = {
             part: Reading(
                 c.rate(HOUR), f"{counted(int(c.rise), noun)}, up to {number(c.rate(HOUR))} an hour"

@@ -50,7 +50,7 @@ class Diagnostic:
     _readings: dict[Any, Any]  # a fault for each GPU that is left out
 
     def failed_tests(self, ran: CommandResult, note: Callable[..., None]) -> dict[Any, Any]:
-        """By GPU, from the output of `dcgmi diag -j`. Those that name no GPU are under None."""
+        """By GPU, from the output of `dcgmi diag -j`. Failures of no GPU are under None."""
         access, by_id = self._gpus.access, self.by_id
         Look(self._gpus, history_as="run")
         output = DcgmDiag()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any, cast
 from unittest import SkipTest
@@ -18,10 +18,10 @@ from pytest_burnin.diagnosis.hardware.firmware import (
 )
 from pytest_burnin.diagnosis.measurements.vote import LEAST_FOR_A_VOTE
 from pytest_burnin.formats.bmc import version
+from pytest_burnin.gates.evaluator import NO_PEERS
 from pytest_burnin.gates.fleet import Fleet
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.peers import Peers
-from pytest_burnin.probes.bmc.client import Firmware
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable
 from pytest_burnin.results.records import Part, Reading
@@ -82,19 +82,21 @@ class RackFirmware:
                 yield Image(part, part, sort, found, pinned=kind in self._pins, record=record)
 
     def _of_server(self, server: Node, nics: list[dict[str, Any]]) -> list[Image]:
-        host, found, pins = server.name, server.access.found, self._pins
+        host, found = server.name, server.access.found
         gpus = ", ".join(sorted({gpu["name"] or "" for gpu in found["gpus"]}))
         design = ", ".join(filter(None, (found["host"].get("product"), gpus)))
         listed = answer if isinstance(answer := self._bmcs.get(host), list) else []
-        images = [
-            Image(host, part.within, sort, version(read), design, sort.kind in pins, optional, part)
-            for part, sort, read, optional in self._on_the_host(server, nics, gpus, design)
-        ]
+        images = list(self._on_the_host(server, nics, gpus, design))
         if any(each.kind == "bios" for each in listed):
             images = [image for image in images if image.version or image.sort.kind != "bios"]
-        # A BMC writes a version in its own way, so a pin is held against the host's if it has one.
+        # A BMC writes a version in its own way, so a pin is compared with the host's, if any.
         by_the_host = {image.sort.kind for image in images}
-        images += _from_the_bmc(host, listed, design, self._pins.keys() - by_the_host)
+        pinned = self._pins.keys() - by_the_host
+        for each in listed:
+            name, kind = each.name, each.kind
+            part = name if name == "BMC" else f"{name} (by its BMC)"
+            sort, optional = Sort("BMC", kind, name, design), kind == "other"
+            images.append(Image(host, part, sort, each.version, design, kind in pinned, optional))
         return images
 
     def _pinned_but_not_found(self, host: str) -> Iterator[Image]:
@@ -105,25 +107,19 @@ class RackFirmware:
 
     def _on_the_host(
         self, server: Node, nics: list[dict[str, Any]], gpus: str, design: str
-    ) -> Iterator[tuple[Part, Sort, str | None, bool]]:
-        """Each part, its sort and its version, and whether it may have none."""
-        found, maybe_virtual = server.access.found, self._facility.may_lack_bmcs
-        named = partial(Part, server.name, kind="firmware")
-        yield (
-            named("kernel"),
-            Sort("host", "kernel", "kernel", gpus),
-            found["software"]["kernel"],
-            False,
-        )
-        yield (
-            named("BIOS"),
-            Sort("host", "bios", "BIOS", design),
-            found["host"]["bios"],
-            maybe_virtual,
-        )
+    ) -> Iterator[Image]:
+        host, found, maybe_virtual = server.name, server.access.found, self._facility.may_lack_bmcs
+        named, software = partial(Part, host, kind="firmware"), found["software"]
+
+        def image(part: Part, sort: Sort, read: str | None, optional: bool = False) -> Image:
+            pinned = sort.kind in self._pins
+            return Image(host, part.within, sort, version(read), design, pinned, optional, part)
+
+        yield image(named("kernel"), Sort("host", "kernel", "kernel", gpus), software["kernel"])
+        bios = Sort("host", "bios", "BIOS", design)
+        yield image(named("BIOS"), bios, found["host"]["bios"], optional=maybe_virtual)
         if server.access.device.kind == "gpu":
-            driver = found["software"]["driver"]
-            yield named("driver"), Sort("host", "driver", "driver", gpus), driver, False
+            yield image(named("driver"), Sort("host", "driver", "driver", gpus), software["driver"])
             identities = {gpu["uuid"]: gpu for gpu in found["gpus"]}
             for gpu in server.gpus:
                 its = identities[gpu.uuid]
@@ -131,10 +127,11 @@ class RackFirmware:
                     # Only cards for workstations lack an InfoROM.
                     optional = kind == "inforom" and maybe_virtual
                     sort = Sort("host", kind, name, f"{gpu.model} ({its['pci_id']})")
-                    yield named(name, of=(gpu.part,)), sort, its[kind], optional
+                    yield image(named(name, of=(gpu.part,)), sort, its[kind], optional)
         for nic in nics:
+            part = Part.at(host, "NIC", nic["name"])
             sort = Sort("host", "nic", "NIC", nic["board"] or "")
-            yield Part.at(server.name, "NIC", nic["name"]), sort, nic["version"], not nic["rdma"]
+            yield image(part, sort, nic["version"], optional=not nic["rdma"])
 
     def _rule(self, image: Image) -> Ruling:
         pins = self._pins[image.sort.kind] if image.pinned else []
@@ -149,7 +146,7 @@ class RackFirmware:
         return Ruling(image, "pinned" if pins else "read", wanted)
 
     @property
-    def ballots(self) -> dict[Part, tuple[str, str]]:
+    def versions(self) -> dict[Part, tuple[str, str]]:
         return {key_of(image): image.ballot for image in self._images}
 
     @property
@@ -187,33 +184,18 @@ class RackFirmware:
             if server.name in has_own or self._switches:
                 readings[server] = 0
             if rack.profile.device.fabric and not self._has_trays and server.name not in has_own:
-                part = Part.at(server.name, "NVSwitch")
-                readings[server] = (
-                    NotApplicable("no BMC is declared")
-                    if facility.may_lack_bmcs and not facility.has_bmcs
-                    else about(
-                        part, CannotJudge(_NO_NVSWITCH, signature="firmware.unread.nvswitch")
-                    )
-                )
+                if facility.may_lack_bmcs and not facility.has_bmcs:
+                    readings[server] = NotApplicable("no BMC is declared")
+                else:
+                    problem = CannotJudge(_NO_NVSWITCH, signature="firmware.unread.nvswitch")
+                    readings[server] = about(Part.at(server.name, "NVSwitch"), problem)
             readings.setdefault(server, NotApplicable("none is declared for this rack"))
         return readings
 
 
-def _from_the_bmc(
-    host: str, listed: Iterable[Firmware], design: str, pinned: Collection[str]
-) -> Iterator[Image]:
-    for name, kind, found in ((each.name, each.kind, each.version) for each in listed):
-        part = name if name == "BMC" else f"{name} (by its BMC)"
-        sort = Sort("BMC", kind, name, design)
-        yield Image(host, part, sort, found, design, kind in pinned, kind == "other")
-
-
 _SOURCE = "firmware.versions"
 _TOO_FEW_WERE_RUN = "too few of the other servers were run; give a run of them to --burnin-peers"
-_EXCUSES = {
-    "lone": "no like part to compare with",
-    "unreported": "it reports no version",
-}
+_EXCUSES = {"lone": NO_PEERS, "unreported": "it reports no version"}
 
 
 @lru_cache(maxsize=1)

@@ -1,4 +1,4 @@
-"""What a load did to the supplies and the event log of each server, and whose fault that is."""
+"""What a load did to the PSUs and the event log of each server, and whose fault that is."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _is_chatter(log: Sequence[Event]) -> bool:
 
 
 def log_baseline(events: Sequence[Event]) -> dict[str, Any]:
-    """Small enough to journal. Landmarks, from both ends of each log, show one that was emptied."""
+    """Small enough to journal. Landmarks, a log's first and last entries, show if it is emptied."""
     return {
         "critical": [_digest(event.key) for event in events if event.severity == "critical"],
         "clearings": [_digest(event.key) for event in events if _CLEARED.search(event.message)],
@@ -84,7 +84,7 @@ def change_of(event: Event) -> Change:
 
 
 def emptied_logs(baseline: Mapping[str, Any], events: Sequence[Event]) -> list[str]:
-    """Those that may have lost an entry about the hardware since the baseline."""
+    """The logs that may have lost an entry about the hardware since the baseline."""
     if "logs" not in baseline:  # an older run's, with landmarks for all logs as one
         marks = set(baseline["landmarks"])
         return [""] if marks and marks.isdisjoint(_digest(e.key) for e in events) else []

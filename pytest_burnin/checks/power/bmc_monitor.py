@@ -9,13 +9,13 @@ from typing import Any
 
 from pytest_burnin.checks.power import bmc_changes
 from pytest_burnin.checks.power.bmc_changes import Change
-from pytest_burnin.checks.power.bmc_polls import Series, Timetable
+from pytest_burnin.checks.power.bmc_polls import Series, Timetable, bmc_error
 from pytest_burnin.probes.bmc.client import ABSENT, Event, Fan, Readings, Supply
 from pytest_burnin.results.common_cause import is_most, no_server_is_blamed
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
-from pytest_burnin.results.records import Part, Reading
+from pytest_burnin.results.records import Reading
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.out_of_band import RackFacility, about
+from pytest_burnin.targets.group.out_of_band import RackFacility
 from pytest_burnin.targets.group.polling import Poll
 
 NO_LOAD = "no GPU finished the load"
@@ -64,7 +64,7 @@ class BmcMonitor:
         self._facility.save()
 
     def after(self, timetable: Timetable | None) -> None:
-        """Of servers that were lost too, since their BMCs may say why."""
+        """Reads the BMCs of lost servers too, since they may say why the server was lost."""
         self._timetable = timetable
         self._look(
             [host for host in self.polls if host in self._old_supplies],
@@ -85,18 +85,18 @@ class BmcMonitor:
     ) -> Fault | None:
         poll = self.polls[host]
         if poll.problem and not poll.samples:
-            return about(Part.at(host, "BMC"), poll.problem)
+            return bmc_error(host, poll.problem)
         if not (why := self._timetable.shortfall(times) if self._timetable else NO_LOAD):
             return None
         because = f" {self.why_not(host, quantity)}" if self._timetable else ""
         waive = "" if times else f" If it has none to give, waive {gate}."
-        return _no_reading(host, f"{gate} could not be judged: {why}.{because}{waive}")
+        return bmc_error(host, f"{gate} could not be judged: {why}.{because}{waive}")
 
     def lost_psus(self, gate: str) -> dict[object, Any]:
         self._facility.require_bmcs(gate)
         lost: dict[str, list[Change]] = {}
         for host in self._old_supplies.keys() & self.polls.keys():
-            working = {supply.name for supply in self._supplies_before(host) if supply.working}
+            working = {supply.name for supply in self._psus_before(host) if supply.working}
             first: dict[str, Change] = {}
             for at, found in self.polls[host].samples:
                 for each in found.supplies or ():
@@ -106,43 +106,42 @@ class BmcMonitor:
             lost[host] = list(first.values())
 
         def own(change: Change) -> Finding:
-            return Finding(
-                "fail", gate, f"{change.words}; check its cord, then replace it", fru=change.kind
-            )
+            said = f"{change.words}; check its cord, then replace it"
+            return Finding("fail", gate, said, fru=change.kind)
 
-        others = {host: self._doubt_about_supplies(host, gate) for host in self.polls}
+        others = {host: self._doubt_about_psus(host, gate) for host in self.polls}
         return self._blame(gate, lost, others, own, "its power feeds")
 
-    def _supplies_before(self, host: str) -> list[Supply]:
+    def _psus_before(self, host: str) -> list[Supply]:
         return [Supply(*each) for each in self._old_supplies.get(host, ())]
 
-    def _doubt_about_supplies(self, host: str, gate: str) -> Fault | NotApplicable | None:
-        before, samples = self._supplies_before(host), self.polls[host].samples
+    def _doubt_about_psus(self, host: str, gate: str) -> Fault | NotApplicable | None:
+        before, samples = self._psus_before(host), self.polls[host].samples
         if not any(found.supplies for _, found in samples):
             if samples and not before and self._rack.profile.device.nvlink_domain:
-                return NotApplicable("its trays have no supplies of their own")
+                return NotApplicable("its trays have no PSUs of their own")
             return self.uncovered(host, "supplies", [], gate)
         for each in before:
-            elsewhere = (self._supplies_before(other) for other in self.polls)
+            elsewhere = (self._psus_before(other) for other in self.polls)
             fitted = sum(s.name == each.name and bool(s.working) for o in elsewhere for s in o)
             is_spare_bay = each.detail == ABSENT and not is_most(fitted, len(self.polls))
             if each.working is None:
                 problem = f"It gives no state for {each.name} ({each.detail})"
-                return _no_reading(host, f"{problem}; look at it, or waive {gate}.")
+                return bmc_error(host, f"{problem}; look at it, or waive {gate}.")
             if not each.working and not is_spare_bay:
                 problem = f"{each.name} was not working before the load ({each.detail})"
                 message = f"{host}: power supply {problem}; check its cord and its feed"
                 return CannotJudge(message, signature=f"{gate}.not_working", parts=[host])
         if not (working := {each.name for each in before if each.working}):
-            return _no_reading(host, "It showed no working supply before the load.")
+            return bmc_error(host, "It showed no working PSU before the load.")
 
         def tells(found: Readings) -> bool:
             return working <= {s.name for s in found.supplies or () if s.working is not None}
 
         if isinstance(last := self._last[host], CannotJudge):
-            return about(Part.at(host, "BMC"), last)
+            return bmc_error(host, last)
         if not tells(last):
-            return _no_reading(host, "It no longer gives the state of every supply.")
+            return bmc_error(host, "It no longer gives the state of every PSU.")
         return self.uncovered(host, "supplies", [at for at, each in samples if tells(each)], gate)
 
     def failed_fans(self, gate: str) -> dict[object, Any]:
@@ -160,7 +159,7 @@ class BmcMonitor:
             for host, its in fans.items()
         }
         others = {
-            host: about(Part.at(host, "BMC"), answer)
+            host: bmc_error(host, answer)
             if isinstance(answer, CannotJudge)
             else _doubt_about_fans(host, gate, fans)
             for host, answer in answers.items()
@@ -173,7 +172,7 @@ class BmcMonitor:
 
     @property
     def entries_about_the_bmcs(self) -> list[str]:
-        """Critical ones, which say nothing of the server."""
+        """Critical entries about a BMC itself, which say nothing of its server."""
         notes = []
         for host, events in self._logs.items():
             if not isinstance(events, CannotJudge):
@@ -189,16 +188,16 @@ class BmcMonitor:
         others: dict[str, Any] = dict.fromkeys(self._logged)
         for host in self._logged:
             if isinstance(events := self._logs[host], CannotJudge):
-                others[host] = about(Part.at(host, "BMC"), events)
+                others[host] = bmc_error(host, events)
                 continue
             gained = bmc_changes.new_critical(self._old_logs[host], events)
             new[host] = [bmc_changes.change_of(each) for each in gained if not each.of_the_bmc]
             if emptied := bmc_changes.emptied_logs(self._old_logs[host], events):
                 log = f"event log {emptied[0]}".strip()
                 problem = f"Its {log} was cleared or overwritten during the run; run it anew."
-                others[host] = _no_reading(host, problem)
+                others[host] = bmc_error(host, problem)
             elif not self._timetable:
-                others[host] = _no_reading(host, f"{gate} could not be judged: {NO_LOAD}.")
+                others[host] = bmc_error(host, f"{gate} could not be judged: {NO_LOAD}.")
         if rows := [{"server": h, "entry": c.words} for h, each in new.items() for c in each]:
             self._rack.evidence.table("new-critical-entries", rows)
 
@@ -218,7 +217,7 @@ class BmcMonitor:
         own: Callable[[Change], Finding],
         suspects: str,
     ) -> dict[object, Any]:
-        """`others` has every host, with the reason why no change in it would not be a pass."""
+        """`others` has every host, with any reason why it cannot pass even with no `changes`."""
         shared, of_the_rack = bmc_changes.shared(changes, len(others)), []
         for each in shared.values():
             host, change = next(iter(each.items()))
@@ -236,7 +235,7 @@ class BmcMonitor:
 
 def _doubt_about_fans(host: str, gate: str, fans: Mapping[str, list[Fan]]) -> Fault | None:
     if not any(fan.working is not None for fan in fans[host]):
-        return _no_reading(host, f"It gives the state of no fan. If it has none, waive {gate}.")
+        return bmc_error(host, f"It gives the state of no fan. If it has none, waive {gate}.")
     doubts = {fan.name: fan.detail for fan in fans[host] if fan.working is None}
     listed = {fan.name for fan in fans[host]}
     # A server of another model names its fans otherwise.
@@ -250,7 +249,3 @@ def _doubt_about_fans(host: str, gate: str, fans: Mapping[str, list[Fan]]) -> Fa
     name, why = min(doubts.items())
     message = f"{host}: fan {name} is not known to work ({why}); look at it"
     return CannotJudge(message, signature=f"{gate}.in_doubt", parts=[host])
-
-
-def _no_reading(host: str, problem: str) -> Fault:
-    return about(Part.at(host, "BMC"), CannotJudge(problem, signature="bmc.no_reading"))

@@ -22,8 +22,8 @@ Series = Sequence[tuple[float, float]]  # (time, value), in order
 
 
 class Timetable(NamedTuple):
-    began: float  # the last GPU joined the hold
-    held_until: float  # the first left it
+    began: float  # when the last GPU came to full load
+    held_until: float  # when the first GPU left it
     ended: float
 
     @property
@@ -43,7 +43,7 @@ class Timetable(NamedTuple):
 
 
 def added_up(meters: Sequence[Series], within: float) -> list[tuple[float, float]]:
-    """At each moment of the sparsest meter at which every other has a reading close by."""
+    """The total at each reading of the sparsest meter, if every meter has a reading close by."""
     total = []
     for at, _ in min(meters, key=len, default=()):
         near = [_nearest(series, at) for series in meters]
@@ -55,6 +55,13 @@ def added_up(meters: Sequence[Series], within: float) -> list[tuple[float, float
 def _nearest(series: Series, at: float) -> tuple[float, float]:
     place = bisect_left(series, (at,))
     return min(series[max(0, place - 1) : place + 1], key=lambda point: abs(point[0] - at))
+
+
+def bmc_error(host: str, problem: CannotJudge | str) -> CannotJudge:
+    """A sentence says why the BMC gave no reading."""
+    if isinstance(problem, str):
+        problem = CannotJudge(problem, signature="bmc.no_reading")
+    return about(Part.at(host, "BMC"), problem)
 
 
 @contextmanager
@@ -71,5 +78,4 @@ def poll_bmcs(rack: Group, ask: Callable[[Bmc], Value | None]) -> Iterator[PerSe
         samples = [(at, value) for at, value in poll.samples if value is not None]
         answers[server] = [value for _, value in samples]
         if gap := Timetable(began, ended, ended).shortfall([at for at, _ in samples]):
-            problem = poll.problem or CannotJudge(gap, signature="bmc.no_reading")
-            answers[server] = about(Part.at(server.name, "BMC"), problem)
+            answers[server] = bmc_error(server.name, poll.problem or gap)

@@ -10,6 +10,7 @@ from pytest_burnin.checks.power.declaration import HOLD_AND_STEP
 from pytest_burnin.diagnosis.measurements import tflops as speed
 from pytest_burnin.diagnosis.measurements.mismatches import Matmuls, describe_mismatch
 from pytest_burnin.diagnosis.measurements.tflops import hungriest_type
+from pytest_burnin.gates.gate import LIMIT_NOT_SET
 from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Reading, Unmeasured
@@ -24,7 +25,7 @@ _LEAST_WINDOWS = 8
 
 
 def _clock_offset(backend: Backend, server: Node) -> float:
-    """What to add to its monotonic clock to get the head's. Wall clocks may not agree."""
+    """What to add to the server's monotonic clock to get the head's. Wall clocks may not agree."""
     asked = backend.monotonic()
     theirs = server.access.connection.ask().clock()
     return (asked + backend.monotonic()) / 2 - theirs
@@ -111,7 +112,7 @@ class RackLoad:
 
     @property
     def wrong(self) -> PerGpu[Reading]:
-        """In either load."""
+        """Wrong matmuls, with the server loaded alone or with the whole rack."""
         readings: PerGpu[Reading] = PerGpu()
         for gpu in {**self._alone, **self._results}:
             both = [each[gpu] for each in (self._alone, self._results) if gpu in each]
@@ -127,7 +128,7 @@ class RackLoad:
     @property
     def percent_slower(self) -> PerGpu[Reading | Unmeasured]:
         if not self._rack.profile.gates["rack.load.slower"].has_limit:
-            raise NotApplicable("the profile sets no limit")
+            raise NotApplicable(LIMIT_NOT_SET)
         if not self._alone:
             self._rack.require_partners()
         return PerGpu((gpu, self._slower(gpu)) for gpu in self._results)

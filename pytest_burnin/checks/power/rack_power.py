@@ -7,18 +7,18 @@ from functools import partial
 from typing import Any
 
 from pytest_burnin.checks.power.bmc_monitor import NO_LOAD, BmcMonitor
-from pytest_burnin.checks.power.bmc_polls import Series, Timetable, added_up
+from pytest_burnin.checks.power.bmc_polls import Series, Timetable, added_up, bmc_error
 from pytest_burnin.checks.power.rack_load import RackLoad, load_the_rack
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.gates.evaluator import OF_THE_RACK, THROTTLING
 from pytest_burnin.gates.gate import Gate
-from pytest_burnin.results.faults import CannotJudge, Fault, NotApplicable, TooFewServers
+from pytest_burnin.results.faults import Fault, NotApplicable, TooFewServers
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Part, Reading, Unmeasured
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.targets.gpus import Gpu, PerGpu
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.group.out_of_band import about, facility_of
+from pytest_burnin.targets.group.out_of_band import facility_of
 from pytest_burnin.targets.group.polling import Poll, poll_interval
 
 
@@ -83,7 +83,7 @@ class RackPower:
                 self._rack.evidence.table(name, rows)
 
     def kilowatts(self, gate: str) -> float | Unmeasured:
-        """The highest. One over the budget stands, whatever gaps the readings have."""
+        """The peak draw. A peak over the budget counts, whatever gaps the readings have."""
         if not self._feeds:
             self._facility.require_bmcs(gate, "`feeds` or `bmc`")
         peak = max((watts for _, watts in self._watts), default=0) / 1000
@@ -125,9 +125,8 @@ class RackPower:
             gate.check(readings)
         except Fault as fault:
             shared = {f.signature for f in fault.findings if f.parts == [Part(self._rack.name)]}
-            self._rack.notes[OF_THE_RACK] = sorted(
-                {*self._rack.notes.get(OF_THE_RACK, ()), *shared}
-            )
+            notes = self._rack.notes
+            notes[OF_THE_RACK] = sorted(shared.union(notes.get(OF_THE_RACK, ())))
             raise
 
     def unless_braked(self, readings: PerGpu[Any]) -> dict[Gpu, Any]:
@@ -139,7 +138,7 @@ class RackPower:
         return {gpu: each for gpu, each in readings.items() if gpu not in braked}
 
     def inlet(self, gate: str, *, rise: bool = False) -> dict[object, Any]:
-        """Air that is too hot is the rack's: the server behind it is neither blamed nor passed."""
+        """Hot air is the rack's fault: the server behind it is neither blamed nor passed."""
         self._facility.require_bmcs(gate)
         readings: dict[object, Any] = {}
         for host in self.bmcs.polls:
@@ -148,7 +147,6 @@ class RackPower:
             value = highest - series[0][1] if rise and series else highest
             problem = self.bmcs.uncovered(host, "inlet", [at for at, _ in series], gate)
             if rise and not problem and self._timetable and series[0][0] >= self._timetable.began:
-                none = CannotJudge("It gave no inlet before the load.", signature="bmc.no_reading")
-                problem = about(part, none)
+                problem = bmc_error(host, "It gave no inlet before the load.")
             readings[part] = value if self._is_over(gate, value) else problem or value
         return readings
