@@ -33,6 +33,19 @@ def commands(page):
     ]
 
 
+@pytest.fixture
+def write(tmp_path):
+    def to_file(name, text):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    return to_file
+
+
+def frozen(file):
+    return Draft(file.name, file.parent).freeze()
+
+
 def test_the_example_checks_run(machine):
     sources = [file.read_text() for file in (CHECKOUT / "examples").glob("*.py")]
     pages = ("README.md", "docs/writing-a-check.md", "docs/reference/fleet.md")
@@ -72,34 +85,34 @@ def test_the_example_check_of_a_rack_runs(servers):
     assert [row["part"] for row in run.measurements("scratch.files")] == servers.names
 
 
-def test_the_example_inventories_are_accepted(machine):
+def test_the_example_inventories_are_accepted(write):
     whole, *launchers = blocks("docs/inventory.md", "yaml")
     for text in (whole, *(f'{launcher}servers: ["gpu[1-5]"]' for launcher in launchers)):
-        assert len(read_inventory(machine.write("cluster.yaml", text)).servers) == 5
+        assert len(read_inventory(write("cluster.yaml", text)).servers) == 5
 
 
-def test_the_examples_of_racks_and_links_are_accepted(machine):
+def test_the_examples_of_racks_and_links_are_accepted(write):
     profile, rails = blocks("docs/reference/links.md", "yaml")
-    assert Draft(machine.write("p.yaml", f"extends: cpu\n{profile}").name, machine.path).freeze()
-    machine.write("cables.csv", blocks("docs/reference/links.md", "csv")[0])
+    assert frozen(write("p.yaml", f"extends: cpu\n{profile}"))
+    write("cables.csv", blocks("docs/reference/links.md", "csv")[0])
     (rack,), (cluster,) = (
         blocks("docs/reference/racks.md", "yaml"),
         blocks("docs/reference/cluster.md", "yaml"),
     )
-    assert len(read_inventory(machine.write("c.yaml", rack + rails)).network.rails) == 8
-    assert read_inventory(machine.write("c.yaml", cluster)).network.interface == "bond0"
+    assert len(read_inventory(write("c.yaml", rack + rails)).network.rails) == 8
+    assert read_inventory(write("c.yaml", cluster)).network.interface == "bond0"
 
 
-def test_the_fleets_examples_are_accepted(machine):
+def test_the_fleets_examples_are_accepted(write):
     inventory, profile = blocks("docs/reference/fleet.md", "yaml")
-    assert read_inventory(machine.write("cluster.yaml", inventory)).max_loaded.per_feed == 16
-    rule = Draft(machine.write("site.yaml", profile).name, machine.path).freeze().stop["l10"]
+    assert read_inventory(write("cluster.yaml", inventory)).max_loaded.per_feed == 16
+    rule = frozen(write("site.yaml", profile)).stop["l10"]
     assert (str(rule.failed_gpus), str(rule.errors)) == ("5%", "50")
 
 
-def test_the_campaigns_examples_are_accepted(machine):
+def test_the_campaigns_examples_are_accepted(write):
     quorums, holds = (
-        Draft(machine.write("site.yaml", text).name, machine.path).freeze().campaign
+        frozen(write("site.yaml", text)).campaign
         for text in (
             *blocks("docs/reference/campaign.md", "yaml"),
             *blocks("docs/repair.md", "yaml"),
@@ -116,11 +129,12 @@ def test_the_example_profile_is_accepted(machine):
     assert "test_scratch.py::test_scratch_space" in run.text
 
 
+@pytest.mark.long
 def test_the_commands_of_an_acceptance_reach_hand_over(machine):
-    """On simulated servers, with the page's own profile and sheet."""
+    """On simulated servers, with the page's own profile and sheet, and shorter loads."""
     (profile, inventory), (sheet,) = (blocks("docs/accepting.md", kind) for kind in ("yaml", "csv"))
     machine.write("test_scratch.py", "def test_nothing_that_needs_a_real_server(): pass")
-    machine.write("site.yaml", profile)
+    machine.write("site.yaml", profile + "lengths: {full: {soak: 1h, compute_per_type: 1m}}")
     machine.write("delivery.csv", sheet)
     assert read_inventory(machine.write("cluster.yaml", inventory)).bmc
     simulated = {"simulation": {"faults": [{"fault": "bit_flip", "hosts": "gpu002"}]}}

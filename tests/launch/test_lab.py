@@ -23,7 +23,8 @@ def set_link(lab, name, state):
     subprocess.run(["ip", "-n", lab.lab[0], "link", "set", f"to-{name}", state], check=True)
 
 
-@pytest.mark.cold
+@pytest.mark.long
+@pytest.mark.cold("keeper", "agent")
 def test_l10_over_ssh_with_a_repro_that_works_from_the_head_and_on_the_server(lab, machine):
     machine.write("site/conftest.py", "import pytest\n@pytest.fixture\ndef floor(): return 7")
     machine.write("site/only_in_a_workload.py", "ANSWER = 42")
@@ -103,7 +104,7 @@ def test_a_cancelled_slurm_job_condemns_nobody_and_a_short_limit_is_refused(lab,
     lab.assert_nothing_is_left()
 
 
-@pytest.mark.cold
+@pytest.mark.cold("keeper", "worker", "agent")
 def test_a_killed_worker_and_a_frozen_one_cost_one_test_each(lab, machine):
     lab.checks()
     lab.inventory(PATIENCE)
@@ -163,6 +164,7 @@ def test_ssh_bears_silence_for_as_long_as_lost_after_says(lab, monkeypatch):
     assert patient.communicate("still there", timeout=60)[0] == "still there"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("cut", "verdict", "signature"),
     [(["n2"], "fail", "server.dead"), (["n2", "n3"], "error", "server.lost_with_others")],

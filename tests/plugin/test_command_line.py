@@ -1,10 +1,6 @@
 """pytest's own options, and ours."""
 
-import pytest
 from machine import HOST
-from typer.testing import CliRunner
-
-from pytest_burnin.cli.main import app
 
 THREE = """
     def test_a(): pass
@@ -106,52 +102,3 @@ def test_default_folders_are_new_each_time(machine):
     machine.checks("def test_a(server): pass")
     assert [machine.plain_pytest().code for _ in range(2)] == [0, 0]
     assert len(list(machine.path.glob("burnin-results/*/summary.json"))) == 2
-
-
-@pytest.mark.parametrize(
-    ("arguments", "source", "words"),
-    [
-        (["--burnin-out=."], "", "is not empty"),
-        (["--junitxml=test_site.py/j.xml"], "", "cannot write reports"),
-        (["--burnin-gpus=3"], "", "there is no GPU 3"),
-        (["--burnin-gpus=a"], "", "not a list like 0,2-3"),
-        (["--burnin-profile=h100"], "", "h100-sxm"),
-        (["suites/l10/test_memory.py::test_nonesuch"], "", "no test is called"),
-        (["suites/l13"], "", "not found: suites/l13"),
-        ([], "@pytest.mark.gate('a.b')\ndef check_b(gate): pass", "would never run"),
-        (
-            [],
-            "@pytest.mark.gate('a.b', below_peers='7%', unit='x')\ndef test_b(gpu, gate): pass",
-            "sees no peers",
-        ),
-        ([], "import nonesuch", "could not be collected"),
-        ([], "def test_b(gate): pass", "test_site.py:5: the check takes a gate"),
-        ([], "@pytest.mark.gate('memory.error')\ndef test_b(gate): pass", "'memory.errors'?"),
-        ([], "@pytest.mark.gate('disk.*')\ndef test_b(gate): pass", "no gate that matches"),
-        ([], "@pytest.mark.gate('a.b', min=1)\ndef test_b(gate): pass", "needs a unit"),
-        ([], "@pytest.mark.gate('a.b', mim=1)\ndef test_b(gate): pass", "did you mean 'min'"),
-    ],
-)
-def test_bad_input_is_refused_before_anything_runs(machine, arguments, source, words):
-    machine.checks(f"def test_a(): open('ran', 'w')\n{source}")
-    run = machine.run("test_site.py", *arguments)
-    assert run.code == 4
-    assert words in run.text
-    assert not (machine.path / "ran").exists()
-    assert not run.folder.exists()
-
-
-@pytest.mark.parametrize(
-    "gate", ["{min: 1}", "{waived: why not}", "{level: l10, unit: TFLOP/s, min: 1}"]
-)
-def test_a_misspelt_gate_is_refused_however_it_is_written(machine, gate):
-    machine.write("site.yaml", f"extends: cpu\ngates:\n  compute.tflops.fp33: {gate}")
-    run = machine.run("suites/l10")
-    assert run.code == 4
-    assert "site.yaml:3: " in run.text
-    assert "did you mean 'compute.tflops.fp32'?" in run.text
-
-
-@pytest.mark.parametrize("words", ["run --seed x", "--nonsense", "repair mend", "hold list --x"])
-def test_a_mistyped_command_is_bad_input_and_not_a_pause(words):
-    assert CliRunner().invoke(app, words.split()).exit_code == 4

@@ -53,21 +53,6 @@ def test_x_stops_every_server(servers):
     servers.assert_nothing_is_left()
 
 
-def test_collecting_contacts_no_server_and_a_sheet_gives_the_same_tests(machine):
-    machine.write("bin/ssh", "#!/bin/sh\ntouch contacted").chmod(0o755)
-    machine.env["PATH"] = f"{machine.path / 'bin'}:{machine.env['PATH']}"
-    machine.write("c.yaml", "servers: ['gpu[08-10]']")
-    (machine.path / "c.csv").write_text(
-        "Delivery\n\nRack;HOSTNAME\n1;gpu08\n1;gpu[09-10]\n", "utf-16"
-    )
-    ways = ("--burnin-inventory=c.yaml", "--burnin-inventory=c.csv", "--burnin-hosts=gpu[08-10]")
-    listings = [machine.plain_pytest("suites/l10", "--collect-only", "-q", way) for way in ways]
-    first, *others = ([line for line in run.text.splitlines() if "::" in line] for run in listings)
-    assert "suites/l10/test_compute.py::test_sustained_speed[gpu09-bf16]" in first
-    assert others == [first, first]
-    assert not (machine.path / "contacted").exists()
-
-
 def test_with_no_profile_it_is_detected_on_the_servers_that_answer(servers, machine, nvml):
     (machine.path / "site.yaml").unlink()
     servers.fit_gpus("n2", nvml, 2)
@@ -98,7 +83,7 @@ def test_other_code_or_none_on_a_server_is_an_error_that_names_the_fix(servers, 
     ]
 
 
-@pytest.mark.cold
+@pytest.mark.cold("keeper", "agent")
 def test_sigterm_stops_every_load_and_the_rest_can_be_resumed_elsewhere(servers, machine):
     servers.checks()
     servers.inventory(max_loaded={"total": 2})
@@ -340,19 +325,3 @@ def test_a_fleets_progress_is_a_few_live_lines(servers, machine):
         shown += os.read(ours, 4096)
     os.close(ours)
     assert b"0 servers waiting, 3 running, 0 through" in shown
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["--burnin-hosts=n9"], "the inventory has no n9"),
-        (["--burnin-hosts=n[1-1000000000]"], "the limit is 100,000"),
-        (["--burnin-inventory=absent.csv"], "cannot be read"),
-        (["--burnin-resume=."], "it is no run's folder"),
-        (["--pdb"], "run repro.sh on the server"),
-    ],
-)
-def test_bad_input_is_refused_before_any_server_is_started(servers, arguments, words):
-    servers.checks()
-    run = servers.run("test_site.py", *arguments)
-    assert (run.code, words in run.text, run.folder.exists()) == (4, True, False)

@@ -41,6 +41,7 @@ def git_url(source, need):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_installed_it_runs_in_an_empty_folder_with_the_same_ids(
     machine, tmp_path, source, need, package
@@ -92,7 +93,8 @@ def test_an_unrelated_project_is_left_alone(machine):
 
         def test_imports():
             assert not {"torch", "pynvml", "pydantic", "yaml", "junitparser"} & set(sys.modules)
-            assert len([name for name in sys.modules if name.startswith("pytest_burnin")]) == 4
+            ours = {name.split(".")[-1] for name in sys.modules if name.startswith("pytest_burnin")}
+            assert ours == {"pytest_burnin", "plugin", "entry", "suites", "pytest_private"}
         """,
     )
     run = machine.plain_pytest("suites/l10", "-v", "--junitxml=theirs.xml")

@@ -11,7 +11,8 @@ from machine import HOST, wait_until
 
 from pytest_burnin.results.journal import read_journal
 
-pytestmark = pytest.mark.cold
+# A warm fork takes its children with it, which would hide those that the product leaves behind.
+leaves_nothing = pytest.mark.cold("agent", "workloads")
 
 ENDLESS = """
     def endless(report):
@@ -42,7 +43,13 @@ def start_endless_load(machine, **options):
     return head
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number",
+    [
+        pytest.param(signal.SIGINT, marks=pytest.mark.cold, id="SIGINT"),
+        pytest.param(signal.SIGTERM, marks=leaves_nothing, id="SIGTERM"),
+    ],
+)
 def test_a_signal_stops_the_load_and_the_reports_are_still_written(machine, number):
     machine.write("escape", "")
     head = start_endless_load(machine, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
@@ -87,6 +94,7 @@ def test_a_missed_gate_stands_though_the_teardown_hangs(machine):
     assert (run.verdict, run.signatures()) == ("fail", {"disk.read"})
 
 
+@leaves_nothing
 def test_a_killed_head_leaves_no_load_and_its_journal_keeps_the_fault(machine):
     machine.write("faulty", "")
     head = start_endless_load(machine)
@@ -111,6 +119,7 @@ def test_a_killed_head_leaves_no_load_and_its_journal_keeps_the_fault(machine):
     assert len(list(head.folder.glob("allure-results/*-result.json"))) == len(rebuilt.junit()) == 4
 
 
+@leaves_nothing
 @pytest.mark.parametrize(
     ("module", "signature"),
     [("pytest_burnin.plugin.worker", "worker.lost"), ("pytest_burnin.agent", "agent.lost")],
@@ -125,8 +134,13 @@ def test_a_killed_helper_costs_one_test_and_condemns_nothing(machine, module, si
     wait_until(lambda: not machine.processes(), seconds=15)
 
 
-def test_a_second_run_is_refused_until_the_first_has_died(machine):
+def test_a_run_under_way_logs_its_progress_journals_each_result_and_keeps_others_out(machine):
     first = start_endless_load(machine)
+    lines = (first.folder / "journal.jsonl").read_text().splitlines()
+    assert [json.loads(line)["event"] for line in lines[:3]] == ["plan", "planned", "result"]
+    line = next(line for line in first.stdout if "still going" in line)
+    assert line.startswith(f"[burn-in] {HOST} test_site.py ")
+
     machine.write("test_other.py", "def test_grab(server): pass")
     refused = machine.run("test_other.py")
     assert (refused.verdict, refused.signatures("errors")) == ("error", {"server.locked"})
@@ -134,6 +148,7 @@ def test_a_second_run_is_refused_until_the_first_has_died(machine):
     assert machine.run("test_other.py").outcomes == {"test_grab": "pass"}
 
 
+@leaves_nothing
 def test_a_hung_check_meets_its_deadline_but_a_long_load_does_not(machine):
     machine.profile(lengths={"check_timeout": "3s"})
     machine.checks("""
@@ -176,7 +191,8 @@ def test_under_n_gpu_tests_run_side_by_side_and_the_whole_server_load_alone_and_
     assert (machine.path / "events").read_text().split() == ["whole", "whole", "each", "each"]
 
 
-def test_workloads_wait_for_the_slowest_to_be_ready(machine):
+def test_workloads_start_together_and_without_the_servers_settings_of_torch_and_openmp(machine):
+    machine.env |= {"OMP_WAIT_POLICY": "ACTIVE", "TORCH_BLAS_PREFER_CUBLASLT": "1"}
     machine.profile(count=2)
     machine.checks("""
         if os.environ.get("BURNIN_DEVICE") == "CPU-1":
@@ -185,26 +201,14 @@ def test_workloads_wait_for_the_slowest_to_be_ready(machine):
 
         def look(): return os.path.exists("slow-one-ready")
         def test_barrier(gpus): assert list(gpus.run(look).values()) == [True, True]
-    """)
-    assert machine.run("test_site.py").outcomes == {"test_barrier": "pass"}
 
-
-def test_a_servers_own_settings_of_torch_and_openmp_do_not_reach_a_workload(machine):
-    machine.env |= {"OMP_WAIT_POLICY": "ACTIVE", "TORCH_BLAS_PREFER_CUBLASLT": "1"}
-    machine.checks("""
-        def look():
+        def settings():
             names = "OMP_WAIT_POLICY", "TORCH_DISABLE_NATIVE_JIT", "TORCH_BLAS_PREFER_CUBLASLT"
             return [os.environ.get(name) for name in names]
 
-        def test_settings(gpus): assert gpus[0].run(look) == ["PASSIVE", "1", None]
+        def test_settings(gpus): assert gpus[0].run(settings) == ["PASSIVE", "1", None]
     """)
-    assert machine.run("test_site.py").outcomes == {"test_settings": "pass"}
-
-
-def test_progress_is_a_plain_line_in_a_log(machine):
-    head = start_endless_load(machine)
-    line = next(line for line in head.stdout if "still going" in line)
-    assert line.startswith(f"[burn-in] {HOST} test_site.py ")
+    assert machine.run("test_site.py").outcomes == {"test_barrier": "pass", "test_settings": "pass"}
 
 
 def test_progress_is_redrawn_in_place_on_a_terminal(machine):
@@ -218,9 +222,3 @@ def test_progress_is_redrawn_in_place_on_a_terminal(machine):
         shown += os.read(ours, 4096)
     os.close(ours)
     assert b"[burn-in]" not in shown
-
-
-def test_the_journal_has_each_result_before_the_run_ends(machine):
-    head = start_endless_load(machine)
-    lines = (head.folder / "journal.jsonl").read_text().splitlines()
-    assert [json.loads(line)["event"] for line in lines[:3]] == ["plan", "planned", "result"]

@@ -136,13 +136,19 @@ def test_a_parts_profile_counts_a_whole_board_too(hardware, tmp_path):
     assert completed_device(device, {**board(H100, [7]), "on_bus": []}).count == 1  # a sandbox
 
 
-@pytest.mark.parametrize("sign", ["the driver's", "the processor's", None])
-def test_half_a_board_fails_unless_it_is_a_virtual_machines(machine, nvml, sign):
-    machine.fit_gpus(nvml, 4, passthrough=int(sign == "the driver's"))
-    if sign == "the processor's":
-        machine.hardware.put("proc/cpuinfo", "flags\t\t: fpu vme hypervisor lahf_lm\n")
-    cause = ("error", "setting.passthrough", "") if sign else ("fail", "census.missing_gpus", "")
-    assert machine.run(CENSUS).causes() == {cause}
+def test_half_a_board_fails_unless_the_driver_or_the_processor_shows_a_virtual_machine(
+    servers, nvml
+):
+    (servers.machine.path / "site.yaml").unlink()
+    for name in servers.names:
+        servers.fit_gpus(name, nvml, 4)
+    servers.hardware["n1"].set(passthrough=1)
+    servers.hardware["n2"].put("proc/cpuinfo", "flags\t\t: fpu vme hypervisor lahf_lm\n")
+    assert servers.run(CENSUS).findings() == {
+        ("error", "setting.passthrough", "n1"),
+        ("error", "setting.passthrough", "n2"),
+        ("fail", "census.missing_gpus", "n3"),
+    }
 
 
 @pytest.mark.parametrize("settings", [{}, {"nameless": 1, "id": 0x2329}], ids=["H100", "another"])

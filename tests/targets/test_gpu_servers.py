@@ -5,9 +5,21 @@ import os
 
 import pytest
 from hardware import BOARD_OF_FOUR
-from machine import HOST
+from servers import Servers
 
 CENSUS = "suites/l10/test_census.py"
+SECOND = "GPU 1 (module 7, serial 0165001, 0000:9b:00.0)"
+UNUSABLE = {
+    "busy": ("busy", "error", f"{SECOND}: it is in use by process"),
+    "split": ("mig", "error", f"{SECOND}: MIG is on"),
+    "hung": ("hang_PcieReplayCounter", "error", f"{SECOND}: the NVIDIA driver did"),
+    "capped": ("power_limit", "error", f"{SECOND}: its power limit"),
+    "lost": (
+        "lost",
+        "fail",
+        "GPU 1 (0000:9b:00.0): the driver says that it has fallen off the bus",
+    ),
+}
 IDLE = """
     def where():
         return [os.environ["CUDA_VISIBLE_DEVICES"], sorted(os.sched_getaffinity(0))]
@@ -35,32 +47,30 @@ def test_each_workload_is_pinned_by_uuid_and_to_its_gpus_cpus(machine, nvml):
     assert "CUDA_VISIBLE_DEVICES is ignored" in run.text
 
 
-@pytest.mark.parametrize(
-    ("setting", "verdict", "words"),
-    [
-        (
-            "busy",
-            "error",
-            "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): it is in use by process",
-        ),
-        ("mig", "error", "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): MIG is on"),
-        (
-            "hang_PcieReplayCounter",
-            "error",
-            "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): the NVIDIA driver did",
-        ),
-        ("power_limit", "error", "GPU 1 (module 7, serial 0165001, 0000:9b:00.0): its power limit"),
-        ("lost", "fail", "GPU 1 (0000:9b:00.0): the driver says that it has fallen off the bus"),
-    ],
-)
-def test_one_unusable_gpu_does_not_stop_the_other(machine, nvml, setting, verdict, words):
-    machine.fit_gpus(nvml, 2, **{f"{setting}.1": 1})
-    machine.env["LAB_PROBE_SECONDS"] = "5"
-    machine.checks(IDLE)
-    run = machine.run("test_site.py")
-    assert run.verdict == verdict
-    assert f"{HOST} {words}" in run.text
-    assert [m["held"] for m in run.measurements(run.target["results"][0]["gate"])] == ["True"]
+@pytest.fixture(scope="module")
+def unusable(shared_machine, nvml):
+    """A run of servers that each have one such setting on their second GPU."""
+    servers = Servers(shared_machine, list(UNUSABLE))
+    for name, (setting, *_) in UNUSABLE.items():
+        servers.fit_gpus(name, nvml, 2)
+        servers.hardware[name].set({f"{setting}.1": 1})
+        servers.export(name, LAB_PROBE_SECONDS=5 if name == "hung" else 60)
+    shared_machine.env["LAB_PROBE_SECONDS"] = "5"  # the head looks at each server too
+    shared_machine.gpu_profile("h100-sxm", count=2)
+    shared_machine.checks(IDLE)
+    yield servers.run("test_site.py")
+    servers.clean_up()
+
+
+@pytest.mark.parametrize("name", UNUSABLE)
+def test_one_unusable_gpu_does_not_stop_the_other(unusable, name):
+    _, verdict, words = UNUSABLE[name]
+    target = unusable.summary["targets"][name]
+    assert target["verdict"] == verdict
+    causes = (*target["failures"], *target["errors"])
+    assert any(f"{name} {words}" in cause["message"] for cause in causes)
+    rows = unusable.measurements("site.cpus")
+    assert [row["held"] for row in rows if row["part"].startswith(name)] == ["True"]
 
 
 def test_a_gpu_that_falls_off_the_bus_in_a_fixture_fails_whatever_it_raised(machine, nvml):

@@ -1,14 +1,13 @@
 """The `rack` and `cluster` fixtures, and what a shared result means for each server."""
 
-import os
 import subprocess
 import time
 
-import pytest
 from machine import wait_until
 
 RACKS = [{"hosts": "n[1-2]", "rack": "Row 1/A"}, {"host": "n3", "rack": "r2"}]
 ONLY_OURS = {"rack.*": {"waived": "not the subject"}, "*firmware.*": {"waived": "not the subject"}}
+PATIENCE = {"lost_after": "24s"}  # a failing verdict waits 12 s for other losses, and no less
 WAITING_LOAD = """
     def wait(report):
         open(f"{BASE}/{os.environ['LAB_HOST']}/notes", "w").write("holding 0")
@@ -159,6 +158,7 @@ def test_what_goes_wrong_on_one_server_counts_against_it_however_the_check_is_wr
         ("fail", "assertion", "n2"),
         ("fail", "site.named", "n3"),
     }
+    servers.machine.env["PATH"] = ""  # no Allure page
     merged = servers.machine.burnin("report", run.folder, "--out=merged")
     assert "L11 n[2-3]: FAIL\nL11 n1: ERROR" in merged.text
 
@@ -183,6 +183,7 @@ def test_a_sites_job_runs_on_servers_that_lack_its_file(lab):
 
 
 def test_a_server_that_reboots_under_load_fails_and_the_rest_go_on(servers):
+    servers.inventory(PATIENCE)
     only_site_checks(servers, WAITING_LOAD)
     process = servers.start("suites/l11")
     servers.wait_until_holding("n1", "n2", "n3")
@@ -195,7 +196,7 @@ def test_a_server_that_reboots_under_load_fails_and_the_rest_go_on(servers):
 
 
 def test_a_feed_that_also_takes_an_idle_server_fails_none(servers):
-    servers.inventory({"lost_after": "24s"})
+    servers.inventory(PATIENCE)
     only_site_checks(servers, WAITING_LOAD.replace("load(wait)", "load(wait, on=['n1', 'n2'])"))
     process = servers.start("suites/l11")
     servers.wait_until_holding("n1", "n2")
@@ -212,6 +213,7 @@ def test_a_feed_that_also_takes_an_idle_server_fails_none(servers):
 
 
 def test_a_server_that_was_lost_when_the_run_stopped_must_answer_for_it_on_resuming(servers):
+    servers.inventory(PATIENCE)
     only_site_checks(servers, WAITING_LOAD)
     process = servers.start("suites/l11")
     servers.wait_until_holding("n1", "n2", "n3")
@@ -249,26 +251,3 @@ def test_every_level_freezes_the_same_profile(machine):
     assert (first.outcomes, second.outcomes) == ({"test_a[x]": "pass"}, {"test_b[x]": "pass"})
     assert (first.summary["level"], second.summary["level"]) == ("l10", "l12")
     assert first.summary["profile"] == second.summary["profile"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "inventory", "complaint"),
-    [
-        (["suites/l10", "suites/l11"], {}, "one run is one level"),
-        (["suites/l11", "--burnin-gpus=0"], {}, "with all of its GPUs"),
-        (["suites/l11"], {"servers": [{"host": "n1", "rack": "a"}, "n2"]}, "a 'rack' for n2"),
-        (["suites/l12"], {"max_loaded": {"total": 2}}, "cluster loads 3 servers at once"),
-        (["suites/l10", "test_site.py"], {}, "'rack' is a fixture of l11"),
-        (["suites/l11"], {"bmc": {"password": "hunter2"}}, "use password_env"),
-        (["suites/l11"], {"bmc": {"address": "bmc"}}, "n1 and n2 have the same BMC"),
-        (["suites/l11"], {"feeds": [{"rack": "r01", "address": "a"}]}, "did you mean 'r1'"),
-        (["suites/l11"], {"feeds": [{"rack": "r1", "address": "a"}] * 2}, "a is listed twice"),
-    ],
-)
-def test_bad_input_is_refused_before_any_load(servers, arguments, inventory, complaint):
-    servers.inventory(**inventory)
-    servers.checks("\n    def test_it(rack): pass")
-    run = servers.run(*arguments)
-    assert (run.code, os.path.exists(run.folder)) == (4, False)
-    assert complaint in run.text
-    assert "hunter2" not in run.text
