@@ -36,7 +36,8 @@ def _modules(*patterns):
 def _imports(server):
     if server == "torch":  # optimizers and DDP import dynamo
         workloads = _modules("workloads/*.py", "checks/*/workload.py", "checks/*/workload/*.py")
-        return ["torch._dynamo", "planted", *workloads]
+        of_a_check = ["pytest", "allure", *_modules("targets/**/*.py")]  # a site's workload's file
+        return ["torch._dynamo", "planted", *workloads, *of_a_check]
     if server == "light":
         return _modules("agent/*.py", "probes/__main__.py", "simulation/__main__.py")
     checks = [
