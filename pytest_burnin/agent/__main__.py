@@ -15,7 +15,7 @@ from typing import NoReturn
 from pytest_burnin.agent import after_loss, discovery, network, rendezvous
 from pytest_burnin.agent.load import run_load
 from pytest_burnin.agent.locks import Locks
-from pytest_burnin.agent.monitor import Watch
+from pytest_burnin.agent.monitor import Monitor
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone, run_command
 from pytest_burnin.agent.traffic import run_traffic
@@ -24,12 +24,12 @@ from pytest_burnin.launch.parcel import unpack
 from pytest_burnin.launch.protocols import agent as protocol
 from pytest_burnin.launch.protocols.agent import FromAgent, Operations, ToAgent
 from pytest_burnin.launch.protocols.keeper import Hello, LogAcrossBoots, Moment
-from pytest_burnin.launch.protocols.probe import Cuda
+from pytest_burnin.launch.protocols.probe import START_CUDA, Cuda
 from pytest_burnin.nvidia.bug_report import take_bug_report
 from pytest_burnin.probes import host
 from pytest_burnin.probes.ports import nic_firmware
 from pytest_burnin.probes.share import share_of_the_machine
-from pytest_burnin.results.faults import Fault
+from pytest_burnin.results.faults import Fault, Finding
 
 
 class Agent(Operations):
@@ -38,21 +38,18 @@ class Agent(Operations):
         self._privileged = terms.get("privileged") or ()
         self._scratch = scratch
         self._locks = Locks()
-        self._watch: Watch | None = None
+        self._watch: Monitor | None = None
 
     def serve(self, request: protocol.Request) -> object:
         with self.supervisor.operation():
-            self._take_locks(request["locks"])
+            for name, shared in request["locks"].items():
+                self._locks.take(name, shared)
             if request["watch"] and not self._watch:
                 self._start_monitor(request["watch"])
             return getattr(self, request["operation"])(**request["details"])
 
-    def _take_locks(self, locks: dict[str, bool]) -> None:
-        for name, shared in locks.items():
-            self._locks.take(name, shared)
-
     def _start_monitor(self, orders: protocol.MonitorOrders) -> None:
-        self._watch = Watch(self.supervisor, orders, self._privileged)
+        self._watch = Monitor(self.supervisor, orders, self._privileged)
         self._watch.wait_until_listening()
 
     def lock(self) -> None:
@@ -97,7 +94,8 @@ class Agent(Operations):
         return discovery.survey(self.supervisor, gpus, tools, timeout, self._privileged)
 
     def start_cuda(self, timeout: float) -> Cuda:
-        return discovery.start_cuda(self.supervisor, timeout)
+        (answer,) = self.supervisor.probe(START_CUDA, [{}], timeout)
+        return {"problem": answer.message} if isinstance(answer, Finding) else answer
 
     def available_memory(self) -> int:
         return host.available_memory()

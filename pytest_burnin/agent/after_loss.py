@@ -1,4 +1,4 @@
-"""What a server that was lost, and is back, can say of what happened to it."""
+"""Reads the kernel log of a server that was lost and is back, or was idle between runs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UNREADABLE = "the kernel log cannot be read"
 
 
 def birth(pid: int) -> str | None:
-    """With the boot, it tells a process from any later one of the same id."""
+    """A process's start time, which tells it from a later process with the same id."""
     stat = host.read(Path(f"/proc/{pid}/stat"))
     return stat and stat.rpartition(")")[2].split()[19]
 

@@ -17,7 +17,7 @@ from pytest_burnin.agent.supervisor import Supervisor, run_command
 from pytest_burnin.diagnosis.permissions import logs_sxids
 from pytest_burnin.launch.build import build
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.launch.protocols.probe import DISCOVER, LISTEN, START_CUDA, Cuda, Gpus
+from pytest_burnin.launch.protocols.probe import DISCOVER, LISTEN, Gpus
 from pytest_burnin.probes import accelerators, host, kernel_log
 from pytest_burnin.probes.privileged import sudoers_rules
 from pytest_burnin.results.faults import Finding
@@ -43,9 +43,7 @@ def discover(
     found: Gpus = {"gpus": []}
     if with_driver:
         (answer,) = supervisor.probe(DISCOVER, [{}], timeout)
-        found = (
-            {"gpus": [], "driver_error": answer.message} if isinstance(answer, Finding) else answer
-        )
+        found |= {"driver_error": answer.message} if isinstance(answer, Finding) else answer
 
     # A lost GPU no longer says where it is, but one address may be left over for it.
     nameless = [gpu for gpu in found["gpus"] if not gpu["pci"]]
@@ -110,7 +108,7 @@ def _dcgm_complaint(supervisor: Supervisor, timeout: float) -> str | None:
 
 
 def _without_events(supervisor: Supervisor, gpus: list[Message], timeout: float) -> list[str]:
-    """The UUIDs of those whose Xids NVML would not deliver."""
+    """The UUIDs of the GPUs whose Xids NVML would not deliver."""
     answers = supervisor.probe(LISTEN, gpus, timeout)
     return [
         gpu["uuid"]
@@ -120,11 +118,6 @@ def _without_events(supervisor: Supervisor, gpus: list[Message], timeout: float)
 
 
 def _torch_has_cuda() -> bool:
-    """By its files, since importing it takes seconds."""
+    """Judged by its files, since importing torch takes seconds."""
     found = importlib.util.find_spec("torch")
     return bool(found and found.origin and any(Path(found.origin).parent.glob("lib/*torch_cuda*")))
-
-
-def start_cuda(supervisor: Supervisor, timeout: float) -> Cuda:
-    (answer,) = supervisor.probe(START_CUDA, [{}], timeout)
-    return {"problem": answer.message} if isinstance(answer, Finding) else answer

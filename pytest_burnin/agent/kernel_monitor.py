@@ -14,7 +14,7 @@ from pytest_burnin.results.clock import Clock
 _READS_AT_ONCE = 2000
 
 
-class KernelWatch:
+class KernelMonitor:
     """Keeps `events` up to date."""
 
     def __init__(
@@ -22,7 +22,7 @@ class KernelWatch:
     ) -> None:
         self._events, self._clock, self._opened_at = events, clock, clock.monotonic()
         boot = probes.boot_id()
-        # If the run's start was not marked in the log, the whole boot would be charged to it.
+        # If the run's start was not marked in the log, the whole boot would count against it.
         unmarked = events.log_problem and events.read_to < 0 and boot == events.boot
         self._reader = probes.open_log(() if unmarked else privileged)
         self._parser = KernelLog(events.logged)
@@ -58,7 +58,7 @@ class KernelWatch:
         return self._read(_READS_AT_ONCE)
 
     def late_lines(self) -> list[str]:
-        """Those that a log which is only polled would not show until its next poll."""
+        """The lines that a polled log would not show until its next poll."""
         if not isinstance(self._reader, kernel_log.KernelLogPoller):
             return []
         self._events.read_at = self._clock.monotonic()

@@ -1,11 +1,11 @@
-"""One workload on several devices at once, under the watch."""
+"""One workload on several devices at once, while the monitor records them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from pytest_burnin.agent.monitor import Watch
+from pytest_burnin.agent.monitor import Monitor
 from pytest_burnin.agent.rank import Rank
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
@@ -21,30 +21,30 @@ _PARTNERS_GRACE_SECONDS = 3.0  # for those that are about to report an error of 
 _STOPS_EVERY_GPU = ("sxid.events", "host.machine_checks")
 
 
-def run_load(supervisor: Supervisor, watch: Watch, request: LoadOrders, scratch: str) -> Loaded:
+def run_load(supervisor: Supervisor, monitor: Monitor, request: LoadOrders, scratch: str) -> Loaded:
     """Each device's ending is sent as an event when it comes; the reply holds the evidence."""
-    before = _snapshot(supervisor, watch, request)
+    before = _snapshot(supervisor, monitor, request)
     faulty = {uuid for uuid, gpu in before["gpus"].items() if gpu["fault"]}
     fit = [d for d in request["devices"] if d["uuid"] not in faulty]
-    with watch.recording_a_load() as recording:
-        ranks = [Rank(supervisor, watch, fit, place, request, scratch) for place in range(len(fit))]
+    with monitor.recording_a_load() as recording:
+        ranks = [Rank(supervisor, monitor, fit, n, request, scratch) for n in range(len(fit))]
 
         def evidence(after: Snapshot | None = None) -> LoadEvidence:
             logs = {rank.uuid: rank.log for rank in ranks}
-            period = recording.evidence(watch.events.log_problem)
+            period = recording.evidence(monitor.events.log_problem)
             return {"event": "evidence", "before": before, "after": after, "logs": logs, **period}
 
-        alarms, faults_sent = _Alarms(supervisor, watch, ranks, request["together"]), -1
+        alarms, faults_sent = _Alarms(supervisor, monitor, ranks, request["together"]), -1
         for _ in _run_together(supervisor, ranks, alarms, request):
-            if faults_sent < (faults := alarms.count + sum(rank.faults for rank in ranks)):
+            if faults_sent < (faults := len(alarms.sounded) + sum(rank.faults for rank in ranks)):
                 faults_sent = faults
                 supervisor.emit(evidence())
         summaries = {uuid: _as_it_is(summary) for uuid, summary in recording.summaries.items()}
         supervisor.wait_for([rank.child for rank in ranks], _EXIT_SECONDS)
-        after = _snapshot(supervisor, watch, request, ours=[rank.child.pid for rank in ranks])
-        watch.catch_up()
+        after = _snapshot(supervisor, monitor, request, ours=[rank.child.pid for rank in ranks])
+        monitor.catch_up()
         alarms.sound(0)
-        return {"evidence": evidence(after), **watch.report(), "summaries": summaries}
+        return {"evidence": evidence(after), **monitor.report(), "summaries": summaries}
 
 
 def _as_it_is(summary: Summary) -> Message:
@@ -54,27 +54,22 @@ def _as_it_is(summary: Summary) -> Message:
 
 class _Alarms:
     def __init__(
-        self, supervisor: Supervisor, watch: Watch, ranks: list[Rank], as_one_job: bool
+        self, supervisor: Supervisor, monitor: Monitor, ranks: list[Rank], as_one_job: bool
     ) -> None:
         self._supervisor = supervisor
-        self._watch = watch
+        self._monitor = monitor
         self._ranks = ranks
         self._as_one_job = as_one_job
-        self._sounded: set[tuple[object, ...]] = set()
-
-    @property
-    def count(self) -> int:
-        return len(self._sounded)
+        self.sounded: set[tuple[object, ...]] = set()
 
     def sound(self, now: float) -> None:
-        for charge in self._watch.faults_since_the_load_began():
-            if (key := (charge.signature, charge.uuid, charge.part)) not in self._sounded:
-                self._sounded.add(key)
+        for charge in self._monitor.faults_since_the_load_began():
+            if (key := (charge.signature, charge.uuid, charge.part)) not in self.sounded:
+                self.sounded.add(key)
                 self._supervisor.emit({"event": "alarm", "charge": asdict(charge)})
                 if charge.uuid:
-                    self._watch.add_sample(
-                        charge.uuid, self._supervisor.clock.monotonic(), {"fault": charge.signature}
-                    )
+                    at = self._supervisor.clock.monotonic()
+                    self._monitor.add_sample(charge.uuid, at, {"fault": charge.signature})
                 if charge.ends_the_load:
                     self._stop_for(charge, now)
 
@@ -118,11 +113,11 @@ def _run_together(
 
 
 def _snapshot(
-    supervisor: Supervisor, watch: Watch, request: LoadOrders, ours: Sequence[int] = ()
+    supervisor: Supervisor, monitor: Monitor, request: LoadOrders, ours: Sequence[int] = ()
 ) -> Snapshot:
     """A GPU's `fault` is whatever makes a load on it pointless, or its result worthless."""
     gpus = [device for device in request["devices"] if device["kind"] == "gpu"]
-    snapshot = take_snapshot(supervisor, gpus, request["probe_timeout"], watch=watch)
+    snapshot = take_snapshot(supervisor, gpus, request["probe_timeout"], monitor=monitor)
     for uuid, gpu in snapshot["gpus"].items():
         if not gpu["fault"] and (unfit := _unfit(uuid, gpu["state"], request, ours)):
             gpu["fault"] = {"severity": "error", "signature": unfit[0], "message": unfit[1]}

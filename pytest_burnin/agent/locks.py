@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_burnin.results.faults import CannotJudge
 
 # Long enough for the agent of a worker that was just killed to go.
-_PATIENCE_SECONDS = 3.0
+_TRIES, _PAUSE_SECONDS = 60, 0.05
 
 
 def _folder() -> Path:
@@ -56,19 +56,12 @@ class Locks:
                 "set BURNIN_LOCK_DIR to a folder that every user can write",
                 signature="setup.lock",
             ) from None
-        give_up = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            try:
+        for _ in range(_TRIES):
+            with contextlib.suppress(BlockingIOError):
                 fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() < give_up:
-                    time.sleep(0.05)
-                    continue
-                holder = _holder(file)
-                os.close(file)
-                raise CannotJudge(
-                    f"another burn-in run{holder} holds {path}; wait for it, or stop it",
-                    signature="server.locked",
-                ) from None
-            self._held[name] = file
-            return
+                self._held[name] = file
+                return
+            time.sleep(_PAUSE_SECONDS)
+        problem = f"another burn-in run{_holder(file)} holds {path}; wait for it, or stop it"
+        os.close(file)
+        raise CannotJudge(problem, signature="server.locked")

@@ -1,4 +1,4 @@
-"""The watch: follows every GPU and the kernel log for as long as the agent lives."""
+"""Follows every GPU and the kernel log for as long as the agent lives."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from pytest_burnin.agent.kernel_monitor import KernelWatch
+from pytest_burnin.agent.kernel_monitor import KernelMonitor
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, SAMPLES_FOR_EACH_COUNT, Tally
 from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
@@ -49,8 +49,8 @@ class Recording:
 
     def evidence(self, log_problem: str | None) -> Period:
         dropped = self._line_count - len(self._first_lines) - len(self._last_lines)
-        lines = [*self._first_lines, *[f"({dropped} lines left out)"] * bool(dropped)]
-        lines += self._last_lines
+        gap = [f"({dropped} lines left out)"] if dropped else []
+        lines = [*self._first_lines, *gap, *self._last_lines]
         if log_problem:
             lines.append(f"({log_problem})")
         text = "\n".join(lines) or "The kernel logged nothing in this period."
@@ -72,7 +72,7 @@ class _Sampler:
         self.snapshot: GpuSnapshot
 
 
-class Watch:
+class Monitor:
     def __init__(
         self, supervisor: Supervisor, orders: MonitorOrders, privileged: Sequence[str] = ()
     ) -> None:
@@ -81,7 +81,7 @@ class Watch:
         self.gpus = orders["gpus"]
         self.events = RunEvents.from_json(orders["events"])
         self._heard = KernelLog(self.events.heard)
-        self._kernel = KernelWatch(self.events, supervisor.clock, supervisor.probes, privileged)
+        self._kernel = KernelMonitor(self.events, supervisor.clock, supervisor.probes, privileged)
         self._whole_run = Recording(orders["interval"], supervisor.clock)
         self._recordings = [self._whole_run]
         self._tally = Tally()  # for the rates between the worker's snapshots
@@ -89,8 +89,7 @@ class Watch:
         self._phases: dict[str, tuple[str | None, float]] = {}
         self._from_samples: dict[tuple[str, str], Charge] = {}
         self._before_the_load: set[Charge] = set()
-        for line in self._kernel.read_backlog():
-            self._whole_run.add_line(line)
+        self._add_lines(self._kernel.read_backlog())
         self._samplers = [
             _Sampler(supervisor, gpu, orders["interval"]) for gpu in self.gpus if not gpu["fault"]
         ]
@@ -179,7 +178,7 @@ class Watch:
         slowed = self.events.slowed
         for kind, (bits, _) in SLOWDOWNS.items():
             if reasons is not None:
-                seconds = self._orders["interval"] * bool(reasons & bits)
+                seconds = self._orders["interval"] if reasons & bits else 0
                 slowed[f"{kind} {uuid}"] = slowed.get(f"{kind} {uuid}", 0) + seconds
 
     def add_sample(self, uuid: str, at: float, sample: Message) -> None:
@@ -203,7 +202,7 @@ class Watch:
             self._phases.clear()
 
     def faults_since_the_load_began(self) -> list[Charge]:
-        """Those that no gate of the profile tolerates."""
+        """The faults that no gate of the profile tolerates."""
         return [charge for charge in self._charges() if charge not in self._before_the_load]
 
     def _charges(self) -> list[Charge]:

@@ -50,7 +50,7 @@ def _printed(supervisor: Supervisor, tool: str, *words: object, timeout: float) 
 
 
 def help_of(supervisor: Supervisor, tool: str) -> str:
-    """Its options depend on its version, and on how it was built."""
+    """A tool's options depend on its version, and on how it was built."""
     return _printed(supervisor, tool, "--help", timeout=_BRIEF_SECONDS)
 
 

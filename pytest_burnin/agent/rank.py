@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_burnin.agent.monitor import Watch
+from pytest_burnin.agent.monitor import Monitor
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.crashes.crash_cause import Ending
 from pytest_burnin.launch.child import Child, wait_for
@@ -59,7 +59,7 @@ class Rank:
     def __init__(
         self,
         supervisor: Supervisor,
-        watch: Watch,
+        monitor: Monitor,
         devices: Sequence[Message],
         place: int,
         request: LoadOrders,
@@ -73,7 +73,7 @@ class Rank:
         self.faults = 0  # those that it reported, and an ending without a result
         self.ending: Ending | None = None
         self._supervisor = supervisor
-        self._watch = watch
+        self._monitor = monitor
         self._request = request
         self._released_at: float | None = None
         self._last_heard = 0.0
@@ -146,9 +146,9 @@ class Rank:
             case "ready":
                 self.waiting = True
             case "phase":
-                self._watch.set_phase(self.uuid, message["name"], message["at"])
+                self._monitor.set_phase(self.uuid, message["name"], message["at"])
             case "speed":
-                self._watch.add_sample(self.uuid, message["at"], dict(message))
+                self._monitor.add_sample(self.uuid, message["at"], dict(message))
             case "ended":
                 self._end(Ending(**message["ending"]), now)
             case "progress" | "finished" | "fault":
@@ -173,7 +173,7 @@ class Rank:
 
     def _end(self, ending: Ending, now: float) -> None:
         self.faults += ending.cause != "returned"
-        self._watch.set_phase(self.uuid, None, 0)
+        self._monitor.set_phase(self.uuid, None, 0)
         started = self._released_at is not None
         seconds = 0 if self._released_at is None else now - self._released_at
         self.ending = replace(ending, started=started, seconds=seconds)

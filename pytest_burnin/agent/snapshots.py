@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_burnin.agent.monitor import Watch
+from pytest_burnin.agent.monitor import Monitor
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import Snapshot
@@ -18,14 +18,14 @@ def take_snapshot(
     identities: Sequence[Message],
     timeout: float,
     privileged: Sequence[str] | None = None,
-    watch: Watch | None = None,
+    monitor: Monitor | None = None,
 ) -> Snapshot:
     """Each GPU is read by its own process, so one that hangs the driver silences no other.
 
     That is its sampler, or a new probe if it has none that answers.
     nvidia-smi is slow, and is asked only if there is a `privileged` prefix, even an empty one.
     """
-    sampled = watch.snapshots([gpu["uuid"] for gpu in identities], timeout) if watch else {}
+    sampled = monitor.snapshots([gpu["uuid"] for gpu in identities], timeout) if monitor else {}
     rest = {gpu["uuid"]: gpu for gpu in identities if gpu["uuid"] not in sampled}
     answers = supervisor.probe(SNAPSHOT, list(rest.values()), timeout)
     for uuid, answer in zip(rest, answers, strict=True):

@@ -52,7 +52,7 @@ class Supervisor:
         self._last_heartbeat = 0.0
         self.told: deque[Word] = deque()  # by the worker, in the middle of an operation
         self.after_each_tick: Callable[[], None] = lambda: None
-        self.vitals: Callable[[], Message] = dict  # they ride on each heartbeat
+        self.vitals: Callable[[], Message] = dict  # sent with each heartbeat
 
     def stopwatch(self) -> Stopwatch:
         """For deadlines."""
@@ -105,7 +105,7 @@ class Supervisor:
         while True:
             self._idle()
             message = self._parent.receive()
-            if not message or "operation" in message:  # else it was for one that has ended
+            if not message or "operation" in message:  # else it was for a finished request
                 return message
             if message["event"] == "ping":
                 self.emit({"event": "pong"})
@@ -122,8 +122,8 @@ class Supervisor:
             self.emit({"event": "heartbeat", "vitals": self.vitals()})
 
     def wait_until(self, seconds: float, done: Callable[[], object]) -> None:
-        watch = self.stopwatch()
-        while not done() and watch.seconds() < seconds:
+        stopwatch = self.stopwatch()
+        while not done() and stopwatch.seconds() < seconds:
             self.tick()
 
     def wait_for(self, children: Sequence[Child], seconds: float) -> None:
@@ -170,18 +170,17 @@ def run_command(supervisor: Supervisor, argv: Sequence[str], timeout: float) -> 
     try:
         child = supervisor.start(argv, speaks=False)
     except OSError as error:
-        raise CannotJudge(
-            f"cannot run {argv[0]!r}: {error.strerror}", signature="command.missing"
-        ) from None
+        problem = f"cannot run {argv[0]!r}: {error.strerror}"
+        raise CannotJudge(problem, signature="command.missing") from None
     child.hang_up()
-    watch, cut_short = Stopwatch(), None
+    stopwatch, cut_short = Stopwatch(), None
     try:
         while child.returncode is None and not cut_short:
             supervisor.tick()
             if len(child.output) > _MOST_OUTPUT_BYTES:
                 cut_short = f"printed more than {_MOST_OUTPUT_BYTES // 2**20} MiB"
                 del child.output[2**20 :]
-            elif child.returncode is None and watch.seconds() > timeout:
+            elif child.returncode is None and stopwatch.seconds() > timeout:
                 cut_short = f"did not finish in {timeout:g}s"
         return {
             "returncode": child.returncode,

@@ -9,12 +9,14 @@ import contextlib
 import os
 import shlex
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import psutil
 
+from pytest_burnin.agent.network import help_of
 from pytest_burnin.agent.supervisor import Supervisor
-from pytest_burnin.agent.traffic_tools import Tool, Toolbox, own_trouble
+from pytest_burnin.agent.traffic_tools import Tool, own_trouble, tool_for
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.child import Child
 from pytest_burnin.launch.messages import Message
@@ -53,7 +55,9 @@ def _free_ports(address: str, count: int) -> list[int]:
 class _End:
     """The processes on one port."""
 
-    def __init__(self, supervisor: Supervisor, toolbox: Toolbox, port: Message) -> None:
+    def __init__(
+        self, supervisor: Supervisor, port: Message, tool: Callable[[Message], Tool]
+    ) -> None:
         self._supervisor, self._port = supervisor, port
         self.children: list[Child] = []
         self.tcp_ports: list[int] = []
@@ -62,7 +66,7 @@ class _End:
         self.connected = False
         self._command = ""
         try:
-            self.tool = toolbox.tool_for(port)
+            self.tool = tool(port)
         except CannotJudge as fault:
             self.trouble = str(fault)
         self._bytes_before = self._bytes()
@@ -112,7 +116,7 @@ class _End:
         return self.ended == self.children
 
     def outcome(self) -> Message:
-        """A sender's. Where no connection opened, a firewall is likelier than a cable."""
+        """A sender's rate. Where no connection opened, a firewall is likelier than a cable."""
         if not self.tool or not self.children:
             return {}
         if self.ended != self.children:
@@ -160,9 +164,9 @@ def run_traffic(
     supervisor: Supervisor, listen: Message, send: Message, orders: TrafficOrders
 ) -> Message:
     """`listen` and `send` hold ports by their rail."""
-    toolbox = Toolbox(supervisor, orders)
-    listeners = {rail: _End(supervisor, toolbox, port) for rail, port in listen.items()}
-    senders = {rail: _End(supervisor, toolbox, port) for rail, port in send.items()}
+    tool = partial(tool_for, orders=orders, help_of=cache(partial(help_of, supervisor)))
+    listeners = {rail: _End(supervisor, port, tool) for rail, port in listen.items()}
+    senders = {rail: _End(supervisor, port, tool) for rail, port in send.items()}
     _start_listening(supervisor, list(listeners.values()))
     places = {
         rail: [end.tool.address, end.tcp_ports]

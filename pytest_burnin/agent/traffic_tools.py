@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
 from typing import Protocol
 
-from pytest_burnin.agent.network import help_of, locate
+from pytest_burnin.agent.network import locate
 from pytest_burnin.agent.rendezvous import meeting_place
-from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.formats import iperf3
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.formats.perftest import Perftest
@@ -42,7 +42,7 @@ def _option(name: str, value: int | None) -> list[str]:
 class Tool(Protocol):
     address: str  # where its listeners are reached
     processes: int
-    memory: str  # why it is the host's on a server with GPUs, or else empty
+    memory: str  # why host memory is used on a server with GPUs; empty if it is not
     is_tied: bool  # whether its traffic can take only this port
 
     def listener(self, tcp_port: int) -> list[str]: ...
@@ -64,7 +64,7 @@ class Iperf3:
         self._streams = max(_LEAST_STREAMS, math.ceil(port["flows"] / self.processes))
         self._marking = _option("--tos", orders["traffic_class"])
         self._common = [locate("iperf3"), "-J", "-i", "0", "-B", self.address]
-        self._common += ["--bind-dev", port["netdev"]] * self.is_tied
+        self._common += ["--bind-dev", port["netdev"]] if self.is_tied else []
 
     def listener(self, tcp_port: int) -> list[str]:
         return [*self._common, "-s", "-1", "-p", str(tcp_port)]
@@ -72,7 +72,7 @@ class Iperf3:
     def sender(self, address: str, tcp_port: int) -> list[str]:
         how = ["-t", str(self._seconds), "-P", str(self._streams), *self._marking]
         how += ["-Z", "--connect-timeout", "5000"]
-        how += ["-O", "1"] * (self._seconds >= _LONG_ENOUGH_TO_OMIT)
+        how += ["-O", "1"] if self._seconds >= _LONG_ENOUGH_TO_OMIT else []
         return [*self._common, "-c", address, "-p", str(tcp_port), *how]
 
     def rate(self, printed: str) -> float | str:
@@ -88,7 +88,7 @@ class WriteBandwidth:
             raise CannotJudge("it has no RoCE v2 GID; give its interface an address")
         self.address = meeting_place(orders["interface"])["address"]
         self.processes, self.is_tied = 1, True
-        self._bind = ["--bind_source_ip", self.address] * ("--bind_source_ip" in options)
+        self._bind = ["--bind_source_ip", self.address] if "--bind_source_ip" in options else []
         self._common = [locate("ib_write_bw"), "-d", port["device"], "-i", str(port["port"])]
         self._common += ["-F", "--report_gbits", "-s", str(2**20), "-q", str(port["flows"])]
         self._common += ["-D", str(math.ceil(orders["seconds"]))]
@@ -107,7 +107,7 @@ class WriteBandwidth:
         if not nearest:
             return "no GPU is near the port"
         self._common += [f"--use_cuda_bus_id={g['pci']}" for g in gpus if g["uuid"] == nearest]
-        self._common += ["--use_cuda_dmabuf"] * (not ready["peermem"])
+        self._common += [] if ready["peermem"] else ["--use_cuda_dmabuf"]
         return ""
 
     def listener(self, tcp_port: int) -> list[str]:
@@ -128,14 +128,7 @@ class WriteBandwidth:
         return parser.failure or excerpt(printed.strip().rpartition("\n")[2]) or "no rate was given"
 
 
-class Toolbox:
-    def __init__(self, supervisor: Supervisor, orders: TrafficOrders) -> None:
-        self._supervisor, self._orders = supervisor, orders
-        self._options: dict[str, str] = {}
-
-    def tool_for(self, port: Message) -> Tool:
-        name = "iperf3" if port["kind"] == "ethernet" else "ib_write_bw"
-        if name not in self._options:
-            self._options[name] = help_of(self._supervisor, name)
-        kind = Iperf3 if name == "iperf3" else WriteBandwidth
-        return kind(port, self._orders, self._options[name])
+def tool_for(port: Message, orders: TrafficOrders, help_of: Callable[[str], str]) -> Tool:
+    if port["kind"] == "ethernet":
+        return Iperf3(port, orders, help_of("iperf3"))
+    return WriteBandwidth(port, orders, help_of("ib_write_bw"))

@@ -26,7 +26,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Stopwatch:
-    """Counts only the time in which this process was looking.
+    """Counts only the time in which this process was running.
 
     After Ctrl-Z or a stalled pipe, the children must not all seem to have hung.
     """

@@ -18,7 +18,7 @@ def fan_out(
 ) -> dict[Key, Value]:
     """Each call has its own deadline. If any raises, that is raised once all have ended.
 
-    `meanwhile` hears each second of the calls that have not ended, and of the time that passed.
+    `meanwhile` is called each second, with the unfinished calls and the seconds that passed.
     """
     waiting = list(calls)
     turns = iter(waiting)

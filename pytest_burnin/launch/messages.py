@@ -61,7 +61,7 @@ class Parent(Generic[Sent, Heard]):
         return self._input
 
     def has_spoken(self, patience: float = 0) -> bool:
-        """Or hung up."""
+        """Whether the parent has sent a message, or hung up."""
         return b"\n" in self._unread or bool(select.select([self], [], [], patience)[0])
 
     def receive(self) -> Heard | None:

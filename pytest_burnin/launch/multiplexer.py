@@ -1,4 +1,4 @@
-"""Listens to a thousand children at the cost of only those that speak."""
+"""Reads from a thousand child processes, at the cost of only those that have written."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Hears signals for a while."""
+"""Installs a signal handler for the length of a block."""
 
 from __future__ import annotations
 

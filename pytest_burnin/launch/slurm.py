@@ -76,7 +76,7 @@ class SlurmLauncher(Launcher):
         else:
             # --exclusive implies --exact, so --ntasks=1 would get one CPU. Without it the one
             # task gets all that the job has, unless --cpus-per-task makes that several tasks.
-            step += ["--ntasks=1"] * bool(self._option("--cpus-per-task", "-c"))
+            step += ["--ntasks=1"] if self._option("--cpus-per-task", "-c") else []
             step += ["--exclusive", f"--immediate={_QUEUE_SECONDS}"]
             step += [f"--{name}={value}" for name, value in self._placement.items()]
             gpus = node.gpus if (node := self._nodes.get(host)) else 0
@@ -113,7 +113,7 @@ class SlurmLauncher(Launcher):
         )
 
     def fate(self, host: str, said: str) -> Fate | None:
-        """Only Slurm's word on the node counts: a job also ends when it is preempted."""
+        """Only the node's state in Slurm counts: a job also ends when it is preempted."""
         # Not by the state's "*", which the mark of a maintenance reservation hides.
         if host in self._nodes_now("--dead"):
             return "silent"
@@ -172,7 +172,7 @@ class SlurmLauncher(Launcher):
         return _limit(text, where) if text else None
 
     def _option(self, long: str, short: str | None = None) -> str | None:
-        """Its value among the user's options, where the last one wins."""
+        """An option's value among the user's, where the last one wins."""
         value = None
         for word, following in itertools.pairwise([*self._options, ""]):
             if word in (long, short):
@@ -251,7 +251,7 @@ def _require_allocation_lasts(needed: float) -> None:
 
 
 def _require_reservation_lasts(name: str, needed: float) -> dict[str, str]:
-    """Its end cancels the jobs in it, so it must last for the last server's too."""
+    """A reservation's end cancels its jobs, so it must outlast the last server's job."""
     found = next(iter(show("reservation", name)), {})
     start, end = (found.get(key, "") for key in ("StartTime", "EndTime"))
     if start.isdecimal() and (wait := int(start) - time.time()) > _QUEUE_SECONDS:

@@ -1,4 +1,4 @@
-"""Looks at many servers at once, and loads none."""
+"""Discovers the hardware of many servers at once, and loads none."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _AT_ONCE = 64
 def visit_all(
     hosts: Sequence[str], launcher: Launcher, device: Device, site_tools: Sequence[str] = ()
 ) -> dict[str, Message | Problem]:
-    """What each has, with its survey under `survey`; or why it could not be asked."""
+    """Each host's hardware, with its survey under `survey`; or why it could not be asked."""
     turnstile = threading.Semaphore()
 
     def visit(host: str) -> Message | Problem:
@@ -50,8 +50,8 @@ def _look_at(
             if theirs != __version__ or (theirs := found.get("build", build())) != build():
                 return Problem("setup.wrong_version", other_build(theirs, build()))
             return {**found, "survey": survey(connection, found, site_tools)}
-        except Fault as fault:
-            said = connection.last_words or str(fault).removeprefix(f"{host}: ")
+        except Fault:
+            said = connection.last_words or connection.last_problem
             signature, words = why_unreached(launcher.python, said)
             address = rf"(?<![\w./-])({re.escape(host)}|\d{{1,3}}(\.\d{{1,3}}){{3}})(?![\w-])"
             return Problem(signature, re.sub(address, "<host>", words, flags=re.IGNORECASE))

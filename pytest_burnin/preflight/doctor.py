@@ -88,7 +88,7 @@ _READ_LEAKS = methodcaller("leak_detectors")
 
 
 def login_problems(inventory: Inventory) -> dict[Problem, list[str]]:
-    """The hosts that have each. A feed's or a switch's is that of its rack's servers."""
+    """The hosts with each problem. A feed's or a switch's goes to its rack's servers."""
     if not backend_of(inventory).has_logins:
         return {}
     in_rack: dict[str | None, list[str]] = defaultdict(list)

@@ -47,12 +47,8 @@ def fit_unseen(named: Draft | None) -> Fit:
 def fit_to_fleet(hosts: Sequence[str], launcher: Launcher, named: Draft | None) -> Fit:
     """By a sample from all over the inventory, and only if the profile leaves something open."""
     device = named.device if named else Device()
-    if device.kind == "cpu" or None not in (
-        device.count,
-        device.types,
-        device.nvlinks,
-        device.fabric,
-    ):
+    stated = (device.count, device.types, device.nvlinks, device.fabric)
+    if device.kind == "cpu" or None not in stated:
         return fit_unseen(named)
     answers = visit_all(hosts[:: -(-len(hosts) // _SAMPLE)], launcher, device)
     if all(isinstance(answer, Problem) for answer in answers.values()):

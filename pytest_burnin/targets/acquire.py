@@ -1,4 +1,4 @@
-"""Takes hold of a server and its GPUs."""
+"""Locks and discovers a server and its GPUs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pytest_burnin.results.numbers import counted
 from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.spec.accelerators import UNTESTED, gpus_in_sight, untested_accelerators
 from pytest_burnin.targets import server
+from pytest_burnin.targets.connection import cannot_judge
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.server import Access, Server
@@ -32,7 +33,7 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
         "devices", {"host": host, "software": found["software"], "devices": identities}
     )
     gpus = [Gpu(access, identity) for identity in identities]
-    _tell_of(access, gpus)
+    _report_devices(access, gpus)
     _require_the_whole_server(access)
     _require_the_same_gpus(access, gpus)
     access.watch.history.makeup = makeup_of(found)
@@ -48,36 +49,27 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
     _require_the_profiles_gpus(access, gpus)
     if absent := [index for index in indices or () if index >= len(gpus)]:
         kind = CannotJudge if absent[0] < len(on_bus) else HardwareFault
-        raise kind(
-            f"{host}: there is no GPU {absent[0]}; the driver lists {len(gpus)}",
-            signature="census.missing_gpus",
-            parts=[host],
-        )
+        problem = f"{host}: there is no GPU {absent[0]}; the driver lists {len(gpus)}"
+        raise kind(problem, signature="census.missing_gpus", parts=[host])
     gpus = [gpu for gpu in gpus if indices is None or gpu.index in indices]
     access.connection.lock({gpu.uuid: False for gpu in gpus})
     return Gpus(access, gpus)
 
 
-def _tell_of(access: Access, gpus: list[Gpu]) -> None:
-    devices = [
-        SeenDevice(
-            gpu.part,
-            gpu.model or "unreadable GPU",
-            f"module {gpu.module}" if gpu.module else gpu.name,
-        )
-        for gpu in gpus
-    ]
-    gaps = []
+def _report_devices(access: Access, gpus: list[Gpu]) -> None:
+    devices = []
+    for gpu in gpus:
+        place = f"module {gpu.module}" if gpu.module else gpu.name
+        devices.append(SeenDevice(gpu.part, gpu.model or "unreadable GPU", place))
+    gaps, why = [], "the profile is for a CPU"
     if access.device.kind == "cpu" and (untested := gpus_in_sight(access.found)):
         what = f"this server's {counted(untested, 'GPU')}"
-        gaps.append(Gap("left_out", what, "the profile is for a CPU"))
+        gaps.append(Gap("left_out", what, why))
     if access.device.kind == "cpu" and (signs := untested_accelerators(access.found)):
         # Whoever named the profile has chosen to leave another maker's parts out.
         is_chosen = UNTESTED not in access.profile.gates and not access.found["traces_of_gpus"]
         what = f"this server's accelerators ({', '.join(signs)})"
-        gaps.append(
-            Gap("not_applicable" if is_chosen else "left_out", what, "the profile is for a CPU")
-        )
+        gaps.append(Gap("not_applicable" if is_chosen else "left_out", what, why))
     access.observer.devices(devices, gaps)
 
 
@@ -86,7 +78,7 @@ def _require_the_whole_server(access: Access) -> None:
     host, is_remote = access.connection.host, access.connection.terms.get("remote", False)
     is_all_of_it = len(access.chosen or ()) in (0, access.device.count)
     if is_all_of_it and (problem := too_small_a_share(access.found, access.profile, is_remote)):
-        raise CannotJudge(f"{host}: {problem.message}", signature=problem.signature, parts=[host])
+        raise cannot_judge(host, problem.signature, problem.message)
 
 
 def _require_the_same_gpus(access: Access, gpus: list[Gpu]) -> None:
@@ -94,33 +86,25 @@ def _require_the_same_gpus(access: Access, gpus: list[Gpu]) -> None:
     history, host = access.watch.history, access.connection.host
     history.uuids = history.uuids or [gpu.uuid for gpu in gpus]
     if new := [gpu for gpu in gpus if gpu.uuid not in history.uuids and not gpu.fault]:
-        raise CannotJudge(
-            f"{new[0]} was not in the server when the run began; start a new run",
-            signature="setup.changed_hardware",
-            parts=[host],
-        )
+        problem = f"{new[0]} was not in the server when the run began; start a new run"
+        raise CannotJudge(problem, signature="setup.changed_hardware", parts=[host])
 
 
 def _require_the_profiles_gpus(access: Access, gpus: list[Gpu]) -> None:
-    """Another part's gates would condemn good hardware, or pass bad."""
-    found, device = access.found, access.device
-    named = [gpu for gpu in found["gpus"] if gpu["name"]]
-    strangers = [gpu["name"] for gpu in named if device.models and not device.fits(gpu)]
-    if not gpus and not gpus_in_sight(found) and (problem := settings.untested(found)):
-        signature = UNTESTED
-    elif not gpus:
-        signature = "driver.broken"
+    """Another GPU model's gates would condemn good hardware, or pass bad."""
+    host, found, device = access.connection.host, access.found, access.device
+    if not gpus and not gpus_in_sight(found) and (untested := settings.untested(found)):
+        raise cannot_judge(host, UNTESTED, untested)
+    if not gpus:
         problem = (
             f"the NVIDIA driver lists no GPU ({found.get('driver_error', 'it found none')}) and "
             f"{len(found['on_bus'])} are on the PCI bus; check that nvidia-smi works"
         )
-    elif strangers:
-        signature = "setup.wrong_profile"
-        problem = f"the profile is for {(device.models or [''])[0]}, not {strangers[0]}"
-    elif device.count and len(gpus) > device.count:
-        signature = "setup.wrong_profile"
+        raise cannot_judge(host, "driver.broken", problem)
+    for gpu in found["gpus"]:
+        if gpu["name"] and device.models and not device.fits(gpu):
+            problem = f"the profile is for {device.models[0]}, not {gpu['name']}"
+            raise cannot_judge(host, "setup.wrong_profile", problem)
+    if device.count and len(gpus) > device.count:
         problem = f"the profile is for {device.count} GPUs, and the server has {len(gpus)}"
-    else:
-        return
-    host = access.connection.host
-    raise CannotJudge(f"{host}: {problem}", signature=signature, parts=[host])
+        raise cannot_judge(host, "setup.wrong_profile", problem)

@@ -44,7 +44,7 @@ class Barrier:
 
 
 class GroupLoad:
-    """Each server's thread tells it what that server's agent says."""
+    """One load on several servers. Each server's thread passes in its agent's events."""
 
     def __init__(
         self, connections: Mapping[str, Connection], jobs: Mapping[str, JobOrders] | None = None

@@ -45,7 +45,7 @@ class Notes(dict[str, Any]):
             self._write(key, value)
 
     def leave(self, key: str, value: Any) -> None:
-        """At once, and from any thread. It is kept out of the mapping, so only `read` finds it."""
+        """Journal a value now, from any thread. Only `read` finds it, and not the mapping."""
         self.pop(key, None)
         self._write(key, value)
 

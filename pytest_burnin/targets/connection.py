@@ -1,11 +1,10 @@
-"""The worker's line to the agent on one server."""
+"""The worker's connection to the agent on one server."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Literal, cast
 
@@ -31,6 +30,11 @@ _GRACE_SECONDS = 3.0
 LOST = "agent.lost"
 
 
+def cannot_judge(host: str, signature: str, problem: str) -> CannotJudge:
+    """An error of the whole server."""
+    return CannotJudge(f"{host}: {problem}", signature=signature, parts=[host])
+
+
 class _Proxy:
     """Turns a call of any method into a request."""
 
@@ -51,7 +55,7 @@ class Connection:
         on_wait: Callable[[float], None] | None = None,
         lost_after: float = _SILENCE_SECONDS,
     ) -> None:
-        """`on_wait` hears of the seconds spent in long requests, which have their own deadlines."""
+        """`on_wait` gets the seconds spent in long requests, which have their own deadlines."""
         self._on_wait = on_wait
         self.host = host
         self._launcher = launcher
@@ -60,6 +64,7 @@ class Connection:
         self._lost_after = lost_after
         self.last_heard: float | None = None
         self.last_words = ""  # of the agent that was lost; none if it only stopped answering
+        self.last_problem = ""  # why a request last failed, without the host's name
         self.is_waiting = False  # for a reply, which has a deadline of its own
         self._pinging = threading.Lock()  # so that a ping's reader takes no request's messages
         self._locks: dict[str, bool] = {}
@@ -77,7 +82,7 @@ class Connection:
             self._locks.update(names)
 
     def ask(self, on_event: Callable[[AgentEvent], None] | None = None) -> Operations:
-        """As in `connection.ask().clock()`. `on_event` hears what comes before the reply."""
+        """As in `connection.ask().clock()`. `on_event` gets the events before the reply."""
         return cast(Operations, _Proxy(partial(self._call, on_event=on_event)))
 
     def _call(
@@ -95,7 +100,7 @@ class Connection:
         return value
 
     def tell(self, event: Literal["go", "stop"], shared: Message | None = None) -> None:
-        """In the middle of a request, from any thread."""
+        """Send the agent an event in the middle of a request, from any thread."""
         if agent := self._agent:
             agent.send({"event": event, "shared": shared or {}})
 
@@ -125,8 +130,8 @@ class Connection:
             self.is_waiting = False
         if "finding" in reply:
             finding = Finding(**reply["finding"])
-            message = f"{self.host}: {finding.message}"
-            raise Fault.of([replace(finding, message=message, parts=[Part(self.host)])])
+            self.last_problem = finding.message
+            raise Fault.of([finding.about(Part(self.host))])
         return reply["value"]
 
     def _reply_to(
@@ -150,12 +155,9 @@ class Connection:
                 break
             self.close()
             time.sleep(RETRY_SECONDS)
-        raise CannotJudge(f"{self.host}: {self.how_lost}", signature=LOST, parts=[self.host])
-
-    @property
-    def how_lost(self) -> str:
         said = self.last_words
-        return f"the agent died ({said})" if said else "the agent stopped answering"
+        self.last_problem = f"the agent died ({said})" if said else "the agent stopped answering"
+        raise cannot_judge(self.host, LOST, self.last_problem)
 
     def _await_reply(
         self, agent: Child[ToAgent, FromAgent], on_event: Callable[[AgentEvent], None] | None

@@ -1,4 +1,4 @@
-"""Decides which device bears each thing that went wrong in a load, and journals it."""
+"""Decides which GPU caused each crash, hang or alarm in a load, and journals the fault."""
 
 from __future__ import annotations
 
@@ -69,10 +69,8 @@ class CrashAttribution:
         driven = self._coupling is Coupling.ONE_DRIVES_ALL
         self.findings[uuid] = self.about(None if driven else uuid, finding)
         self._endings[uuid], self._said[uuid] = (finding, time.monotonic()), finding.message
-        alone = len(self._devices) == 1
-        if self._coupling is Coupling.APART and (
-            alone or not crash_cause.could_be_software(finding)
-        ):
+        is_its_own = len(self._devices) == 1 or not crash_cause.could_be_software(finding)
+        if self._coupling is Coupling.APART and is_its_own:
             self._journal([uuid])
 
     def while_others_run(self) -> None:
@@ -81,7 +79,7 @@ class CrashAttribution:
             self._journal([uuid for uuid, (_, at) in self._endings.items() if at < long_ago])
 
     def weigh(self, uuid: str, fault: Finding) -> None:
-        """The driver's word that a GPU is broken outranks whatever its workload said."""
+        """The driver's report that a GPU is broken outranks whatever its workload said."""
         known = self.findings.get(uuid)
         if known is None:
             self.blame(uuid, fault)
@@ -124,9 +122,8 @@ class CrashAttribution:
         for uuid, (finding, ended) in list(self._endings.items()):
             if uuid in self._journalled or not crash_cause.could_be_a_consequence(finding):
                 continue
-            since = (
-                ended - _AFTERMATH_SECONDS - self._hang * (finding.signature == crash_cause.HUNG)
-            )
+            unnoticed = self._hang if finding.signature == crash_cause.HUNG else 0
+            since = ended - _AFTERMATH_SECONDS - unnoticed
             for cause, at in self._alarms:
                 if since <= at <= ended + _OUTLIVED_SECONDS:
                     why = f"that may follow from {cause.signature} on {cause.parts[0]}"

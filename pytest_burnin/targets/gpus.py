@@ -14,9 +14,10 @@ from pytest_burnin.results.parts import Part, device_name
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.targets.barrier import GroupLoad
+from pytest_burnin.targets.connection import cannot_judge
 from pytest_burnin.targets.crash_attribution import Coupling
 from pytest_burnin.targets.server import Access, discover
-from pytest_burnin.targets.workload_run import Load, Workload
+from pytest_burnin.targets.workload_run import Workload, WorkloadRun
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -52,7 +53,7 @@ class Gpu:
 
     @property
     def fault(self) -> Fault | None:
-        """What the driver held against this GPU when it was grabbed."""
+        """The fault that the driver reported for this GPU when it was discovered."""
         return self.fault_from(self._identity.get("fault"))
 
     def fault_from(self, fault: Message | None) -> Fault | None:
@@ -157,10 +158,10 @@ class Gpus:
         coupling: Coupling = Coupling.APART,
         group_load: GroupLoad | None = None,
     ) -> LoadResults:
-        """As `run`, but the faults are the caller's to weigh."""
+        """As `run`, but the caller decides whether the faults count."""
         timeout = timeout or self.access.durations.check_timeout
-        identities = [gpu._identity for gpu in self]
-        load = Load(self.access, identities, workload, timeout, hang_after, coupling, group_load)
+        found = [gpu._identity for gpu in self]
+        load = WorkloadRun(self.access, found, workload, timeout, hang_after, coupling, group_load)
         by_uuid = load.run(arguments)
         results = LoadResults()
         for gpu in self:
@@ -179,26 +180,21 @@ class Gpus:
             raise Fault.of(faults)
         found, expected = self.access.found, self.access.device.count or 0
         listed, on_bus = len(found["gpus"]), found["on_bus"]
+        host = self.access.connection.host
         if len(on_bus) > listed and len(on_bus) >= expected:
             unlisted = sorted(set(on_bus) - {gpu["pci"] for gpu in found["gpus"]})
-            host = self.access.connection.host
-            raise CannotJudge(
-                f"{host}: the driver does not list the GPU at {', '.join(unlisted)}, so it was "
+            problem = (
+                f"the driver does not list the GPU at {', '.join(unlisted)}, so it was "
                 "not tested; look at the kernel log or, if a container is meant to hide it, "
-                "waive census.missing_gpus",
-                signature="census.unlisted_gpu",
-                parts=[host],
+                "waive census.missing_gpus"
             )
+            raise cannot_judge(host, "census.unlisted_gpu", problem)
+        counts = f"the profile expects {expected} GPUs, and {listed} are there"
         if listed < expected and (why := part_of_a_board(found)):
-            host = self.access.connection.host
-            problem = f"the profile expects {expected} GPUs, and {listed} are there: {why}"
-            raise CannotJudge(f"{host}: {problem}", signature="setting.passthrough", parts=[host])
+            raise cannot_judge(host, "setting.passthrough", f"{counts}: {why}")
         modules = sorted(gpu["module"] for gpu in found["gpus"] if gpu.get("module"))
-        which = f" (modules {', '.join(map(str, modules))})" * (len(modules) > 1)
-        return Reading(
-            max(0, expected - listed),
-            f"the profile expects {expected} GPUs, and {listed} are there{which}",
-        )
+        which = f" (modules {', '.join(map(str, modules))})" if len(modules) > 1 else ""
+        return Reading(max(0, expected - listed), counts + which)
 
 
 def share_a_board(access: Access) -> bool:

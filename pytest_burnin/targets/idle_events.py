@@ -1,4 +1,4 @@
-"""In a campaign, a server answers for the time since its last run too."""
+"""In a campaign, judges a server's Xids, ECC errors and reboots since its last run."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class History:
 
 
 def makeup_in(packed: str) -> Makeup:
-    """Without the cost of checking the rest."""
+    """The as-built record alone, without the cost of validating the rest."""
     makeup: Makeup = unpack(packed).get("makeup", {}) if packed else {}
     return makeup
 
@@ -92,9 +92,8 @@ class RunWatch:
         if events.rebooted and events.boot != history.events.boot:
             history.tally.count_on_from(HOST, snapshots[0]["host"]["counters"])
         history.events = history.events.merged(events)
-        self.earlier = self._charges_of(
-            RunEvents(logged=[KernelEvent(**e) for e in report["earlier"]])
-        )
+        earlier = RunEvents(logged=[KernelEvent(**event) for event in report["earlier"]])
+        self.earlier = self._charges_of(earlier)
         self.readings += 1
         for snapshot in snapshots:
             history.tally.add(HOST, snapshot["host"]["counters"], snapshot["at"])
@@ -143,19 +142,9 @@ def attach_period(
     evidence.text(f"{name}-kernel.log", period["kernel_log"])
 
 
-def attach_counters(
-    evidence: Evidence,
-    name: str,
-    before: Snapshot,
-    after: Snapshot | None,
-    devices: Mapping[str, Message],
-) -> None:
-    evidence.table(f"{name}-counters", CounterRows(before, after, devices))
-
-
 @dataclass(frozen=True)
 class CounterRows:
-    """Hundreds for each server. They never change, so they can wait until somebody needs them."""
+    """Hundreds of rows for each server. They never change, so they are made only when read."""
 
     before: Snapshot
     after: Snapshot | None

@@ -39,7 +39,7 @@ class Reconnect:
         self._is_over = False
 
     def finding(self) -> Finding | None:
-        """None until it is known. A failure waits to hear of other losses."""
+        """None until known. A failure waits until it is clear whether others were lost too."""
         if not self._is_over:
             self._advance()
         if not self._is_over:

@@ -13,11 +13,11 @@ from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.loads import shipped_loads
 from pytest_burnin.results.evidence import Evidence
-from pytest_burnin.results.faults import CannotJudge, Fault, Finding
+from pytest_burnin.results.faults import Fault, Finding
 from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Durations, Profile
-from pytest_burnin.targets.connection import Connection
+from pytest_burnin.targets.connection import Connection, cannot_judge
 from pytest_burnin.targets.monitor import RunWatch
 
 PROBE_SECONDS = 60.0
@@ -127,12 +127,8 @@ class Server:
         )
         if reply["cut_short"] or status is None or (check and status):
             last_line = (reply["stderr"].strip() or reply["stdout"].strip()).rpartition("\n")[2]
-            raise CannotJudge(
-                f"{self.name}: `{command}` {ending}"
-                + (f": {excerpt(last_line)}" if last_line else ""),
-                signature="command.failed",
-                parts=[self.name],
-            )
+            said = f": {excerpt(last_line)}" if last_line else ""
+            raise cannot_judge(self.name, "command.failed", f"`{command}` {ending}{said}")
         return CommandResult(words, status, reply["stdout"], reply["stderr"])
 
     def read(self, path: str | os.PathLike[str]) -> str:
@@ -143,7 +139,7 @@ class Server:
 
     @property
     def owes_nvidia_smi(self) -> bool:
-        """It is run once for all the gates that read one load."""
+        """nvidia-smi is run once for all the gates that read one load."""
         watch = self._access.watch
         return bool(watch.gpus) and self._smi_after_reading != watch.readings
 

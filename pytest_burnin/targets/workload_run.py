@@ -23,7 +23,7 @@ from pytest_burnin.results.parts import Part, device_name
 from pytest_burnin.targets import server
 from pytest_burnin.targets.barrier import GroupLoad
 from pytest_burnin.targets.crash_attribution import Coupling, CrashAttribution
-from pytest_burnin.targets.monitor import VITALS, attach_counters, attach_period
+from pytest_burnin.targets.monitor import VITALS, CounterRows, attach_period
 from pytest_burnin.targets.server import Access
 
 Workload = Callable[..., Any] | str
@@ -48,7 +48,7 @@ def _address(workload: Workload) -> Address:
     return {"module": module, "name": name, "file": file, "path": sys.path, "check": check}
 
 
-class Load:
+class WorkloadRun:
     """Devices are identities, as the agent found them, and results are keyed by UUID."""
 
     def __init__(
@@ -200,7 +200,8 @@ class Load:
 
     def _attach_evidence(self, seen: LoadEvidence) -> None:
         evidence, name = self._access.observer.evidence, self._address["name"]
-        attach_counters(evidence, name, seen["before"], seen["after"], self._devices)
+        counters = CounterRows(seen["before"], seen["after"], self._devices)
+        evidence.table(f"{name}-counters", counters)
         sections = []
         for uuid, device in self._devices.items():
             ending = "finished" if uuid in self._values else "cut short"

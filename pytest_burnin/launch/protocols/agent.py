@@ -14,7 +14,7 @@ from pytest_burnin.launch.protocols.workload import ForWorker, Task
 class Operations(Protocol):
     """A worker calls these on `Connection.ask()`, and the agent implements them.
 
-    The reply to `discover` tells an agent with other code, so that request must keep its form.
+    The reply to `discover` reveals an agent of another build, so that request must keep its form.
     """
 
     def lock(self) -> None: ...

@@ -55,9 +55,7 @@ def load_together(
     hang_after: float | None,
 ) -> LoadResults:
     """As `Gpus.load`. Each GPU works alone, so one that dies stops no other."""
-    group_load = GroupLoad(
-        {server.name: server.access.connection for server in servers if server in group}
-    )
+    group_load = GroupLoad({s.name: s.access.connection for s in servers if s in group})
 
     def load(server: Node) -> LoadResults:
         how = (workload, arguments, timeout, hang_after, Coupling.APART, group_load)
@@ -79,18 +77,18 @@ class Job:
 
     values: LoadResults = field(default_factory=LoadResults)  # in the order of the ranks
     trouble: str = ""  # how it broke, if it did
-    culprits: dict[str, list[Finding]] = field(default_factory=dict)  # those that showed themselves
+    culprits: dict[str, list[Finding]] = field(default_factory=dict)  # by host
     may_be_hardware: bool = False  # it got going, and then broke as bad hardware would break it
 
     def findings(self, group: str) -> list[Finding]:
-        """Of a job that broke."""
+        """Why a job broke."""
         unexplained = f"{group}: the job broke, and the cause is not isolated; {self.trouble}"
         named = [finding for findings in self.culprits.values() for finding in findings]
         return named or [Finding("error", rank_failure.BROKEN, unexplained, [group])]
 
 
 def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
-    """Side by side, so no server may be in two. A server that shows itself guilty is set aside."""
+    """Run jobs in parallel, each server in at most one. A server with a fault is excluded."""
     job_of = {server: job for job in jobs for server in job.servers}
     faults_before = {server: len(server.backlog.faults) for server in job_of}
     interface = group.inventory.network.interface
@@ -98,12 +96,11 @@ def run_jobs(group: Group, jobs: Sequence[Job]) -> None:
     group_loads: dict[Node, GroupLoad] = {}
     for job in jobs:
         ready = {s: place for s in job.servers if isinstance(place := places.get(s), tuple)}
-        # A leak may have set one aside meanwhile, and the others would wait for it.
+        # A leak may have excluded a server meanwhile, and the others would wait for it.
         if len(ready) == len(job.servers) and all(server in group for server in ready):
             connections = {server.name: server.access.connection for server in ready}
-            group_loads |= dict.fromkeys(
-                ready, GroupLoad(connections, _orders(job, ready, group.inventory.network))
-            )
+            orders = _orders(job, ready, group.inventory.network)
+            group_loads |= dict.fromkeys(ready, GroupLoad(connections, orders))
 
     def load(server: Node) -> LoadResults:
         job, group_load, place = job_of[server], group_loads[server], places[server]
@@ -131,7 +128,7 @@ def _set_aside(group: Group, culprits: dict[str, list[Finding]], among: Iterable
 
 
 def _prepare(server: Node, job: Job, interface: str | None) -> tuple[Gpus, MeetingPlace | None]:
-    """Its ranks' devices, and where it can be met."""
+    """The devices of the server's ranks, and its rendezvous address."""
     if len(job.servers) > 1:
         return server.gpus, server.access.connection.ask().meeting_place(interface=interface)
     if server.access.device.kind == "cpu" and len(server.gpus) == 1:

@@ -29,7 +29,7 @@ class Exclusions:
         on_fault: Callable[[Finding], None],
         keep: Callable[[str, Message], None],
     ) -> None:
-        """`keep` hands a server's standing to the run's later workers, which `recall` it."""
+        """`keep` hands a server's status to the run's later workers, which `recall` it."""
         self._keep = keep
         self.aside: dict[str, list[Finding]] = {}
         self._launcher = launcher
@@ -70,19 +70,19 @@ class Exclusions:
         if self._launcher.is_remote:
             threading.Thread(target=keep_on, daemon=True).start()
 
-    def recall_moments(self, standings: Mapping[Node, Message]) -> None:
-        """Before any `recall`, so that each knows which servers were lost with its own."""
-        for server, standing in standings.items():
-            if heard := standing.get("heard"):
+    def recall_moments(self, statuses: Mapping[Node, Message]) -> None:
+        """Call this before any `recall`, which must know which servers were lost together."""
+        for server, status in statuses.items():
+            if heard := status.get("heard"):
                 self._contacts.lost[server.name] = heard - time.time() + time.monotonic()
 
-    def recall(self, server: Node, standing: Message) -> None:
-        """One that failed stays out. One that was lost must first say what became of it."""
+    def recall(self, server: Node, status: Message) -> None:
+        """A server that failed stays excluded. A lost one is first asked for its kernel log."""
         host = server.name
-        if failures := standing.get("failures"):
+        if failures := status.get("failures"):
             self.aside[host] = [Finding(**finding) for finding in failures]
-        elif standing.get("hello"):
-            is_back, finding = self._reconnect(server, standing, dead_after=0)
+        elif status.get("hello"):
+            is_back, finding = self._reconnect(server, status, dead_after=0)
             if not is_back:
                 self._gone.add(host)
             elif finding.severity == "fail":
@@ -95,7 +95,7 @@ class Exclusions:
             self._on_fault(finding)
 
     def report(self, findings: Sequence[Finding]) -> None:
-        """With the check that is running, though nobody is set aside for them."""
+        """Add findings to the running check's result, and exclude no server."""
         with self._lock:
             self._news += findings
 
@@ -113,48 +113,43 @@ class Exclusions:
         return any(search.is_alive() for search in self._searches)
 
     def lose(self, server: Node) -> None:
-        """It is an error at once, and a failure later if the evidence says so."""
-        host, connection, is_remote = (
-            server.name,
-            server.access.connection,
-            self._launcher.is_remote,
-        )
+        """A loss is an error at once, and a failure later if the kernel log says so."""
+        host, connection = server.name, server.access.connection
         if not server.hello or not (heard := connection.last_heard):
-            said = connection.last_words or connection.how_lost
+            said = connection.last_words or connection.last_problem
             signature, words = why_unreached(self._launcher.python, said)
             words = f"it could take no part in this or any later check: {words}"
             self.set_aside(host, [Finding("error", signature, f"{host}: {words}", [host])])
             return
         # A remote agent's last words are the login's.
-        how = "the connection ended" if is_remote and connection.last_words else connection.how_lost
+        has_hung_up = self._launcher.is_remote and connection.last_words
+        how = "the connection ended" if has_hung_up else connection.last_problem
         self._contacts.lost[host] = heard
         self._gone.add(host)
-        words = f"it was set aside when it was lost ({how})"
+        words = f"it was excluded when it was lost ({how})"
         self.set_aside(host, [Finding("error", "server.lost", f"{host}: {words}", [host])])
-        if is_remote:
-            standing = {"hello": server.hello, "how": how, "under_load": server.under_load}
-            standing["heard"] = time.time() - (time.monotonic() - heard)
-            self._keep(host, standing)
+        if self._launcher.is_remote:
+            status = {"hello": server.hello, "how": how, "under_load": server.under_load}
+            status["heard"] = time.time() - (time.monotonic() - heard)
+            self._keep(host, status)
 
             def search() -> None:
-                _, finding = self._reconnect(server, standing, self._dead_after)
+                _, finding = self._reconnect(server, status, self._dead_after)
                 self.set_aside(host, [finding])
 
             thread = threading.Thread(target=search, daemon=True)
             self._searches.append(thread)
             thread.start()
 
-    def _reconnect(
-        self, server: Node, standing: Message, dead_after: float
-    ) -> tuple[bool, Finding]:
+    def _reconnect(self, server: Node, status: Message, dead_after: float) -> tuple[bool, Finding]:
         """Whether it came back, and the verdict."""
-        loss = Loss(server.name, standing["how"], standing["under_load"])
+        loss = Loss(server.name, status["how"], status["under_load"])
         search = Reconnect(
-            loss, standing["hello"], self._launcher, self._contacts, dead_after, self._lenient
+            loss, status["hello"], self._launcher, self._contacts, dead_after, self._lenient
         )
         finding, is_back = search.wait(), loss.found in ("same_boot", "rebooted")
         if search.log:
             server.backlog.evidence.text("kernel-log-after-it-was-lost.log", search.log)
-        if is_back and finding.severity != "fail":  # its moment may still excuse another server
-            self._keep(server.name, {"heard": standing["heard"]})
+        if is_back and finding.severity != "fail":  # its time may still clear another server
+            self._keep(server.name, {"heard": status["heard"]})
         return is_back, finding

@@ -20,7 +20,7 @@ def side_by_side(
     on_fault: Callable[[Node, Fault], Fault],
     meanwhile: Callable[[list[Node], float], None],
 ) -> PerServer[Value]:
-    """`meanwhile` hears each second of those still busy, and of the time that has passed."""
+    """`meanwhile` is called each second, with the busy servers and the seconds that passed."""
 
     def attempt(server: Node) -> Any:
         server.backlog.doing = ""

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from pytest_burnin.launch.launcher import Launcher
@@ -35,9 +36,9 @@ from pytest_burnin.targets.workload_run import Workload
 
 Value = TypeVar("Value")
 
-_MOST_TELLING = 16  # servers whose evidence goes with one result
+_MOST_WITH_EVIDENCE = 16  # servers whose evidence goes with one result
 _SAMPLED = 4  # of a fault that blames no server
-_STANDING, _REMEMBERED = "standing of ", "remembered as "  # in the notes
+_STATUS, _REMEMBERED = "standing of ", "remembered as "  # in the notes
 
 
 class GroupObserver(Observer, Protocol):
@@ -99,9 +100,8 @@ class Group:
         settings, backlog = self.settings, Backlog(self.observer.fault)
         lost_after = self.inventory.launcher.lost_after
         connection = self.backend.connect(host, settings.launcher, on_wait, lost_after)
-        watch = RunWatch(
-            connection, History.unpack(packed), lambda h: self._unsaved.update({host: h})
-        )
+        on_change = partial(self._unsaved.__setitem__, host)
+        watch = RunWatch(connection, History.unpack(packed), on_change)
         access = Access(
             connection,
             backlog,
@@ -145,7 +145,7 @@ class Group:
     def try_each(
         self, work: Callable[[Node], Value], on: Iterable[Node | str] | None = None
     ) -> PerServer[Value]:
-        """As `each`, but the faults are the caller's to weigh. A lost server is still set aside."""
+        """As `each`, but the caller decides whether faults count. A lost server is excluded."""
 
         def attempt(server: Node) -> Value:
             before = len(server.access.returned)
@@ -170,7 +170,7 @@ class Group:
         self.report([finding for fault in faults for finding in fault.findings])
 
     def report(self, findings: Sequence[Finding]) -> None:
-        """From any thread: with the check that is running, though nobody is set aside for them."""
+        """Add findings to the running check's result, from any thread. No server is excluded."""
         self._exclusions.report(findings)
 
     def _on_fault(self, server: Node, fault: Fault) -> Fault:
@@ -182,11 +182,11 @@ class Group:
     def _meanwhile(self, busy: Sequence[Node], seconds: float) -> None:
         if any(server.access.connection.is_waiting for server in busy):
             self.observer.waited(seconds)
-        if telling := next((server for server in busy if server.backlog.doing), None):
-            more = f" ({counted(len(busy), 'server')})" * (len(busy) > 1)
+        if active := next((server for server in busy if server.backlog.doing), None):
+            more = f" ({counted(len(busy), 'server')})" if len(busy) > 1 else ""
             heat = max((server.backlog.hottest or 0 for server in busy), default=0)
             vitals: dict[str, list[Any]] = {"hottest GPU": [heat or None, None, None, None, None]}
-            self.observer.progress(f"{self._doing}{telling} {telling.backlog.doing}{more}", vitals)
+            self.observer.progress(f"{self._doing}{active} {active.backlog.doing}{more}", vitals)
 
     def run(
         self,
@@ -202,10 +202,8 @@ class Group:
             for server, each in results.items()
         )
         words = [os.fspath(word) for word in argv]
-        self.evidence.text(
-            f"command-{os.path.basename(words[0])}.log",
-            f"$ {shlex.join(words)}\n{''.join(printed)}",
-        )
+        log = f"$ {shlex.join(words)}\n{''.join(printed)}"
+        self.evidence.text(f"command-{os.path.basename(words[0])}.log", log)
         return results
 
     def load(
@@ -271,12 +269,12 @@ class Group:
         return self.notes.read(_REMEMBERED + name, default)
 
     def set_aside(self, server: Node, findings: Sequence[Finding]) -> None:
-        """It takes no further part. The findings are reported with the check that is running."""
+        """Exclude a server from later checks. The findings go to the running check's result."""
         self._exclusions.set_aside(server.name, findings)
-        server.backlog.hand_over(server.name, self.evidence)
+        server.backlog.evidence.hand_over(server.name, self.evidence)
 
     def halt(self, host: str, findings: list[Finding]) -> None:
-        """From any thread. Its work ends within a second or so, and it is then set aside."""
+        """Stop a server's work within a second or so, and then exclude it. From any thread."""
         self._halted[host] = findings
 
     @property
@@ -293,7 +291,7 @@ class Group:
         return [each for each in self._exclusions.aside.get(host, ()) if each.severity == "fail"]
 
     def park(self, servers: Sequence[Node], finding: Finding) -> None:
-        """They sit behind a shared part that is at fault. They are neither blamed nor proven."""
+        """Exclude servers behind a faulty shared part. They are neither blamed nor proven."""
         self._exclusions.park([server.name for server in servers], finding)
 
     @contextmanager
@@ -321,8 +319,8 @@ class Group:
             self.observer.remember(host, self._unsaved.pop(host).pack())
         self.notes.save()
 
-    def _keep(self, host: str, standing: Message) -> None:
-        self.notes.leave(_STANDING + host, standing)
+    def _keep(self, host: str, status: Message) -> None:
+        self.notes.leave(_STATUS + host, status)
 
     def wait_for_the_lost(self) -> None:
         while self._exclusions.is_searching:
@@ -333,10 +331,10 @@ class Group:
     # The rest is for the plugin.
 
     def grab(self) -> None:
-        standings = {s: self.notes.read(f"{_STANDING}{s}", {}) for s in self}
-        known = [server for server in self if standings[server]]
-        self._exclusions.recall_moments(standings)
-        self.try_each(lambda server: self._exclusions.recall(server, standings[server]), known)
+        statuses = {s: self.notes.read(f"{_STATUS}{s}", {}) for s in self}
+        known = [server for server in self if statuses[server]]
+        self._exclusions.recall_moments(statuses)
+        self.try_each(lambda server: self._exclusions.recall(server, statuses[server]), known)
         self._exclusions.keep_in_touch([s.access.connection for s in self], self._released)
         pauses = {s: turn * self.backend.seconds_between_logins for turn, s in enumerate(self)}
         outcomes = self.try_each(lambda s: s.grab(self.settings.launcher, pauses[s]))
@@ -353,35 +351,35 @@ class Group:
         close_all(server.access.connection for server in self._members.values())
 
     def call_on(self, hosts: Sequence[str], work: Callable[[Node], None]) -> None:
-        """Also on those that were set aside, unless lost. It has no say in their standing."""
+        """Run `work` on these hosts, even if excluded, unless lost. Errors change no verdict."""
         servers = [self._members[host] for host in hosts if not self._exclusions.was_lost(host)]
         side_by_side(servers, work, lambda _, fault: fault, self._meanwhile)
         if self._released.is_set():
             close_all(server.access.connection for server in servers)
 
     def take_news(self, later_gates: Collection[str]) -> list[Finding]:
-        """Why servers were set aside since the last check, but for what a later one will tell."""
+        """The findings since the last check, except those that a later gate reports."""
         self.set_aside_the_halted()
         returned = [f for server in self._members.values() for f in server.access.take_returned()]
         return [*self._exclusions.take_news(later_gates), *returned]
 
     @property
     def has_work_left(self) -> bool:
-        """That a resumed run could do."""
+        """Whether a resumed run would have anything to repeat."""
         aside = list(self._exclusions.aside.items())
         return self.was_cut_short or any(why and not self.failures_of(host) for host, why in aside)
 
     def give_evidence_for(self, findings: Sequence[Finding]) -> list[str]:
-        """Attaches what the servers concerned have left, and returns their names."""
+        """Attach the held evidence of the servers concerned, and return their names."""
         worst_first = sorted(findings, key=lambda finding: finding.severity != "fail")
         blamed = [host for f in worst_first for host in f.servers_among(self._members)]
-        hosts = list(dict.fromkeys(blamed))[:_MOST_TELLING]
+        hosts = list(dict.fromkeys(blamed))[:_MOST_WITH_EVIDENCE]
         self.try_each(Node.attach_nvidia_smi, [h for h in hosts if self[h].owes_nvidia_smi])
         if not all(finding.servers_among(self._members) for finding in findings):
             parked = [host for host, why in list(self._exclusions.aside.items()) if not why]
             hosts += [*parked, *(server.name for server in self)][:_SAMPLED]
         for host in hosts:
-            self._members[host].backlog.hand_over(host, self.evidence)
+            self._members[host].backlog.evidence.hand_over(host, self.evidence)
         return hosts
 
 

@@ -16,6 +16,7 @@ from pytest_burnin.probes.bmc.client import LeakDetector
 from pytest_burnin.results.common_cause import is_most
 from pytest_burnin.results.faults import LEAK, CannotJudge, Finding
 from pytest_burnin.results.parts import Part
+from pytest_burnin.targets.connection import cannot_judge
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.out_of_band import facility_of
 from pytest_burnin.targets.group.polling import poll_interval
@@ -60,7 +61,7 @@ class LeakWatch:
         return not spec or bool(spec.waived)
 
     def _servers(self) -> list[_Device]:
-        """Also those that the run leaves out, which drip on the rest all the same."""
+        """Includes servers that the run leaves out, since their leaks reach the others."""
         group, facility = self._group, self._facility
         return [
             _Device(
@@ -94,7 +95,7 @@ class LeakWatch:
         return self._racks.get(rack, [])
 
     def start(self) -> None:
-        """It returns after a first look, so a rack that is already wet is never loaded."""
+        """Returns after a first reading, so a rack that is already wet is never loaded."""
         if not self._devices:
             return
         group, calls = self._group, dict(enumerate(device.ask for device in self._devices))
@@ -151,15 +152,13 @@ class LeakWatch:
             group.observer.fault(leak)
         if not device.host:
             group.report([leak])
+        why = f"it may carry no load while its rack leaks ({device.part}: {said})"
         with self._lock:
             for host in device.neighbours:
-                beside = (
-                    f"{host}: it may carry no load while its rack leaks ({device.part}: {said})"
-                )
                 if host == device.host:
                     self._halted[host] = list(device.wet.values())
                 elif host not in self._halted:
-                    self._halted[host] = [Finding("error", f"{LEAK}.stopped", beside, [host])]
+                    self._halted[host] = cannot_judge(host, f"{LEAK}.stopped", why).findings
                 group.halt(host, self._halted[host])
 
 
@@ -190,10 +189,10 @@ def _why_blind(device: _Device, answer: _Answer, level: str, patience: float) ->
         # L11's gates tell of a BMC that cannot be read. Nothing else at L12 would. One that is
         # only silent may be restarting, so the first look lets it off.
         is_untold = level == "l12" and (patience or answer.findings[0].signature in _SHUT_OUT)
-        return str(answer) * bool(device.known or device.is_liquid_cooled or is_untold)
+        return str(answer) if device.known or device.is_liquid_cooled or is_untold else ""
     doubts = dict.fromkeys(device.known - {each.name for each in answer}, "it is not listed")
     doubts |= {each.name: each.detail for each in answer if each.wet is None}
-    return "".join(
-        f"Leak detector {name} is out of order ({why}); check its cable."
-        for name, why in sorted(doubts.items())[:1]
-    )
+    if not doubts:
+        return ""
+    name, why = min(doubts.items())
+    return f"Leak detector {name} is out of order ({why}); check its cable."

@@ -13,10 +13,10 @@ from pytest_burnin.launch.build import build, other_build
 from pytest_burnin.launch.launcher import RETRY_SECONDS, Launcher
 from pytest_burnin.launch.protocols.keeper import Hello
 from pytest_burnin.results.evidence import Evidence
-from pytest_burnin.results.faults import CannotJudge, Fault, Finding, Severity
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, HardwareFault
 from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.targets.acquire import grab_gpus, grab_server
-from pytest_burnin.targets.connection import LOST
+from pytest_burnin.targets.connection import LOST, cannot_judge
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpus, Outcomes, Value
 from pytest_burnin.targets.idle_events import look_back
@@ -63,9 +63,6 @@ class Backlog:
         self.gaps: list[Gap] = []
         self._on_fault = on_fault
 
-    def hand_over(self, host: str, evidence: Evidence) -> None:
-        self.evidence.hand_over(host, evidence)
-
     def fault(self, finding: Finding) -> None:
         if finding.severity == "fail":
             self.faults.append(finding)
@@ -98,7 +95,7 @@ class Node(Server):
         return f"<{self}>"
 
     def grab(self, launcher: Launcher, pause: float) -> None:
-        """Raises a `Fault` unless it can take its whole part."""
+        """Lock and discover the server. Raises a `Fault` unless all its GPUs can take part."""
         if obstacle := launcher.obstacle(self.name):
             raise CannotJudge(obstacle, signature=UNREACHABLE)
         time.sleep(pause)
@@ -118,16 +115,14 @@ class Node(Server):
     def _grab(self) -> None:
         access = self.access
         if (theirs := access.found.get("build", build())) != build():
-            raise self._fault("error", "setup.wrong_version", other_build(theirs, build()))
+            raise cannot_judge(self.name, "setup.wrong_version", other_build(theirs, build()))
         grab_server(access, shared=False)
         self.hello = access.connection.ask().hello()
         self.gpus = grab_gpus(access, None, shared=False)
         if access.device.kind == "gpu" and (missing := self.gpus.missing()).value:
-            raise self._fault("fail", "census.missing_gpus", missing.explanation)
+            problem = f"{self}: {missing.explanation}"
+            raise HardwareFault(problem, signature="census.missing_gpus", parts=[self.name])
         if findings := look_back(self.gpus):
             raise Fault.of(findings)
         if not access.watch.history.tally.parts:
-            Look(self.gpus)  # the counters that the closing ones are held against
-
-    def _fault(self, severity: Severity, signature: str, problem: str) -> Fault:
-        return Fault.of([Finding(severity, signature, f"{self}: {problem}", [self.name])])
+            Look(self.gpus)  # the baseline for the closing counters

@@ -60,7 +60,7 @@ class Facility:
         return self.ask_switch(name, Redfish.switch_version)
 
     def ask_switch(self, name: str, question: Callable[[Redfish], Value]) -> Value:
-        """One that has an address."""
+        """For a switch that has a Redfish address."""
         spec = self.switches[name]
         address = (spec.address or "").replace("{switch}", name)
         return self._ask(address, login_of(spec, self._inventory.bmc), Redfish, question)
@@ -105,7 +105,7 @@ def about(part: Part, problem: CannotJudge) -> CannotJudge:
 
 
 class RackFacility(Facility):
-    """Refusals reach a worker that replaces this one. A resumed run may have a new password."""
+    """Remembers refused logins for later workers. A resumed run may have a new password."""
 
     def __init__(self, rack: Group) -> None:
         self._rack = rack

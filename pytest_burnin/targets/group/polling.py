@@ -49,7 +49,7 @@ class Poll(Generic[Value]):
         self._backend.repeat(self._try, interval, self._stopped)
 
     def stop(self) -> None:
-        """It does not wait for a request that is on its way."""
+        """Does not wait for a request that is under way."""
         self._stopped.set()
 
     def _try(self) -> None:
