@@ -139,14 +139,14 @@ def starts_when(patch, waiting, released):
 def light_load(patch):
     """Small products and sums, and rests. A load that lasts for seconds would fill the cores."""
     from pytest_burnin.checks.collectives import workload as collectives
-    from pytest_burnin.workloads import shapes
+    from pytest_burnin.workloads import number_types
 
     sleep = time.sleep  # the driver is not told of these rests
 
     def after_a_rest(real):
         return lambda *args, **kwargs: (sleep(0.02), real(*args, **kwargs))[1]
 
-    patch(shapes, "_cpu_shape", lambda _: shapes.Shape(64, 512))
+    patch(number_types, "_cpu_shape", lambda _: number_types.Shape(64, 512))
     patch(collectives, "_CPU_BYTES", 2**18)
     on_products(patch, lambda _: sleep(0.02), only_random=True)
     for name in ("all_reduce", "all_gather_into_tensor"):
