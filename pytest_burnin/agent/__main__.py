@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from pytest_burnin.agent import after_loss, discovery, network, rendezvous
+from pytest_burnin.agent import after_loss, discovery, network
 from pytest_burnin.agent.load import run_load
 from pytest_burnin.agent.locks import Locks
 from pytest_burnin.agent.monitor import Monitor
@@ -83,7 +83,7 @@ class Agent(Operations):
         return after_loss.look_back(mark, host.boot_id(), self._privileged)
 
     def meeting_place(self, interface: str | None) -> protocol.MeetingPlace:
-        return rendezvous.meeting_place(interface)
+        return network.meeting_place(interface)
 
     def discover(self, processors: int, with_driver: bool, timeout: float) -> Message:
         supervisor = self.supervisor

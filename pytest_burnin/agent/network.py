@@ -1,21 +1,57 @@
-"""Reads a server's network ports and, through one of them, its InfiniBand fabric."""
+"""A server's network: its ports, its InfiniBand fabric, and the address at which ranks meet."""
 
 from __future__ import annotations
 
 import os
 import shutil
+import socket
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from pytest_burnin.agent.rendezvous import addresses_by_interface
+import psutil
+
 from pytest_burnin.agent.supervisor import Supervisor, run_command
 from pytest_burnin.diagnosis.hardware.port_counters import judged_counters
 from pytest_burnin.formats import perfquery
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.launch.messages import Message
-from pytest_burnin.launch.protocols.agent import SwitchCounters
+from pytest_burnin.launch.protocols.agent import MeetingPlace, SwitchCounters
 from pytest_burnin.probes import host
 from pytest_burnin.probes.ports import ports, rdma_readiness
 from pytest_burnin.results.faults import CannotJudge
+
+
+def addresses_by_interface() -> dict[str, str]:
+    states = psutil.net_if_stats()
+    return {
+        name: address.address
+        for name, each in psutil.net_if_addrs().items()
+        for address in reversed(each)
+        if address.family == socket.AF_INET and name in states and states[name].isup
+    }
+
+
+def meeting_place(interface: str | None) -> MeetingPlace:
+    """An interface, its address, and a port that is free on it."""
+    addresses = addresses_by_interface()
+    likely = (*_with_a_default_route(), *sorted(addresses))
+    chosen = interface or next((name for name in likely if name in addresses and name != "lo"), "")
+    if chosen not in addresses:
+        lacks = f"{chosen} is not up with" if chosen else "no interface has"
+        raise CannotJudge(
+            f"{lacks} an IPv4 address, so its ranks cannot meet the others; "
+            "name one that has under the inventory's network.interface",
+            signature="setup.no_interface",
+        )
+    with socket.socket() as probe:
+        probe.bind((addresses[chosen], 0))
+        return {"interface": chosen, "address": addresses[chosen], "port": probe.getsockname()[1]}
+
+
+def _with_a_default_route() -> list[str]:
+    routes = map(str.split, (host.read(Path("/proc/net/route")) or "").splitlines())
+    return [route[0] for route in routes if route[1:2] == ["00000000"]]
+
 
 _PACKAGES = {
     "ib_write_bw": "perftest",

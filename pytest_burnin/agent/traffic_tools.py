@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Protocol
 
-from pytest_burnin.agent.network import locate
-from pytest_burnin.agent.rendezvous import meeting_place
+from pytest_burnin.agent.network import locate, meeting_place
 from pytest_burnin.formats import iperf3
 from pytest_burnin.formats.parser import excerpt
 from pytest_burnin.formats.perftest import Perftest
