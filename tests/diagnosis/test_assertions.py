@@ -7,7 +7,7 @@ import pytest
 from pytest_burnin.diagnosis.crashes.assertions import RunningCheck
 from pytest_burnin.diagnosis.crashes.crash_cause import explain
 from pytest_burnin.plugin.worker.classify_exception import Causes
-from pytest_burnin.targets.group.fan_out import side_by_side
+from pytest_burnin.targets.group.node import side_by_side
 from pytest_burnin.workloads.__main__ import _describe
 
 

@@ -27,8 +27,7 @@ from pytest_burnin.targets.gpus import LoadResults
 from pytest_burnin.targets.group.backend import backend_of
 from pytest_burnin.targets.group.distributed_job import Job, load_together, run_jobs
 from pytest_burnin.targets.group.exclusions import Exclusions
-from pytest_burnin.targets.group.fan_out import side_by_side
-from pytest_burnin.targets.group.node import Backlog, Node, PerServer
+from pytest_burnin.targets.group.node import Backlog, Node, PerServer, side_by_side
 from pytest_burnin.targets.group.out_of_band import about, facility_of
 from pytest_burnin.targets.monitor import History, RunWatch
 from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles

@@ -1,19 +1,23 @@
-"""One server of a rack or cluster."""
+"""One server of a rack or cluster, and work on many of them at once."""
 
 from __future__ import annotations
 
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from pytest_burnin.diagnosis.crashes.assertions import RunningCheck, own_assertion
 from pytest_burnin.diagnosis.crashes.lost_server import UNREACHABLE
 from pytest_burnin.launch.build import build, other_build
+from pytest_burnin.launch.fan_out import fan_out
 from pytest_burnin.launch.launcher import RETRY_SECONDS, Launcher
 from pytest_burnin.launch.protocols.keeper import Hello
 from pytest_burnin.results.evidence import Evidence
-from pytest_burnin.results.faults import CannotJudge, Fault, Finding, HardwareFault
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, HardwareFault, NotApplicable
+from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.targets.acquire import grab_gpus, grab_server
 from pytest_burnin.targets.connection import LOST, cannot_judge
@@ -126,3 +130,38 @@ class Node(Server):
             raise Fault.of(findings)
         if not access.watch.history.tally.parts:
             Look(self.gpus)  # the baseline for the closing counters
+
+
+def side_by_side(
+    servers: Sequence[Node],
+    work: Callable[[Node], Value],
+    on_fault: Callable[[Node, Fault], Fault],
+    meanwhile: Callable[[list[Node], float], None],
+) -> PerServer[Value]:
+    """`meanwhile` is called each second, with the busy servers and the seconds that passed."""
+
+    def attempt(server: Node) -> Any:
+        server.backlog.doing = ""
+        try:
+            return work(server)
+        except NotApplicable as excuse:
+            return excuse
+        except BaseException as error:
+            if not isinstance(own := _of_the_server(error, server), Fault):
+                raise
+            return on_fault(server, own)
+
+    calls = {server: partial(attempt, server) for server in servers}
+    return PerServer(fan_out(calls, meanwhile=meanwhile))
+
+
+def _of_the_server(error: BaseException, server: Node) -> BaseException:
+    """What goes wrong in one server's share of the work is that server's."""
+    if said := own_assertion(error, RunningCheck.module):
+        error = HardwareFault(said, signature="assertion")
+    if not isinstance(error, Fault) or all(finding.parts for finding in error.findings):
+        return error
+    findings = [f if f.parts else f.about(Part(server.name)) for f in error.findings]
+    for finding in findings:
+        server.backlog.fault(finding)
+    return Fault.of(findings)
