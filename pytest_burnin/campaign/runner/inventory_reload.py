@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_burnin.ledger import opening
 from pytest_burnin.ledger.book import Ledger, locate
 from pytest_burnin.ledger.campaign import Campaign
-from pytest_burnin.plugin.planning.levels import groups_of
+from pytest_burnin.plugin.planning.selection import groups_of
 from pytest_burnin.reports.campaign_text import listed
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory import Inventory

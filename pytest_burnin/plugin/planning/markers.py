@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from pytest_burnin.loads import Load
 from pytest_burnin.plugin.ordering import module_of, our_fixtures
-from pytest_burnin.plugin.planning.levels import LEVEL_OF
+from pytest_burnin.plugin.planning.selection import LEVEL_OF
 from pytest_burnin.plugin.pytest_private import parameter
 from pytest_burnin.plugin.suites import suites_around
 from pytest_burnin.spec import gates

@@ -15,8 +15,13 @@ import pytest
 from pytest_burnin import __version__
 from pytest_burnin.launch.launcher import local_host
 from pytest_burnin.plugin.planning.campaign_claim import CampaignClaim
-from pytest_burnin.plugin.planning.levels import groups_of, level_asked_for
-from pytest_burnin.plugin.planning.selection import MOST_GPUS, parse_gpu_list, write_gpu_list
+from pytest_burnin.plugin.planning.selection import (
+    MOST_GPUS,
+    groups_of,
+    level_asked_for,
+    parse_gpu_list,
+    write_gpu_list,
+)
 from pytest_burnin.results.journal import Journal, read_journal, reading
 from pytest_burnin.results.run import Run
 from pytest_burnin.results.secrets import INVENTORY_FILE
