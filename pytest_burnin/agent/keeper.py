@@ -46,13 +46,12 @@ class Keeper:
     def __init__(self, parent: Parent[FromKeeper, ToKeeper], work: Work, scratch: Path) -> None:
         self._parent = parent
         self._work = work
-        self._scratch = scratch
         self._heard = time.monotonic()
         self._reason_to_stop: str | None = None
         folder = scratch / work["folder"].lstrip("/")
         folder.mkdir(parents=True, exist_ok=True)
         unpack(work["parcel"], scratch)
-        self._worker = subprocess.Popen(
+        self.worker = subprocess.Popen(
             [sys.executable, "-m", "pytest_burnin.plugin.worker"],
             cwd=folder,
             stdin=subprocess.PIPE,
@@ -60,9 +59,6 @@ class Keeper:
             bufsize=0,
             start_new_session=True,
         )
-
-    def hello(self, privileged: list[str]) -> Hello:
-        return introduce(privileged, str(self._scratch), self._worker.pid)
 
     def keep(self) -> str:
         """Until the worker has ended. Returns why it was stopped, if it was."""
@@ -73,16 +69,16 @@ class Keeper:
         while not self._reason_to_stop and not self._has_ended(0.1):
             if time.monotonic() - self._heard > self._work["patience"]:
                 self._reason_to_stop = "the head had been silent for too long"
-        assert self._worker.stdin
-        self._worker.stdin.close()
+        assert self.worker.stdin
+        self.worker.stdin.close()
         self._has_ended(_GRACE_SECONDS)
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._worker.pid, signal.SIGKILL)  # not reaped, so the id is still its own
+            os.killpg(self.worker.pid, signal.SIGKILL)  # not reaped, so the id is still its own
         return self._reason_to_stop or ""
 
     def _has_ended(self, seconds: float) -> bool:
         give_up = time.monotonic() + seconds
-        while not os.waitid(os.P_PID, self._worker.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        while not os.waitid(os.P_PID, self.worker.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if time.monotonic() >= give_up:
                 return False
             time.sleep(0.1)
@@ -93,9 +89,9 @@ class Keeper:
         self._reason_to_stop = f"it was sent {name}, as when a job is preempted or cancelled"
 
     def _tell_worker(self, message: ToWorker) -> None:
-        assert self._worker.stdin
+        assert self.worker.stdin
         with contextlib.suppress(OSError, ValueError):
-            self._worker.stdin.write(encode(message))
+            self.worker.stdin.write(encode(message))
 
     def _pass_on(self) -> None:
         self._tell_worker({"assignment": self._work["assignment"]})
@@ -121,7 +117,7 @@ def _serve(parent: Parent[FromKeeper, ToKeeper], request: Call) -> FromKeeper:
         except OSError as error:
             problem = f"the checks cannot be put in its temporary folder: {error.strerror}"
             return {"event": "refused", "signature": "setup.no_space", "message": problem}
-        parent.send(keeper.hello(request["privileged"]))
+        parent.send(introduce(request["privileged"], scratch.name, keeper.worker.pid))
         return {"event": "worker_ended", "why": keeper.keep()}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 
 from pytest_burnin.agent.monitor import Monitor
 from pytest_burnin.agent.rank import Rank
@@ -52,31 +52,29 @@ def _as_it_is(summary: Summary) -> Message:
     return fields_of(summary) | {"spans": {name: dict(s) for name, s in summary.spans.items()}}
 
 
+@dataclass
 class _Alarms:
-    def __init__(
-        self, supervisor: Supervisor, monitor: Monitor, ranks: list[Rank], as_one_job: bool
-    ) -> None:
-        self._supervisor = supervisor
-        self._monitor = monitor
-        self._ranks = ranks
-        self._as_one_job = as_one_job
-        self.sounded: set[tuple[object, ...]] = set()
+    supervisor: Supervisor
+    monitor: Monitor
+    ranks: list[Rank]
+    as_one_job: bool
+    sounded: set[tuple[object, ...]] = field(default_factory=set)
 
     def sound(self, now: float) -> None:
-        for charge in self._monitor.faults_since_the_load_began():
+        for charge in self.monitor.faults_since_the_load_began():
             if (key := (charge.signature, charge.uuid, charge.part)) not in self.sounded:
                 self.sounded.add(key)
-                self._supervisor.emit({"event": "alarm", "charge": asdict(charge)})
+                self.supervisor.emit({"event": "alarm", "charge": asdict(charge)})
                 if charge.uuid:
-                    at = self._supervisor.clock.monotonic()
-                    self._monitor.add_sample(charge.uuid, at, {"fault": charge.signature})
+                    at = self.supervisor.clock.monotonic()
+                    self.monitor.add_sample(charge.uuid, at, {"fault": charge.signature})
                 if charge.ends_the_load:
                     self._stop_for(charge, now)
 
     def _stop_for(self, charge: Charge, now: float) -> None:
-        hit = [rank for rank in self._ranks if rank.uuid == charge.uuid]
-        stops_all = charge.gate in _STOPS_EVERY_GPU or (hit and self._as_one_job)
-        for rank in self._ranks if stops_all else hit:
+        hit = [rank for rank in self.ranks if rank.uuid == charge.uuid]
+        stops_all = charge.gate in _STOPS_EVERY_GPU or (hit and self.as_one_job)
+        for rank in self.ranks if stops_all else hit:
             rank.stop(f"after {charge.signature} on {charge.part.label or 'this server'}", now)
 
 

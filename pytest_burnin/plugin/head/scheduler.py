@@ -31,7 +31,7 @@ class _Server:
         self.workers: list[WorkerHandle] = []
         self._phases = deque(deque(phase) for phase in phases)
         self._most_workers = workers
-        self._pool = pool
+        self.pool = pool
 
     @property
     def done(self) -> bool:
@@ -48,7 +48,7 @@ class _Server:
         self.workers = [worker for worker in self.workers if not worker.done]
         while self._phases and len(self.workers) < self._most_workers:
             if self._phases[0]:
-                worker = WorkerHandle(self._phases[0].popleft(), self._pool, self.advance)
+                worker = WorkerHandle(self._phases[0].popleft(), self.pool, self.advance)
                 self.workers.append(worker)
                 worker.advance()
             elif self.workers:
@@ -57,23 +57,19 @@ class _Server:
                 self._phases.popleft()
 
 
+@dataclass
 class Scheduler:
-    def __init__(
-        self,
-        servers: Iterable[Delivered],
-        work: Callable[[str], Phases],
-        pace: Pace,
-        pool: WorkerPool,
-        progress: Progress,
-    ) -> None:
+    servers: Iterable[Delivered]
+    work: Callable[[str], Phases]
+    pace: Pace
+    pool: WorkerPool
+    progress: Progress
+
+    def __post_init__(self) -> None:
         self._waiting: dict[str | None, deque[str]] = {}  # by feed, if feeds are capped
-        for server in servers:
-            feed = server.feed if pace.per_feed else None
+        for server in self.servers:
+            feed = server.feed if self.pace.per_feed else None
             self._waiting.setdefault(feed, deque()).append(server.host)
-        self._work = work
-        self._pace = pace
-        self._pool = pool
-        self._progress = progress
         self._running: dict[_Server, str | None] = {}
         self._loaded: Counter[str | None] = Counter()
         self._finished: set[str] = set()
@@ -105,7 +101,7 @@ class Scheduler:
                 if self._waiting and not should_halt() and not should_abort():
                     self._start_next()
                 if self._running or self._waiting:
-                    self._pool.multiplexer.listen(self._patience())
+                    self.pool.multiplexer.listen(self._patience())
             for worker in self._workers():
                 worker.settle_loss()
         finally:
@@ -121,14 +117,14 @@ class Scheduler:
             if server.done:
                 self._loaded[self._running.pop(server)] -= 1
                 self._finished.add(server.host)
-        self._pool.recorder.sync()
-        self._progress.show(self._tallies)
+        self.pool.recorder.sync()
+        self.progress.show(self._tallies)
 
     def _can_start(self) -> bool:
-        return len(self._running) < self._pace.total and any(map(self._has_room, self._waiting))
+        return len(self._running) < self.pace.total and any(map(self._has_room, self._waiting))
 
     def _has_room(self, feed: str | None) -> bool:
-        return not self._pace.per_feed or self._loaded[feed] < self._pace.per_feed
+        return not self.pace.per_feed or self._loaded[feed] < self.pace.per_feed
 
     def _start_next(self) -> None:
         if time.monotonic() < self._next_start or not self._can_start():
@@ -138,11 +134,11 @@ class Scheduler:
         host = queue.popleft()
         if queue:
             self._waiting[feed] = queue  # behind the other feeds, so that the ramp is spread
-        server = _Server(host, self._work(host), self._pace.workers_each, self._pool)
+        server = _Server(host, self.work(host), self.pace.workers_each, self.pool)
         self._running[server] = feed
         self._loaded[feed] += 1
         server.advance()
-        self._next_start = time.monotonic() + self._pace.ramp
+        self._next_start = time.monotonic() + self.pace.ramp
 
     def _workers(self) -> list[WorkerHandle]:
         return [worker for server in self._running for worker in server.workers]
@@ -159,7 +155,7 @@ class Scheduler:
     def _stop_all(self) -> None:
         workers = self._workers()
         stop([worker.child for worker in workers if worker.child], GRACE_SECONDS)
-        self._pool.multiplexer.close()
+        self.pool.multiplexer.close()
         for worker in workers:
             worker.take_messages()
-        self._progress.clear()
+        self.progress.clear()

@@ -20,7 +20,7 @@ from pytest_burnin.results.evidence import Evidence, unique_file_name
 from pytest_burnin.results.faults import Finding, HardwareFault
 from pytest_burnin.results.journal import Devices
 from pytest_burnin.results.records import Attachment, Gap, PlannedTest, SeenDevice, SeenFault, Step
-from pytest_burnin.targets.monitor import History, hottest_in
+from pytest_burnin.targets.monitor import hottest_in
 
 FAILURE_FILE = "failure.txt"
 
@@ -69,9 +69,6 @@ class EventStream:
             self._faults_seen.add(key)
             self.faults.append(finding)
             self._send(message_of(SeenFault(self._test.id, finding, time.time())))
-
-    def history(self, history: History) -> None:
-        self.remember(None, history.pack())
 
     def remember(self, of: str | None, packed: str) -> None:
         """Store state for the run's next worker. None stands for the target."""

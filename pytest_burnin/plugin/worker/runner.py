@@ -66,10 +66,11 @@ class Runner:
         here = Launcher()
         here.terms = lambda _: assignment.terms
         connection = Connection(assignment.target, here, self.events.waited)
+        history = History.unpack(assignment.history)
         self.access = Access(
             connection,
             self.events,
-            RunWatch(connection, History.unpack(assignment.history), self.events.history),
+            RunWatch(connection, history, lambda now: self.events.remember(None, now.pack())),
             assignment.profile,
             assignment.profile.lengths[assignment.length],
             assignment.seed,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pytest_burnin.diagnosis.crashes.lost_server import Contacts, Loss, why_unreached
 from pytest_burnin.launch.launcher import Launcher
@@ -19,25 +19,19 @@ from pytest_burnin.targets.reconnect import Reconnect
 _PING_SECONDS = 2.0
 
 
+@dataclass
 class Exclusions:
-    def __init__(
-        self,
-        launcher: Launcher,
-        lost_after: float,
-        dead_after: float,
-        lenient: Collection[str],
-        on_fault: Callable[[Finding], None],
-        keep: Callable[[str, Message], None],
-    ) -> None:
-        """`keep` hands a server's status to the run's later workers, which `recall` it."""
-        self._keep = keep
+    launcher: Launcher
+    lost_after: float
+    dead_after: float
+    lenient: Collection[str]
+    on_fault: Callable[[Finding], None]
+    keep: Callable[[str, Message], None]  # stores a server's status for later workers to `recall`
+
+    def __post_init__(self) -> None:
         self.aside: dict[str, list[Finding]] = {}
-        self._launcher = launcher
-        self._dead_after = dead_after
-        self._lenient = lenient
-        self._on_fault = on_fault
         self._news: list[Finding] = []
-        self._contacts = Contacts(lost_after)
+        self._contacts = Contacts(self.lost_after)
         self._gone: set[str] = set()  # lost, and not found again on a resume
         self._searches: list[threading.Thread] = []
         self._lock = threading.RLock()
@@ -51,9 +45,9 @@ class Exclusions:
                 if finding not in known:
                     known.append(finding)
                     self._news.append(finding)
-                    self._on_fault(finding)
+                    self.on_fault(finding)
             if failures := [finding for finding in known if finding.severity == "fail"]:
-                self._keep(host, {"failures": failures})
+                self.keep(host, {"failures": failures})
 
     def keep_in_touch(self, connections: Sequence[Connection], until: threading.Event) -> None:
         """An idle agent says nothing by itself, so its loss would be dated from its last reply."""
@@ -67,7 +61,7 @@ class Exclusions:
                     else:
                         self._contacts.connected.pop(connection, None)
 
-        if self._launcher.is_remote:
+        if self.launcher.is_remote:
             threading.Thread(target=keep_on, daemon=True).start()
 
     def recall_moments(self, statuses: Mapping[Node, Message]) -> None:
@@ -92,7 +86,7 @@ class Exclusions:
         with self._lock:
             self.aside |= {host: [] for host in hosts if host not in self.aside}
             self._news.append(finding)
-            self._on_fault(finding)
+            self.on_fault(finding)
 
     def report(self, findings: Sequence[Finding]) -> None:
         """Add findings to the running check's result, and exclude no server."""
@@ -117,24 +111,24 @@ class Exclusions:
         host, connection = server.name, server.access.connection
         if not server.hello or not (heard := connection.last_heard):
             said = connection.last_words or connection.last_problem
-            signature, words = why_unreached(self._launcher.python, said)
+            signature, words = why_unreached(self.launcher.python, said)
             words = f"it could take no part in this or any later check: {words}"
             self.set_aside(host, [Finding("error", signature, f"{host}: {words}", [host])])
             return
         # A remote agent's last words are the login's.
-        has_hung_up = self._launcher.is_remote and connection.last_words
+        has_hung_up = self.launcher.is_remote and connection.last_words
         how = "the connection ended" if has_hung_up else connection.last_problem
         self._contacts.lost[host] = heard
         self._gone.add(host)
         words = f"it was excluded when it was lost ({how})"
         self.set_aside(host, [Finding("error", "server.lost", f"{host}: {words}", [host])])
-        if self._launcher.is_remote:
+        if self.launcher.is_remote:
             status = {"hello": server.hello, "how": how, "under_load": server.under_load}
             status["heard"] = time.time() - (time.monotonic() - heard)
-            self._keep(host, status)
+            self.keep(host, status)
 
             def search() -> None:
-                _, finding = self._reconnect(server, status, self._dead_after)
+                _, finding = self._reconnect(server, status, self.dead_after)
                 self.set_aside(host, [finding])
 
             thread = threading.Thread(target=search, daemon=True)
@@ -145,11 +139,11 @@ class Exclusions:
         """Whether it came back, and the verdict."""
         loss = Loss(server.name, status["how"], status["under_load"])
         search = Reconnect(
-            loss, status["hello"], self._launcher, self._contacts, dead_after, self._lenient
+            loss, status["hello"], self.launcher, self._contacts, dead_after, self.lenient
         )
         finding, is_back = search.wait(), loss.found in ("same_boot", "rebooted")
         if search.log:
             server.backlog.evidence.text("kernel-log-after-it-was-lost.log", search.log)
         if is_back and finding.severity != "fail":  # its time may still clear another server
-            self._keep(server.name, {"heard": status["heard"]})
+            self.keep(server.name, {"heard": status["heard"]})
         return is_back, finding

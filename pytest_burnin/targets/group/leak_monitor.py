@@ -19,7 +19,7 @@ from pytest_burnin.results.parts import Part
 from pytest_burnin.targets.connection import cannot_judge
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.out_of_band import facility_of
-from pytest_burnin.targets.group.polling import poll_interval
+from pytest_burnin.targets.group.polling import answer_of, poll_interval
 
 _READ = methodcaller("leak_detectors")
 _LONGEST_BLIND_SECONDS = 600.0  # a BMC that restarts is back sooner
@@ -114,13 +114,7 @@ class LeakWatch:
         self._stopped.set()
 
     def _poll(self, device: _Device) -> None:
-        answer: _Answer
-        try:
-            answer = device.ask()
-        except CannotJudge as problem:
-            answer = problem
-        except Exception as error:
-            answer = CannotJudge(f"Reading it raised {type(error).__name__}.")
+        answer = answer_of(device.ask)
         if not self._stopped.is_set():
             self._weigh(device, answer, _LONGEST_BLIND_SECONDS)
 

@@ -23,6 +23,17 @@ def poll_interval(durations: Durations) -> float:
     return max(interval, durations.sample_every)
 
 
+def answer_of(read: Callable[[], Value]) -> Value | CannotJudge:
+    """For a background thread, which an exception would end unnoticed."""
+    try:
+        return read()
+    except CannotJudge as problem:
+        return problem
+    except Exception as error:
+        raised = f"Reading it raised {type(error).__name__}."
+        return CannotJudge(raised, signature="check.exception")
+
+
 class Poll(Generic[Value]):
     def __init__(self, read: Callable[[], Value], backend: Backend) -> None:
         self._read, self._backend = read, backend
@@ -53,10 +64,5 @@ class Poll(Generic[Value]):
         self._stopped.set()
 
     def _try(self) -> None:
-        try:
-            self.once()
-        except CannotJudge:
-            return  # the gap shows
-        except Exception as error:
-            problem = f"Reading it raised {type(error).__name__}."
-            self.problem = CannotJudge(problem, signature="check.exception")
+        if isinstance(answer := answer_of(self.once), CannotJudge):
+            self.problem = answer  # the gap in the samples shows too
