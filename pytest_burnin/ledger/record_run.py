@@ -23,6 +23,7 @@ from pytest_burnin.loads import load_of
 from pytest_burnin.results.common_cause import under_a_slow_fleet
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.parts import Part
+from pytest_burnin.results.records import NOT_SELECTED
 from pytest_burnin.results.run import CUT_SHORT, Run
 from pytest_burnin.spec.layer import Level
 from pytest_burnin.targets.idle_events import mark_after
@@ -82,7 +83,7 @@ def _clean(report: Report) -> set[str]:
     ):
         return set()
     judged = [result for result in report.results if result.outcome in ("pass", "fail", "error")]
-    if not any(gap.reason == "not selected" for gap in report.gaps) or not report.results:
+    if not any(gap.reason == NOT_SELECTED for gap in report.gaps) or not report.results:
         return set()
     hosts = set(report.servers)
     return hosts.intersection(*(result.servers for result in judged)) if report.members else hosts

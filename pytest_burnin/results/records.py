@@ -168,6 +168,9 @@ class SeenDevice(OfAPart):
     position: str  # its module or else its number, which is alike in like servers
 
 
+NOT_SELECTED = "not selected"  # the reason of a `Gap` that the command line left
+
+
 @dataclass(frozen=True)
 class Gap:
     """Something that was not checked, and why."""

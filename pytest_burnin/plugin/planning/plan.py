@@ -31,7 +31,7 @@ from pytest_burnin.preflight.profile_detection import Fit, fit_to_fleet, fit_to_
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.results.common_cause import FLEET_SPEED
 from pytest_burnin.results.evidence import unique_file_name
-from pytest_burnin.results.records import Gap, Plan, PlannedTest
+from pytest_burnin.results.records import NOT_SELECTED, Gap, Plan, PlannedTest
 from pytest_burnin.spec.errors import SpecError
 from pytest_burnin.spec.inventory_reader import with_cabling_read
 from pytest_burnin.spec.layer import CheckFile, Level
@@ -284,7 +284,7 @@ class Planner:
 
     def _gaps(self, selected: frozenset[pytest.Item], checks: list[pytest.Item]) -> list[Gap]:
         if not selected:
-            return [Gap("left_out", "every check", "not selected")]
+            return [Gap("left_out", "every check", NOT_SELECTED)]
         left_out = {parameter(c, "gate") or c.nodeid: None for c in checks if c not in selected}
         taken = {parameter(check, "gate") for check in selected}
         gaps = []
@@ -293,8 +293,8 @@ class Planner:
             if gate.level == self.level and gate.waived:
                 gaps.append(Gap("waived", name, gate.waived))
             elif gate.level == self.level and (deselected or name not in taken):
-                gaps.append(Gap("left_out", name, "not selected"))
-        gaps += [Gap("left_out", name, "not selected") for name in left_out if "::" in name]
+                gaps.append(Gap("left_out", name, NOT_SELECTED))
+        gaps += [Gap("left_out", name, NOT_SELECTED) for name in left_out if "::" in name]
         others = {c.id for k, each in self.draft.checks.items() if k != self.level for c in each}
         skipped = self.skipped_files.items()
         gaps += [Gap("left_out", name, why) for name, why in skipped if name not in others]
