@@ -34,7 +34,7 @@ from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.inventory_reader import read_inventory
 from pytest_burnin.targets.acquire import grab_gpus
 from pytest_burnin.targets.connection import Connection
-from pytest_burnin.targets.monitor import History, RunWatch
+from pytest_burnin.targets.monitor import History, RunMonitor
 from pytest_burnin.targets.server import Access, Server
 
 _BATCH = 50  # servers that are each other's peers
@@ -106,7 +106,7 @@ def burn_in(seed: int, count: int, faults: Sequence[Message] = ()) -> dict[str, 
 
 
 def _load(run: Run, line: _Line, burnin: Burnin, checks: Sequence[Check]) -> None:
-    observer, watch = _Observer(run, line.host), RunWatch(line, History(), lambda _: None)
+    observer, watch = _Observer(run, line.host), RunMonitor(line, History(), lambda _: None)
     access = Access(line, observer, watch, burnin.profile, burnin.durations, burnin.seed, None)
     gpus = grab_gpus(access, None, False)
     fixtures = {"server": Server(access), "gpus": gpus, "burnin": burnin}

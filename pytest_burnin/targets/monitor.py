@@ -55,7 +55,7 @@ def makeup_in(packed: str) -> Makeup:
 _parse = TypeAdapter(History).validate_python
 
 
-class RunWatch:
+class RunMonitor:
     def __init__(
         self, connection: Connection, history: History, on_change: Callable[[History], None]
     ) -> None:

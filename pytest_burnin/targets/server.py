@@ -18,7 +18,7 @@ from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.spec.layer import Device
 from pytest_burnin.spec.profile import Durations, Profile
 from pytest_burnin.targets.connection import Connection, cannot_judge
-from pytest_burnin.targets.monitor import RunWatch
+from pytest_burnin.targets.monitor import RunMonitor
 
 PROBE_SECONDS = 60.0
 _SMI_SECONDS = 30.0
@@ -65,7 +65,7 @@ class Access:
 
     connection: Connection
     observer: Observer
-    watch: RunWatch
+    watch: RunMonitor
     profile: Profile
     durations: Durations
     seed: int

@@ -28,7 +28,7 @@ from pytest_burnin.results.run import outcome_of
 from pytest_burnin.targets.connection import Connection
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.group.fixtures import Group
-from pytest_burnin.targets.monitor import History, RunWatch
+from pytest_burnin.targets.monitor import History, RunMonitor
 from pytest_burnin.targets.server import Access, Server
 
 RUNNER = pytest.StashKey["Runner"]()
@@ -70,7 +70,7 @@ class Runner:
         self.access = Access(
             connection,
             self.events,
-            RunWatch(connection, history, lambda now: self.events.remember(None, now.pack())),
+            RunMonitor(connection, history, lambda now: self.events.remember(None, now.pack())),
             assignment.profile,
             assignment.profile.lengths[assignment.length],
             assignment.seed,

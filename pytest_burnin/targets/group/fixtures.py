@@ -29,7 +29,7 @@ from pytest_burnin.targets.group.distributed_job import Job, load_together, run_
 from pytest_burnin.targets.group.exclusions import Exclusions
 from pytest_burnin.targets.group.node import Backlog, Node, PerServer, side_by_side
 from pytest_burnin.targets.group.out_of_band import about, facility_of
-from pytest_burnin.targets.monitor import History, RunWatch
+from pytest_burnin.targets.monitor import History, RunMonitor
 from pytest_burnin.targets.server import Access, CommandResult, Observer, SentFiles
 from pytest_burnin.targets.workload_run import Workload
 
@@ -100,7 +100,7 @@ class Group:
         lost_after = self.inventory.launcher.lost_after
         connection = self.backend.connect(host, settings.launcher, on_wait, lost_after)
         on_change = partial(self._unsaved.__setitem__, host)
-        watch = RunWatch(connection, History.unpack(packed), on_change)
+        watch = RunMonitor(connection, History.unpack(packed), on_change)
         access = Access(
             connection,
             backlog,
