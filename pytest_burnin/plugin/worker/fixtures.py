@@ -19,7 +19,7 @@ from pytest_burnin.results.faults import CannotJudge, TooFewServers
 from pytest_burnin.targets.acquire import grab_gpus, grab_server
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.group.fixtures import Cluster, Group, GroupSettings, Rack
-from pytest_burnin.targets.group.leak_monitor import LeakWatch
+from pytest_burnin.targets.group.leak_monitor import LeakMonitor
 from pytest_burnin.targets.idle_events import look_back
 from pytest_burnin.targets.server import Server
 
@@ -53,7 +53,7 @@ def grab_group(kind: type[Kind], request: pytest.FixtureRequest) -> Kind:
     runner.group = group = kind(settings, runner.events, orders.histories)
     request.addfinalizer(group.release)
     group.grab()
-    leaks = LeakWatch(group)
+    leaks = LeakMonitor(group)
     request.addfinalizer(leaks.stop)
     leaks.start()
     if not len(group):

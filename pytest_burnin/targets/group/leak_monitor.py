@@ -43,7 +43,7 @@ class _Device:
     was_reported: bool = False
 
 
-class LeakWatch:
+class LeakMonitor:
     def __init__(self, group: Group) -> None:
         self._group, self._facility = group, facility_of(group)
         self._stopped, self._lock = threading.Event(), threading.Lock()

@@ -21,7 +21,7 @@ from pytest_burnin.results.faults import Fault, NotApplicable
 from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.inventory_reader import read_inventory
-from pytest_burnin.targets.group.leak_monitor import LeakWatch
+from pytest_burnin.targets.group.leak_monitor import LeakMonitor
 from pytest_burnin.targets.group.out_of_band import RackFacility, facility_of
 
 PROFILES = {
@@ -257,7 +257,7 @@ def test_a_real_trays_own_trouble_is_noted_and_one_emptied_log_is_noticed(judge,
 def test_a_real_trays_leak_is_reported_and_so_is_a_real_switchs(replay, rack_of):
     def watched():
         rack = rack_of({"n1": tray}, "gb200-nvl72", switch)
-        LeakWatch(rack).start()
+        LeakMonitor(rack).start()
         return rack
 
     tray, switch = replay("gb200-tray"), replay("gb200-switch")
@@ -277,7 +277,7 @@ def test_a_real_trays_leak_is_reported_and_so_is_a_real_switchs(replay, rack_of)
 def test_a_server_that_is_left_out_still_stops_its_own_rack_and_no_other(serve, rack_of):
     bmcs = {"n1": serve(), "away": serve(Plate="Critical"), "n3": serve(), "far": serve()}
     rack = rack_of(bmcs, "hgx-h100", hosts=["n1", "n3"], racks={"n3": "r2", "far": "r3"})
-    LeakWatch(rack).start()
+    LeakMonitor(rack).start()
     assert rack.findings() == {("error", "rack.leak.stopped", "n1")}
     assert "away: leak detector Plate" in rack.halted["n1"][0].message
     assert len(rack.polls) == 1 and bmcs["far"].requests == []
@@ -298,7 +298,7 @@ def test_a_detector_that_only_like_servers_list_is_missed(
 ):
     bmcs = {host: serve(Plate="OK", Manifold="OK") for host in ("n1", "n2")}
     rack = rack_of({**bmcs, "n3": serve(**odd)}, profile)
-    LeakWatch(rack).start()
+    LeakMonitor(rack).start()
     assert rack.findings() == ({("error", "rack.leak.unread", "n3 BMC")} if is_an_error else set())
 
 
@@ -314,7 +314,7 @@ def test_l12_tells_of_a_login_that_leaves_any_server_unwatched(
         Path(bmc.login["password_file"]).unlink()
     else:
         bmc.password = "another"
-    LeakWatch(rack).start()
+    LeakMonitor(rack).start()
     assert rack.findings() == (set() if waived else {("error", "rack.leak.unread", "n1 BMC")})
 
 
@@ -322,7 +322,7 @@ def test_a_tray_that_lists_its_detectors_late_still_stops_the_rack(serve, rack_o
     monkeypatch.setattr(cooling, "_SECONDS_BETWEEN_SEARCHES", 0)
     late = serve()
     rack = rack_of({"n1": serve(Plate="OK"), "n2": serve(Plate="OK"), "n3": late}, "gb200-nvl72")
-    LeakWatch(rack).start()
+    LeakMonitor(rack).start()
     late.detectors = {"Plate": "Critical"}
     rack.poll()
     assert ("fail", "rack.leak", "n3 leak detector Plate") in rack.findings()
@@ -332,7 +332,7 @@ def test_a_tray_that_lists_its_detectors_late_still_stops_the_rack(serve, rack_o
 def test_a_watch_that_goes_blind_for_longer_than_a_restart_is_an_error(serve, rack_of):
     bmc = serve(Plate="OK")
     rack = rack_of({"n1": bmc}, "hgx-h100")
-    LeakWatch(rack).start()
+    LeakMonitor(rack).start()
     for bmc.detectors["Plate"] in ("Unavailable", "Unavailable", "OK", "Absent", "Absent"):
         rack.poll(after=400)
     assert rack.findings() == set()
@@ -350,7 +350,7 @@ def test_a_tray_whose_bmc_cannot_be_read_is_not_taken_for_dry(
     bmc = serve(Plate="Critical")
     bmc.overrides["Chassis"] = 403
     rack = rack_of({"n1": bmc}, profile, waived=waived)
-    LeakWatch(rack).start()
+    LeakMonitor(rack).start()
     assert rack.findings() == ({("error", "rack.leak.unread", "n1 BMC")} if is_an_error else set())
     bmc.overrides.clear()
     rack.poll()
@@ -367,7 +367,7 @@ def test_l12_tells_of_any_bmc_that_stays_silent(serve, rack_of):
     bmc.overrides["Chassis"] = 403
     rack = rack_of({"n1": bmc}, "hgx-h100")
     rack.settings.level = "l12"
-    LeakWatch(rack).start()
+    LeakMonitor(rack).start()
     rack.poll(after=5)
     assert rack.findings() == set()
     rack.poll(after=700)
