@@ -45,7 +45,7 @@ class PaperHead:
         self.number, self._alive = opening.start_run(
             ledger, resumed, self.folder, servers=self.hosts, **terms
         )
-        self.books = ledger_sync.Bookkeeper(ledger, self.number, self._alive, self.journal)
+        self.books = ledger_sync.LedgerSync(ledger, self.number, self._alive, self.journal)
         self.books.brief_the_workers()
         if resumed:
             self._reopen()

@@ -18,7 +18,7 @@ from pytest_burnin.launch.multiplexer import make_room_for
 from pytest_burnin.loads import Sizing
 from pytest_burnin.plugin import ordering
 from pytest_burnin.plugin.head.fleet_runner import compare_servers, run_here
-from pytest_burnin.plugin.head.ledger_sync import Bookkeeper
+from pytest_burnin.plugin.head.ledger_sync import LedgerSync
 from pytest_burnin.plugin.head.outputs import Outputs, writing_before_the_run
 from pytest_burnin.plugin.head.progress import Progress
 from pytest_burnin.plugin.head.rack_scheduling import RackScheduling
@@ -93,7 +93,7 @@ class Controller:
         self.ledger = None
         if options.claim:
             registered = options.claim.register(self.run, planner.profile, self.folder)
-            self.ledger = Bookkeeper(*registered, journal)
+            self.ledger = LedgerSync(*registered, journal)
         if len(options.targets) > 1 and hasattr(config, "cache") and not config.getoption("lf"):
             config.cache.set(LAST_FLEET, str(self.folder))
         noun = NOUNS[planner.level]

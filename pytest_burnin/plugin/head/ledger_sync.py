@@ -31,7 +31,7 @@ _LEAST_WAIT_SECONDS = 20.0  # that a finished rack waits for the others of its r
 _ENOUGH_PEERS = 128
 
 
-class Bookkeeper:
+class LedgerSync:
     def __init__(self, ledger: Ledger, number: int, alive: Lock, journal: Journal) -> None:
         self.troubles: list[str] = []
         self._ledger, self._number, self._alive = ledger, number, alive
