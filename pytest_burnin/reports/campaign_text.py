@@ -16,6 +16,8 @@ _LONGEST_LIST = 100
 _MOST_FOLDED = 400  # folding takes about a millisecond for every ten
 _MOST_TO_WATCH = 3
 
+HOLD_LABEL = "HOLD"  # opens the line of each open hold
+
 
 def listed(hosts: Sequence[str]) -> str:
     folded = fold(hosts[:_MOST_FOLDED])
@@ -62,7 +64,7 @@ def lines_after_a_run(ledger: Ledger, number: int) -> Iterator[str]:
     lines = [f"Campaign: run {number} of {ledger.path}. Its servers are now in {now}"]
     if tickets := [t for t in campaign.open_tickets if t.failures[-1].run == number]:
         lines.append(f"Open tickets from this run: {len(tickets):,}; see `burnin repair list`")
-    lines += [f"HOLD {hold.id}: {hold.explanation}" for hold in campaign.open_holds]
+    lines += [f"{HOLD_LABEL} {hold.id}: {hold.explanation}" for hold in campaign.open_holds]
     lines += [f"One to watch: {sentence}" for sentence in to_watch(campaign)]
     lines += [f"Flag: {flag.message}" for flag in campaign.flags if flag.time >= run.started]
     return map(printable, lines)

@@ -21,6 +21,7 @@ from pytest_burnin.plugin.planning.options import shared_arguments
 from pytest_burnin.plugin.planning.plan import Planner
 from pytest_burnin.plugin.planning.selection import MOST_GPUS
 from pytest_burnin.plugin.worker.runner import set_up_for_checks
+from pytest_burnin.reports.campaign_text import HOLD_LABEL
 from pytest_burnin.reports.messages import NOUNS, printable
 from pytest_burnin.reports.terminal import closing_lines, describe_devices
 from pytest_burnin.results import journal
@@ -224,6 +225,6 @@ class Head:
                 markup = {line.colour: True} if line.colour else {}
                 terminalreporter.write_line(line.text, **markup)
             for sentence in ledger.closing_lines() if (ledger := self._finished.ledger) else ():
-                terminalreporter.write_line(sentence, bold=sentence.startswith("HOLD"))
+                terminalreporter.write_line(sentence, bold=sentence.startswith(HOLD_LABEL))
             for trouble in self._outputs.troubles:
                 terminalreporter.write_line(printable(trouble), red=True)
