@@ -39,5 +39,5 @@ def test_no_job_starts_with_a_server_that_was_set_aside_while_it_was_prepared():
     stopped, other = (Job(pair, "workload", {}, 60, 60) for pair in (servers[:2], servers[2:]))
     run_jobs(LeakingRack(servers), [stopped, other])
     assert [server.name for server in servers if server.gpus.loaded] == ["n3", "n4"]
-    assert (stopped.trouble, stopped.culprits) == ("one of its servers had been set aside", {})
+    assert (stopped.trouble, stopped.culprits) == ("one of its servers had been excluded", {})
     assert not other.trouble

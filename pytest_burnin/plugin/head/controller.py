@@ -134,11 +134,11 @@ class Controller:
 
     def _choose_pace(self) -> Pace:
         inventory, launcher = self._planner.options.inventory, self._planner.launcher
-        workers = max(1, self._side_by_side * launcher.shares_hosts)
+        workers = max(1, self._side_by_side) if launcher.shares_hosts else 1
         workers = min(workers, self._planner.profile.device.count or 1)
         total = min(inventory.max_loaded.total or math.inf, len(self._planner.options.targets))
         total = min(total, backend_of(inventory).most_workers)
-        ramp = inventory.ramp or _RAMP_SECONDS * launcher.is_remote
+        ramp = inventory.ramp or (_RAMP_SECONDS if launcher.is_remote else 0)
         total = max(1, make_room_for(int(total) * workers) // workers)
         return Pace(total, inventory.max_loaded.per_feed, ramp, workers)
 
@@ -169,9 +169,11 @@ class Controller:
         words += shared.plain
         if planner.gpus is not None:
             words.append(f"--burnin-gpus={write_gpu_list(planner.gpus)}")
+        if options.force_loads:
+            words.append("--burnin-force-loads")
         return Repro(
             self._session.config.invocation_params.dir,
-            words + ["--burnin-force-loads"] * options.force_loads,
+            words,
             shared.own,
             self.folder,
             planner.profile.as_yaml(),

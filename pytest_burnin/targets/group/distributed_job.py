@@ -177,4 +177,4 @@ def _conclude(
         job.trouble = first.finding.message
         job.may_be_hardware = got_going and first.points_to_hardware
     elif len(outcomes) < len(job.servers):
-        job.trouble = "one of its servers had been set aside"
+        job.trouble = "one of its servers had been excluded"
