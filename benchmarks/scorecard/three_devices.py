@@ -105,7 +105,7 @@ class ThreeDevices:
             forks.Process(target=_serve, args=(rank, theirs, barrier, scratch), daemon=True).start()
             theirs.close()
             self._lines.append(ours)
-        gpus.Load = self._load
+        gpus.WorkloadRun = self._load
 
     def burn_in(self, gates: Iterable[str], seed: int, striker: Striker | None) -> list[Finding]:
         self._striker = striker

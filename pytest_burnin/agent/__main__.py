@@ -42,11 +42,15 @@ class Agent(Operations):
 
     def serve(self, request: protocol.Request) -> object:
         with self.supervisor.operation():
-            for name, shared in request["locks"].items():
-                self._locks.take(name, shared)
+            self._take_locks(request["locks"])
             if request["watch"] and not self._watch:
                 self._start_monitor(request["watch"])
             return getattr(self, request["operation"])(**request["details"])
+
+    def _take_locks(self, locks: dict[str, bool]) -> None:
+        """The simulation overrides this, since its servers all run on one machine."""
+        for name, shared in locks.items():
+            self._locks.take(name, shared)
 
     def _start_monitor(self, orders: protocol.MonitorOrders) -> None:
         self._watch = Monitor(self.supervisor, orders, self._privileged)
