@@ -9,7 +9,7 @@ import threading
 from pytest_burnin.launch.messages import Parent
 from pytest_burnin.launch.protocols.probe import Cuda, FromProbe, ToProbe
 from pytest_burnin.nvidia.cuda import VISIBLE_GPUS
-from pytest_burnin.nvidia.nvml import identity, sampler, snapshot
+from pytest_burnin.nvidia.nvml import queries, sampler
 
 
 def _start_cuda() -> Cuda:
@@ -20,7 +20,7 @@ def _start_cuda() -> Cuda:
 def _answer_snapshots(parent: Parent[FromProbe, ToProbe]) -> None:
     """Beside the sampling, which spends its time waiting for Xids. NVML is thread-safe."""
     while request := parent.receive():
-        parent.send({"event": "snapshot", "snapshot": snapshot.snapshot(request["gpu"])})
+        parent.send({"event": "snapshot", "snapshot": queries.snapshot(request["gpu"])})
 
 
 def main() -> None:
@@ -33,13 +33,13 @@ def main() -> None:
             for message in sampler.follow(request["gpu"], request["interval"]):
                 parent.send(message)
         case "snapshot":
-            parent.send(snapshot.snapshot(request["gpu"]))
+            parent.send(queries.snapshot(request["gpu"]))
         case "listen":
             parent.send(sampler.try_listening(request["gpu"]))
         case "start_cuda":
             parent.send(_start_cuda())
         case "discover":
-            parent.send(identity.discover())
+            parent.send(queries.discover())
 
 
 if __name__ == "__main__":

@@ -32,9 +32,7 @@ class SimulatedAgent(Agent):
     def __init__(self, parent: Parent[FromAgent, ToAgent], terms: Message, scratch: str) -> None:
         self.server = SimulatedServer(terms["model"], terms.get("level", "l10"))
         super().__init__(SimulatedSupervisor(parent, self.server), terms, scratch)
-        self._orders: protocol.MonitorOrders | None = (
-            None  # their interval is set anew for each load
-        )
+        self._orders: protocol.MonitorOrders | None = None  # each load sets their interval
         self._shortest_interval = 0.0
 
     def serve(self, request: protocol.Request) -> object:

@@ -18,9 +18,7 @@ NOT_MODELLED = "simulation.not_modelled"
 class Modelled(NamedTuple):
     run: Callable[..., Steps[Any]]
     # About how long it takes, from its arguments and the number of devices.
-    seconds: Callable[[Mapping[str, Any], int], float] = lambda arguments, _: arguments.get(
-        "seconds", 0
-    )
+    seconds: Callable[[Mapping[str, Any], int], float] = lambda given, _: given.get("seconds", 0)
     samples: int | None = None  # in all, for a load whose gates need only a few
     is_a_soak: bool = False
 
@@ -36,7 +34,7 @@ def modelled(address: Address) -> Modelled:
         model = getattr(import_module(f"{module.partition('.workload')[0]}.model"), name)
         return model if isinstance(model, Modelled) else Modelled(model)
     raise CannotJudge(
-        f"this server is simulated, and the workload {address['name']} is not modelled; "
+        f"this server is simulated, and has no model of the workload {name}; "
         "run this check on a real server",
         signature=NOT_MODELLED,
     )

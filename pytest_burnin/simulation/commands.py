@@ -61,7 +61,7 @@ def run_command(
         output, status = _dcgm_diagnostic(tested, level)
     else:
         raise CannotJudge(
-            f"this server is simulated, and `{command}` is not modelled; "
+            f"this server is simulated, and has no model of `{command}`; "
             "run this check on a real server",
             signature=NOT_MODELLED,
         )

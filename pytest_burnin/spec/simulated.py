@@ -41,12 +41,12 @@ def _known_system(name: str) -> str:
     if name in shipped_profiles() and _gpu_count(name):
         return name
     systems = filter(_gpu_count, shipped_profiles())
-    raise ValueError(f"{name!r} is not a system that is modelled; {likely_meant(name, systems)}")
+    raise ValueError(f"{name!r} is not a system that is simulated; {likely_meant(name, systems)}")
 
 
 def _known_kind(name: str) -> str:
     if name not in KINDS:
-        raise ValueError(f"{name!r} is not a fault that is modelled; {likely_meant(name, KINDS)}")
+        raise ValueError(f"{name!r} is not a fault that is simulated; {likely_meant(name, KINDS)}")
     return name
 
 

@@ -33,7 +33,7 @@ from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import decode, encode
 from pytest_burnin.launch.protocols.worker import record_in
 from pytest_burnin.loads import load_of
-from pytest_burnin.nvidia.nvml import identity, sampler, snapshot
+from pytest_burnin.nvidia.nvml import queries, sampler
 from pytest_burnin.plugin import pytest_private
 from pytest_burnin.plugin.worker import fixtures
 from pytest_burnin.plugin.worker.runner import RUNNER, Runner
@@ -87,7 +87,7 @@ class _Sampler(_Process):
             self._following = sampler.follow(request["gpu"], 0)
             self.sample()
         else:
-            taken = {"event": "snapshot", "snapshot": snapshot.snapshot(request["gpu"])}
+            taken = {"event": "snapshot", "snapshot": queries.snapshot(request["gpu"])}
             self.messages.append(_over_a_pipe(taken))
 
     def sample(self):
@@ -139,10 +139,10 @@ class _Supervisor(supervisor.Supervisor):
 
     def probe(self, question, gpus, seconds):
         answer = {
-            "discover": lambda _: identity.discover(),
+            "discover": lambda _: queries.discover(),
             "start_cuda": lambda _: {"status": self._driver.cuInit(0)},
             "listen": sampler.try_listening,
-            "snapshot": snapshot.snapshot,
+            "snapshot": queries.snapshot,
         }[question.topic]
         return [_over_a_pipe(answer(gpu)) for gpu in gpus]
 

@@ -242,7 +242,7 @@ def test_a_mistake_is_refused_with_its_line_and_fix(tmp_path, fault, said):
     ("line", "said"),
     [
         ("system: hgx-h1000", "did you mean 'hgx-h100'?"),
-        ("system: h100-sxm", "is not a system that is modelled"),
+        ("system: h100-sxm", "is not a system that is simulated"),
         ("fault: []", "did you mean 'faults'?"),
     ],
 )

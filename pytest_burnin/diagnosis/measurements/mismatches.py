@@ -1,4 +1,4 @@
-"""What a wrong product or a bad memory word looks like, and how to say it."""
+"""What a wrong matmul or a bad memory word looks like, and how to say it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class WrongElement(TypedDict):
 
 
 class Mismatch(TypedDict):
-    """One wrong product. `samples` holds the first of its `elements` wrong elements."""
+    """One wrong matmul. `samples` holds the first of its `elements` wrong elements."""
 
     way: Way
     type: str
