@@ -36,7 +36,7 @@ Reason = Annotated[
 
 @contextlib.contextmanager
 def opened(path: Path, only_reads: bool = False) -> Iterator[Ledger]:
-    """Bad input within it ends the command."""
+    """Opens the ledger. Bad input within the block ends the command."""
     with refusing_bad_input(), contextlib.closing(Ledger(path)) as ledger:
         if not only_reads:
             catch_up(ledger)
@@ -54,7 +54,7 @@ def catch_up(ledger: Ledger) -> None:
 
 
 def signed(by: str | None, reason: str | None) -> dict[str, str]:
-    """Refuses a decision that nobody answers for."""
+    """Refuses a decision that lacks a name or a reason."""
     given = {"by": (by or "").strip(), "reason": (reason or "").strip()}
     if missing := [f"--{key}" for key, value in given.items() if not value]:
         problem = "this goes into the hand-over report, so give --by NAME and --reason TEXT"
@@ -75,7 +75,7 @@ def one_of(words: Sequence[Word], written: str, option: str) -> Word:
 
 
 def update_ticket_page(ledger: Ledger) -> None:
-    """A runner that is running does that by itself."""
+    """Unless `burnin run` is running, which does that by itself."""
     from pytest_burnin.campaign.runner.background_tasks import TicketPage
 
     if not ledger.lock(RUNNER_LOCK).is_held:

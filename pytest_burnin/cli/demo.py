@@ -14,12 +14,9 @@ from pytest_burnin.campaign.paging.settings import DASHBOARD
 from pytest_burnin.cli.campaign import LEDGER_VARIABLE, opened, say
 from pytest_burnin.cli.refusal import BAD_INPUT, refusing_bad_input, require_empty
 from pytest_burnin.cli.run import STOPPED, run
-from pytest_burnin.demo.delivery import (
-    LEAST_SERVERS,
-    MOST_SERVERS,
-    SERVERS_FOR_A_HOLD_BY_ODDS,
-    plan,
-)
+from pytest_burnin.demo import delivery
+from pytest_burnin.demo.delivery import INVENTORY, LEAST_SERVERS, LEDGER, MOST_SERVERS, REPORT
+from pytest_burnin.demo.directions import Directions, introduction
 from pytest_burnin.launch.launcher import PAGING_SECRETS
 from pytest_burnin.spec.errors import SpecError
 
@@ -29,7 +26,7 @@ _SEEDS = 10**6  # few enough to type again
 def demo(
     servers: Annotated[
         int, typer.Option(metavar="N", help=f"From {LEAST_SERVERS} to {MOST_SERVERS}.")
-    ] = SERVERS_FOR_A_HOLD_BY_ODDS,
+    ] = delivery.SERVERS_FOR_A_HOLD_BY_ODDS,
     seed: Annotated[
         int | None, typer.Option(metavar="S", help="Places the faults. Default: a random one.")
     ] = None,
@@ -42,27 +39,21 @@ def demo(
 
     Exits with 0 if it got to its end, 2 if it was interrupted, and 4 for bad input.
     """
-    # Imported late, so that the other commands do not wait for them.
-    from pytest_burnin.demo.delivery import INVENTORY, LEDGER, REPORT, write_folder
-    from pytest_burnin.demo.directions import Directions, introduction
-
     folder = out or Path(f"burnin-demo-{time.strftime('%Y%m%d-%H%M%S')}")
     if str(folder).startswith("-"):  # in the printed commands, it would be taken for an option
         folder = folder.absolute()
     with refusing_bad_input():
         _require_sense(servers, seed)
         require_empty(folder, "--out")
-        delivery = plan(servers, secrets.randbelow(_SEEDS) if seed is None else seed)
-        write_folder(delivery, folder)
-    say(introduction(delivery, folder))
+        planned = delivery.plan(servers, secrets.randbelow(_SEEDS) if seed is None else seed)
+        delivery.write_folder(planned, folder)
+    say(introduction(planned, folder))
 
-    directions = Directions(
-        folder, paging=[name for name in PAGING_SECRETS if os.environ.get(name)]
-    )
+    directions = Directions(folder, [name for name in PAGING_SECRETS if os.environ.get(name)])
     for name in (*PAGING_SECRETS, DASHBOARD, LEDGER_VARIABLE):  # these are some real campaign's
         os.environ.pop(name, None)
     try:
-        run(folder / INVENTORY, folder / LEDGER, seed=delivery.seed, report=folder / REPORT)
+        run(folder / INVENTORY, folder / LEDGER, seed=planned.seed, report=folder / REPORT)
     except typer.Exit as ending:
         if ending.exit_code == STOPPED:
             say(directions.to_go_on())

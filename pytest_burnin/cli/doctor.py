@@ -99,7 +99,7 @@ def _fleet(path: Path | None, hosts: str | None) -> Inventory:
 
 
 def _resolve(name: str) -> tuple[Profile, list[Load]]:
-    """With its markers' gates, and with nothing of the device taken from this machine."""
+    """The profile with its markers' gates, and with no device facts taken from this machine."""
     from pytest_burnin.plugin.planning.profile_resolver import Resolved
 
     stated, resolved = Draft(name, Path(), "the profile").device, Resolved(name)

@@ -22,7 +22,7 @@ from pytest_burnin.cli.refusal import require_empty
 from pytest_burnin.ledger import recovery
 from pytest_burnin.reports.campaign_text import caveats
 from pytest_burnin.results.numbers import counted
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import writing_to
 
 REFUSED = 1
 
@@ -58,11 +58,8 @@ def handover(
             answer(as_json, {"accepted": False, "obstacles": in_the_way, "files": []}, lines)
             raise typer.Exit(REFUSED)
         hosts = [server.host for server in deliverable(ledger.campaign)]
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+        with writing_to(folder):
             files = write_handover(ledger, hosts, folder)
-        except OSError as error:
-            raise SpecError(str(folder), f"cannot be written: {error.strerror}") from None
         lines = [f"{counted(len(hosts), 'server')} can be handed over.", *caveats(ledger.campaign)]
         lines += [f"Report: {files[0]}", f"Beside it: {', '.join(f.name for f in files[1:])}"]
         answer(as_json, {"accepted": True, "obstacles": [], "files": list(map(str, files))}, lines)

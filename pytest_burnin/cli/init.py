@@ -32,9 +32,10 @@ from pytest_burnin.results.journal import FILE_NAME, read_journal
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.run import Run
 from pytest_burnin.spec.draft import Draft, shipped_profiles
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import SpecError, writing_to
 from pytest_burnin.spec.profile import Profile
 
+_DEFAULT = Path("site.yaml")
 _MEMORY_MARGIN = 0.99  # the kernel reserves a little more or less; one DIMM in 64 is 1.6%
 _SPEED_MARGIN = 0.9
 _SPEED_UNITS = ("TFLOP/s", "GB/s")
@@ -51,9 +52,8 @@ class Starter:
     def as_yaml(self) -> str:
         gates = self.data.get("gates", {})
         top = {key: value for key, value in self.data.items() if value and key != "gates"}
-        lines = [
-            f"# Written by `burnin init` from {json.dumps(self.origin)[1:-1]}. Edit it freely."
-        ]
+        origin = json.dumps(self.origin)[1:-1]  # on one line, whatever the host is called
+        lines = [f"# Written by `burnin init` from {origin}. Edit it freely."]
         lines += [_dump(top, flow=None), *(["gates:"] if gates else [])]
         lines += [f"  {name}: {_dump(gate, flow=True)}" for name, gate in gates.items()]
         return "\n".join(lines) + "\n"
@@ -64,7 +64,7 @@ def _dump(value: object, flow: bool | None) -> str:
 
 
 def from_this_server() -> Starter:
-    """By the census itself, so that no rule of a good server is written twice."""
+    """Runs the census itself, so that no rule of a good server is written twice."""
     with tempfile.TemporaryDirectory(prefix="burnin-init-") as work:
         folder, census = Path(work, "run"), installed_suites() / "l10/test_census.py"
         ran = subprocess.run(
@@ -121,16 +121,13 @@ def from_run(folder: Path, beside: Path) -> Starter:
     if not is_shipped:
         starter.remarks.append(f"It extends the run's frozen profile, so keep {base}.")
     if run.plan.length == "smoke":
-        starter.remarks.append(
-            "No speeds were taken: a smoke run's bursts are not sustained rates."
-        )
+        starter.remarks.append("No speeds were taken: a smoke run's bursts are not sustained.")
     else:
         starter.data["gates"] |= _speed_floors(run, profile, origin)
         left_out = (gap.what for gap in run.gaps(target) if gap.kind == "left_out")
         if unset := [n for n in left_out if n in profile.gates and _is_a_speed(n, profile)]:
-            starter.remarks.append(
-                f"The run left these out, so they got no floor: {fold_names(unset)}"
-            )
+            names = fold_names(unset)
+            starter.remarks.append(f"The run left these out, so they got no floor: {names}")
         if not profile.device.positions and (rows := _positions(run, target)):
             starter.data["device"]["positions"] = rows
     return starter
@@ -162,7 +159,7 @@ def _from_census(origin: str, base: str, profile: Profile, found: Message) -> St
     if waived:
         starter.remarks.append(
             f"WAIVED, so never judged: {fold_names(waived)}. Each line gives its reason; "
-            "delete those that you can mend."
+            "delete those that you can fix."
         )
     return starter
 
@@ -191,7 +188,9 @@ def _speed_floors(run: Run, profile: Profile, origin: str) -> dict[str, Any]:
             source = f"{_SPEED_MARGIN:.0%} of the slowest in {origin}"
             floors[name] = {"min": _plain(floor), "source": source}
         if FLEET_SPEED in profile.gates and name.startswith(_OF_THE_GPU_ALONE):
-            healthy = max(float(number(statistics.median(values))), is_firm * (gate.min or 0))
+            healthy = max(
+                float(number(statistics.median(values))), (gate.min or 0) if is_firm else 0
+            )
             floors.setdefault(name, {})["healthy"] = _plain(healthy)
     return floors
 
@@ -201,9 +200,7 @@ def _plain(value: float) -> float:
 
 
 def write_profile(
-    file: Annotated[Path, typer.Argument(help="A new file; - for standard output.")] = Path(
-        "site.yaml"
-    ),
+    file: Annotated[Path, typer.Argument(help="A new file; - for standard output.")] = _DEFAULT,
     run: Annotated[
         Path | None,
         typer.Option("--from", metavar="DIR", help="The folder of an earlier run that passed."),
@@ -218,11 +215,8 @@ def write_profile(
         if to_output:
             typer.echo(made.as_yaml(), nl=False)
         else:
-            try:
-                with file.open("x", encoding="utf-8") as opened:
-                    opened.write(made.as_yaml())
-            except OSError as error:
-                raise SpecError(str(file), f"cannot be written: {error.strerror}") from None
+            with writing_to(file), file.open("x", encoding="utf-8") as opened:
+                opened.write(made.as_yaml())
     for remark in made.remarks:
         typer.echo(printable(remark), err=to_output)
     if not to_output:

@@ -61,15 +61,13 @@ def page(
         answer(as_json, _as_data(done), map(str, attempts))
     else:
         with opened(path) as ledger:
-            pager, simulated = (
-                Pager(ledger, settings.dashboard, time.time),
-                ledger.campaign.simulated,
-            )
+            pager = Pager(ledger, settings.dashboard, time.time)
+            simulated = ledger.campaign.simulated
             done = pager.dry_run(destinations) if dry_run else pager.send(destinations)
-        lines = [*_as_lines(done, simulated), *["No destination is set."] * (not destinations)]
+        lines = [*_as_lines(done, simulated), *([] if destinations else ["No destination is set."])]
         answer(as_json, _as_data(done) | {"simulated": simulated}, lines)
     has_failed = any(each.outcome == "failed" for each in done.attempts)
-    raise typer.Exit(NOT_DELIVERED * bool(has_failed or done.problem))
+    raise typer.Exit(NOT_DELIVERED if has_failed or done.problem else 0)
 
 
 def _as_data(done: Round) -> dict[str, Any]:
@@ -85,7 +83,7 @@ def _as_data(done: Round) -> dict[str, Any]:
 
 
 def _as_lines(done: Round, simulated: bool) -> Iterator[str]:
-    yield f"{'SIMULATED: ' * simulated}{counted(len(done.alarms), 'open alarm')}"
+    yield f"{'SIMULATED: ' if simulated else ''}{counted(len(done.alarms), 'open alarm')}"
     yield from (f"- {alarm.title}" for alarm in done.alarms)
     yield from map(str, done.attempts)
     if done.problem:

@@ -58,7 +58,7 @@ def _as_bad_input() -> Iterator[None]:
 
 
 def require_empty(folder: Path, option: str) -> None:
-    """Before the work, so that the work is not in vain."""
+    """Call it before the work, so that the work is not in vain."""
     whole = folder.absolute()
     nearest = next(each for each in (whole, *whole.parents) if os.path.exists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.R_OK):

@@ -1,4 +1,4 @@
-"""`burnin repair`: what a person decides at the repair desk."""
+"""`burnin repair`: closes and voids tickets, and retires servers."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def void(
         tickets, left = decisions.void(
             ledger, which or [], run, signature or [], **signed(by, reason)
         )
-        kept = [f"Still open, for failures that were not named: {_numbers(left)}"] * bool(left)
+        kept = [f"Still open, for failures that were not named: {_numbers(left)}"] if left else []
         _conclude(ledger, as_json, "Voided", tickets, [], kept)
 
 
@@ -118,7 +118,8 @@ def rebooted(
 def _numbers(tickets: Sequence[Ticket]) -> str:
     shown = ", ".join(str(ticket.id) for ticket in tickets[:_MOST_NUMBERS])
     more = len(tickets) - _MOST_NUMBERS
-    return f"ticket{'s' * (len(tickets) > 1)} {shown}" + f" and {more:,} more" * (more > 0)
+    noun = "tickets" if len(tickets) > 1 else "ticket"
+    return f"{noun} {shown} and {more:,} more" if more > 0 else f"{noun} {shown}"
 
 
 def _conclude(
@@ -132,7 +133,7 @@ def _conclude(
     servers = ledger.campaign.servers
     named = [*hosts, *(host for t in tickets for host in (t.host, *t.behind) if host)]
     stages = {host: servers[host].stage for host in named}
-    lines = [f"{verb} {_numbers(tickets)}."] * bool(tickets)
+    lines = [f"{verb} {_numbers(tickets)}."] if tickets else []
     lines += [*remarks, *_what_comes_next(ledger, list(stages))]
     answer(as_json, {"tickets": [ticket.id for ticket in tickets], "servers": stages}, lines)
     update_ticket_page(ledger)

@@ -15,7 +15,7 @@ from pytest_burnin.reports.messages import caveats, printable
 from pytest_burnin.reports.terminal import closing_lines
 from pytest_burnin.reports.writer import merged_verdicts, write_merged_reports, write_reports
 from pytest_burnin.results.run import WORST_FIRST, StoredRun
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import writing_to
 from pytest_burnin.spec.host_lists import fold
 
 _DEFAULT_OUT = Path("burnin-report")
@@ -39,20 +39,16 @@ def report(
         distinct = {folder.resolve(): folder for folder in folders}.values()
         found = sorted(((read_run(f), f) for f in distinct), key=lambda pair: pair[0].plan.started)
         merging = len(found) > 1 or out is not None
-        runs = [
-            StoredRun(run, folder, f"run {n}" * merging) for n, (run, folder) in enumerate(found, 1)
-        ]
+        runs = [StoredRun(*each, f"run {n}" if merging else "") for n, each in enumerate(found, 1)]
         destination = (out or _DEFAULT_OUT) if merging else runs[0].folder
-        try:
+        with writing_to(destination):
             if merging:
                 require_empty(destination, "--out")
-                destination.mkdir(parents=True, exist_ok=True)
                 write_merged_reports(runs, destination)
             else:
                 write_reports(runs[0].run, destination)
-        except OSError as error:
-            raise SpecError(str(destination), f"cannot be written: {error.strerror}") from None
-    page = _build_page(destination)
+    page = destination / "allure-report"
+    why_no_page = generate(destination / "allure-results", page)
     verdicts = merged_verdicts(runs)
     if as_json:
         typer.echo((destination / "summary.json").read_text(), nl=False)
@@ -72,12 +68,6 @@ def report(
     else:
         for line in closing_lines(runs[0].run, destination):
             typer.secho(line.text, fg=line.colour)
-    typer.echo(page, err=as_json)
+    typer.echo(why_no_page or f"Page: {page / 'index.html'}", err=as_json)
     seen = {verdict for by_target in verdicts.values() for verdict in by_target.values()}
     raise typer.Exit(1 if seen & {"fail", "error"} else 0)
-
-
-def _build_page(folder: Path) -> str:
-    """A line that says where the page is, or why there is none."""
-    page = folder / "allure-report"
-    return generate(folder / "allure-results", page) or f"Page: {page / 'index.html'}"

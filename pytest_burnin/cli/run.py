@@ -86,6 +86,7 @@ def run(
     from pytest_burnin.campaign.amending import require_the_same
     from pytest_burnin.campaign.runner.background_tasks import Drains, TicketPage
     from pytest_burnin.campaign.runner.loop import Runner
+    from pytest_burnin.launch.slurm_state import nodes_of
 
     tell = timed(to_stderr=as_json)
     with refusing_bad_input(), contextlib.ExitStack() as stack:
@@ -104,7 +105,7 @@ def run(
         page = TicketPage(ledger)
         upkeep: list[Callable[[], None]] = [page]
         if drain:
-            _require_slurm()
+            nodes_of(None)  # refuses now if Slurm does not answer
             upkeep.append(Drains(ledger, delivery.inventory.launcher.kind == "slurm", tell))
         remarks = delivery.remarks
         if ledger.campaign.gates:
@@ -140,14 +141,18 @@ def run(
             heartbeat.end()
         if paging:
             paging.finish()
-        closing = [*_setbacks(ledger, runner), *delivery.unlisted(ledger.campaign)]
+        setbacks = runner.setbacks.current(ledger.campaign)
+        closing = [f"Left out {each.job}, as {each.why}" for each in setbacks]
+        if runner.interrupted:
+            closing.append("Interrupted. `burnin run` goes on from here.")
+        closing += delivery.unlisted(ledger.campaign)
         closing += [*_merge(ledger, runner.progress.runs, report), *page.finish()]
         lock.release()
         if as_json:
             say_json(status.as_data(ledger))
             typer.echo(printable("\n".join(closing)), err=True)
         else:
-            say(["", *status.as_lines(ledger), *[""] * bool(closing), *closing])
+            say(["", *status.as_lines(ledger), *(["", *closing] if closing else [])])
         raise typer.Exit(_exit_code(ledger, runner, delivery, highest))
 
 
@@ -166,19 +171,8 @@ def _open(
     return ledger, LiveInventory(known_inventory(ledger, "after `burnin run`"), up_to)
 
 
-def _require_slurm() -> None:
-    from pytest_burnin.launch.slurm_state import nodes_of
-
-    nodes_of(None)
-
-
 def _as_options(**asked: object) -> list[str]:
     return [f"--burnin-{name}={value}" for name, value in asked.items() if value is not None]
-
-
-def _setbacks(ledger: Ledger, runner: Runner) -> list[str]:
-    lines = [f"Left out {s.job}, as {s.why}" for s in runner.setbacks.current(ledger.campaign)]
-    return lines + ["Interrupted. `burnin run` goes on from here."] * runner.interrupted
 
 
 def _merge(ledger: Ledger, numbers: Collection[int], folder: Path | None) -> list[str]:
@@ -190,7 +184,6 @@ def _merge(ledger: Ledger, numbers: Collection[int], folder: Path | None) -> lis
         return []
     folders = {number: ledger.folder_of(number) for number in ended}
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         runs = [StoredRun(read_run(its), its, f"run {number}") for number, its in folders.items()]
         write_merged_reports(runs, folder)
     except (OSError, SpecError) as error:

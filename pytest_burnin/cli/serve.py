@@ -9,7 +9,7 @@ import typer
 
 from pytest_burnin.cli.campaign import DEFAULT_LEDGER, LedgerPath, opened, say
 from pytest_burnin.cli.refusal import refusing_bad_input, require_empty
-from pytest_burnin.reports.messages import SIMULATED
+from pytest_burnin.reports.campaign_text import stamp_of
 from pytest_burnin.spec.errors import SpecError
 
 
@@ -25,22 +25,15 @@ def serve(
     ] = None,
 ) -> None:
     """Show the campaign in a browser, and its metrics to Prometheus. It changes nothing."""
-    if folder is not None:
-        _export(ledger, folder)
-        return
+    # Imported late, so that `burnin --help` does not wait for the web server.
+    from pytest_burnin.dashboard.export import export
     from pytest_burnin.dashboard.server import serve_until_stopped
 
     with opened(ledger, only_reads=True) as book:
-        path = book.path
+        if folder is not None:
+            require_empty(folder, "--export")
+            return say([f"The dashboard is in {export(book, folder)}", *stamp_of(book.campaign)])
     with refusing_bad_input():
         if not 0 <= port < 2**16:
             raise SpecError("--port", "give a number from 0 to 65535")
-        serve_until_stopped(path, host, port, lambda line: say([line]))
-
-
-def _export(ledger: Path, folder: Path) -> None:
-    from pytest_burnin.dashboard.export import export
-
-    with opened(ledger, only_reads=True) as book:
-        require_empty(folder, "--export")
-        say([f"The dashboard is in {export(book, folder)}", *[SIMULATED] * book.campaign.simulated])
+        return serve_until_stopped(book.path, host, port, lambda line: say([line]))

@@ -15,6 +15,7 @@ from pytest_burnin.cli.campaign import DEFAULT_LEDGER, AsJson, LedgerPath, opene
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.state import Ticket
+from pytest_burnin.reports.campaign_text import stamp_of
 from pytest_burnin.reports.messages import REPRO_SCRIPT, SIMULATED, printable
 from pytest_burnin.reports.ticket_evidence import bug_report_of
 from pytest_burnin.reports.work_order import WorkOrder, WorkOrders, families_of
@@ -25,7 +26,7 @@ from pytest_burnin.spec.errors import SpecError
 Named = Annotated[
     str, typer.Argument(metavar="TICKET|HOST", help="A ticket's number, or a server's name.")
 ]
-_HEADINGS = ("Ticket", "Rack", "Position", "Part", "Signature", "Action", "Unit", "")
+_HEADINGS = ("Ticket", "Rack", "Position", "Part", "Signature", "Action", "FRU", "")
 
 
 def list_tickets(
@@ -44,10 +45,10 @@ def list_tickets(
             return
         total = counted(len(still_open), "open ticket")
         if closed := len(campaign.tickets) - len(still_open):
-            total += f", and {closed:,} closed" + " (--all lists them)" * (not closed_too)
-        hint = " `burnin repair show TICKET` says what to do." * bool(still_open)
+            total += f", and {closed:,} closed" + ("" if closed_too else " (--all lists them)")
+        hint = " `burnin repair show TICKET` says what to do." if still_open else ""
         table = _table([_HEADINGS, *map(_row, listed)]) if listed else ()
-        say([*table, f"{total}.{hint}", *[SIMULATED] * campaign.simulated])
+        say([*table, f"{total}.{hint}", *stamp_of(campaign)])
 
 
 def show_ticket(name: Named, ledger: LedgerPath = DEFAULT_LEDGER, as_json: AsJson = False) -> None:
@@ -64,7 +65,7 @@ def show_ticket(name: Named, ledger: LedgerPath = DEFAULT_LEDGER, as_json: AsJso
             say_json({"simulated": book.campaign.simulated, "tickets": tickets})
         else:
             pages = ["\n".join(map(_one_line, _page(book, orders, order))) for order in shown]
-            say(["\n\n".join([*pages, *[SIMULATED] * book.campaign.simulated])])
+            say(["\n\n".join([*pages, *stamp_of(book.campaign)])])
 
 
 def bundle_ticket(
@@ -76,7 +77,7 @@ def bundle_ticket(
     ] = Path(),
 ) -> None:
     """Write a zip file for the vendor, with the ticket's page, evidence and repro."""
-    from pytest_burnin.reports.bundle import bundle_name, write_bundle
+    from pytest_burnin.reports.bundle.archive import bundle_name, write_bundle
 
     with opened(ledger) as book:
         tickets = _tickets_named(book.campaign, name)
@@ -96,7 +97,7 @@ def bundle_ticket(
 
 
 def _tickets_named(campaign: Campaign, word: str) -> list[Ticket]:
-    """For a server: those that hold it up or, if there are none, its closed ones."""
+    """For a server, the open tickets that hold it up or, if there are none, its closed ones."""
     if is_a_number(word):
         return [ticket_numbered(campaign, word)]
     hosts = set(hosts_named(campaign, [word]))
@@ -110,14 +111,14 @@ def _row(order: WorkOrder) -> tuple[str, ...]:
     ticket, closing = order.ticket, order.ticket.closing
     signature, *more = families_of(ticket)
     notes = [f"closed: {closing.action or closing.how}"] if closing else []
-    notes += [f"parks {len(ticket.behind):,}"] * bool(ticket.behind and not closing)
+    notes += [f"parks {len(ticket.behind):,}"] if ticket.behind and not closing else []
     notes += dict.fromkeys(flag.kind.upper() for flag in order.flags)
     return (
         str(ticket.id),
         order.rack or "-",
         order.location.get("position", "-"),
         order.short_part,
-        signature + f" +{len(more)}" * bool(more),
+        f"{signature} +{len(more)}" if more else signature,
         "-" if closing else order.remedy.action,
         order.unit.name,
         ", ".join(notes),
@@ -147,7 +148,7 @@ def _page(ledger: Ledger, orders: WorkOrders, order: WorkOrder) -> Iterator[str]
     for failure in ticket.failures:
         evidence = ledger.folder_of(failure.run) / failure.evidence
         yield f"  {failure.signature}: {ticket.words_of(failure)}"
-        yield f"    evidence: {evidence}" + " (it is gone)" * (not evidence.is_dir())
+        yield f"    evidence: {evidence}" + ("" if evidence.is_dir() else " (it is gone)")
     first = ticket.failures[0]
     script = ledger.folder_of(first.run) / first.evidence / REPRO_SCRIPT
     yield "Repro"

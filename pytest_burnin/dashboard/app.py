@@ -1,4 +1,4 @@
-"""The dashboard's addresses. Each only reads."""
+"""The dashboard's routes. Each only reads."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.pages import FIRST_SCREEN, REPAIR_QUEUE, Pages
 from pytest_burnin.dashboard.rendering import FOLDER, STATIC, Links, named_by, render
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.reports.bundle import bundle_name, write_bundle
+from pytest_burnin.reports.bundle.archive import bundle_name, write_bundle
 from pytest_burnin.results.journal import scrubber_of
 from pytest_burnin.spec.errors import SpecError
 
@@ -71,6 +71,7 @@ class Reader:
 
 
 Found = TypeVar("Found")
+_Page = Callable[[Ledger, str], bytes]  # given the name in its address
 
 _INERT = {"Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'"}
 _DOWNLOAD = {"Content-Disposition": "attachment"}
@@ -82,21 +83,22 @@ def application(path: Path) -> Starlette:
     @contextlib.asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         yield
-        views.close()
+        views.quick.close()
+        views.slow.close()
 
-    addresses: dict[str, Callable[[Request], Awaitable[Response]]] = {
-        "/": views.first_screen,
-        f"/{FIRST_SCREEN}": views.first_screen,
-        f"/{REPAIR_QUEUE}": views.repair_queue,
-        "/floor/{name}.html": views.floor_map,
-        "/servers/{name}.html": views.server,
-        "/tickets/{name}.html": views.ticket,
-        "/bundles/{name}.zip": views.bundle,
-        "/evidence/{run}/{path:path}": views.evidence,
-        "/plots/{run}/{path:path}": views.plot,
-        "/metrics": views.metrics,
-    }
-    routes = [Route(address, view) for address, view in addresses.items()]
+    first_screen = _html(views.quick, lambda ledger, _: _pages(ledger).first_screen())
+    routes = [
+        Route("/", first_screen),
+        Route(f"/{FIRST_SCREEN}", first_screen),
+        Route(f"/{REPAIR_QUEUE}", _html(views.quick, lambda it, _: _pages(it).repair_queue())),
+        Route("/floor/{name}.html", _html(views.quick, _floor_map)),
+        Route("/servers/{name}.html", _html(views.slow, views.server)),
+        Route("/tickets/{name}.html", _html(views.slow, _ticket)),
+        Route("/bundles/{name}.zip", views.bundle),
+        Route("/evidence/{run}/{path:path}", views.evidence),
+        Route("/plots/{run}/{path:path}", views.plot),
+        Route("/metrics", views.metrics),
+    ]
     return Starlette(
         routes=[*routes, Mount("/static", StaticFiles(directory=STATIC))],
         middleware=[Middleware(GZipMiddleware, compresslevel=1)],
@@ -108,42 +110,15 @@ def application(path: Path) -> Starlette:
 class _Views:
     def __init__(self, path: Path) -> None:
         # Reading measurements takes seconds, which the wall and Prometheus must not wait for.
-        self._quick, self._slow = Reader(path), Reader(path)
+        self.quick, self.slow = Reader(path), Reader(path)
         self._fleet: Fleet | None = None
         self._drawing = asyncio.Lock()  # matplotlib is not safe across threads
 
-    def close(self) -> None:
-        self._quick.close()
-        self._slow.close()
-
-    async def first_screen(self, _: Request) -> Response:
-        return HTMLResponse(await self._quick.ask(lambda ledger: _pages(ledger).first_screen()))
-
-    async def repair_queue(self, _: Request) -> Response:
-        return HTMLResponse(await self._quick.ask(lambda ledger: _pages(ledger).repair_queue()))
-
-    async def floor_map(self, request: Request) -> Response:
-        def page(ledger: Ledger) -> bytes:
-            pages = _pages(ledger)
-            return pages.floor_map(_found(named_by(request.path_params["name"], pages.groupings)))
-
-        return HTMLResponse(await self._quick.ask(page))
-
-    async def server(self, request: Request) -> Response:
-        def page(ledger: Ledger) -> bytes:
-            host = _found(named_by(request.path_params["name"], ledger.campaign.servers))
-            if not self._fleet or self._fleet.ledger is not ledger:
-                self._fleet = Fleet(ledger)
-            return _pages(ledger).server(host, self._fleet)
-
-        return HTMLResponse(await self._slow.ask(page))
-
-    async def ticket(self, request: Request) -> Response:
-        def page(ledger: Ledger) -> bytes:
-            ticket = _numbered(ledger.campaign.tickets, request.path_params["name"])
-            return _pages(ledger).ticket(ticket)
-
-        return HTMLResponse(await self._slow.ask(page))
+    def server(self, ledger: Ledger, name: str) -> bytes:
+        host = _found(named_by(name, ledger.campaign.servers))
+        if not self._fleet or self._fleet.ledger is not ledger:
+            self._fleet = Fleet(ledger)
+        return _pages(ledger).server(host, self._fleet)
 
     async def bundle(self, request: Request) -> Response:
         def archive(ledger: Ledger) -> bytes:
@@ -153,7 +128,7 @@ class _Views:
                 write_bundle(ledger, ticket, file := Path(folder, "bundle.zip"))
                 return file.read_bytes()
 
-        return Response(await self._slow.ask(archive), 200, _DOWNLOAD, "application/zip")
+        return Response(await self.slow.ask(archive), 200, _DOWNLOAD, "application/zip")
 
     async def evidence(self, request: Request) -> Response:
         run, file = await self._evidence_file(request)
@@ -167,17 +142,34 @@ class _Views:
         return Response(picture, 200, _INERT | {"Cache-Control": "max-age=600"}, evidence.PICTURE)
 
     async def metrics(self, _: Request) -> Response:
-        body = await self._quick.ask(lambda ledger: metrics.render(ledger, time.time()))
+        body = await self.quick.ask(lambda ledger: metrics.render(ledger, time.time()))
         return Response(body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _evidence_file(self, request: Request) -> tuple[Path, Path]:
-        """With its run's folder."""
+        """The run's folder, and the file."""
         number, path = request.path_params["run"], request.path_params["path"]
-        run = await self._quick.ask(
+        run = await self.quick.ask(
             lambda ledger: ledger.folder_of(_numbered(ledger.campaign.runs, number))
         )
         file = await run_in_threadpool(evidence.evidence_file, run, f"{FOLDER}/{path}")
         return run, _found(file)
+
+
+def _html(reader: Reader, page: _Page) -> Callable[[Request], Awaitable[Response]]:
+    async def view(request: Request) -> Response:
+        name = request.path_params.get("name", "")
+        return HTMLResponse(await reader.ask(lambda ledger: page(ledger, name)))
+
+    return view
+
+
+def _floor_map(ledger: Ledger, name: str) -> bytes:
+    pages = _pages(ledger)
+    return pages.floor_map(_found(named_by(name, pages.groupings)))
+
+
+def _ticket(ledger: Ledger, name: str) -> bytes:
+    return _pages(ledger).ticket(_numbered(ledger.campaign.tickets, name))
 
 
 def _pages(ledger: Ledger) -> Pages:

@@ -37,7 +37,7 @@ def evidence_file(run: Path, path: str) -> Path | None:
 
 
 def kind_of(file: Path) -> str:
-    """By its content, and never a kind that a browser would run, such as HTML or SVG."""
+    """The media type, by content, and never one that a browser would run, such as HTML or SVG."""
     try:
         with file.open("rb") as opened:
             start = opened.read(4096)
@@ -49,7 +49,7 @@ def kind_of(file: Path) -> str:
 
 
 def content_of(file: Path, scrubber: Scrubber) -> tuple[bytes, str]:
-    """With its media type, and without the passwords that a bundle leaves out."""
+    """The content and its media type, without the passwords that a bundle leaves out."""
     try:
         if file.stat().st_size > _MOST_BYTES:
             return f"It is over {_MOST_BYTES >> 20} MiB. Read it at {file}\n".encode(), TEXT
@@ -113,7 +113,7 @@ class EvidenceFinder:
         ]
 
     def bug_report(self, ticket: Ticket) -> tuple[str, str] | None:
-        """Its address, if there is one, and when it was taken or why not."""
+        """The bug report's address, if there is one, and when it was taken or why not."""
         if not (report := bug_report_of(self._ledger, ticket)).is_wanted:
             return None
         for failure in ticket.failures if report.file else ():
@@ -139,7 +139,7 @@ class EvidenceFinder:
         return list(found.values())
 
     def files_of(self, at: AtLevel, host: str) -> dict[str, list[File]]:
-        """Every check's, by folder. An export would be as large as all the runs."""
+        """Every check's files, by folder. An export would be as large as all the runs."""
         folders: dict[str, list[File]] = defaultdict(list)
         for path in self._within_reach(at, host):
             file = File(Path(path).name, self._links.evidence(at.run, path))

@@ -11,9 +11,9 @@ from pytest_burnin.dashboard.measured import Fleet
 from pytest_burnin.dashboard.pages import FIRST_SCREEN, REPAIR_QUEUE, Pages
 from pytest_burnin.dashboard.rendering import FOLDER, STATIC, Links, slug
 from pytest_burnin.ledger.book import Ledger
-from pytest_burnin.reports.bundle import bundle_name, write_bundle
+from pytest_burnin.reports.bundle.archive import bundle_name, write_bundle
 from pytest_burnin.results.journal import scrubber_of
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import writing_to
 
 _STYLE = "dashboard.css"
 # With no server to say what a file is, its name decides whether a browser runs it.
@@ -24,7 +24,7 @@ def export(ledger: Ledger, folder: Path) -> Path:
     """Returns the first screen, which is written last: without it, the export is not whole."""
     campaign, copies = ledger.campaign, _Copies(ledger, folder)
     pages, fleet = Pages(ledger, copies, time.time()), Fleet(ledger)
-    try:
+    with writing_to(folder):
         _write(folder / "static" / _STYLE, (STATIC / _STYLE).read_bytes())
         for attribute in pages.groupings:
             _write(folder / copies.floor(attribute), pages.floor_map(attribute))
@@ -37,10 +37,6 @@ def export(ledger: Ledger, folder: Path) -> Path:
             write_bundle(ledger, ticket, bundle)
         _write(folder / REPAIR_QUEUE, pages.repair_queue())
         _write(folder / FIRST_SCREEN, pages.first_screen())
-    except OSError as error:
-        raise SpecError(
-            str(error.filename or folder), f"cannot be written: {error.strerror}"
-        ) from None
     return folder / FIRST_SCREEN
 
 

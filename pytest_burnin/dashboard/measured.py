@@ -22,6 +22,8 @@ MOST_SERVERS = 128  # of the fleet: more would slow the page, and hardly move a 
 
 _BINS, _LEFT, _WIDTH, _TALLEST = 40, 6, 200, 18
 
+_ByHost = dict[str, list[Measurement]]
+
 
 class Spread(NamedTuple):
     lowest: float
@@ -88,7 +90,7 @@ class Fleet:
         report, by_host = self._by_host(number, campaign.gates)
         sample, peers = self._sample(level, campaign.event)
         spreads, own = self._spreads(sample), defaultdict(list)
-        for each in (*by_host.get(server.host, ()), *by_host.get(None, ())):
+        for each in (*by_host.get(server.host, ()), *by_host.get("", ())):
             if each.name in gates:
                 own[each.name, each.unit].append(each)
         rows = [_row(gates[key[0]], its, spreads.get(key)) for key, its in own.items()]
@@ -96,19 +98,15 @@ class Fleet:
         run = campaign.reports[number].run
         return AtLevel(level, run, server.reports[number], report, rows, peers)
 
-    def _read_by_host(
-        self, number: int, _gates: str
-    ) -> tuple[Report, dict[str | None, list[Measurement]]]:
-        """Under None are those of the rack or cluster as a whole."""
+    def _read_by_host(self, number: int, _gates: str) -> tuple[Report, _ByHost]:
+        """Measurements of the target as a whole are under the empty name."""
         report = as_judged_now(self.ledger, number)
-        by_host: dict[str | None, list[Measurement]] = defaultdict(list)
+        by_host: _ByHost = defaultdict(list)
         members = set(report.members)
         for each in (each for result in report.results for each in result.measurements):
             hosts = members.intersection(part.host for part in (each.part, *each.part.of))
-            for host in hosts:
+            for host in hosts or [""]:
                 by_host[host].append(each)
-            if not hosts:
-                by_host[None].append(each)
         return report, by_host
 
     def _pick_sample(self, level: Level, _event: int) -> tuple[tuple[int, ...], int]:

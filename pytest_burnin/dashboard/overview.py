@@ -33,7 +33,7 @@ class Signature(NamedTuple):
 
 
 def yields(campaign: Campaign) -> list[Yield]:
-    """A repair does not restore it. A void does, and a shared part counts against no server."""
+    """A repair does not restore the yield. A void does, and shared parts do not count."""
     failed: dict[Level, set[str]] = defaultdict(set)
     for host, failure in standing_failures(campaign):
         failed[failure.level].add(host)

@@ -16,7 +16,7 @@ from pytest_burnin.dashboard.timeline import Timelines
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.holds import suspects_of
 from pytest_burnin.ledger.state import Ticket
-from pytest_burnin.reports.bundle import bundle_name
+from pytest_burnin.reports.bundle.archive import bundle_name
 from pytest_burnin.reports.campaign_text import caveats, to_watch
 from pytest_burnin.reports.work_order import WorkOrders
 

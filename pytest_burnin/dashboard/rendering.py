@@ -65,7 +65,6 @@ STATIC = Path(__file__).parent / "static"
 
 _DAY = 86_400
 _COMMAND = re.compile(r"`(burnin [^`]+)`|(?<=: )(burnin [\w -]+)$")
-_STAGE_NAMES = {"l10": "L10", "l11": "L11", "l12": "L12"}
 _SIGNS = {"l10": "10", "l11": "11", "l12": "12", "ready": "✓", "repair": "✕", "retired": "—"}
 
 
@@ -87,7 +86,7 @@ def environment() -> jinja2.Environment:
         "hosts": lambda hosts: listed(list(hosts)),
         "moment": lambda time: timestamp(time).replace("T", " ").replace("Z", " UTC"),
         "number": lambda value: number(value, 4),
-        "stage": lambda stage: _STAGE_NAMES.get(stage, stage.capitalize()),
+        "stage": str.capitalize,
         "thousands": "{:,}".format,
     }
     return made

@@ -55,7 +55,7 @@ class Timelines:
             self._flags[flag.host].append(flag)
 
     def tickets_of(self, host: str) -> list[Ticket]:
-        """Its own, and those that have parked it."""
+        """The server's own tickets, and those that have parked it."""
         return self._tickets.get(host, [])
 
     def of(self, server: ServerState) -> list[Line]:
@@ -98,8 +98,7 @@ class Timelines:
         for amendment in self._campaign.amendments:
             if stages := amendment.changed.get(host):
                 time, by, reason = amendment.decision
-                yield Line(
-                    time, f"An amendment by {by} moved it from {' to '.join(stages)}: {reason}"
-                )
+                move = " to ".join(stages)
+                yield Line(time, f"An amendment by {by} moved it from {move}: {reason}")
         if retired := server.retired:
             yield Line(retired.time, f"Retired by {retired.by}: {retired.reason}")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import yaml
 
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import writing_to
 from pytest_burnin.spec.host_lists import fold
 
 LEAST_SERVERS = 16  # with fewer, the faults leave too few sound partners to isolate a cable
@@ -110,16 +110,14 @@ def write_folder(delivery: Delivery, folder: Path) -> None:
     planted = {"servers": delivery.faults, "pallet": delivery.bad_pallet}
     texts = {
         INVENTORY: _inventory(delivery),
-        PROFILE: _PROFILE + _COUNTING_RULE * delivery.holds_by_count,
+        PROFILE: _PROFILE + _COUNTING_RULE if delivery.holds_by_count else _PROFILE,
         PLANTED: json.dumps(planted, indent=2) + "\n",
     }
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
             with (folder / name).open("x") as file:  # another demo may have got here first
                 file.write(text)
-    except OSError as error:
-        raise SpecError(str(error.filename), f"cannot be written: {error.strerror}") from None
 
 
 def _inventory(delivery: Delivery) -> str:

@@ -42,7 +42,7 @@ def introduction(delivery: Delivery, folder: Path) -> list[str]:
 class Directions:
     def __init__(self, folder: Path, paging: Collection[str]) -> None:
         """`paging` names the variables that would make a pasted `burnin run` page somebody."""
-        self._folder = folder
+        self._folder, self._ledger = folder, ("--ledger", folder / LEDGER)
         self._unset = ["env", *(w for name in paging for w in ("-u", name))] if paging else []
 
     def to_go_on(self) -> list[str]:
@@ -53,14 +53,14 @@ class Directions:
         tickets = self._folder / ledger.beside("tickets").name / "allure-results"
         return [
             "",
-            *["Hand-over is refused.", ""] * bool(obstacles(ledger.campaign)),
+            *(["Hand-over is refused.", ""] if obstacles(ledger.campaign) else []),
             "To look around:",
             self._burnin("serve") + "  # the dashboard",
             self._burnin("repair", "list"),
             _typed("allure", "serve", results) + "  # every check, if Allure is installed",
             _typed("allure", "serve", tickets) + "  # the open tickets alone",
             "",
-            "To take it to hand-over (closing a ticket mends the simulated part):",
+            "To take it to hand-over (closing a ticket fixes the simulated part):",
             *self._repairs(ledger),
             *(
                 self._burnin("hold", "release", hold.id, "--by", "Demo", "--cause", "dropped")
@@ -73,7 +73,7 @@ class Directions:
     def _repairs(self, ledger: Ledger) -> list[str]:
         """Each ticket is closed with the action that it suggests."""
         numbers: dict[str, list[int]] = defaultdict(list)
-        for order in WorkOrders(ledger).in_order(list(ledger.campaign.open_tickets)):
+        for order in WorkOrders(ledger).in_order(ledger.campaign.open_tickets):
             numbers[order.remedy.action].append(order.ticket.id)
         return [
             self._burnin("repair", "done", *sorted(its), "--action", action, "--by", "Demo")
@@ -85,10 +85,6 @@ class Directions:
 
     def _burnin(self, *words: object) -> str:
         return _typed("burnin", *words, *self._ledger)
-
-    @property
-    def _ledger(self) -> tuple[str, Path]:
-        return "--ledger", self._folder / LEDGER
 
 
 def _typed(*words: object) -> str:

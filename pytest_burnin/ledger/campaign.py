@@ -40,6 +40,7 @@ class Campaign:
     seed: int
     simulated: bool
     opened: float
+    first_gates: str  # the hash of the profile that it opened with
 
     def __init__(self) -> None:
         self.event, self.time = 0, 0.0  # of the latest event
@@ -202,7 +203,7 @@ class Campaign:
         self, length: Length, seed: int, simulated: bool, gates: str, profile: Body
     ) -> None:
         self.length, self.seed, self.simulated, self.opened = length, seed, simulated, self.time
-        self.gates, self._profiles[gates] = gates, profile
+        self.gates, self.first_gates, self._profiles[gates] = gates, gates, profile
 
     def _delivered(
         self,

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from pytest_burnin.results.clock import timestamp
+from pytest_burnin.results.faults import without_label
 from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import OfAPart
 from pytest_burnin.spec.layer import LEVELS, Level
@@ -27,6 +29,9 @@ class Decision(NamedTuple):
     time: float
     by: str
     reason: str
+
+    def as_data(self) -> dict[str, Any]:
+        return {"time": timestamp(self.time), "by": self.by, "reason": self.reason}
 
 
 @dataclass(slots=True)
@@ -162,8 +167,7 @@ class Ticket(OfAPart):
         return list(dict.fromkeys(failure.signature for failure in self.failures))
 
     def words_of(self, failure: Failure) -> str:
-        """For a page that has already named the part."""
-        return failure.message.removeprefix(f"{self.part}: ")
+        return without_label(failure.message, self.part)
 
     @property
     def stands(self) -> bool:

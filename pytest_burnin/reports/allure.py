@@ -9,13 +9,13 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pytest_burnin.launch.child import Child, Stopwatch, attend, stop
 from pytest_burnin.reports import messages
-from pytest_burnin.reports.messages import printable
+from pytest_burnin.reports.messages import limit_text, printable
 from pytest_burnin.reports.shown import attach
 from pytest_burnin.results.journal import scrubber_of
 from pytest_burnin.results.numbers import number
@@ -69,14 +69,14 @@ class _TargetWriter:
 
     def describe(self, result: Result) -> dict[str, Any]:
         plan, test = self._run.plan, result.test
-        test_id = messages.printable(test.id) + self._suffix
+        test_id = printable(test.id) + self._suffix
         history = hashlib.sha256(test_id.encode()).hexdigest()
         rack = test.target if plan.members else plan.attributes.get(test.target, {}).get("rack")
         members = set(plan.members.get(test.target, ()))
         blamed = [host for finding in result.findings for host in finding.servers_among(members)]
         labels = [
             ("parentSuite", plan.level.upper()),
-            ("suite", messages.printable(rack or "no rack")),
+            ("suite", printable(rack or "no rack")),
             ("subSuite", Path(test.module).stem if plan.members else test.target),
             ("host", test.target),
             ("package", test_id.partition("::")[0]),
@@ -107,35 +107,26 @@ class _TargetWriter:
         return {key: value for key, value in described.items() if value}
 
     def _description(self, result: Result) -> str:
-        """Allure's style sheet flattens lists and paragraphs, so the layout is line breaks."""
         shown = sorted(result.measurements, key=lambda m: m.held is not False)[:_MOST_MEASUREMENTS]
         more = len(result.measurements) - len(shown)
         paragraphs = [
             [self._next_step(result)] if result.went_wrong else [],
-            [
-                f"{_HELD[m.held]}: {_measured(m)}; gate is {messages.limit_text(m)}"
-                for m in shown
-                if m.limit
-            ],
+            [f"{_HELD[m.held]}: {_measured(m)}; gate is {limit_text(m)}" for m in shown if m.limit],
             result.notes,
             [result.test.description] if result.test.description else [],
             [_measured(m) for m in shown if not m.limit],
-            [f"{more:,} more figures are in measurements.csv."] * bool(more),
+            [f"{more:,} more figures are in measurements.csv."] if more else [],
             messages.caveats(self._run.plan),
         ]
-        return "<br><br>".join(
-            "<br>".join(html.escape(messages.printable(line)) for line in lines)
-            for lines in paragraphs
-            if lines
-        )
+        return description_html(paragraphs)
 
     def _next_step(self, result: Result) -> str:
         members = set(self._run.plan.members.get(result.test.target, ()))
         failures = [finding for finding in result.findings if finding.severity == "fail"]
         if failures and members and not any(f.servers_among(members) for f in failures):
-            return "No server is blamed. Mend what the servers share, then run this level again."
+            return "No server is blamed. Fix what the servers share, then run this level again."
         if failures and all("firmware." in finding.signature for finding in failures):
-            return "Reflash it, then start again at L10. Nothing needs to be returned."
+            return "Reflash it, then start again at L10. It needs no RMA."
         return _NEXT_STEP[result.outcome]
 
     def _attachments(self, result: Result) -> list[dict[str, str]]:
@@ -144,7 +135,7 @@ class _TargetWriter:
             script = f"{result.test.folder}/{messages.REPRO_SCRIPT}"
             files.insert(0, Attachment(messages.REPRO_SCRIPT, script, "text/plain"))
         return [
-            {"name": messages.printable(file.name), "source": source, "type": file.media_type}
+            {"name": printable(file.name), "source": source, "type": file.media_type}
             for file in files
             if (source := self._source(file.path))
         ]
@@ -156,6 +147,12 @@ class _TargetWriter:
             exists = attach(self._folder / path, self._destination / name, self._scrubber)
             self._sources[path] = name if exists else None
         return self._sources[path]
+
+
+def description_html(paragraphs: Iterable[list[str]]) -> str:
+    """Allure's style sheet flattens lists and paragraphs, so the layout is line breaks."""
+    escaped = ([html.escape(printable(line)) for line in lines] for lines in paragraphs if lines)
+    return "<br><br>".join(map("<br>".join, escaped))
 
 
 def _categories(runs: Sequence[StoredRun]) -> list[dict[str, object]]:
@@ -177,9 +174,7 @@ def _environment(stored: StoredRun) -> list[str]:
     facts = {f"verdict.{verdict}": fold(hosts) for verdict, hosts in run.by_verdict().items()}
     if len(run.targets) == 1:
         facts = {f"verdict.{target}": run.verdict(target) for target in run.targets}
-    facts |= {
-        f"servers.{verdict}": fold(each) for verdict, each in run.servers_by_verdict().items()
-    }
+    facts |= {f"servers.{v}": fold(hosts) for v, hosts in run.servers_by_verdict().items()}
     facts_of_run = {
         "stopped": run.stopped,  # the overview shows only the first five
         "note": " ".join(messages.caveats(plan)),
@@ -210,7 +205,7 @@ def _milliseconds(seconds: float) -> int:
 
 def _step(step: Step) -> dict[str, Any]:
     return {
-        "name": messages.printable(step.title),
+        "name": printable(step.title),
         "status": _STATUS[step.outcome],
         "stage": "finished",
         "start": _milliseconds(step.start),
@@ -232,10 +227,9 @@ def generate(results: Path, page: Path) -> str | None:
     seconds = _SECONDS + _SECONDS_FOR_EACH_FILE * sum(1 for _ in results.glob("*"))
     argv = ["allure", "generate", str(results.absolute())]
     argv += ["--clean", "--single-file", "-o", str(page.absolute())]
+    env = {**os.environ, "ALLURE_NO_ANALYTICS": "true"}
     try:
-        allure = Child(
-            argv, env={**os.environ, "ALLURE_NO_ANALYTICS": "true"}, bound=True, speaks=False
-        )
+        allure = Child(argv, env=env, bound=True, speaks=False)
     except OSError as error:
         return f"No page was built: allure cannot be run: {error.strerror}."
     try:

@@ -44,20 +44,15 @@ def _limits(gate: GateSpec) -> list[tuple[str, str, str]]:
     if gate.waived:
         return [("waived", "", gate.waived)]
     rows: list[tuple[str, str, str]] = []
+    sources = {str(key): source for key, source in (gate.source or {}).items()}
     for key, clause in clauses(gate.limit).items():
         words, _, amount = clause.rpartition(" ")
-        provisional = key in gate.limit.provisional
-        rows.append(
-            (
-                clause if key == "below_peers" else f"{words} {with_unit(amount, gate.unit)}",
-                "error: provisional" if provisional else gate.on_miss or "fail",
-                {str(k): source for k, source in (gate.source or {}).items()}.get(key, ""),
-            )
-        )
+        limit = clause if key == "below_peers" else f"{words} {with_unit(amount, gate.unit)}"
+        miss = "error: provisional" if key in gate.limit.provisional else gate.on_miss or "fail"
+        rows.append((limit, miss, sources.get(key, "")))
     if gate.healthy:
-        rows.append(
-            (f"healthy is {with_unit(f'{gate.healthy:g}', gate.unit)}", "see fleet.speed", "")
-        )
+        healthy = with_unit(f"{gate.healthy:g}", gate.unit)
+        rows.append((f"healthy is {healthy}", "see fleet.speed", ""))
     return rows or [("none set", "", "")]
 
 
@@ -86,8 +81,7 @@ def terms(profile: Profile) -> list[str]:
     if isinstance(bound := ring_bound(profile, crosses_leaves=True), Bound):
         lines.append(f"Bound of the cluster's all-reduce: {bound.arithmetic}")
     pins = [f"{key} {' or '.join(versions)}" for key, versions in profile.firmware.items()]
-    rows = [
-        f"{name} {', '.join(map(str, group))}" for name, group in (device.positions or {}).items()
-    ]
-    lines += [f"Module positions: {'; '.join(rows)}"] * bool(rows)
+    positions = device.positions or {}
+    rows = [f"{name} {', '.join(map(str, modules))}" for name, modules in positions.items()]
+    lines += [f"Module positions: {'; '.join(rows)}"] if rows else []
     return [*lines, f"Pinned firmware: {'; '.join(pins) or 'none'}"]

@@ -13,6 +13,7 @@ import junitparser
 from junitparser.junitparser import etree  # type: ignore[attr-defined]
 
 from pytest_burnin.reports import messages
+from pytest_burnin.reports.messages import printable
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Result
@@ -69,14 +70,12 @@ def _suite(stored: StoredRun, target: str, results: Sequence[Result]) -> junitpa
 def _properties(pairs: Iterable[tuple[str, str]]) -> junitparser.Properties:
     properties = junitparser.Properties()
     for name, value in pairs:
-        properties.add_property(
-            junitparser.Property(messages.printable(name), messages.printable(value))
-        )
+        properties.add_property(junitparser.Property(printable(name), printable(value)))
     return properties
 
 
 def _case(result: Result, folder: Path, suffix: str) -> junitparser.TestCase:
-    module, _, name = messages.printable(result.test.id).partition("::")
+    module, _, name = printable(result.test.id).partition("::")
     class_name = module.removesuffix(".py").strip("/").replace("/", ".")
     case = junitparser.TestCase(name + suffix, class_name, round(result.stop - result.start, 3))
 
@@ -97,7 +96,7 @@ def _case(result: Result, folder: Path, suffix: str) -> junitparser.TestCase:
         entry.text = messages.failure_text(result, folder)
         case.append(entry)
         if result.output:
-            case.system_out = messages.printable("\n".join(body for _, body in result.output))
+            case.system_out = printable("\n".join(body for _, body in result.output))
     elif result.outcome != "pass":
         case.append(junitparser.Skipped(messages.headline(result), result.outcome))
     return case

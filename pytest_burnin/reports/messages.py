@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pytest_burnin.diagnosis.measurements.limits import describe_limit
+from pytest_burnin.results.numbers import at_most
 from pytest_burnin.results.printable import printable as printable
 from pytest_burnin.results.records import Gap, Measurement, Plan, Result
 from pytest_burnin.results.run import Brief, Run
@@ -24,14 +25,13 @@ _MOST_FINDINGS = 100
 def headline(result: Result) -> str:
     """What went wrong, a line for each finding; or why it was not judged."""
     if result.findings:
-        lines = [finding.message for finding in result.findings[:_MOST_FINDINGS]]
-        more = len(result.findings) - len(lines)
-        return printable("\n".join(lines + [f"and {more:,} more, in summary.json"] * bool(more)))
+        lines = [finding.message for finding in result.findings]
+        return printable("\n".join(at_most(_MOST_FINDINGS, lines, ", in summary.json")))
     return printable(f"{result.outcome.replace('_', ' ')}: {result.reason}")
 
 
 def signatures(result: Result | Brief) -> list[str]:
-    """Those that decided the outcome."""
+    """The signatures of the findings that decided the outcome."""
     deciding = (f.signature for f in result.findings if f.severity == result.outcome)
     return [printable(signature) for signature in dict.fromkeys(deciding)]
 

@@ -111,7 +111,7 @@ class Repro:
 
     def command(self, test_id: str, target: str) -> str:
         words = ["pytest", shlex.quote(self.selection_for(test_id)), self._quoted_options]
-        words += [self._hosts_option(target)] * bool(self.inventory)
+        words += [self._hosts_option(target)] if self.inventory else []
         if self.needs_peers(test_id):
             words += [shlex.quote(f"--burnin-peers={self.peers_folder}")]
         return " ".join(words)
@@ -119,7 +119,7 @@ class Repro:
     @property
     def options_file(self) -> list[str]:
         """The argument with which pytest reads the user's own options."""
-        return [f"@{self.run_folder / OPTIONS_FILE}"] * bool(self.own_options)
+        return [f"@{self.run_folder / OPTIONS_FILE}"] if self.own_options else []
 
     @property
     def own_options_text(self) -> str:
@@ -129,9 +129,8 @@ class Repro:
         return bool((self.sends_own_files or self.own_options) and _BROUGHT_ALONG.search(script))
 
     def _hosts_option(self, target: str) -> str:
-        return shlex.quote(
-            f"--burnin-hosts={fold(self.members[target]) if self.members else target}"
-        )
+        hosts = fold(self.members[target]) if self.members else target
+        return shlex.quote(f"--burnin-hosts={hosts}")
 
     @cached_property
     def _quoted_options(self) -> str:
@@ -149,25 +148,24 @@ class Repro:
         if self.inventory:
             steps.append(self._finding(self.inventory, None if self.members else test.target))
             if with_files and not self.members:
-                steps += self._on_the_server(self.inventory, test.target)
+                steps.append(self._on_the_server(self.inventory, test.target))
             steps.append(_WITH_INVENTORY.format(hosts=self._hosts_option(test.target)))
         if self.needs_peers(test.id) and not whole_level:
             steps.append(_WITH_PEERS.format(peers=shlex.quote(str(self.peers_folder))))
+        selection = f"suites/{self.level}" if whole_level else self.selection_for(test.id)
         return _SCRIPT.format(
             folder=shlex.quote(str(self.folder)),
             python=shlex.quote(sys.executable),
-            test=shlex.quote(
-                f"suites/{self.level}" if whole_level else self.selection_for(test.id)
-            ),
-            options=shlex.join(self.options) + ' "@$options"' * bool(self.own_options),
+            test=shlex.quote(selection),
+            options=shlex.join(self.options) + (' "@$options"' if self.own_options else ""),
             steps="".join(steps),
         )
 
-    def _on_the_server(self, inventory: Inventory, host: str) -> Sequence[str]:
+    def _on_the_server(self, inventory: Inventory, host: str) -> str:
         """A launcher may lead back to the head, as into a container that shares its name."""
         hostname = self.hostnames.get(host)
         if not self.parcel or hostname in (None, socket.gethostname()):
-            return []
+            return ""
         prefix = inventory.launcher.privileged
         is_plain = _PLAIN_PREFIX.fullmatch(" ".join(prefix))
         here = LauncherSpec(kind="local", privileged=prefix if is_plain else [])
@@ -177,16 +175,14 @@ class Repro:
             files += [_here_document('cat > "$options"', self.own_options_text)]
         files += [_here_document('{ base64 -d | tar -xzf - -C "$work/files"; }', self._packed)]
         python = inventory.launcher.python or "python3"
-        return [
-            _ON_THE_SERVER.format(
-                hostname=shlex.quote(str(hostname)),
-                python='"$HOME"/' * python.startswith("~/")
-                + shlex.quote(python.removeprefix("~/")),
-                folder=shlex.quote(str(self.folder.resolve())),
-                profile=PARCELS_PROFILE,
-                files="".join(files),
-            )
-        ]
+        home = '"$HOME"/' if python.startswith("~/") else ""
+        return _ON_THE_SERVER.format(
+            hostname=shlex.quote(str(hostname)),
+            python=home + shlex.quote(python.removeprefix("~/")),
+            folder=shlex.quote(str(self.folder.resolve())),
+            profile=PARCELS_PROFILE,
+            files="".join(files),
+        )
 
     def _finding(self, inventory: Inventory, host: str | None) -> str:
         """The step that provides $inventory, for one server or for all."""

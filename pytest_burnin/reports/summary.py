@@ -77,7 +77,7 @@ def _write_section(file: TextIO, key: str, entries: Iterable[tuple[str, dict[str
     file.write(f',\n  "{key}": {{')
     for place, (name, entry) in enumerate(entries):
         fields = (f'      "{k}": {_laid_out(v)}' for k, v in entry.items())
-        file.write("," * bool(place) + f"\n    {json.dumps(name)}: {{\n")
+        file.write(("," if place else "") + f"\n    {json.dumps(name)}: {{\n")
         file.write(",\n".join(fields) + "\n    }")
     file.write("\n  }")
 
@@ -116,17 +116,15 @@ def _describe_servers(run: Run, target: str) -> Iterator[tuple[str, dict[str, An
     judged = [b for b in run.briefs(target) if b.proven or b.findings]
     proofs = [(b.test.gate or b.test.id, set(b.proven)) for b in judged if b.test.id in run.tests]
     for host, verdict in verdicts.items():
-        yield (
-            host,
-            {
-                "verdict": verdict,
-                "target": target,
-                "attributes": run.plan.attributes.get(host, {}),
-                "failures": _causes(own[host], "fail"),
-                "errors": _causes(own[host] or (shared if verdict == "error" else []), "error"),
-                "not_proven": [what for what, proven in proofs if host not in proven],
-            },
-        )
+        entry = {
+            "verdict": verdict,
+            "target": target,
+            "attributes": run.plan.attributes.get(host, {}),
+            "failures": _causes(own[host], "fail"),
+            "errors": _causes(own[host] or (shared if verdict == "error" else []), "error"),
+            "not_proven": [what for what, proven in proofs if host not in proven],
+        }
+        yield host, entry
 
 
 def _causes(causes: Iterable[Cause], severity: str) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pytest_burnin.diagnosis.hardware.cohorts import family_of
 from pytest_burnin.reports import messages as text
 from pytest_burnin.reports.summary import clusters_in
+from pytest_burnin.results.numbers import at_most
 from pytest_burnin.results.run import Cause, Run, Verdict
 from pytest_burnin.results.secrets import without_values
 from pytest_burnin.spec.host_lists import fold
@@ -50,11 +51,9 @@ def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
     unfinished = any(brief.unfinished and brief.test.id in run.tests for brief in briefs)
     if unfinished and (command := run.plan.resume_with):
         there = Path(run.plan.started_in)
-        go, folder = (
-            ("", folder)
-            if there == Path.cwd()
-            else (f"cd {shlex.quote(str(there))} && ", folder.absolute())
-        )
+        go = ""
+        if there != Path.cwd():
+            go, folder = f"cd {shlex.quote(str(there))} && ", folder.absolute()
         paths = list(itertools.takewhile(lambda word: not word.startswith("-"), command))
         options = without_values(command[len(paths) :])  # the first release kept them here
         words = shlex.join([*paths, *options, f"--burnin-resume={folder}"])
@@ -62,7 +61,7 @@ def closing_lines(run: Run, folder: Path) -> Iterator[Line]:
 
 
 def _clusters(run: Run) -> Iterator[Line]:
-    """A campaign asks the same of all its runs together."""
+    """Not in a campaign, which looks for such patterns across all its runs."""
     for pattern in [] if run.plan.ledger else clusters_in(run):
         is_weak = pattern.basis == "watch"
         opening = "One to watch" if is_weak else "WAIT before you hand over"
@@ -153,10 +152,9 @@ def _causes_together(run: Run) -> list[tuple[tuple[str, tuple[str, ...]], list[C
     for target in run.targets:
         members = set(run.plan.members.get(target, ()))
         for cause in run.causes(target):
-            for host in cause.finding.servers_among(members) or [target]:
-                by_signature[cause.finding.severity, cause.finding.signature].setdefault(
-                    host, cause
-                )
+            finding = cause.finding
+            for host in finding.servers_among(members) or [target]:
+                by_signature[finding.severity, finding.signature].setdefault(host, cause)
     together = defaultdict(list)
     for (severity, _), by_host in by_signature.items():
         together[severity, tuple(by_host)].append(next(iter(by_host.values())))
@@ -177,6 +175,5 @@ def _indented(words: str) -> Line:
 
 def _section(title: str, lines: Sequence[str], most: int | None = None) -> Iterator[Line]:
     if lines:
-        yield from (Line(""), Line(title), *map(_indented, lines[:most]))
-    if most and len(lines) > most:
-        yield _indented(f"and {len(lines) - most} more, in summary.json")
+        shown = at_most(most or len(lines), lines, ", in summary.json")
+        yield from (Line(""), Line(title), *map(_indented, shown))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,10 +28,9 @@ class BugReport(NamedTuple):
     is_wanted: bool = True  # a cable or a DIMM has no use for one
 
 
-@dataclass
-class Files:
-    found: dict[str, Path] = field(default_factory=dict)  # by their paths in the run's folder
-    missing: list[str] = field(default_factory=list)  # sentences
+class Files(NamedTuple):
+    found: dict[str, Path]  # by their paths in the run's folder
+    missing: list[str]  # sentences
 
 
 def file_within(folder: Path, path: str) -> Path | None:
@@ -45,29 +43,28 @@ def file_within(folder: Path, path: str) -> Path | None:
 
 
 def files_of(ledger: Ledger, failure: Failure, paths: list[str]) -> Files:
-    folder, files, absent = ledger.folder_of(failure.run), Files(), []
+    run, folder = failure.run, ledger.folder_of(failure.run)
+    found, missing, absent = {}, [], []
     for path in paths:
         inner = path.removeprefix("evidence/")
         if file := file_within(folder if inner == path else folder / "evidence", inner):
-            files.found[path] = file
+            found[path] = file
         elif os.path.lexists(folder / path):
-            files.missing.append(
-                f"{path} is left out: it is no file of run {failure.run}'s folder."
-            )
+            missing.append(f"{path} is left out: it is no file of run {run}'s folder.")
         else:
             absent.append(path)
     if absent and not folder.is_dir():
-        files.missing.append(f"The folder of run {failure.run} is gone, with all its evidence.")
+        missing.append(f"The folder of run {run} is gone, with all its evidence.")
     elif absent and not os.path.lexists(folder / failure.evidence):
         lost = f"{counted(len(absent), 'file')} on {failure.signature}"
-        files.missing.append(f"{failure.evidence} is gone from run {failure.run}, with {lost}.")
+        missing.append(f"{failure.evidence} is gone from run {run}, with {lost}.")
     else:
-        files.missing += [f"{path} is gone from run {failure.run}." for path in absent]
-    return files
+        missing += [f"{path} is gone from run {run}." for path in absent]
+    return Files(found, missing)
 
 
 def bug_report_of(ledger: Ledger, ticket: Ticket) -> BugReport:
-    """The first that was taken in a run in which the part failed."""
+    """The first bug report that was taken in a run in which the part failed."""
     campaign, host = ledger.campaign, ticket.host
     runs = [f.run for f in ticket.failures if concerns_the_driver(f.signature, f.part)]
     if not host or not runs or campaign.profile.device.kind == "cpu":

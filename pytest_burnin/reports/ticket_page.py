@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import html
 import json
 import os
 import re
@@ -16,8 +15,9 @@ from typing import Any
 
 from pytest_burnin.ledger.book import Ledger, beside, locate
 from pytest_burnin.ledger.locks import Lock
-from pytest_burnin.reports.allure import NO_ALLURE, generate
-from pytest_burnin.reports.messages import REPRO_SCRIPT, SIMULATED, printable
+from pytest_burnin.reports.allure import NO_ALLURE, description_html, generate
+from pytest_burnin.reports.campaign_text import stamp_of
+from pytest_burnin.reports.messages import REPRO_SCRIPT, printable
 from pytest_burnin.reports.shown import attach
 from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
 from pytest_burnin.reports.work_order import WorkOrder, WorkOrders, families_of
@@ -25,7 +25,7 @@ from pytest_burnin.reports.writer import replacing
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import link_tree
 from pytest_burnin.results.journal import scrubber_of
-from pytest_burnin.results.numbers import counted
+from pytest_burnin.results.numbers import at_most, counted
 from pytest_burnin.spec.errors import SpecError
 
 _FOLDER, _RESULTS, _PAGE = "tickets", "allure-results", "allure-report"
@@ -123,7 +123,7 @@ def _overview(ledger: Ledger, orders: list[WorkOrder]) -> dict[str, str]:
         {"name": _task(*each), "traceRegex": rf"task: {re.escape(_task(*each))}\n[\s\S]*"}
         for each in units
     ]
-    facts = {"open_tickets": str(len(orders)), "note": SIMULATED * ledger.campaign.simulated}
+    facts = {"open_tickets": str(len(orders)), "note": "".join(stamp_of(ledger.campaign))}
     return {
         "categories.json": json.dumps(categories),
         "environment.properties": "".join(f"{k}={v}\n" for k, v in facts.items() if v),
@@ -144,7 +144,7 @@ def _result(
         ("parentSuite", f"rack {order.rack}" if order.rack else "no one rack"),
         ("framework", "pytest-burnin"),
         *(("tag", tag) for tag in (action, *dict.fromkeys(flag.kind for flag in order.flags))),
-        *[("tag", "simulated")] * ledger.campaign.simulated,
+        *([("tag", "simulated")] if ledger.campaign.simulated else []),
     ]
     trace = [f"task: {_task(action, order.unit.name)}"]
     for failure in ticket.failures:
@@ -165,11 +165,7 @@ def _result(
         },
         "start": round(ticket.opened * 1000),
         "stop": round(ticket.opened * 1000),
-        "descriptionHtml": "<br><br>".join(
-            "<br>".join(html.escape(printable(line)) for line in lines)
-            for lines in _paragraphs(ledger, orders, order, lacks)
-            if lines
-        ),
+        "descriptionHtml": description_html(_paragraphs(ledger, orders, order, lacks)),
         "labels": [{"name": key, "value": printable(value)} for key, value in labels],
         "attachments": attachments,
     }
@@ -179,14 +175,11 @@ def _paragraphs(
     ledger: Ledger, orders: WorkOrders, order: WorkOrder, lacks: list[str]
 ) -> Iterator[list[str]]:
     ticket, report = order.ticket, bug_report_of(ledger, order.ticket)
-    yield [SIMULATED] * ledger.campaign.simulated
+    yield stamp_of(ledger.campaign)
     yield [order.remedy.words]
     yield [f"{name}: {value}" for name, value in order.facts if name != "State"]
-    shown = ticket.failures[:_MOST_MESSAGES]
-    more = len(ticket.failures) - len(shown)
-    yield [ticket.words_of(f) for f in shown] + [
-        f"and {more:,} more, under the headline above"
-    ] * bool(more)
+    messages = list(map(ticket.words_of, ticket.failures))
+    yield at_most(_MOST_MESSAGES, messages, ", under the headline above")
     if len(history := orders.history(order)) > 1:
         yield ["History:", *(f"{timestamp(time)} {text}" for time, text in history)]
     if report.is_wanted:
@@ -214,12 +207,11 @@ def _attach(
     for path in sorted(sizes, key=lambda p: (p != script, not p.endswith(".png"), sizes[p])):
         suffix = Path(path).suffix
         # A check may attach HTML or SVG, which must not run in the technician's browser.
-        media_type = _TYPES.get(suffix, "text/plain" * (suffix in _TEXTS))
+        media_type = _TYPES.get(suffix, "text/plain" if suffix in _TEXTS else "")
         source = Path(f"{stem}-{len(attachments)}-attachment{suffix}")
         if media_type and sizes[path] <= room and attach(files.found[path], source, scrubber):
-            attachments.append(
-                {"name": printable(Path(path).name), "source": source.name, "type": media_type}
-            )
+            name = printable(Path(path).name)
+            attachments.append({"name": name, "source": source.name, "type": media_type})
             room -= sizes[path]
     if left_out := len(sizes) - len(attachments):
         files.missing.append(f"Not attached here: {counted(left_out, 'file')}.")

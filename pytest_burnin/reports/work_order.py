@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -41,13 +42,10 @@ class WorkOrder:
         return self.location.get("rack", "")
 
     @property
-    def where(self) -> str:
-        said = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in self.location.items())
-        return said or "the inventory gives no rack"
-
-    @property
     def way_to_the_rack(self) -> str:
-        keys = (key for key in (*AROUND_A_RACK, "rack") if key in self.location)
+        return self._places(key for key in (*AROUND_A_RACK, "rack") if key in self.location)
+
+    def _places(self, keys: Iterable[str]) -> str:
         return ", ".join(f"{key.replace('_', ' ')} {self.location[key]}" for key in keys)
 
     @property
@@ -62,13 +60,6 @@ class WorkOrder:
         return self.unit.name + (f" ({self.unit.detail})" if self.unit.detail else "")
 
     @property
-    def state(self) -> str:
-        closing = self.ticket.closing
-        return (
-            f"{closed_words(closing)} on {timestamp(closing.decision.time)}" if closing else "open"
-        )
-
-    @property
     def walking_order(self) -> tuple[object, ...]:
         """As one walks the hall: U2 comes before U10, and what has no rack comes last."""
         keys = (*AROUND_A_RACK, "rack", "position", "server")
@@ -78,15 +69,15 @@ class WorkOrder:
     @property
     def facts(self) -> list[tuple[str, str]]:
         """The head of every page that shows the ticket."""
-        ticket = self.ticket
+        ticket, end = self.ticket, self.ticket.closing
         facts = {
             "Part": ticket.part.label,
-            "Location": self.where,
-            "Unit": self.what_comes_out,
+            "Location": self._places(self.location) or "the inventory gives no rack",
+            "FRU": self.what_comes_out,
             "Serial": ", ".join(ticket.serials),
             "Signature": ", ".join(families_of(ticket)),
             "Opened": f"{timestamp(ticket.opened)} at {ticket.level.upper()}",
-            "State": self.state,
+            "State": f"{closed_words(end)} on {timestamp(end.decision.time)}" if end else "open",
             "Parks": listed(ticket.behind) if ticket.behind else "",
             "Server": ", ".join(f"{key} {value}" for key, value in self.server.items()),
         }
@@ -94,7 +85,7 @@ class WorkOrder:
 
 
 class WorkOrders:
-    """Makes the orders of one state of a campaign."""
+    """Makes the work orders for one state of a campaign."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._campaign = ledger, ledger.campaign
@@ -119,7 +110,7 @@ class WorkOrders:
                 t.id, t.closing.action, _is_the_same_part(t, ticket), _is_in_its_slot(t, ticket)
             )
             for t in earlier
-            # A reflashed VBIOS was no attempt to mend a GPU's memory.
+            # A reflashed VBIOS was no attempt to fix a GPU's memory.
             if t.closing and t.closing.how == "done" and self._unit(t).component == unit.component
         ]
         attributes = self._campaign.servers[ticket.host].attributes if ticket.host else {}
@@ -146,9 +137,8 @@ class WorkOrders:
             why = ", ".join(families_of(each))
             told.append(Happening(each.opened, f"ticket {each.id} opened: {each.part}: {why}"))
             if closing := each.closing:
-                told.append(
-                    Happening(closing.decision.time, f"ticket {each.id} {closed_words(closing)}")
-                )
+                said = f"ticket {each.id} {closed_words(closing)}"
+                told.append(Happening(closing.decision.time, said))
         told += [Happening(flag.time, f"FLAG, {flag.kind}: {flag.message}") for flag in order.flags]
         return sorted(told, key=lambda happening: happening.time)
 
@@ -172,12 +162,7 @@ class WorkOrders:
             "parks": ticket.behind,
             "flags": list(dict.fromkeys(flag.kind for flag in order.flags)),
             "earlier_tickets": [each.id for each in order.earlier],
-            "closed": closing
-            and {
-                **closing.decision._asdict(),
-                "time": timestamp(closing.decision.time),
-                "action": closing.action,
-            },
+            "closed": closing and closing.decision.as_data() | {"action": closing.action},
         }
         if in_full:
             data["server"] = order.server
@@ -204,7 +189,7 @@ class WorkOrders:
         host = ticket.host or next(ends, None)
         hosts = [host] if host else ticket.behind or ticket.among
         location = {}
-        for key in (*AROUND_A_RACK, "rack", *["feed"] * (ticket.kind == "power")):
+        for key in (*AROUND_A_RACK, "rack", *(["feed"] if ticket.kind == "power" else [])):
             values = {servers[each].attributes.get(key, "") for each in hosts}
             location[key] = values.pop() if len(values) == 1 else ""
         if host:
@@ -217,7 +202,7 @@ class WorkOrders:
 
 
 def families_of(ticket: Ticket) -> list[str]:
-    """Its signatures, with one for all those that differ only in their number type."""
+    """A ticket's signatures, with one for all those that differ only in their number type."""
     alike = defaultdict(list)
     for signature in ticket.signatures:
         alike[family_of(signature)].append(signature)
@@ -233,7 +218,7 @@ def _keys(ticket: Ticket) -> list[tuple[str, str]]:
 
 
 def _is_the_same_part(before: Ticket, now: Ticket) -> bool | None:
-    """A server keeps its own serial number when a supply or a DIMM is replaced."""
+    """A server keeps its own serial number when a PSU or a DIMM is replaced."""
     if not before.serials or not now.serials or not now.part.name:
         return None
     return set(now.serials) <= set(before.serials) or set(before.serials) <= set(now.serials)

@@ -23,7 +23,7 @@ _LENGTHS: tuple[str, ...] = LENGTHS
 
 
 def write_reports(run: Run, folder: Path) -> None:
-    """In the run's own folder, in place of any that were made from less of its journal."""
+    """Writes into the run's own folder, replacing reports made from less of its journal."""
     remove_reports(folder)
     with replacing(folder / "summary.json") as file:
         write_summary(run, file)
@@ -38,6 +38,7 @@ def remove_reports(folder: Path) -> None:
 
 
 def write_merged_reports(runs: Sequence[StoredRun], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / "summary.json") as file:
         merged = {
             "levels": merged_verdicts(runs),
@@ -46,7 +47,7 @@ def write_merged_reports(runs: Sequence[StoredRun], folder: Path) -> None:
         verdicts = json.dumps({"format": FORMAT, **merged}, indent=2)
         file.write(verdicts.removesuffix("\n}") + ',\n  "runs": [\n')
         for place, stored in enumerate(runs):
-            file.write("," * bool(place))
+            file.write("," if place else "")
             write_summary(stored.run, file, folder=str(stored.folder))
         file.write("]}\n")
     _write_results(runs, folder)
@@ -92,19 +93,9 @@ def _write_results(runs: Sequence[StoredRun], folder: Path) -> None:
                 results = stored.run.results(target)
                 junit.add(stored, target, results)
                 allure.add(stored, results)
-                table.writerows(
-                    (
-                        stored.label,
-                        target,
-                        inert(m.name),
-                        str(m.part),
-                        m.value,
-                        inert(m.unit),
-                        m.held,
-                    )
-                    for result in results
-                    for m in result.measurements
-                )
+                for m in (each for result in results for each in result.measurements):
+                    figure = (inert(m.name), str(m.part), m.value, inert(m.unit), m.held)
+                    table.writerow((stored.label, target, *figure))
         junit.end()
 
 

@@ -12,6 +12,8 @@ Severity = Literal["fail", "error"]
 
 LEAK = "rack.leak"  # the one failure that keeps a whole rack from any load
 
+_LABEL = "{}: "
+
 
 @dataclass(frozen=True, init=False)
 class Finding:
@@ -37,11 +39,16 @@ class Finding:
 
     def about(self, part: Part) -> Finding:
         """The same finding, blaming that part and opening with its label."""
-        return replace(self, message=f"{part}: {self.message}", parts=[part])
+        return replace(self, message=_LABEL.format(part) + self.message, parts=[part])
 
     def servers_among(self, hosts: Container[str]) -> list[str]:
         """The servers among `hosts` that this finding blames."""
         return [host for host in dict.fromkeys(part.host for part in self.parts) if host in hosts]
+
+
+def without_label(message: str, part: Part | str) -> str:
+    """Undoes `Finding.about`, for a page that has already named the part."""
+    return message.removeprefix(_LABEL.format(part))
 
 
 class Fault(Exception):

@@ -34,7 +34,7 @@ from pytest_burnin.launch.launcher import launcher_for
 from pytest_burnin.ledger import opening
 from pytest_burnin.ledger.holds import cohort_of, look_for_clusters
 from pytest_burnin.probes.privileged import Command, Reading
-from pytest_burnin.reports.handover.history import history_of
+from pytest_burnin.reports.handover.facts import history_of
 from pytest_burnin.reports.repro import without_what_is_private
 from pytest_burnin.results.secrets import without_own_options
 from pytest_burnin.spec.inventory_reader import read_inventory

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_burnin.checks.network.link_checks import LinkSurvey
 from pytest_burnin.checks.network.link_counters import LinkCounters
-from pytest_burnin.checks.network.link_result import NO_LINK, LinkResult, Status
+from pytest_burnin.checks.network.link_result import NO_LINK, TABLE_FILE, LinkResult, Status
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Reading
@@ -53,7 +53,7 @@ def listing_links(links: Links, gate: Gate) -> Iterator[None]:
     finally:
         later = _CLOSING[_CLOSING.index(gate.name) + 1 :] if gate.name in _CLOSING else ()
         if all(links.group.profile.gates[name].waived for name in later):
-            links.group.evidence.table("links.csv", links.record.table.rows())
+            links.group.evidence.table(TABLE_FILE, links.record.table.rows())
             if gate.name in _CLOSING:
                 gate.note(
                     f"{links.record.table.counts()}; links.csv, in this gate's evidence, lists them"

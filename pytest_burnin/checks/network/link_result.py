@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -74,6 +75,12 @@ def shared_if_alike(
 
 
 Status = Literal["proven", "failed", "not proven"]
+STATUSES: tuple[Status, ...] = ("proven", "failed", "not proven")
+TABLE_FILE = "links.csv"
+COLUMNS = ("status", "kind", "from", "to", "sent Gb/s", "received Gb/s", "why")
+
+# Ledgers keep the counts only in this note, so its words must stay as they are.
+_COUNTS = "of {} links, {} proven, {} failed, {} not proven"
 
 # The gates that a link must pass to be proven. A waived gate proves nothing.
 _REQUIRED = {
@@ -108,15 +115,20 @@ class LinkTable:
         for row in self._rows.values():
             status, why = _status_of(row)
             sent, received = row.get("gbit", (None, None))
-            ends = {"kind": row["kind"], "from": row["from"], "to": row["to"] or "unknown"}
-            rates = {"sent Gb/s": sent, "received Gb/s": received}
-            listed.append({"status": status, **ends, **rates, "why": why})
+            cells = (status, row["kind"], row["from"], row["to"] or "unknown", sent, received, why)
+            listed.append(dict(zip(COLUMNS, cells, strict=True)))
         return sorted(listed, key=lambda row: row["status"])
 
     def counts(self) -> str:
         counts = Counter(_status_of(row)[0] for row in self._rows.values())
-        each = ", ".join(f"{counts[s]:,} {s}" for s in ("proven", "failed", "not proven"))
-        return f"of {len(self._rows):,} links, {each}"
+        return _COUNTS.format(f"{len(self._rows):,}", *(f"{counts[s]:,}" for s in STATUSES))
+
+
+def counts_in(note: str) -> dict[Status, int]:
+    """Reads back `LinkTable.counts`. Empty for any other note."""
+    found = re.match(_COUNTS.replace("{}", r"([\d,]+)"), note)
+    counts = (int(each.replace(",", "")) for each in found.groups()[1:]) if found else ()
+    return dict(zip(STATUSES, counts, strict=False))
 
 
 def _status_of(row: dict[str, Any]) -> tuple[str, str]:

@@ -7,6 +7,7 @@ import csv
 import hashlib
 import io
 import json
+import os
 import time
 import zipfile
 from collections import defaultdict
@@ -31,11 +32,12 @@ from pytest_burnin.reports.ticket_evidence import bug_report_of, files_of
 from pytest_burnin.reports.work_order import WorkOrders
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.evidence import inert, unique_file_name
+from pytest_burnin.results.faults import without_label
 from pytest_burnin.results.journal import read_journal, scrubber_if_older
 from pytest_burnin.results.numbers import number
 from pytest_burnin.results.records import Result
 from pytest_burnin.results.secrets import STRUCK, Scrubber, inventory_of_run, secrets_of
-from pytest_burnin.spec.errors import SpecError
+from pytest_burnin.spec.errors import SpecError, writing_to
 from pytest_burnin.spec.profile import Profile
 
 
@@ -116,32 +118,27 @@ FORMAT = 1
 
 _MOST_PICTURES = 4
 _MOST_PICTURE_BYTES = 2**21
-_MOST_FILE_BYTES = 2**29
+_MOST_FILE_MIB = 512
 _MOST_ROWS_SHOWN = 200
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def bundle_name(ledger: Ledger, ticket: Ticket) -> str:
-    stamp = "simulated-" * ledger.campaign.simulated
+    stamp = "simulated-" if ledger.campaign.simulated else ""
     return unique_file_name(f"{stamp}ticket-{ticket.id}-{ticket.host or ticket.kind}", set())
 
 
 def write_bundle(ledger: Ledger, ticket: Ticket, path: Path) -> list[str]:
     """Returns what it lacks, as sentences."""
-    try:
-        with path.open("xb") as file:
-            try:
-                with zipfile.ZipFile(file, "w") as archive:
-                    return _Bundle(ledger, ticket, archive).write()
-            except BaseException:
-                path.unlink()
-                raise
-    except FileExistsError:
-        raise SpecError(
-            str(path), "it exists, and is never overwritten; give a new --out"
-        ) from None
-    except OSError as error:
-        raise SpecError(str(path), f"cannot be written: {error.strerror}") from None
+    if os.path.lexists(path):
+        raise SpecError(str(path), "it exists, and is never overwritten; give a new --out")
+    with writing_to(path), path.open("xb") as file:
+        try:
+            with zipfile.ZipFile(file, "w") as archive:
+                return _Bundle(ledger, ticket, archive).write()
+        except BaseException:
+            path.unlink()
+            raise
 
 
 class _Bundle:
@@ -150,13 +147,11 @@ class _Bundle:
         self._archive, self._root = archive, bundle_name(ledger, ticket)
         runs = dict.fromkeys(failure.run for failure in ticket.failures)
         self._inventories = {run: inventory_of_run(ledger.folder_of(run)) for run in runs}
-        self._scrubber = Scrubber(
-            {s for each in self._inventories.values() for s in secrets_of(each)}
-        )
+        self._scrubber = Scrubber(set().union(*map(secrets_of, self._inventories.values())))
         self._missing: list[str] = []
         self._sums: dict[str, str] = {}
         self._copied: dict[tuple[int, str], str | None] = {}
-        self._taken: dict[str, set[str]] = {}
+        self._taken: dict[str, set[str]] = defaultdict(set)
         self._pictures: list[dict[str, str]] = []
 
     def write(self) -> list[str]:
@@ -170,15 +165,12 @@ class _Bundle:
             if not found
         ]
         first = ticket.failures[0]
-        profile = (
-            its.profile if (its := measured[first.run, first.target]) else self._campaign.profile
-        )
+        profile = (measured[first.run, first.target] or self._campaign).profile
         data = {"format": FORMAT, **orders.as_data(order)}
         for failure, written in zip(ticket.failures, data["failures"], strict=True):
             del written["evidence"], written["repro"]  # they hold the site's paths and options
-            written["attachments"] = self._copy_evidence(
-                failure, measured[failure.run, failure.target]
-            )
+            of_its_run = measured[failure.run, failure.target]
+            written["attachments"] = self._copy_evidence(failure, of_its_run)
         rows = [row for each in measured.values() if each for row in rows_of(ticket, each)]
         rows.sort(key=lambda row: row.held)
         self._add("measurements.csv", _as_csv(rows))
@@ -203,8 +195,7 @@ class _Bundle:
         self._store("index.html", self._page(data, order.facts, rows).encode())
         listed = "".join(f"{digest}  {name}\n" for name, digest in self._sums.items())
         self._store("SHA256SUMS", listed.encode())
-        missing: list[str] = data["missing"]
-        return missing
+        return list(data["missing"])
 
     def _copy_evidence(self, failure: Failure, measured: Measured | None) -> list[str]:
         """Returns the files' names in the bundle. A load's are there once for all its gates."""
@@ -226,16 +217,12 @@ class _Bundle:
     def _name_for(self, run: int, path: str) -> str:
         """Safe to unpack anywhere, whatever the ledger says."""
         folder = f"evidence/run-{run}/{unique_file_name(Path(path).parent.name, set())}"
-        return (
-            f"{folder}/{unique_file_name(Path(path).name, self._taken.setdefault(folder, set()))}"
-        )
+        return f"{folder}/{unique_file_name(Path(path).name, self._taken[folder])}"
 
     def _copy(self, file: Path, name: str, run: int | None = None) -> bool:
         try:
-            if file.stat().st_size > _MOST_FILE_BYTES:
-                self._missing.append(
-                    f"{name} is left out: it is over {_MOST_FILE_BYTES >> 20} MiB."
-                )
+            if file.stat().st_size > _MOST_FILE_MIB * 2**20:
+                self._missing.append(f"{name} is left out: it is over {_MOST_FILE_MIB} MiB.")
                 return False
             older = run and scrubber_if_older(self._ledger.folder_of(run))
             content = shown_content(file, older) if older else file.read_bytes()
@@ -277,7 +264,10 @@ class _Bundle:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        environment.filters["number"] = lambda value: number(value, 4)
+        environment.filters |= {
+            "number": lambda value: number(value, 4),
+            "without_label": without_label,
+        }
         missed, held = ([r._asdict() for r in rows if r.held == want] for want in (False, True))
         return environment.get_template("page.html").render(
             ticket=data,

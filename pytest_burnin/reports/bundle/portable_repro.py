@@ -66,9 +66,7 @@ class PortableRepro:
     def lacks(self) -> list[str]:
         lacks = []
         if not self._selection.startswith("suites/"):
-            lacks.append(
-                "The check is the site's own. Its source, which the repro needs, is not here."
-            )
+            lacks.append("The check is the site's own, and the repro lacks its source.")
         if any(option.startswith(_PEERS) for option in self._options):
             lacks.append("The repro compares servers, and the others' results are not here.")
         if self._campaign.simulated and "simulation" not in self._inventory:
@@ -95,13 +93,9 @@ class PortableRepro:
         network = self._inventory.get("network", {})
         if wiring := {key: network[key] for key in _WIRING if key in network}:
             bare["network"] = wiring
-        bare["servers"] = [
-            {"host": host}
-            | {
-                key: value
-                for key, value in self._campaign.servers[host].attributes.items()
-                if key in ("rack", "leaf") or simulated
-            }
-            for host in hosts
-        ]
+        bare["servers"] = []
+        for host in hosts:
+            attributes = self._campaign.servers[host].attributes
+            kept = {k: v for k, v in attributes.items() if k in ("rack", "leaf") or simulated}
+            bare["servers"].append({"host": host} | kept)
         return bare

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 from array import array
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,27 +17,28 @@ _BINS, _LEFT, _WIDTH, _TALLEST = 60, 12, 216, 26
 
 @dataclass
 class _Values:
+    lowest: Measurement
+    highest: Measurement
     values: array[float] = field(default_factory=lambda: array("d"))
-    lowest: Measurement | None = None
-    highest: Measurement | None = None
     missed: int = 0
 
 
 class Distributions:
     def __init__(self, profile: Profile) -> None:
         self._gates = profile.gates
-        self._by_gate: dict[str, _Values] = defaultdict(_Values)
+        self._by_gate: dict[str, _Values] = {}
 
     def add(self, measurement: Measurement) -> None:
         gate = self._gates.get(measurement.name)
         if not gate or gate.unit != measurement.unit:
             return
-        its = self._by_gate[measurement.name]
+        if not (its := self._by_gate.get(measurement.name)):
+            its = self._by_gate[measurement.name] = _Values(measurement, measurement)
         its.values.append(measurement.value)
         its.missed += measurement.held is False
-        if not its.lowest or measurement.value < its.lowest.value:
+        if measurement.value < its.lowest.value:
             its.lowest = measurement
-        if not its.highest or measurement.value > its.highest.value:
+        if measurement.value > its.highest.value:
             its.highest = measurement
 
     def entries(self) -> list[dict[str, Any]]:
@@ -48,7 +48,6 @@ class Distributions:
 
 
 def _entry(name: str, gate: GateSpec, its: _Values) -> dict[str, Any]:
-    assert its.lowest and its.highest
     floor, ceiling = limits_of(gate)
     ends = [end for end in (its.lowest.value, its.highest.value, floor, ceiling) if end is not None]
     return {
@@ -69,9 +68,11 @@ def _entry(name: str, gate: GateSpec, its: _Values) -> dict[str, Any]:
 
 def _histogram(values: array[float], low: float, high: float) -> dict[str, Any]:
     """It spans the limits too, so that it shows the margin."""
-    if low == high:
-        return {"from": low, "to": high, "counts": [len(values)]}
-    return {"from": low, "to": high, "counts": binned(values, low, high, _BINS)}
+    return {
+        "from": low,
+        "to": high,
+        "counts": binned(values, low, high, _BINS if low < high else 1),
+    }
 
 
 def chart_of(entry: Mapping[str, Any]) -> dict[str, Any]:

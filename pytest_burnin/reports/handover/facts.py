@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,13 +9,14 @@ from pytest_burnin import __version__
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.campaign import Campaign
 from pytest_burnin.ledger.parts import unseen_since_its_repair
+from pytest_burnin.ledger.state import Amendment, Decision, Hold, RunRecord, Ticket
+from pytest_burnin.reports.campaign_text import stamp_of
 from pytest_burnin.reports.handover.distributions import Distributions
-from pytest_burnin.reports.handover.history import history_of
 from pytest_burnin.reports.handover.links import Row, links_in
 from pytest_burnin.reports.handover.omissions import Omissions, shortfalls
 from pytest_burnin.reports.handover.servers import CleanHours, RackFirmware, describe_server
 from pytest_burnin.reports.handover.sources import Source, Whole, sources_of, wholes_of
-from pytest_burnin.reports.messages import NO_GPU, SIMULATED
+from pytest_burnin.reports.messages import NO_GPU
 from pytest_burnin.results.clock import timestamp
 from pytest_burnin.results.records import Measurement
 
@@ -53,7 +53,7 @@ def gather(ledger: Ledger, delivered: list[str], on_measurement: OnMeasurement) 
 
     for host in delivered:
         omissions.add_unseen_time(host, unseen_since_its_repair(ledger, host))
-    handed = set(delivered)
+    hours_of = {host: hours.of(host) for host in delivered}
     facts: dict[str, Any] = {
         "format": FORMAT,
         "written": timestamp(),
@@ -61,7 +61,7 @@ def gather(ledger: Ledger, delivered: list[str], on_measurement: OnMeasurement) 
         "stamps": _stamps(campaign),
         "campaign": _terms(campaign),
         "delivered": delivered,
-        "gates": _gates(ledger),
+        "gates": _gates(campaign),
         "whole_runs": [_whole_run(campaign, each, together[each.report]) for each in wholes],
         "links": links,
         "distributions": distributions.entries(),
@@ -70,12 +70,7 @@ def gather(ledger: Ledger, delivered: list[str], on_measurement: OnMeasurement) 
         **history_of(campaign),
         "switches": list(firmware.switches.values()),
         "servers": {
-            host: describe_server(
-                ledger,
-                server,
-                hours.of(host) if host in handed else None,
-                firmware.kernels.get(host),
-            )
+            host: describe_server(ledger, server, hours_of.get(host), firmware.kernels.get(host))
             for host, server in sorted(campaign.servers.items())
         },
     }
@@ -103,7 +98,7 @@ def _take_measurements(
 
 
 def _stamps(campaign: Campaign) -> list[str]:
-    stamps = [SIMULATED] * campaign.simulated + [NO_GPU] * (campaign.profile.device.kind == "cpu")
+    stamps = stamp_of(campaign) + ([NO_GPU] if campaign.profile.device.kind == "cpu" else [])
     if campaign.length != "full":
         who = [each.decision.by for each in campaign.amendments if each.accepts_length]
         accepted = f"{who[-1]} accepted that in an amendment" if who else "Nobody has accepted that"
@@ -122,13 +117,12 @@ def _terms(campaign: Campaign) -> dict[str, Any]:
     }
 
 
-def _gates(ledger: Ledger) -> dict[str, Any]:
-    profile = ledger.campaign.profile
-    [(opening,)] = ledger.file.ask("SELECT body FROM events WHERE kind = 'opened'")
+def _gates(campaign: Campaign) -> dict[str, Any]:
+    profile = campaign.profile
     return {
         "profile": profile.name,
-        "hash": ledger.campaign.gates,
-        "first_hash": json.loads(opening)["gates"],
+        "hash": campaign.gates,
+        "first_hash": campaign.first_gates,
         "provisional": [n for n, g in profile.gates.items() if g.provisional and not g.waived],
         "demands": profile.demands(),
     }
@@ -154,4 +148,89 @@ def _whole_run(campaign: Campaign, whole: Whole, figures: dict[str, Any]) -> dic
         "run": record and record.run,
         "time": record and timestamp(record.time),
         **figures,
+    }
+
+
+def history_of(campaign: Campaign) -> dict[str, list[dict[str, Any]]]:
+    return {
+        "amendments": list(map(_amendment, campaign.amendments)),
+        "repairs": list(map(_ticket, campaign.tickets.values())),
+        "voids": _voids(campaign),
+        "flags": [flag._asdict() | {"time": timestamp(flag.time)} for flag in campaign.flags],
+        "holds": list(map(_hold, campaign.holds.values())),
+        "notes": [
+            {"time": timestamp(time), "kind": kind, "servers": hosts, "text": text, "by": by}
+            for time, kind, hosts, text, by in campaign.notes
+        ],
+        "runs": list(map(_run, campaign.runs.values())),
+    }
+
+
+def _amendment(amendment: Amendment) -> dict[str, Any]:
+    return amendment.decision.as_data() | {
+        "hash": amendment.gates,
+        "differences": amendment.differences,
+        "accepts_length": amendment.accepts_length,
+        "stages": amendment.changed,
+    }
+
+
+def _ticket(ticket: Ticket) -> dict[str, Any]:
+    closing = ticket.closing
+    closed = closing and {"how": closing.how, "action": closing.action} | closing.decision.as_data()
+    return {
+        "ticket": ticket.id,
+        "kind": ticket.kind,
+        "server": ticket.host,
+        "part": ticket.part.label,
+        "serials": ticket.serials,
+        "level": ticket.level,
+        "opened": timestamp(ticket.opened),
+        "signatures": ticket.signatures,
+        "message": ticket.failures[0].message,
+        "closed": closed,
+    }
+
+
+def _voids(campaign: Campaign) -> list[dict[str, Any]]:
+    """One for each decision, which may cover a whole hall."""
+    decided: dict[Decision, list[Ticket]] = {}
+    for ticket in campaign.tickets.values():
+        if ticket.closing and ticket.closing.how == "void":
+            decided.setdefault(ticket.closing.decision, []).append(ticket)
+    return [
+        decision.as_data()
+        | {
+            "tickets": [ticket.id for ticket in tickets],
+            "servers": sorted({h for t in tickets for h in ([t.host] if t.host else t.behind)}),
+            "signatures": sorted({each for ticket in tickets for each in ticket.signatures}),
+        }
+        for decision, tickets in sorted(decided.items())
+    ]
+
+
+def _hold(hold: Hold) -> dict[str, Any]:
+    return {
+        "hold": hold.id,
+        "attribute": hold.attribute,
+        "value": hold.value,
+        "opened": timestamp(hold.opened),
+        "explanation": hold.explanation,
+        "failed": hold.failed,
+        "repeated": sorted(hold.cleared),
+        "released": hold.released and hold.released.as_data(),
+    }
+
+
+def _run(run: RunRecord) -> dict[str, Any]:
+    return {
+        "run": run.id,
+        "level": run.level,
+        "purpose": run.purpose,
+        "hold": run.hold,
+        "servers": len(run.servers),
+        "started": timestamp(run.started),
+        "ended": run.ended and timestamp(run.ended),
+        "stopped": run.stopped,
+        "hash": run.gates,
     }

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
+from pytest_burnin.checks.network.link_result import COLUMNS, STATUSES, TABLE_FILE, counts_in
 from pytest_burnin.reports.handover.sources import Source
+from pytest_burnin.results.parts import Part
 
-COLUMNS = ("status", "kind", "from", "to", "sent Gb/s", "received Gb/s", "why")
-COUNTS_NOTE = re.compile(r"of [\d,]+ links, ([\d,]+) proven, ([\d,]+) failed, ([\d,]+) not proven")
-
-_STATUSES = ("proven", "failed", "not proven")
 _UNDELIVERED = "not delivered"
 
 Row = dict[str, str]
@@ -25,8 +22,8 @@ def links_in(
 ) -> tuple[dict[str, Any], list[Row]]:
     """The counts, and a row for each link. The ledger has the counts; only the run has the rows."""
     results = source.report.results
-    tables = [each.path for r in results for each in r.attachments if each.name == "links.csv"]
-    notes = [found for r in results for note in r.notes if (found := COUNTS_NOTE.match(note))]
+    tables = [each.path for r in results for each in r.attachments if each.name == TABLE_FILE]
+    notes = [found for r in results for note in r.notes if (found := counts_in(note))]
     rows = _read(folder / tables[-1]) if tables else []
     # Nothing is held against a whole run, so an amendment has lifted any failure in its table.
     is_waived = any(
@@ -37,20 +34,18 @@ def links_in(
     for row in rows:
         if row["status"] == "failed":
             row["status"], row["why"] = as_amended, f"by amended gates; the run said: {row['why']}"
-        if row["kind"] == "server port" and row["from"].partition(" ")[0] in undelivered:
+        if row["kind"] == "server port" and Part.read(row["from"]).host in undelivered:
             row["status"], row["why"] = _UNDELIVERED, "its server is not delivered"
     counts: Counter[tuple[str, str]] = Counter((row["kind"], row["status"]) for row in rows)
     if not rows and notes:
-        for status, count in zip(_STATUSES, notes[-1].groups(), strict=True):
-            counts["any", as_amended if status == "failed" else status] += int(
-                count.replace(",", "")
-            )
+        for status, count in notes[-1].items():
+            counts["any", as_amended if status == "failed" else status] += count
     kinds = sorted({kind for kind, _ in counts})
     coverage = {
         "run": source.run.id,
         "table_is_lost": bool(tables) and not rows,
         "counts": {
-            kind: {s.replace(" ", "_"): counts[kind, s] for s in (*_STATUSES, _UNDELIVERED)}
+            kind: {s.replace(" ", "_"): counts[kind, s] for s in (*STATUSES, _UNDELIVERED)}
             for kind in kinds
         },
         "unproven": [

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from pytest_burnin.checks.network.link_result import counts_in
 from pytest_burnin.diagnosis.telemetry.hardware_events import XIDS
 from pytest_burnin.diagnosis.telemetry.idle_events import MISSED
 from pytest_burnin.ledger.report import as_run
 from pytest_burnin.reports.campaign_text import listed
-from pytest_burnin.reports.handover.links import COUNTS_NOTE
 from pytest_burnin.reports.handover.sources import Source
 from pytest_burnin.results.numbers import counted
 from pytest_burnin.spec.profile import Profile
@@ -38,7 +38,7 @@ class Omissions:
             self._gaps[level, gap.kind, reason, gap.what] += hosts
         remarks = ((r.test.gate or r.test.id, note) for r in report.results for note in r.notes)
         for gate, note in dict.fromkeys(remarks):
-            if not COUNTS_NOTE.match(note):
+            if not counts_in(note):
                 self._remarks[level, gate, note] += hosts
 
     def add_unseen_time(self, host: str, reasons: Iterable[str]) -> None:

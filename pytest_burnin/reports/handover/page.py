@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,6 +23,7 @@ from pytest_burnin.reports.handover.facts import gather
 from pytest_burnin.reports.handover.sheets import Sheets
 from pytest_burnin.reports.messages import fold_names, printable
 from pytest_burnin.reports.writer import replacing
+from pytest_burnin.results.faults import without_label
 from pytest_burnin.results.numbers import counted, duration, number, with_unit
 from pytest_burnin.spec.host_lists import fold
 from pytest_burnin.spec.layer import LEVELS
@@ -49,11 +50,11 @@ def write_page(facts: Mapping[str, Any], profile: Profile, files: list[str], fil
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (chart_of, counted, duration, fold, fold_names, number, with_unit)
+    helpers = (chart_of, counted, duration, fold, fold_names, number, with_unit, without_label)
     environment.filters |= {helper.__name__: helper for helper in helpers}
     environment.filters |= {"minute": _minute, "on_scale_of": _on_scale_of, "commas": "{:,}".format}
     handed = {host: facts["servers"][host] for host in facts["delivered"]}
-    builds = _builds(handed)
+    builds, length = _builds(handed), facts["campaign"]["length"]
     page = environment.get_template("report.html").generate(
         facts,
         files=files,
@@ -64,9 +65,7 @@ def write_page(facts: Mapping[str, Any], profile: Profile, files: list[str], fil
         build_of={host: place for place, each in enumerate(builds, 1) for host in each.hosts},
         measured={level: _varied_and_alike(facts["distributions"], level) for level in LEVELS},
         hours=_spread_of_hours(handed.values()),
-        counted_loads={
-            lv: how_long(_counted(lv), profile, facts["campaign"]["length"]) for lv in LEVELS
-        },
+        counted_loads={level: how_long(_counted(level), profile, length) for level in LEVELS},
         terms=terms(profile),
         gate_rows={level: gate_rows(_only(profile, level), {}) for level in LEVELS},
     )
@@ -74,15 +73,14 @@ def write_page(facts: Mapping[str, Any], profile: Profile, files: list[str], fil
 
 
 def _counted(level: str) -> list[Load]:
-    return [
-        its for its in shipped_loads() if its.level == level and (its.proven_by or its.hours_in)
-    ]
+    loads = (load for load in shipped_loads() if load.level == level)
+    return [load for load in loads if load.proven_by or load.hours_in]
 
 
 def _as_shown(value: object) -> object:
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    return printable(value[:_LONGEST_TEXT]) + "..." * (len(value) > _LONGEST_TEXT)
+    return printable(value[:_LONGEST_TEXT]) + ("..." if len(value) > _LONGEST_TEXT else "")
 
 
 def _minute(timestamp: str) -> str:
@@ -150,7 +148,8 @@ def _builds(servers: Mapping[str, Any]) -> list[Build]:
 
 def _tally(values: list[str]) -> str:
     """`8 x a`, or `7 x a, 1 x b`."""
-    times = (f"{values.count(v)} x " * (len(values) > 1) + (v or "not read") for v in set(values))
+    counts = Counter(value or "not read" for value in values)
+    times = (f"{count} x {value}" if len(values) > 1 else value for value, count in counts.items())
     return ", ".join(sorted(times, reverse=True))
 
 

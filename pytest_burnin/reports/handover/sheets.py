@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
-from pytest_burnin.reports.handover import links
+from pytest_burnin.checks.network.link_result import COLUMNS
 from pytest_burnin.reports.handover.facts import Gathered
 from pytest_burnin.reports.handover.servers import PART_KEYS
 from pytest_burnin.reports.handover.sources import Source
@@ -68,7 +68,7 @@ class Sheets:
             "servers.csv": _servers(facts["servers"]),
             "parts.csv": _parts(facts),
             "repairs.csv": _repairs(facts["repairs"]),
-            "links.csv": [links.COLUMNS, *(list(row.values()) for row in gathered.links)],
+            "links.csv": [COLUMNS, *(list(row.values()) for row in gathered.links)],
         }
         for name, table in tables.items():
             rows = iter(table)

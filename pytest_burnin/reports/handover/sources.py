@@ -1,4 +1,4 @@
-"""Which of a campaign's stored reports speak for the delivered servers."""
+"""Which of a campaign's stored reports count for the delivered servers."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def wholes_of(campaign: Campaign, delivered: list[str]) -> list[Whole]:
 def latest_pass(campaign: Campaign, server: ServerState, level: Level) -> int | None:
     """A hold's repeat has longer loads, so it stands for the level only if nothing else does."""
     passes = [
-        (campaign.runs[campaign.reports[report].run].purpose != "hold", report)
+        (campaign.run_of(report).purpose != "hold", report)
         for report, result in server.reports.items()
         if result == "pass" and campaign.reports[report].level == level
     ]
@@ -64,5 +64,5 @@ def sources_of(ledger: Ledger, delivered: list[str]) -> Iterator[Source]:
         for level in LEVELS:
             latest_for[latest_pass(campaign, server, level)].append(server.host)
     for number in sorted(hosts):
-        run = campaign.runs[campaign.reports[number].run]
+        run = campaign.run_of(number)
         yield Source(number, run, as_judged_now(ledger, number), hosts[number], latest_for[number])
