@@ -1,10 +1,11 @@
-"""A load's telemetry as a picture, with the failing devices picked out."""
+"""Plots of a load's telemetry and of a training run's drift, with failing devices picked out."""
 
 from __future__ import annotations
 
 import csv
 import io
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from operator import itemgetter
@@ -23,6 +24,8 @@ _MOST_MARKS = 5
 # Told apart by width too, for a print in grey.
 PICKED_COLOURS = ("#d62728", "#1f77b4", "#9467bd", "#ff7f0e")
 _OTHERS = {"color": "#999999", "linewidth": 0.8, "zorder": 2}
+_ON_WHITE = {"color": "white", "alpha": 0.8, "pad": 1}
+_MARK = {"size": 8, "ha": "right", "bbox": _ON_WHITE, "parse_math": False}
 
 Row = dict[str, str]
 
@@ -74,6 +77,10 @@ def draw(by_device: dict[str, list[Row]], picked: Mapping[str, str], title: str)
     # Left to savefig, the layout would cost a second drawing.
     ConstrainedLayoutEngine().execute(figure)
     figure.set_layout_engine(None)
+    return _as_png(figure)
+
+
+def _as_png(figure: Any) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=100)
     return image.getvalue()
@@ -94,17 +101,8 @@ def _mark_faults(panels: Any, rows: list[Row], scale: float) -> None:
         at = float(row["seconds"]) / scale
         for panel in panels:
             panel.axvline(at, color="black", linewidth=1, linestyle=":", zorder=4)
-        label, within = f"{row['device']}: {row['fault']} ", panels[0].get_xaxis_transform()
-        panels[0].text(
-            at,
-            0.85 - 0.14 * place,
-            label,
-            transform=within,
-            size=8,
-            ha="right",
-            bbox={"color": "white", "alpha": 0.8, "pad": 1},
-            parse_math=False,
-        )
+        label, height = f"{row['device']}: {row['fault']} ", 0.85 - 0.14 * place
+        panels[0].text(at, height, label, transform=panels[0].get_xaxis_transform(), **_MARK)
 
 
 def _mark_phases(panels: Any, rows: list[Row], scale: float) -> None:
@@ -116,3 +114,40 @@ def _mark_phases(panels: Any, rows: list[Row], scale: float) -> None:
         panels[0].text(
             start, 1.03, phase[:20], transform=above, size=8, rotation=30, parse_math=False
         )
+
+
+def _column(rows: list[Row], name: str) -> list[float]:
+    return [float(row[name] or math.nan) for row in rows]
+
+
+def draw_drift(by_device: dict[str, list[Row]], picked: Mapping[str, str], title: str) -> bytes:
+    """A PNG of a training run that diverged: its loss, beside the drift of its weights."""
+    from matplotlib.figure import Figure  # a second to import, which a pass need not pay
+
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    loss, drift = figure.subplots(1, 2, sharex=True)
+    references = set()
+    for (device, rows), colour in zip(by_device.items(), itertools.cycle(PICKED_COLOURS)):
+        steps, reference = _column(rows, "step"), rows[0]["reference"]
+        if reference not in references:
+            references.add(reference)
+            wide = {"color": "#bbbbbb", "linewidth": 3, "zorder": 1}
+            loss.plot(steps, _column(rows, "reference_loss"), label=reference, **wide)
+        first = next(int(row["step"]) for row in rows if row["differs"] == "1")
+        label = f"{picked.get(device, device)}, which differs from step {first:,}"
+        loss.plot(steps, _column(rows, "loss"), color=colour, linewidth=0.9, label=label)
+        moved = [row for row in rows if float(row["drift"] or 0) > 0]
+        percents = [100 * share for share in _column(moved, "drift")]
+        drift.plot(_column(moved, "step"), percents, color=colour, marker=".")
+        for panel in (loss, drift):
+            panel.axvline(first, color=colour, linewidth=1, linestyle=":")
+        if moved:
+            drift.set_yscale("log")
+    loss.set_ylabel("Loss")
+    drift.set_ylabel(f"Drift from {' or '.join(sorted(references))}, % of the weights' norm")
+    for panel in (loss, drift):
+        panel.set_xlabel("Step")
+        panel.grid(alpha=0.25)
+    figure.legend(loc="outside lower center", frameon=False)
+    figure.suptitle(title, parse_math=False)
+    return _as_png(figure)

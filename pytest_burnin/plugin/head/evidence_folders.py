@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_burnin.plugin.worker.event_stream import FAILURE_FILE
-from pytest_burnin.reports import drift_plot, plot
+from pytest_burnin.reports import plot
 from pytest_burnin.reports.messages import REPRO_SCRIPT, failure_text
 from pytest_burnin.reports.repro import Repro
 from pytest_burnin.reports.writer import replacing
@@ -105,7 +105,7 @@ class EvidenceFolders:
             if file.name.endswith(TELEMETRY_SUFFIX):
                 stem, draw = file.name.removesuffix(TELEMETRY_SUFFIX), plot.draw
             elif file.name == DRIFT_FILE:
-                stem, draw = file.name.removesuffix(".csv"), drift_plot.draw
+                stem, draw = file.name.removesuffix(".csv"), plot.draw_drift
             else:
                 continue
             # In a rack or cluster, its server's name comes first.
