@@ -17,10 +17,13 @@ import torch
 from common import SILENT, Meter, compare, conclude, default_device
 
 from pytest_burnin.checks.compute.declaration import ROUND_SECONDS
-from pytest_burnin.checks.compute.workload import KNOWN_ANSWER_LIFE_SECONDS
 from pytest_burnin.spec.detection import types_of
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, shape_for
-from pytest_burnin.workloads.verified_load import VerifiedLoad, random_problems
+from pytest_burnin.workloads.verified_load import (
+    KNOWN_ANSWER_LIFE_SECONDS,
+    VerifiedLoad,
+    random_problems,
+)
 
 TARGET = 0.97
 # A shared processor's speed drifts within a second. A GPU needs longer turns to settle at its cap.

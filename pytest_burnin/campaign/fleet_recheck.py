@@ -13,9 +13,8 @@ from itertools import islice
 from unittest import SkipTest
 
 from pytest_burnin.diagnosis.hardware.firmware import FirmwareVote, Image
-from pytest_burnin.gates.fleet import Fleet
+from pytest_burnin.gates.fleet import HOST_PARTS, Fleet, check_host_parts
 from pytest_burnin.gates.gate import Gate
-from pytest_burnin.gates.host_parts import HOST_PARTS, check_host_parts
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.ledger.book import Ledger
 from pytest_burnin.ledger.peers import compared_gates, latest_reports, stored_peers

@@ -61,7 +61,7 @@ def difference(expected: Bits, actual: Bits) -> Difference:
 
 
 def non_finite(product: torch.Tensor) -> Difference | None:
-    """The NaNs and infinities of a product whose inputs cannot make any."""
+    """The NaNs and infinities of a matmul whose inputs cannot make any."""
     finite = torch.isfinite(product)
     if finite.all():
         return None

@@ -55,7 +55,7 @@ def meet(address: str, port: int, device: str, rank: int, ranks: int) -> object:
 
 
 def _make_room_for_sockets(device: str, ranks: int) -> None:
-    """In every rank, since the next server would hold the store if the first were set aside."""
+    """In every rank, since the next server would hold the store if the first were excluded."""
     needed = _SOCKETS_FOR_A_RANK[_backend(device)] * ranks + _OTHER_FILES
     if (allowed := allow_open_files(2 * needed)) < needed:
         raise CannotJudge(

@@ -1,4 +1,4 @@
-"""Products that are exact in any order of summation, and their proof on the host.
+"""Matmuls that are exact in any order of summation, and their proof on the host.
 
 A known answer comes with a twin whose result is its bitwise complement. Between them they drive
 every bit of every output element to both 0 and 1, so no stuck bit can hide.
@@ -116,7 +116,7 @@ class KnownAnswer:
         return a.tensor(self._operand, device), b.tensor(self._operand, device)
 
     def correct(self, product: Bits) -> Bits:
-        """The right answer: `product` itself if it is proven, else a copy with its rows mended."""
+        """The right answer: `product` itself if it is proven, else a copy with its rows fixed."""
         wrong_rows = self._unproven_rows(product)
         if not len(wrong_rows):
             return product
@@ -125,9 +125,9 @@ class KnownAnswer:
             sums = a @ b.T
         else:  # far faster, and as exact: no sum has more than 53 bits
             sums = (a.astype(np.float64) @ b.T.astype(np.float64)).astype(np.int64)
-        mended = product.copy()
-        mended[wrong_rows] = self._encode(sums, wrong_rows, product.dtype)
-        return mended
+        fixed = product.copy()
+        fixed[wrong_rows] = self._encode(sums, wrong_rows, product.dtype)
+        return fixed
 
     def _unproven_rows(self, product: Bits) -> NDArray[np.intp]:
         """Freivalds' test, modulo 2**64: `C @ r` must equal `A @ (B.T @ r)` for random `r`."""

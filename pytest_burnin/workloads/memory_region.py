@@ -1,4 +1,4 @@
-"""Takes the memory to be tested."""
+"""Allocates the memory to be tested."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _evict_the_page_cache(device: torch.device, most: float) -> int:
-    """Returns the bytes that could be had.
+    """Returns how many bytes could be allocated.
 
     On a Grace, Linux caches files in the GPU's memory. CUDA counts that as used, and the driver
     reclaims it only to satisfy an allocation.
@@ -54,10 +54,10 @@ def _evict_the_page_cache(device: torch.device, most: float) -> int:
     with contextlib.suppress(torch.OutOfMemoryError):
         while (len(held) + 1) * _GPU_CHUNK_BYTES <= most:
             held.append(torch.empty(_GPU_CHUNK_BYTES, dtype=torch.uint8, device=device))
-    could_be_had = len(held) * _GPU_CHUNK_BYTES + torch.cuda.mem_get_info(device)[0]
+    allocatable = len(held) * _GPU_CHUNK_BYTES + torch.cuda.mem_get_info(device)[0]
     held.clear()
     torch.cuda.empty_cache()
-    return could_be_had
+    return allocatable
 
 
 def allocate(device: torch.device, wanted: int, free: int) -> list[torch.Tensor]:

@@ -77,7 +77,7 @@ def random_operand(
 
 
 class Shape(NamedTuple):
-    """A `side` x `depth` by `depth` x `side` product."""
+    """A `side` x `depth` by `depth` x `side` matmul."""
 
     side: int
     depth: int
@@ -87,7 +87,7 @@ class Shape(NamedTuple):
         return 2 * self.side * self.side * self.depth
 
 
-# Checking costs the same at any depth, so faster types get deeper products to keep it under 2%.
+# Checking costs the same at any depth, so faster types get deeper matmuls to keep it under 2%.
 _GPU_DEPTH = {
     "fp64": 16384,
     "fp32": 8192,
@@ -103,10 +103,8 @@ _SLOW_FP64_DEPTH = 512
 
 def shape_for(type_name: str, device: torch.device) -> Shape:
     """From what the device is, never from a timing, so that like devices can vote."""
-    return _gpu_shape(type_name, device) if device.type == "cuda" else _cpu_shape(type_name)
-
-
-def _gpu_shape(type_name: str, device: torch.device) -> Shape:
+    if device.type != "cuda":
+        return _cpu_shape(type_name)
     properties = torch.cuda.get_device_properties(device)
     gibibytes = properties.total_memory / 2**30
     side = 8192 if gibibytes >= 30 else 4096 if gibibytes >= 7 else 2048

@@ -1,4 +1,4 @@
-"""How a workload speaks while it runs."""
+"""How a workload reports its progress, speeds and faults while it runs."""
 
 from __future__ import annotations
 
@@ -49,6 +49,12 @@ class Reporter:
         if now - self._last_progress >= _PROGRESS_INTERVAL_SECONDS:
             self._last_progress = now
             self._send({"event": "progress", "text": text})
+
+    def idle_until(self, moment: float, text: str) -> None:
+        """Sleep until that `time.monotonic()`, and report progress so as not to look hung."""
+        while (left := moment - time.monotonic()) > 0:
+            self.progress(text)
+            time.sleep(min(left, 1))
 
     def phase(self, name: str | None) -> None:
         """Label the telemetry from now on."""

@@ -1,8 +1,9 @@
-"""Sustained products in one number type, every one of them checked bit for bit."""
+"""Sustained matmuls in one number type, every one of them checked bit for bit."""
 
 from __future__ import annotations
 
 import hashlib
+import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -20,6 +21,7 @@ from pytest_burnin.results.numbers import number
 from pytest_burnin.workloads import bits
 from pytest_burnin.workloads.device import Stamp, derive_seed, host_buffer
 from pytest_burnin.workloads.known_answer import KnownAnswer, output_types
+from pytest_burnin.workloads.matmul_queue import Matmul, MatmulQueue, Problem
 from pytest_burnin.workloads.number_types import (
     NumberType,
     Shape,
@@ -27,9 +29,10 @@ from pytest_burnin.workloads.number_types import (
     random_operand,
     select_arithmetic,
 )
-from pytest_burnin.workloads.product_queue import Problem, Product, ProductQueue
 from pytest_burnin.workloads.reporter import Reporter
 
+# The device idles while the host proves a known answer, so they are renewed seldom.
+KNOWN_ANSWER_LIFE_SECONDS = 600.0
 _KNOWN_ANSWER_INTERVAL_SECONDS = 1.0
 _MISMATCHES_KEPT = 5
 _ROW_SHIFT = 16
@@ -81,7 +84,7 @@ class VerifiedLoad:
         report: Reporter,
         signature: str | None = None,
     ) -> None:
-        """`signature` is that of a wrong product, if it is not the compute gate's."""
+        """`signature` is that of a wrong matmul, if it is not the compute gate's."""
         select_arithmetic(number_type)
         self._type = number_type
         self._shape = shape
@@ -93,10 +96,10 @@ class VerifiedLoad:
 
         self._outputs = output_types(number_type, device)
         widest = max(dtype.itemsize for dtype in self._outputs)
-        self._queue = ProductQueue(device, shape.side**2 * widest, self._examine)
+        self._queue = MatmulQueue(device, shape.side**2 * widest, self._examine)
         self._random: list[Problem] = []
         self._known: list[Problem] = []
-        self._next_known = 0.0
+        self._next_known, self._renewed = 0.0, -math.inf
         self._hasher = ThreadPoolExecutor(max_workers=1)
         self._to_hash = host_buffer(
             shape.side**2 * number_type.output.itemsize // 8, torch.int64, device
@@ -117,6 +120,9 @@ class VerifiedLoad:
         return any(self._wrong.values())
 
     def renew_known_answers(self) -> None:
+        """Does nothing while the last ones are fresh, so call it before each round."""
+        if time.monotonic() - self._renewed < KNOWN_ANSWER_LIFE_SECONDS:
+            return
         self._known = []
         for dtype in self._outputs:
             seed = derive_seed(self._seed, self._type.name, str(dtype), self._round)
@@ -134,9 +140,10 @@ class VerifiedLoad:
                 Problem("known_answer", a, b, reference),
                 Problem("known_answer", *answer.twin_operands(self._device), complement),
             ]
+        self._renewed = time.monotonic()
 
     def run_round(self, seconds: float) -> None:
-        """Draw new inputs, and repeat their products for `seconds`."""
+        """Draw new inputs, and repeat their matmuls for `seconds`."""
         self.begin_round()
         self.repeat_for(seconds)
         self.end_round()
@@ -205,16 +212,16 @@ class VerifiedLoad:
 
         self._digests.append(self._hasher.submit(digest))
 
-    def _examine(self, product: Product) -> None:
-        problem = product.problem
+    def _examine(self, matmul: Matmul) -> None:
+        problem = matmul.problem
         self.checked[problem.way] += 1
-        if product.compared_with is not problem.reference:  # the reference proved wrong meanwhile
-            if not bits.same_bits(product.output, problem.reference):
-                self._diagnose(product)
-        elif product.differs:
-            self._diagnose(product)
+        if matmul.compared_with is not problem.reference:  # the reference proved wrong meanwhile
+            if not bits.same_bits(matmul.output, problem.reference):
+                self._diagnose(matmul)
+        elif matmul.differs:
+            self._diagnose(matmul)
         if problem.way == "repeat":
-            self._busy_seconds += product.ended.seconds_since(product.started)
+            self._busy_seconds += matmul.ended.seconds_since(matmul.started)
             self._operations += self._shape.operations
             speed = self._operations / self._busy_seconds / 1e12
             self._report.progress(f"{self._type.name} {number(speed)} TFLOP/s")
@@ -227,12 +234,12 @@ class VerifiedLoad:
         self._report.speed(self._windows[-1].tflops, "TFLOP/s")
         self._busy_seconds, self._operations = 0.0, 0
 
-    def _diagnose(self, product: Product) -> None:
-        problem = product.problem
+    def _diagnose(self, matmul: Matmul) -> None:
+        problem = matmul.problem
         if self._wrong[problem.way] >= _MISMATCHES_KEPT:
             self._wrong[problem.way] += 1
             return
-        expected, actual = problem.reference, product.output
+        expected, actual = problem.reference, matmul.output
         if problem.way == "repeat":
             # Either of the two may be the wrong one, so a third decides.
             third = solve(problem.a, problem.b, actual.dtype)

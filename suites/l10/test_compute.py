@@ -25,7 +25,7 @@ def test_products_repeat(burn: MatmulResults, gate: Gate) -> None:
 
 @pytest.mark.gate("compute.known_answer.*")
 def test_known_answers(burn: MatmulResults, gate: Gate) -> None:
-    """Exact matmuls, proven on the host, come out right. Catches a unit that is always wrong."""
+    """Exact matmuls, proven on the host, come out right. Catches a GPU that is always wrong."""
     gate.record("checked", burn[gate.key].checked("known_answer"), "products")
     gate.check(burn[gate.key].wrong("known_answer"))
 
@@ -33,7 +33,7 @@ def test_known_answers(burn: MatmulResults, gate: Gate) -> None:
 @pytest.mark.gate("compute.vote.*")
 def test_devices_agree(burn: MatmulResults, gate: Gate) -> None:
     """Like devices get the same bits from the same work. Catches a repeatable rounding error."""
-    gate.cast(burn[gate.key].ballots)
+    gate.cast(burn[gate.key].digests)
     gate.check(burn[gate.key].outvoted())
 
 
@@ -53,14 +53,14 @@ def test_worst_window(burn: MatmulResults, gate: Gate) -> None:
 
 @pytest.mark.gate("thermal.core")
 def test_core_temperature(burn: MatmulResults, gate: Gate) -> None:
-    """The highest that the monitor saw during the load."""
+    """The highest core temperature during the load."""
     highest = burn.telemetry.map(lambda seen: seen.highest("temperature"))
     gate.check(highest, what="at its core")
 
 
 @pytest.mark.gate("thermal.memory")
 def test_memory_temperature(burn: MatmulResults, gate: Gate) -> None:
-    """The highest that the monitor saw during the load."""
+    """The highest memory temperature during the load."""
     highest = burn.telemetry.map(lambda seen: seen.highest("memory_temperature"))
     gate.check(highest, what="in its memory")
 
@@ -91,5 +91,5 @@ def test_no_lasting_hardware_slowdown(burn: MatmulResults, gate: Gate) -> None:
 
 @pytest.mark.gate("power.reached")
 def test_the_load_drew_full_power(burn: MatmulResults, gate: Gate) -> None:
-    """Mean power in the hungriest number type, as a share of the limit."""
+    """Mean power in the number type that draws the most, as a share of the limit."""
     gate.check(burn.telemetry.map(Telemetry.power_reached))

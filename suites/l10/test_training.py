@@ -14,7 +14,7 @@ def training(gpus: Gpus) -> TrainingResults:
 @pytest.mark.gate("training.vote")
 def test_devices_train_alike(training: TrainingResults, gate: Gate) -> None:
     """Outputs, gradients and weights match at every step. Catches what the loss never shows."""
-    gate.cast(training.ballots)
+    gate.cast(training.digests)
     gate.check(training.differing())
 
 

@@ -178,7 +178,7 @@ def test_repro_fails_the_same_way_and_leaves_the_original_alone(machine, tmp_pat
     (repeated,) = again.target["failures"]
 
     def gist(message):
-        return re.sub(r"at \S+Z|of \d+ products", "", message)
+        return re.sub(r"at \S+Z|of \d+ matmuls", "", message)
 
     assert (again.code, gist(repeated["message"])) == (1, gist(failure["message"]))
     for key in ("seed", "length", "profile"):

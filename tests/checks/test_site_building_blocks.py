@@ -9,7 +9,7 @@ import yaml
 from machine import wait_until
 
 from pytest_burnin import CannotJudge, Telemetry
-from pytest_burnin.checks.collectives.rerun import _describe_count
+from pytest_burnin.checks.collectives.bisect_nodes import _describe_count
 from pytest_burnin.checks.power import poll_bmcs
 from pytest_burnin.diagnosis.telemetry.series import Summary
 from pytest_burnin.results.journal import read_journal

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from pytest_burnin.agent.monitor import Recording
+from pytest_burnin.checks.collectives.workload import Sums
 from pytest_burnin.checks.compute.thermal_peers import above_peers, rows_of
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOUR, MINUTE, Tally
 from pytest_burnin.gates.p2p_matrix import blame_pairs
 from pytest_burnin.reports import plot
-from pytest_burnin.workloads.exchanges import Sums
 
 PAIRS = list(itertools.permutations(range(8), 2))
 SAMPLE = {

@@ -10,9 +10,8 @@ from campaigns import SIGNED, Driven
 from on_paper import reopen
 
 from pytest_burnin.diagnosis.measurements.limits import slow_below
-from pytest_burnin.gates.fleet import Fleet
+from pytest_burnin.gates.fleet import Fleet, check_host_parts
 from pytest_burnin.gates.gate import Gate
-from pytest_burnin.gates.host_parts import check_host_parts
 from pytest_burnin.gates.peers import Peers
 from pytest_burnin.ledger.opening import only_the_release_differs, open_campaign
 from pytest_burnin.ledger.report import Report, as_run

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pytest_burnin import _import_on_first_use
 
 if TYPE_CHECKING:
-    from pytest_burnin.gates.host_parts import check_host_parts
+    from pytest_burnin.gates.fleet import check_host_parts
 
     from .config_audit import Census, take_census
 

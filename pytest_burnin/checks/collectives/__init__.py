@@ -1,4 +1,4 @@
-"""Collectives across servers, the soak, and the search for a guilty server."""
+"""Collectives across servers, the soak, and the search for a faulty server."""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +6,7 @@ from pytest_burnin import _import_on_first_use
 
 if TYPE_CHECKING:
     from .all_reduce import CollectiveResults, run_collective
-    from .rerun import JobResults, run_job
+    from .bisect_nodes import JobResults, run_job
     from .soak import SoakResults, run_soak
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""A verified collective over a rack or cluster, judged without the servers that spoil it."""
+"""A verified collective over a rack or cluster, run again without any faulty server."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
-from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
+from pytest_burnin.checks.collectives.bisect_nodes import JobResults, NodeSearch, run_until_clean
+from pytest_burnin.checks.collectives.busbw_model import DETOURED, ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
 from pytest_burnin.checks.collectives.declaration import COLLECTIVE
-from pytest_burnin.checks.collectives.rerun import JobResults, run_until_clean
 from pytest_burnin.diagnosis.logs.inspection import diagnose_nccl_tests
 from pytest_burnin.diagnosis.logs.outcome import diagnose_complaints
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import Bound
@@ -30,7 +29,7 @@ from pytest_burnin.targets.server import CommandResult
 _GIBIBYTES = 8
 _LEAST_ITERATIONS = 20
 # NCCL's other warnings do not undo a run that was whole, right and fast enough.
-_SPOIL_A_RUN = ("nccl.port", "nccl.transfer", "nccl.slow", "nccl.no_traffic")
+_FATAL_WARNINGS = ("nccl.port", "nccl.transfer", "nccl.slow", "nccl.no_traffic")
 # Inside a Slurm step, mpirun would take the step's one slot for the whole cluster. Without these it
 # reaches the others over ssh, and the first server's ranks see all its GPUs, as theirs do.
 _OF_A_STEP = ("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", VISIBLE_GPUS)
@@ -69,7 +68,7 @@ def _command(
     environment = {**expected.environment, **SHORT_NCCL_LOG}
     environment |= group.inventory.network.nccl_environment
     bound = expected.bound(hosts)
-    # It runs them in place and out of place, and each moves twice its size.
+    # nccl-tests runs in place and out of place, and each all-reduce moves twice its size.
     fitting = seconds * bound.speed / (4 * _GIBIBYTES) if isinstance(bound, Bound) else 0
     size, iterations = f"{_GIBIBYTES}G", max(_LEAST_ITERATIONS, math.ceil(fitting))
     return [
@@ -94,11 +93,11 @@ def _trial_of(servers: Sequence[Node], outcome: CommandResult | Fault | None) ->
         parser.feed(line)
         log.feed(line)
     found = [*diagnose_complaints(log).findings, *diagnose_nccl_tests(parser).findings]
-    spoilt = next((each.message for each in found if each.signature in _SPOIL_A_RUN), None)
+    fatal = next((each.message for each in found if each.signature in _FATAL_WARNINGS), None)
     if wrong := max(parser.wrong or 0, parser.out_of_bounds):
         trial.wrong = f"nccl-tests counted {counted(wrong, 'wrong value')}"
-    elif spoilt:
-        trial.broke = "; ".join(filter(None, (parser.died, spoilt)))
+    elif fatal:
+        trial.broke = "; ".join(filter(None, (parser.died, fatal)))
     elif parser.died or not parser.complete or not parser.peak_busbw:
         said = (line for line in reversed(outcome.stdout.splitlines()) if line.strip("-# "))
         trial.broke = parser.died or f"it ended with: {next(said, 'nothing')}"
@@ -124,8 +123,8 @@ def run_collective(
     def measure(subsets: list[list[Node]], seconds: float) -> list[Trial]:
         if group.profile.network.nccl_tests and kind == "all-reduce":
             return run_nccl_tests(group, subsets, seconds, expected)
-        workload, arguments = COLLECTIVE, {"kind": kind, "seconds": seconds}
-        return run_trials(group, subsets, workload, arguments, expected.environment)
+        arguments = {"kind": kind, "seconds": seconds}
+        return run_trials(group, subsets, COLLECTIVE, arguments, expected.environment)
 
     search = NodeSearch(group, kind, f"{gates}.errors", measure, expected)
     return CollectiveResults(search, run_until_clean(search, group.durations.collective))
@@ -149,14 +148,14 @@ class CollectiveResults(JobResults):
         trial, expected = self._trial, self._expected
         self._group.require_partners()
         if expected.detours(trial):
-            return Unmeasured("the data did not go the way that is under test; see the transport")
+            return DETOURED
         if isinstance(bound := expected.bound(trial.hosts, trial.size), Unmeasured):
             return bound
         if (share := expected.share(trial)) is None:
             return Unmeasured("it gave no speed")
-        figures = f"{expected.describe(trial)} ({bound.arithmetic})"
         if why := expected.doubt(trial):
             return Unmeasured(why)
+        figures = f"{expected.describe(trial)} ({bound.arithmetic})"
         return Reading(
             share,
             f"the {self._kind} over {counted(len(trial.hosts), 'server')} reached {figures}; "

@@ -1,36 +1,38 @@
-"""Runs a collective on a whole rack or cluster and, if it goes wrong, finds who did it."""
+"""Runs a job on a rack or cluster, bisects to find any faulty server, and reruns without it."""
 
 from __future__ import annotations
 
 import re
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
-from pytest_burnin.checks.collectives.collective_run import Trial
+from pytest_burnin.checks.collectives.collective_run import Trial, trial_of
 from pytest_burnin.diagnosis.crashes.rank_failure import BROKEN
 from pytest_burnin.diagnosis.isolation.rounds import Isolation, run_searches, search_groups
 from pytest_burnin.nvidia import xids
-from pytest_burnin.results.faults import Finding, Severity
+from pytest_burnin.results.faults import CannotJudge, Fault, Finding, Severity, TooFewServers
 from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.parts import Part
 from pytest_burnin.spec.host_lists import fold
+from pytest_burnin.targets.group.distributed_job import Job, run_jobs
 from pytest_burnin.targets.group.fixtures import Group
 from pytest_burnin.targets.group.node import Node
+from pytest_burnin.targets.workload_run import Workload
 
 Measure = Callable[[list[list[Node]], float], list[Trial]]  # subsets, side by side; seconds
 Symptom = Literal["wrong", "broke", "slow"]
 
 _LONGEST_TRIAL_SECONDS = 20.0
 _CLEARLY_SLOWER = 0.95  # of the good subsets; near the gate, noise alone would split them
-_SPOILS_DATA = re.compile(
+_CORRUPTS_DATA = re.compile(
     rf".*(wrong_product|replicas)|(ecc|nvlink)\.uncorrected|{xids.SPOILT_DATA}"
 )
 
 
-class _ShowedItself(Exception):
-    pass
+class _CulpritFound(Exception):
+    """A server had a fault of its own during the search, so the search is over."""
 
 
 class NodeSearch:
@@ -44,11 +46,11 @@ class NodeSearch:
         self._rows: list[dict[str, object]] = []
         self._round = 0
         self._settled = 0  # so many wrong results are of earlier attempts, and stay unexplained
-        # No rerun takes back a wrong result. Only its culprit does.
+        # A clean rerun does not clear a wrong result. Only finding its culprit does.
         self._unexplained: list[tuple[list[str], str]] = group.notes.setdefault(wrong_as, [])
 
     def attempt(self, seconds: float) -> tuple[Trial, bool]:
-        """On all that take part. Also whether any were set aside, so that it is worth another."""
+        """Runs on every server left. Also says whether any was excluded, and so to run again."""
         group, self._settled = self.group, len(self._unexplained)
         before = len(group)
         (whole,) = self._try([[server.name for server in group]], seconds)
@@ -87,7 +89,7 @@ class NodeSearch:
             if trial.wrong:
                 self._unexplained.append((list(trial.hosts), trial.wrong))
             for host in trial.culprits:
-                if any(_SPOILS_DATA.fullmatch(f.signature) for f in group.failures_of(host)):
+                if any(_CORRUPTS_DATA.fullmatch(f.signature) for f in group.failures_of(host)):
                     self._explain_by({host})
             share = self.expected.share(trial)
             self._rows.append(
@@ -97,7 +99,7 @@ class NodeSearch:
                     "outcome": self._symptom(trial) or "good",
                     "GB/s": trial.speed and number(trial.speed),
                     "% of the bound": share and number(share),
-                    "set aside": fold(trial.culprits),
+                    "excluded": fold(trial.culprits),
                     "details": trial.wrong or trial.broke,
                 }
             )
@@ -110,7 +112,7 @@ class NodeSearch:
         def measure(rounds: dict[None, list[tuple[str, ...]]]) -> dict[None, list[bool | None]]:
             trials = self._try(rounds[None], seconds)
             if any(trial.culprits for trial in trials):
-                raise _ShowedItself
+                raise _CulpritFound
             verdicts = [self._is_good(trial, symptom) for trial in trials]
             history.extend(zip(trials, verdicts, strict=True))
             return {None: verdicts}
@@ -118,7 +120,7 @@ class NodeSearch:
         try:
             search = search_groups([server.name for server in self.group], self.expected.leaves)
             found = run_searches({None: search}, measure)[None]
-        except _ShowedItself:
+        except _CulpritFound:
             return
         self._blame(found, symptom, history)
 
@@ -152,9 +154,8 @@ class NodeSearch:
             else:
                 partners = fold({host for trial in bad for host in trial.hosts} - hosts)
                 said = f"{tally} it, with {partners}, {sign}; {rest}"
-                group.set_aside(
-                    group[name], [Finding(severity, signature, f"{name}: {said}", [name])]
-                )
+                finding = Finding(severity, signature, f"{name}: {said}", [name])
+                group.set_aside(group[name], [finding])
             if symptom == "wrong":
                 self._explain_by(hosts)
 
@@ -179,7 +180,7 @@ class NodeSearch:
         return severity, BROKEN, f"broke off in the {what} ({bad[0].broke})"
 
     def _blame_a_lone_wrong_rank(self, whole: Trial) -> None:
-        """A spoilt input reaches every rank, so a result that one alone saw was spoilt there."""
+        """A corrupt input reaches every rank, so a lone wrong result was corrupted on its rank."""
         if len(whole.wrong_on) == 1 and len(whole.hosts) > 2:
             (part,) = whole.wrong_on
             host = part.host
@@ -187,7 +188,85 @@ class NodeSearch:
             self.group.set_aside(self.group[host], [Finding("fail", self._wrong_as, said, [part])])
             self._explain_by({host})
 
-    def _explain_by(self, guilty: set[str]) -> None:
+    def _explain_by(self, culprits: set[str]) -> None:
         fresh = self._unexplained[self._settled :]
-        self._unexplained[self._settled :] = [each for each in fresh if not guilty & set(each[0])]
+        self._unexplained[self._settled :] = [each for each in fresh if not culprits & set(each[0])]
         self.group.save()
+
+
+_MOST_ATTEMPTS = 12  # each costs a server, and so many that fail one by one share a cause
+
+
+def run_job(
+    group: Group,
+    signature: str,
+    workload: Workload,
+    /,
+    *,
+    timeout: float | None = None,
+    hang_after: float | None = None,
+    **arguments: Any,
+) -> JobResults:
+    """As `group.job`, for a workload whose ranks each return how many results they got wrong.
+
+    If any did, or the job breaks, it is run on subsets of the servers. The server at fault is
+    excluded, with this `signature` for a wrong result, and the rest run the job again.
+    """
+
+    def measure(subsets: list[list[Node]], _: float) -> list[Trial]:
+        jobs = [Job(each, workload, arguments, timeout, hang_after) for each in subsets]
+        run_jobs(group, jobs)
+        return [trial_of(job, _describe_count) for job in jobs]
+
+    search = NodeSearch(group, "job", signature, measure, ExpectedSpeed(group))
+    return JobResults(search, run_until_clean(search, seconds=0))
+
+
+def _describe_count(wrong: object) -> str | None:
+    if not isinstance(wrong, int) or isinstance(wrong, bool) or wrong < 0:
+        raise TypeError(f"each rank must return its count of wrong results, not {wrong!r:.60}")
+    return f"one counted {wrong:,}" if wrong else None
+
+
+def run_until_clean(search: NodeSearch, seconds: float) -> Trial | None:
+    """The run after which no server was excluded, if there was one."""
+    try:
+        for _ in range(_MOST_ATTEMPTS):
+            trial, again = search.attempt(seconds)
+            if not again:
+                return trial
+            if len(search.group) < 2:
+                break
+    finally:
+        search.attach_evidence()
+    return None
+
+
+class JobResults:
+    def __init__(self, search: NodeSearch, last: Trial | None) -> None:
+        self._search, self._last = search, last
+        self._group, self._kind, self._expected = search.group, search.what, search.expected
+
+    @property
+    def _trial(self) -> Trial:
+        """The run on the servers that are left."""
+        name = self._group.name
+        if wrong := self._search.unexplained_wrong():
+            raise Fault.of(wrong)
+        if not self._last and len(self._group) < 2:
+            raise TooFewServers(f"too few servers were left for the {self._kind}")
+        if not self._last:
+            problem = f"servers were excluded in each of {_MOST_ATTEMPTS} tries at the {self._kind}"
+            raise CannotJudge(f"{problem}; look for what they share", signature=BROKEN)
+        if self._last.broke:
+            problem = f"{name}: the {self._kind} broke off, and the cause is not isolated"
+            raise CannotJudge(f"{problem}; {self._last.broke}", signature=BROKEN, parts=[name])
+        return self._last
+
+    @property
+    def checked(self) -> int | None:
+        return self._last.checked if self._last else None
+
+    @property
+    def wrong(self) -> int:
+        return int(bool(self._trial.wrong))

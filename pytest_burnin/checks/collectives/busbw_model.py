@@ -1,4 +1,4 @@
-"""How fast an all-reduce on some servers should be, and whether it went the right way."""
+"""How fast an all-reduce on some servers should be, and whether it used the right transport."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from pytest_burnin.results.numbers import number, number_apart_from
 from pytest_burnin.results.records import Unmeasured
 from pytest_burnin.targets.group.fixtures import Group
 
+DETOURED = Unmeasured("the data did not use the transport that is under test; see that gate")
 _ADVICE: dict[Way, str] = {
     "rdma": "see NCCL's log for why it found no RDMA device; check the locked-memory limit and "
     "NCCL_IB_*, or state network.transport: tcp in the profile",
@@ -30,8 +31,8 @@ _ADVICE: dict[Way, str] = {
 
 
 class ExpectedSpeed:
-    def __init__(self, group: Group, gate: str | None, over_nvlink: bool) -> None:
-        """`gate` judges the share of the bound that is reached. With none, no speed is slow."""
+    def __init__(self, group: Group, gate: str | None = None, over_nvlink: bool = False) -> None:
+        """`gate` judges the share of the bound that is reached. With no gate, no speed is slow."""
         self.gate = gate or ""
         self.environment: Mapping[str, str] = {} if over_nvlink else RING_OVER_THE_NETWORK
         self._group = group
@@ -111,7 +112,7 @@ class ExpectedSpeed:
         return f"{speed} GB/s, {shown}% of the {most} GB/s bound{limit}"
 
     def detours(self, trial: Trial) -> dict[str, Finding]:
-        """The servers whose data did not go the way that is under test."""
+        """The servers whose data did not use the transport that is under test."""
         profile = self._group.profile
         wanted: Way = profile.network.transport or "rdma"
         wanted = "nvlink" if self._over_nvlink else wanted

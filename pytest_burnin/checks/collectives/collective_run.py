@@ -29,8 +29,8 @@ class Trial:
     wrong: str = ""  # what a rank got
     wrong_on: list[Part] = field(default_factory=list)  # the devices that got a wrong result
     broke: str = ""
-    may_be_hardware: bool = False  # by the way in which it broke
-    culprits: list[str] = field(default_factory=list)  # that showed themselves, and are set aside
+    may_be_hardware: bool = False  # judging by how the job broke
+    culprits: list[str] = field(default_factory=list)  # had faults of their own, and are excluded
     results: dict[str, dict[str, Any]] = field(default_factory=dict)  # by device, if it ended
     transports: dict[str, Transport] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ def _timed_trial_of(job: Job) -> Trial:
     if job.trouble:
         return trial
     trial.results = {str(gpu): each for gpu, each in results.items()}
-    # The slow rank often reports the better time, so only the worst speaks for the job.
+    # The slow rank often reports the better time, so the job's speed is the worst rank's.
     speeds = [each["speed"] for each in results.values()]
     trial.speed = None if None in speeds else min(speeds)
     trial.size = min(each.get("bytes", trial.size) for each in results.values())

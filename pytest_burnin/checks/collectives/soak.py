@@ -1,4 +1,4 @@
-"""Compute and network loaded together for hours, in segments, so that a failure costs one."""
+"""Compute and network loaded together for hours, in segments, so that a failure costs little."""
 
 from __future__ import annotations
 
@@ -24,12 +24,11 @@ _MOST_LOST_IN_A_ROW = 3  # with nobody to blame
 
 
 def run_soak(group: Group, selected: Collection[str]) -> SoakResults:
-    """Until each server has the length's `soak` hours. A resumed run keeps those that it has."""
+    """Until each server has the length's `soak` hours. A resumed run keeps its hours."""
     if not group.is_a_lone_server:
         group.require_partners()
-    soak = _Soak(
-        group, ExpectedSpeed(group, _SPEED_GATE if _SPEED_GATE in selected else None, False)
-    )
+    expected = ExpectedSpeed(group, _SPEED_GATE if _SPEED_GATE in selected else None)
+    soak = _Soak(group, expected)
     soak.retire_interruptions()
     try:
         soak.run()
@@ -51,7 +50,7 @@ class _Soak:
         self.search = NodeSearch(group, "soak", "soak.errors", self._measure, expected)
 
     def retire_interruptions(self) -> None:
-        """Whoever resumes has seen them. The servers must still get through one more segment."""
+        """A resume clears earlier interruptions, but the servers must pass one more segment."""
         record, durations = self.record, self._group.durations
         if record.get("attempt") != self._group.settings.attempt and record["interruptions"]:
             record["retired"] = [*record.get("retired", ()), *record["interruptions"]]
@@ -71,9 +70,8 @@ class _Soak:
             if trial.broke or trial.wrong:
                 lost_in_a_row = 0 if is_explained else lost_in_a_row + 1
                 if trial.broke and not is_explained:
-                    record["interruptions"].append(
-                        f"in segment {record['segments']}: {trial.broke}"
-                    )
+                    said = f"in segment {record['segments']}: {trial.broke}"
+                    record["interruptions"].append(said)
             elif detours := self._expected.detours(trial):
                 for host, finding in detours.items():
                     group.set_aside(group[host], [finding])
@@ -85,10 +83,11 @@ class _Soak:
     def _credit(self, trial: Trial, is_explained: bool) -> None:
         for server in self._group:
             self.record["earned"][server.name] = self.earned(server) + trial.seconds
-        share = self._expected.share(trial)
-        if share is not None and not is_explained and (why := self._expected.doubt(trial)):
+        if is_explained or (share := self._expected.share(trial)) is None:
+            return
+        if why := self._expected.doubt(trial):
             self.record["implausible"] = why
-        if share is not None and not is_explained and share < self.record.get("lowest", 1e9):
+        if share < self.record.get("lowest", 1e9):
             self.record["lowest"] = share
             when, figures = self.record["segments"], self._expected.describe(trial)
             self.record["slow"] = f"after segment {when}, the all-reduce reached {figures}"

@@ -82,31 +82,27 @@ class TypeResults:
         def reading(result: Burnt) -> Reading:
             if not (wrong := result["wrong"][way]):
                 return Reading(0)
-            share = f"{wrong:,} of {counted(result['checked'][way], 'product')} wrong"
+            share = f"{wrong:,} of {counted(result['checked'][way], 'matmul')} wrong"
             return Reading(wrong, f"{describe_mismatch(mismatches(result)[0])}; {share}")
 
         results = self._results.without_faults()
-        _attach_mismatches(
-            self._evidence,
-            [(gpu, m) for gpu, result in results.items() for m in mismatches(result)],
-        )
+        found = [(gpu, each) for gpu, result in results.items() for each in mismatches(result)]
+        _attach_mismatches(self._evidence, found)
         return self._results.map(reading)
 
     def outvoted(self) -> PerGpu[Reading | NotApplicable]:
-        """The rounds in which each GPU's product differed from the majority of like GPUs."""
+        """The rounds in which each GPU's matmul differed from the majority of like GPUs."""
         results = self._results.without_faults()
         alike: dict[object, dict[Gpu, list[str]]] = defaultdict(dict)
         for gpu, result in results.items():
             alike[gpu.model, result["software"], tuple(result["shape"])][gpu] = result["digests"]
         if len(results) > 1:
-            self._evidence.table(
-                "digests",
-                (
-                    {"round": index, "device": gpu.name, "sha256": digest}
-                    for gpu, result in results.items()
-                    for index, digest in enumerate(result["digests"])
-                ),
+            rows = (
+                {"round": index, "device": gpu.name, "sha256": digest}
+                for gpu, result in results.items()
+                for index, digest in enumerate(result["digests"])
             )
+            self._evidence.table("digests", rows)
         readings: PerGpu[Reading | NotApplicable] = self._results.map(lambda _: Reading(0))
         for digests in alike.values():
             for gpu, tally in vote(digests).items():
@@ -114,16 +110,16 @@ class TypeResults:
         return readings
 
     @property
-    def ballots(self) -> dict[Gpu, tuple[str, str]]:
+    def digests(self) -> dict[Gpu, tuple[str, str]]:
         """For the vote among servers: what must be alike, and one digest of all the rounds."""
-        ballots = {}
+        by_gpu = {}
         for gpu, result in self._results.without_faults().items():
             digests, driver = result["digests"], gpu._access.found["software"]["driver"]
             among = (
                 f"{gpu.model}, {result['software']}, {driver}, {result['shape']} x {len(digests)}"
             )
-            ballots[gpu] = (among, hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32])
-        return ballots
+            by_gpu[gpu] = (among, hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32])
+        return by_gpu
 
     def _judge_vote(self, gpu: Gpu, tally: Tally[Gpu]) -> Reading | NotApplicable | Fault:
         if tally.lost:
@@ -149,7 +145,7 @@ class TypeResults:
             mismatch = gpu.run(COMPARE_PRODUCT, **which)
         except Fault as fault:
             return (
-                f"{self._name} product differed from the other devices' in round {round_index}; "
+                f"{self._name} matmul differed from the other devices' in round {round_index}; "
                 f"replaying it to find the elements failed ({fault})"
             )
         _attach_mismatches(self._evidence, [(gpu, mismatch)])
@@ -157,7 +153,7 @@ class TypeResults:
 
 
 def _of_type(results: PerGpu[dict[str, Burnt]], name: str, last: bool) -> PerGpu[Burnt]:
-    """A GPU that died keeps the types that it finished. The last type always bears the fault."""
+    """A GPU that died keeps the types that it finished. The last type always carries the fault."""
     if last:
         return results.map(lambda result: result[name])
     return PerGpu(
@@ -188,7 +184,7 @@ def run_matmuls(gpus: Gpus, types: Sequence[str]) -> MatmulResults:
 
 @dataclass(frozen=True)
 class MatmulResults:
-    """`results["bf16"]` has that number type's."""
+    """`results["bf16"]` has the results of that number type."""
 
     _types: dict[str, TypeResults]
     telemetry: PerGpu[Telemetry]

@@ -22,7 +22,7 @@ from pytest_burnin.simulation.hardware.gpu import IDLE
 from pytest_burnin.simulation.hardware.server import CUDA, TORCH
 from pytest_burnin.simulation.job import CudaError, Job, Steps
 
-_FAULTY_TYPE = "bf16"  # a bad unit spoils the one type that it computes
+_FAULTY_TYPE = "bf16"  # a bad tensor core corrupts the one type that it computes
 _WAY_THAT_SEES: dict[str, Way] = {"bit_flip": "repeat", "stuck_bit": "known_answer"}
 _SIDE, _DEPTH = 8192, 32768
 _DRAW = {"fp64": 0.85, "fp32": 0.9}
@@ -31,10 +31,8 @@ DRAW_OF_TENSOR_CORES = 0.99
 
 def _mismatch(job: Job, way: Way, type_name: str, round_index: int) -> Mismatch:
     chance = Chance.of(job.gpu.uuid, job.seed, way)
-    expected, bit = (
-        chance.randrange(0x4000, 0x4400),
-        1 if way == "vote" else 1 << chance.randrange(7),
-    )
+    expected = chance.randrange(0x4000, 0x4400)
+    bit = 1 if way == "vote" else 1 << chance.randrange(7)
     element = WrongElement(
         row=chance.randrange(_SIDE),
         column=chance.randrange(_SIDE),
@@ -53,9 +51,9 @@ def _mismatch(job: Job, way: Way, type_name: str, round_index: int) -> Mismatch:
     )
 
 
-class Products:
+class SimulatedMatmuls:
     def __init__(self, job: Job, name: str, window: float, signature: str | None = None) -> None:
-        """`signature` is that of a wrong product, if it is not the compute gate's."""
+        """`signature` is that of a wrong matmul, if it is not the compute gate's."""
         if name not in job.gpu.system.tflops:
             raise CudaError(f"this GPU has no {name}")
         self._job, self._name, self._window, self._signature = job, name, window, signature
@@ -98,10 +96,10 @@ class Products:
         if not self._windows:
             self._close_window(self._unwindowed)
         seconds = self._job.now - self._began
-        products = int(sum(w.operations for w in self._windows)) // (2 * _SIDE**2 * _DEPTH)
+        matmuls = int(sum(w.operations for w in self._windows)) // (2 * _SIDE**2 * _DEPTH)
         return {
             "shape": (_SIDE, _DEPTH),
-            "checked": {"repeat": 2 * rounds + products, "known_answer": 2 * math.ceil(seconds)},
+            "checked": {"repeat": 2 * rounds + matmuls, "known_answer": 2 * math.ceil(seconds)},
             "wrong": {way: int(way in self._mismatches) for way in _WAY_THAT_SEES.values()},
             "mismatches": list(self._mismatches.values()),
             "digests": [
@@ -112,7 +110,7 @@ class Products:
         }
 
     def _digest(self, round_index: int, at: float) -> str:
-        """Of all that decides a product's bits. GPUs that round wrongly do so alike."""
+        """A hash of all that decides a matmul's bits. GPUs that round wrongly do so alike."""
         gpu = self._job.gpu
         work: list[object] = [gpu.system.gpu_name, self._job.seed, self._name, round_index]
         if self._name == _FAULTY_TYPE:
@@ -126,12 +124,12 @@ def burn(job: Job, types: list[str], seconds: float, window: float) -> Steps[dic
     results: dict[str, Burnt] = {}
     software = f"torch {TORCH}, CUDA {CUDA}, {job.gpu.system.multiprocessors} SMs"
     for name in types:
-        products = Products(job, name, window)
+        matmuls = SimulatedMatmuls(job, name, window)
         job.phase(name)
-        yield from products.repeat_for(seconds)
+        yield from matmuls.repeat_for(seconds)
         job.phase(None)
         rounds = max(2, math.ceil(seconds / ROUND_SECONDS))
-        results[name] = {**products.finish(rounds), "software": software}
+        results[name] = {**matmuls.finish(rounds), "software": software}
         job.say({"event": "finished", "stage": name, "value": results[name]})
     return results
 

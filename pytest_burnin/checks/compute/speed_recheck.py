@@ -1,4 +1,4 @@
-"""Each GPU's speed at a later level, held against its like and a healthy one, as at L10."""
+"""Each GPU's speed at a later level, against its peers and a healthy GPU, as at L10."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_burnin.checks.power.rack_load import tflops_of, wrong_matmuls
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
+from pytest_burnin.gates.evaluator import NO_PEERS
 from pytest_burnin.gates.gate import Gate
 from pytest_burnin.gates.later_speed import SPEEDS, SpeedLimits
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
@@ -14,7 +15,6 @@ from pytest_burnin.targets.gpus import Gpu, LoadResults
 from pytest_burnin.targets.group.fixtures import Group
 
 _THROTTLED = NotApplicable("heat or the power brake slowed it, which other gates judge")
-_NO_PEERS = NotApplicable("no like part to compare with")
 
 
 def _was_throttled(seen: object) -> bool:
@@ -55,7 +55,7 @@ class SpeedRecheck:
         by_part = {gpu.part: speed for gpu, speed in speeds.items()}
         models = {gpu.part: gpu.model for gpu in speeds}
         missed = self._limits.readings(self._gate.name, self._group.name, by_part, models)
-        readings |= {gpu: missed.get(gpu.part, _NO_PEERS) for gpu in speeds}
+        readings |= {gpu: missed.get(gpu.part, NotApplicable(NO_PEERS)) for gpu in speeds}
         if of_all := missed.get(Part(self._group.name)):
             readings[None] = of_all
         return readings

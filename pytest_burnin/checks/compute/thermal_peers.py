@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
+from pytest_burnin.gates.evaluator import NO_PEERS
 from pytest_burnin.results.faults import NotApplicable
 from pytest_burnin.results.records import Reading, Unmeasured
 from pytest_burnin.spec.layer import Device
@@ -26,7 +27,7 @@ def degrees_above_peers(telemetry: PerGpu[Telemetry], device: Device) -> PerGpu[
         readings[gpu] = (
             above_peers(temperature, gpu.module, others, device.positions or {})
             if others
-            else NotApplicable("no like part to compare with")
+            else NotApplicable(NO_PEERS)
         )
     return readings
 
@@ -49,7 +50,7 @@ def above_peers(
 
 
 def rows_of(temperatures: Mapping[int, float]) -> dict[str, list[int]] | None:
-    """A good server's modules as two equal rows, if its temperatures fall apart that way."""
+    """A good server's modules as two equal rows, if its temperatures form two such groups."""
     ranked = sorted(temperatures, key=temperatures.__getitem__)
     half, odd = divmod(len(ranked), 2)
     if half < 2 or odd:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +15,6 @@ from pytest_burnin.workloads.device import software
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, select_arithmetic, shape_for
 from pytest_burnin.workloads.reporter import Reporter
 from pytest_burnin.workloads.verified_load import VerifiedLoad, mismatch_of, random_problems
-
-# The device idles while the host proves a known answer, so they are renewed seldom.
-KNOWN_ANSWER_LIFE_SECONDS = 600.0
 
 
 def burn(
@@ -39,11 +35,8 @@ def _burn_type(
 ) -> Burnt:
     load = VerifiedLoad(NUMBER_TYPES[name], shape_for(name, device), device, seed, window, report)
     rounds = max(2, math.ceil(seconds / ROUND_SECONDS))
-    renew_at = -math.inf
     for _ in range(rounds):
-        if time.monotonic() >= renew_at:
-            load.renew_known_answers()
-            renew_at = time.monotonic() + KNOWN_ANSWER_LIFE_SECONDS
+        load.renew_known_answers()
         report.phase(name)
         load.run_round(seconds / rounds)
     result = load.finish()

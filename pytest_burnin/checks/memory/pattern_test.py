@@ -12,7 +12,7 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault
 from pytest_burnin.results.numbers import counted, size
-from pytest_burnin.results.records import Reading
+from pytest_burnin.results.records import Part, Reading
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
 
 _LONGEST_PASS_SECONDS = 3600.0
@@ -100,7 +100,7 @@ def _identities(nodes: dict[str, list[int]]) -> list[Message]:
 @dataclass(frozen=True)
 class HostMemoryResults:
     bytes_covered: int
-    wrong_words: dict[str, Reading | Fault]  # by NUMA node, the worst of its processes
+    wrong_words: dict[Part, Reading | Fault]  # by NUMA node, the worst of its processes
 
 
 def run_host_patterns(gpus: Gpus, amount: float) -> HostMemoryResults:
@@ -115,7 +115,7 @@ def run_host_patterns(gpus: Gpus, amount: float) -> HostMemoryResults:
             f"{size(available)} is available, and {MOST_OF_A_HOST:.0%} of that is safe to take",
             signature="memory.not_allocated",
         )
-    node_of = {Gpu(access, identity): identity["label"] for identity in identities}
+    node_of = {Gpu(access, identity): Part("", identity["label"]) for identity in identities}
     results = run_patterns(Gpus(access, list(node_of)), total / len(node_of), "host.memory_errors")
     worst_last = sorted(results.wrong_words.items(), key=lambda item: _badness(item[1]))
     return HostMemoryResults(
@@ -125,4 +125,5 @@ def run_host_patterns(gpus: Gpus, amount: float) -> HostMemoryResults:
 
 
 def _badness(reading: Reading | Fault) -> float:
+    """Wrong words outrank a crash, which outranks an error."""
     return 0.5 + (reading.severity == "fail") / 4 if isinstance(reading, Fault) else reading.value

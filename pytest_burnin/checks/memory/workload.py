@@ -179,10 +179,7 @@ class PatternTest:
     def _both_ways(self, name: str, pattern: Pattern, pause: float = 0) -> None:
         for polarity in (pattern, ~pattern):
             self._sweep(name, polarity, Action.WRITE)
-            wake = time.monotonic() + pause
-            while (left := wake - time.monotonic()) > 0:
-                self._report.progress(f"{name}, {left:.0f}s of the pause left")
-                time.sleep(min(left, 1))
+            self._report.idle_until(time.monotonic() + pause, f"{name}, pausing for {pause:.0f}s")
             self._sweep(name, polarity, Action.CHECK)
 
     def _sweep(self, name: str, pattern: Pattern, action: Action, descending: bool = False) -> None:

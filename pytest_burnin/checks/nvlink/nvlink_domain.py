@@ -9,7 +9,7 @@ from pytest_burnin.launch.messages import Message
 from pytest_burnin.nvidia import settings
 from pytest_burnin.results.common_cause import is_most
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
-from pytest_burnin.results.records import Unmeasured
+from pytest_burnin.results.records import Part, Unmeasured
 from pytest_burnin.targets.gpu_snapshot import Look
 from pytest_burnin.targets.gpus import Gpu
 from pytest_burnin.targets.group.fixtures import Group
@@ -21,7 +21,7 @@ def spans_the_rack(rack: Group) -> bool:
 
 
 def outside_the_domain(rack: Group) -> dict[Any, Any]:
-    """By GPU. A server that has one outside is set aside, since it would break the collectives."""
+    """By GPU. A server with a GPU outside is excluded, since it would break the collectives."""
     if not spans_the_rack(rack):
         raise NotApplicable("no NVLink domain joins several servers")
     values: dict[Any, Any] = {}
@@ -46,10 +46,8 @@ def outside_the_domain(rack: Group) -> dict[Any, Any]:
             rack.set_aside(server, [finding for fault in faults for finding in fault.findings])
     device = rack.profile.device
     if (listed := len(rack.inventory.servers) * (device.count or 0)) != device.nvlink_domain:
-        differs = (
-            f"it has {device.nvlink_domain} GPUs by the profile, and {listed} by the inventory"
-        )
-        values["NVLink domain"] = Unmeasured(differs)
+        said = f"it has {device.nvlink_domain} GPUs by the profile, and {listed} by the inventory"
+        values[Part("", "NVLink domain")] = Unmeasured(said)
     return values
 
 
@@ -70,9 +68,8 @@ def _judge(gpu: Gpu, fabric: Message, usual: str | None, is_widespread: bool) ->
     elif problem := settings.unhealthy(fabric, then=""):
         finding = Finding("fail", "domain.unhealthy", f"{problem}, and most servers' does not")
         if is_widespread:
-            finding = Finding(
-                "error", finding.signature, f"{problem}, as most do; see the switches"
-            )
+            said = f"{problem}, as most do; see the switches"
+            finding = Finding("error", finding.signature, said)
     elif not (fabric.get("cluster") or "").strip("0"):
         finding = Finding("error", "domain.unregistered", "it names no NVLink cluster")
     elif _clique(fabric) != usual:

@@ -146,7 +146,7 @@ class AllReduceResults:
 
     @property
     def wrong(self) -> Any:
-        """A sum that one rank spoils reaches the others, so a rank that alone saw it is blamed."""
+        """A corrupt input reaches every rank, so only a lone wrong sum blames its rank."""
         results = self._results.without_faults()
         damaged = {gpu: result["damage"] for gpu, result in results.items() if result["damage"]}
         if len(damaged) == 1 and len(results) > 2:
@@ -157,7 +157,7 @@ class AllReduceResults:
         if damaged:
             seen = f"{len(damaged)} of {len(results)} ranks got a wrong sum from the all-reduce"
             first = next(iter(damaged.values()))
-            return Reading(1, f"{seen}, and which one spoilt it is not isolated: {first}")
+            return Reading(1, f"{seen}, and which one corrupted it is not isolated: {first}")
         _raise_faults(self._results)
         return 0
 

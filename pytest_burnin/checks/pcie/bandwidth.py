@@ -51,7 +51,7 @@ class PciePath:
     def __init__(self, ends: Sequence[End], part_is_known: bool) -> None:
         """`ends` go from the GPU up, two for each link.
 
-        Where the profile knows the part, the GPU's word on its own maximum excuses nothing.
+        Where the profile knows the part, the maximum that the GPU reports lowers no floor.
         """
         self._above = ends[2:]
         self.shows_its_slot = bool(_built_for(ends[1:2]))
@@ -63,12 +63,12 @@ class PciePath:
         self._hops = [link for link in (first, *upper) if link]
 
     def own_link(self, generation: float, width: float) -> Link | None:
-        """None if the link ran above it: a hypervisor makes its ports up."""
+        """What the GPU's link is built for. None if it ran faster, as under a hypervisor."""
         own = self._own
         return own if own and generation <= own.generation and width <= own.width else None
 
     def slowest_hop(self, copy_speed: float) -> Link | None:
-        """One that the copies outran is a hypervisor's invention."""
+        """A hop that is slower than the copies were is virtual, and is ignored."""
         crossed = (hop for hop in self._hops if copy_speed <= hop.speed)
         return min(crossed, key=lambda hop: hop.speed, default=None)
 

@@ -61,10 +61,10 @@ class End:
 
 
 class Route:
-    """Copies in one direction, timed on the GPU that drives them."""
+    """Copies in one direction, timed on the `gpu` that issues them."""
 
-    def __init__(self, source: End, target: End, driver: torch.device) -> None:
-        self.source, self.target, self._driver = source, target, driver
+    def __init__(self, source: End, target: End, gpu: torch.device) -> None:
+        self.source, self.target, self._gpu = source, target, gpu
         self.seconds: deque[float] = deque(maxlen=1000)
         self.copies = self.wrong = self.lost = 0
         self.first_damage: str | None = None
@@ -72,10 +72,10 @@ class Route:
     def copy(self) -> bool:
         """Whether it arrived whole."""
         which, target = self.target.flip(), self.target
-        select(self._driver)
-        started = Stamp(self._driver)
+        select(self._gpu)
+        started = Stamp(self._gpu)
         target.inbox.copy_(self.source.references[which], non_blocking=True)
-        self.seconds.append(Stamp(self._driver).seconds_since(started))
+        self.seconds.append(Stamp(self._gpu).seconds_since(started))
         self.copies += 1
         if torch.equal(target.inbox, target.references[which]):
             return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from pytest_burnin.checks.compute.model import DRAW_OF_TENSOR_CORES, Products
+from pytest_burnin.checks.compute.model import DRAW_OF_TENSOR_CORES, SimulatedMatmuls
 from pytest_burnin.checks.power.declaration import STEP_SHARES, Hold
 from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
 from pytest_burnin.simulation.catalogue import paced
@@ -20,15 +20,15 @@ def step_power(
     job: Job, type_name: str, seconds: float, step: float, stagger: float | None = None
 ) -> Steps[Matmuls]:
     yield from job.work((stagger or 0) * 2 * sum(STEP_SHARES) * step, IDLE)
-    products, end = Products(job, type_name, step / 2, "steps.errors"), job.now + seconds
+    matmuls, end = SimulatedMatmuls(job, type_name, step / 2, "steps.errors"), job.now + seconds
     job.phase("steps")
     for share in itertools.cycle(STEP_SHARES):
-        yield from products.repeat_for(share * step)
+        yield from matmuls.repeat_for(share * step)
         yield from job.work(share * step, IDLE)
         if job.now >= end:
             break
     job.phase(None)
-    return products.finish(rounds=1)
+    return matmuls.finish(rounds=1)
 
 
 @paced(seconds=lambda given, _: given["hold"], samples=40)
@@ -44,12 +44,14 @@ def hold_and_step(
     clock, edges = job.server.clock, []
     yield from job.work(_SET_UP_SECONDS, IDLE)
     job.gpu.is_crowded = job.peers.servers > 1
-    products = Products(job, type_name, max(window, hold / _MOST_WINDOWS), "rack.load.errors")
+    matmuls = SimulatedMatmuls(
+        job, type_name, max(window, hold / _MOST_WINDOWS), "rack.load.errors"
+    )
     began = clock.monotonic()
     job.phase("hold")
-    yield from products.repeat_for(hold)
+    yield from matmuls.repeat_for(hold)
     job.phase(None)
-    result, held_until = products.finish(rounds=1), clock.monotonic()
+    result, held_until = matmuls.finish(rounds=1), clock.monotonic()
     if steps:
         cycle = [2 * share * step for share in STEP_SHARES]
         yield from job.work((stagger or 0) * sum(cycle), IDLE)

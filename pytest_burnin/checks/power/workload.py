@@ -9,7 +9,6 @@ import time
 import torch
 
 from pytest_burnin.checks.compute.declaration import ROUND_SECONDS
-from pytest_burnin.checks.compute.workload import KNOWN_ANSWER_LIFE_SECONDS
 from pytest_burnin.checks.power.declaration import STEP_SHARES, Hold
 from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, shape_for
@@ -34,13 +33,11 @@ def hold_and_step(
     load = VerifiedLoad(number_type, shape, on, seed, window, report, "rack.load.errors")
     load.renew_known_answers()
     report.wait_for_others()
-    began = renewed = time.monotonic()
+    began = time.monotonic()
     report.phase("hold")
     rounds = math.ceil(hold / ROUND_SECONDS)
     for done in range(1, rounds + 1):
-        if time.monotonic() - renewed >= KNOWN_ANSWER_LIFE_SECONDS:
-            load.renew_known_answers()
-            renewed = time.monotonic()
+        load.renew_known_answers()
         load.run_round(began + hold * done / rounds - time.monotonic())  # so that all end together
     ended = time.monotonic()
     report.phase(None)
@@ -86,9 +83,7 @@ def _take_steps(
         edges.append(time.monotonic())
         load.repeat_for(edge + share * step - time.monotonic())
         edge += 2 * share * step
-        while (left := edge - time.monotonic()) > 0:
-            report.progress("idle between steps")
-            time.sleep(min(left, 1))
+        report.idle_until(edge, "idle between steps")
         if edge >= start + seconds:
             break
     report.phase(None)
@@ -97,13 +92,10 @@ def _take_steps(
 
 
 def _wait_for_turn(report: Reporter, cycle: float, stagger: float | None) -> float:
-    """By the wall clock, the only one that servers share, so that their edges never add up."""
+    """Staggers servers by the wall clock, which they share, so that their steps never add up."""
     ready = report.wait_for_others()
     if stagger is None:
         return ready
     wall_time = time.time() - (time.monotonic() - ready)
-    turn = ready + (stagger * cycle - wall_time) % cycle
-    while (left := turn - time.monotonic()) > 0:
-        report.progress("waiting for its turn to step")
-        time.sleep(min(left, 1))
+    report.idle_until(ready + (stagger * cycle - wall_time) % cycle, "waiting for its turn to step")
     return report.wait_for_others()

@@ -1,14 +1,13 @@
-"""A training job across the cluster, judged without the servers that spoil it."""
+"""A training job across the cluster, run again without any faulty server."""
 
 from __future__ import annotations
 
 import statistics
 from typing import Any
 
-from pytest_burnin.checks.collectives.bisect_nodes import NodeSearch
-from pytest_burnin.checks.collectives.busbw_model import ExpectedSpeed
+from pytest_burnin.checks.collectives.bisect_nodes import JobResults, NodeSearch, run_until_clean
+from pytest_burnin.checks.collectives.busbw_model import DETOURED, ExpectedSpeed
 from pytest_burnin.checks.collectives.collective_run import Trial, run_trials
-from pytest_burnin.checks.collectives.rerun import JobResults, run_until_clean
 from pytest_burnin.checks.training.declaration import TRAIN_TOGETHER
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import latency_in_a_step
 from pytest_burnin.results.faults import CannotJudge, HardwareFault, NotApplicable
@@ -23,15 +22,15 @@ _MOST_NAMED = 8
 
 
 def run_cluster_training(group: Group) -> ClusterTraining:
-    """Train one model on all the GPUs, without the servers that are found to spoil it."""
+    """Train one model on all the GPUs, and again without any server that is found faulty."""
     if not group.is_a_lone_server:
         group.require_partners()
     # The ring adds in one order, so a replay can repeat its bits.
-    expected = ExpectedSpeed(group, None, over_nvlink=False)
+    expected = ExpectedSpeed(group)
 
     def measure(subsets: list[list[Node]], seconds: float) -> list[Trial]:
-        workload = TRAIN_TOGETHER
-        return run_trials(group, subsets, workload, {"seconds": seconds}, expected.environment)
+        arguments = {"seconds": seconds}
+        return run_trials(group, subsets, TRAIN_TOGETHER, arguments, expected.environment)
 
     search = NodeSearch(group, "training", "cluster.training.replicas", measure, expected)
     return ClusterTraining(search, run_until_clean(search, group.durations.cluster_training))
@@ -60,7 +59,7 @@ class ClusterTraining(JobResults):
 
     @property
     def spikes(self) -> int:
-        """Any that SpikeGuard laid to a rank has set its server aside, and is reported with it."""
+        """A spike that SpikeGuard blames on a rank excludes its server, and is reported there."""
         parts = list(self._results)
         for cause, action, said, ranks in next(iter(self._results.values()))["spikes"]:
             if 0 < len(ranks) < len(parts):
@@ -81,7 +80,7 @@ class ClusterTraining(JobResults):
         """Per cent of what the GPUs would train if none had to wait for another."""
         self._require_replicas()
         if self._expected.detours(self._trial):
-            return Unmeasured("the data did not go the way that is under test; see the transport")
+            return DETOURED
         return share_of_the_speed_alone(self._trial, self._group.profile)
 
 
@@ -95,7 +94,7 @@ def share_of_the_speed_alone(trial: Trial, profile: Profile) -> Reading | Unmeas
     tokens = trial.results[slowest]["tokens_in_a_step"]
     step, step_alone = tokens / together, tokens / usual
     if (latency := min(latency_in_a_step(profile, len(trial.hosts)), step - step_alone)) > 0:
-        said += f"; {number(1000 * latency)} ms of each step is put down to the ring's latency"
+        said += f"; {number(1000 * latency)} ms of each step is the ring's latency"
         step -= latency
     if alone[slowest] < _STRAGGLER * usual:
         said += f"; all wait for {slowest}, which trained {number(alone[slowest])} alone"

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pytest_burnin.checks.training import divergence
 from pytest_burnin.checks.training.declaration import TRAIN
 from pytest_burnin.checks.training.divergence import (
-    Ruling,
+    Comparison,
     Run,
     Training,
     describe_doubt,
@@ -30,13 +30,13 @@ _MARK_LENGTH = 2  # 12 bits, so once in 4,096 the stretch named is one too late
 
 
 def _marked_steps(steps: int) -> list[int]:
-    """Closer together at the start, where a unit that is always wrong shows."""
+    """Closer together at the start, where a GPU that is always wrong shows."""
     stride = math.ceil(steps / _STRETCHES)
     early = (2**power for power in range(stride.bit_length()))
     return sorted({*early, *range(stride, steps, stride), steps})
 
 
-def ballot_of(digests: Sequence[str]) -> str:
+def vote_digest(digests: Sequence[str]) -> str:
     """A short mark of all that came before each marked step, and a strong hash of the whole."""
     so_far, marks, done = hashlib.sha256(), "", 0
     for step in _marked_steps(len(digests)):
@@ -94,8 +94,10 @@ def run_training(gpus: Gpus) -> TrainingResults:
 class TrainingResults:
     def __init__(self, results: PerGpu[Training], evidence: Evidence) -> None:
         self._results, self._evidence = results, evidence
-        self._rulings = {
-            gpu: ruling for runs in _alike(results) for gpu, ruling in divergence.rule(runs).items()
+        self._comparisons = {
+            gpu: comparison
+            for runs in _alike(results)
+            for gpu, comparison in divergence.compare(runs).items()
         }
 
     def differing(self) -> PerGpu[Reading]:
@@ -107,31 +109,33 @@ class TrainingResults:
         )
 
     def _judge(self, gpu: Gpu, result: Training) -> Reading | Fault:
-        ruling = self._rulings[gpu]
-        if ruling.kind == "agrees":
+        comparison = self._comparisons[gpu]
+        if comparison.kind == "agrees":
             return Reading(0)
-        if ruling.kind in _BLAMED:
-            return Reading(1, describe_failure(ruling, result["partings"], self._healthy(ruling)))
+        if comparison.kind in _BLAMED:
+            return Reading(
+                1, describe_failure(comparison, result["partings"], self._healthy(comparison))
+            )
         alone = any(list(runs) == [gpu] for runs in _alike(self._results))
-        signature, problem = describe_doubt(ruling, result["partings"], alone)
+        signature, problem = describe_doubt(comparison, result["partings"], alone)
         return CannotJudge(f"{gpu}: {problem}", signature=signature, parts=[gpu.part])
 
-    def _healthy(self, ruling: Ruling) -> str | None:
+    def _healthy(self, comparison: Comparison) -> str | None:
         healthy = (
             gpu.name
-            for gpu, other in self._rulings.items()
-            if other.kind == "agrees" and other.run["digests"] == ruling.reference["digests"]
+            for gpu, other in self._comparisons.items()
+            if other.kind == "agrees" and other.run["digests"] == comparison.reference["digests"]
         )
         return next(healthy, None)
 
     def _attach_curves(self) -> None:
         """Only of GPUs that differ: a fleet's clean curves would all be the same."""
         rows = []
-        for gpu, ruling in self._rulings.items():
-            if first := ruling.step:
-                drift = divergence.drift(ruling.run, ruling.reference)
-                healthy = self._healthy(ruling)
-                losses = zip(ruling.run["losses"], ruling.reference["losses"], strict=True)
+        for gpu, comparison in self._comparisons.items():
+            if first := comparison.step:
+                drift = divergence.drift(comparison.run, comparison.reference)
+                healthy = self._healthy(comparison)
+                losses = zip(comparison.run["losses"], comparison.reference["losses"], strict=True)
                 rows += [
                     {
                         "device": gpu.name,
@@ -148,27 +152,29 @@ class TrainingResults:
             self._evidence.table(DRIFT_FILE, rows)
 
     @property
-    def ballots(self) -> dict[Gpu, tuple[str, str]]:
+    def digests(self) -> dict[Gpu, tuple[str, str]]:
         """For the vote among servers, which can also settle a tie within one."""
         return {
             gpu: (
                 f"{gpu.model}, {result['work']}, {gpu._access.found['software']['driver']}",
-                ballot_of(self._rulings[gpu].run["digests"]),
+                vote_digest(self._comparisons[gpu].run["digests"]),
             )
             for gpu, result in self._results.without_faults().items()
-            if self._rulings[gpu].kind in ("agrees", "tied")
+            if self._comparisons[gpu].kind in ("agrees", "tied")
         }
 
     @property
     def loss_left(self) -> PerGpu[Reading | Unmeasured]:
-        """A GPU that trained wrongly answers for that in the vote, and here for the right run."""
+        """A GPU that trained wrongly fails the vote, so the right run's loss is judged here."""
         left: PerGpu[Reading | Unmeasured] = PerGpu()
         for gpu, result in self._results.items():
             if isinstance(result, Fault):
                 left[gpu] = result
             else:
-                ruling = self._rulings[gpu]
-                left[gpu] = _loss_left(ruling.reference if ruling.kind in _BLAMED else ruling.run)
+                comparison = self._comparisons[gpu]
+                left[gpu] = _loss_left(
+                    comparison.reference if comparison.kind in _BLAMED else comparison.run
+                )
         return left
 
 

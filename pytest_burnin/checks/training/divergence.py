@@ -52,9 +52,9 @@ class Training(TypedDict):
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Comparison:
     kind: Literal["agrees", "outvoted", "unsteady", "tied", "not_deterministic", "not_finite"]
-    run: Run  # the one that is ruled on
+    run: Run  # the run that is judged
     reference: Run  # the right one if that is known, and else one that differs
 
     @property
@@ -90,27 +90,29 @@ def _majority(runs: Sequence[Run]) -> Run | None:
 
 
 def needs_another(runs: Sequence[Run]) -> bool:
-    """Of a device that no vote can judge."""
+    """Whether a device that no vote can judge must train again."""
     return len(runs) < _MOST_RUNS and not _commonest(runs, 1)
 
 
 def must_repeat(runs: Mapping[Voter, Sequence[Run]]) -> list[Voter]:
-    """Those that have neither a majority nor a run of their own to be compared with."""
+    """The devices that have neither a majority nor a run of their own to be compared with."""
     if _majority([own[0] for own in runs.values()]):
         return []
     return [voter for voter, own in runs.items() if len(own) < 2]
 
 
-def rule(runs: Mapping[Voter, Sequence[Run]]) -> dict[Voter, Ruling]:
+def compare(runs: Mapping[Voter, Sequence[Run]]) -> dict[Voter, Comparison]:
     """For like devices, of which none `must_repeat`."""
     if truth := _majority([own[0] for own in runs.values()]):
-        rulings = {voter: _against(own, truth, "outvoted") for voter, own in runs.items()}
+        comparisons = {voter: _against(own, truth, "outvoted") for voter, own in runs.items()}
     else:
-        rulings = _by_their_repeats(runs)
-    # Bits that agree prove nothing once they are NaN, and such a run can convict no other.
-    if spoilt := [r.run for r in rulings.values() if r.kind == "agrees" and not _is_finite(r.run)]:
-        return dict.fromkeys(runs, Ruling("not_finite", spoilt[0], spoilt[0]))
-    return rulings
+        comparisons = _by_their_repeats(runs)
+    # Bits that agree prove nothing once they are NaN, and such a run cannot prove another wrong.
+    if spoilt := [
+        r.run for r in comparisons.values() if r.kind == "agrees" and not _is_finite(r.run)
+    ]:
+        return dict.fromkeys(runs, Comparison("not_finite", spoilt[0], spoilt[0]))
+    return comparisons
 
 
 def _is_finite(run: Run) -> bool:
@@ -122,39 +124,43 @@ def _earliest_to_differ(own: Sequence[Run], reference: Run) -> Run | None:
     return min(odd, key=lambda run: first_difference(run, reference), default=None)
 
 
-def _against(own: Sequence[Run], truth: Run, kind: Literal["outvoted", "unsteady"]) -> Ruling:
+def _against(own: Sequence[Run], truth: Run, kind: Literal["outvoted", "unsteady"]) -> Comparison:
     odd = _earliest_to_differ(own, truth)
-    return Ruling(kind, odd, truth) if odd else Ruling("agrees", own[0], truth)
+    return Comparison(kind, odd, truth) if odd else Comparison("agrees", own[0], truth)
 
 
-def _by_their_repeats(runs: Mapping[Voter, Sequence[Run]]) -> dict[Voter, Ruling]:
+def _by_their_repeats(runs: Mapping[Voter, Sequence[Run]]) -> dict[Voter, Comparison]:
     repeated = {voter: run for voter, own in runs.items() if (run := _commonest(own, 1))}
     unsteady = {
-        voter: ruling
+        voter: comparison
         for voter, own in runs.items()
-        if (ruling := _against(own, repeated.get(voter, own[-1]), "unsteady")).kind != "agrees"
+        if (comparison := _against(own, repeated.get(voter, own[-1]), "unsteady")).kind != "agrees"
     }
     if len(runs) > 1:
         is_the_set_up = 2 * len(unsteady) > len(runs)
     else:  # libraries choose their kernels in the first step, so that one proves nothing
         needed = 1 if repeated else STEPS_THAT_PROVE_DETERMINISM
-        is_the_set_up = any(ruling.step <= needed for ruling in unsteady.values())
+        is_the_set_up = any(comparison.step <= needed for comparison in unsteady.values())
     if is_the_set_up:
-        first = min(unsteady.values(), key=lambda ruling: ruling.step)
+        first = min(unsteady.values(), key=lambda comparison: comparison.step)
         shown = {voter: unsteady.get(voter, first) for voter in runs}
-        return {v: Ruling("not_deterministic", r.run, r.reference) for v, r in shown.items()}
+        return {v: Comparison("not_deterministic", r.run, r.reference) for v, r in shown.items()}
 
-    claims = list(repeated.values())
-    truth = _commonest(claims, len(claims) / 2)
-    rulings = {}
+    candidates = list(repeated.values())
+    truth = _commonest(candidates, len(candidates) / 2)
+    comparisons = {}
     for voter, own in runs.items():
         if truth:
-            rulings[voter] = _against(own, truth, "unsteady" if voter in unsteady else "outvoted")
+            comparisons[voter] = _against(
+                own, truth, "unsteady" if voter in unsteady else "outvoted"
+            )
         elif voter in unsteady:
-            rulings[voter] = unsteady[voter]
+            comparisons[voter] = unsteady[voter]
         else:
-            rulings[voter] = Ruling("tied", own[0], _earliest_to_differ(claims, own[0]) or own[0])
-    return rulings
+            comparisons[voter] = Comparison(
+                "tied", own[0], _earliest_to_differ(candidates, own[0]) or own[0]
+            )
+    return comparisons
 
 
 def drift(run: Run, reference: Run) -> dict[int, float]:
@@ -168,35 +174,39 @@ def _percent(share: float) -> str:
     return f"{number(100 * share, 2)}%"
 
 
-def _parting(ruling: Ruling, partings: Sequence[Parting]) -> Parting | None:
-    step = ruling.step
+def _parting(comparison: Comparison, partings: Sequence[Parting]) -> Parting | None:
+    step = comparison.step
     return next((parting for parting in partings if parting["step"] == step), None)
 
 
-def _where(ruling: Ruling, partings: Sequence[Parting]) -> str:
-    parting = _parting(ruling, partings)
-    place = f"step {ruling.step:,} of {len(ruling.run['digests']):,}"
+def _where(comparison: Comparison, partings: Sequence[Parting]) -> str:
+    parting = _parting(comparison, partings)
+    place = f"step {comparison.step:,} of {len(comparison.run['digests']):,}"
     return f"{place}, in {parting['tensor']}" if parting else place
 
 
-def describe_failure(ruling: Ruling, partings: Sequence[Parting], witness: str | None) -> str:
-    """`witness` names a healthy device whose run is the ruling's reference."""
-    whose = f"{witness}'s" if witness else "its own replay"
-    clauses = [f"its training first differed from {whose} at {_where(ruling, partings)}"]
-    parting = _parting(ruling, partings)
+def describe_failure(
+    comparison: Comparison, partings: Sequence[Parting], healthy: str | None
+) -> str:
+    """`healthy` names a device whose run is the comparison's reference."""
+    whose = f"{healthy}'s" if healthy else "its own replay"
+    clauses = [f"its training first differed from {whose} at {_where(comparison, partings)}"]
+    parting = _parting(comparison, partings)
     measured = parting["measured"] if parting else None
-    if measured and measured["against"] == ruling.reference["digests"][ruling.step - 1]:
+    if measured and measured["against"] == comparison.reference["digests"][comparison.step - 1]:
         wrong, elements, error = measured["wrong"], measured["elements"], measured["gradient_error"]
         clauses[0] += f": {wrong:,} of {elements:,} elements ({_percent(wrong / elements)})"
         how = "not finite" if error is None else f"off by {_percent(error)} of their norm"
         clauses.append(f"that step's gradients were {how}")
-    losses = zip(ruling.run["losses"], ruling.reference["losses"], strict=True)
+    losses = zip(comparison.run["losses"], comparison.reference["losses"], strict=True)
     gaps = [abs(own / theirs - 1) for own, theirs in losses if own and theirs]
-    if None in ruling.run["losses"]:
-        clauses.append(f"its loss was not finite at step {ruling.run['losses'].index(None) + 1:,}")
+    if None in comparison.run["losses"]:
+        clauses.append(
+            f"its loss was not finite at step {comparison.run['losses'].index(None) + 1:,}"
+        )
     elif gaps:
         clauses.append(f"its loss was off by at most {_percent(max(gaps))}")
-    if ended := drift(ruling.run, ruling.reference).get(len(ruling.run["digests"])):
+    if ended := drift(comparison.run, comparison.reference).get(len(comparison.run["digests"])):
         clauses.append(f"its weights ended about {_percent(ended)} of their norm away")
     return "; ".join(clauses)
 
@@ -210,22 +220,24 @@ def describe_parting(parting: Parting) -> str:
     return said
 
 
-def describe_doubt(ruling: Ruling, partings: Sequence[Parting], alone: bool) -> tuple[str, str]:
-    """The signature and the sentence, for a ruling that neither clears nor blames a device."""
-    if ruling.kind == "not_finite":
+def describe_doubt(
+    comparison: Comparison, partings: Sequence[Parting], alone: bool
+) -> tuple[str, str]:
+    """The signature and the message, when a device is neither cleared nor blamed."""
+    if comparison.kind == "not_finite":
         return "training.not_finite", (
             "the runs that agree reached NaN or infinity, so they prove nothing and blame no "
             "device; try another --burnin-seed, and another server"
         )
-    if ruling.kind == "tied":
+    if comparison.kind == "tied":
         return "training.vote_tied", (
             f"its training repeats, and so does another device's, but they differ from "
-            f"{_where(ruling, partings)}; one is wrong, but which is not isolated without a vote "
-            "among servers"
+            f"{_where(comparison, partings)}; one is wrong, but which is not isolated without "
+            "a vote among servers"
         )
     who = "it does" if alone else "most devices do"
     return NOT_DETERMINISTIC, (
-        f"{who} not get the same bits in a replay, from {_where(ruling, partings)}; that looks "
-        "like a set-up that is not deterministic, so no device is blamed; try the same torch and "
-        "driver on a server that is known to be good"
+        f"{who} not get the same bits in a replay, from {_where(comparison, partings)}; that looks "
+        "like a set-up that is not deterministic, so no device is blamed; try the same "
+        "torch and driver on a server that is known to be good"
     )

@@ -45,7 +45,7 @@ def _losses(steps: int) -> list[float | None]:
     return [round(1.5 + 6.8 / (1 + step / 20), 4) for step in range(steps)]
 
 
-def _spoilers(job: Job, began: float, steps: int, flips: bool) -> list[tuple[int, str]]:
+def _corruptions(job: Job, began: float, steps: int, flips: bool) -> list[tuple[int, str]]:
     """Each fault's first step, and what decides the bits from then on."""
     found = []
     for planted in job.gpu.planted:
@@ -68,9 +68,9 @@ def train(job: Job, steps: int, repeat: bool) -> Steps[Training]:
         job.phase(f"run {len(result['runs']) + 1}")
         yield from job.work(steps * SECONDS_PER_STEP, _DRAW)
         job.phase(None)
-        spoilers = _spoilers(job, began, steps, flips=not result["runs"])
-        first = spoilers[0][0] if spoilers else steps + 1
-        wrong = _digests(steps, work, job.seed, *spoilers)
+        corruptions = _corruptions(job, began, steps, flips=not result["runs"])
+        first = corruptions[0][0] if corruptions else steps + 1
+        wrong = _digests(steps, work, job.seed, *corruptions)
         result["runs"].append(
             Run(
                 digests=right[: first - 1] + wrong[first - 1 :],
@@ -78,7 +78,7 @@ def train(job: Job, steps: int, repeat: bool) -> Steps[Training]:
                 sketches=[[1e-6 * max(0, step + 1 - first)] for step in sketched_steps(steps)],
             )
         )
-        if spoilers:
+        if corruptions:
             parting = Parting(
                 step=first, tensor="the forward output of layers.0.attention.qkv", measured=None
             )

@@ -10,11 +10,11 @@ from campaigns import Driven
 from machine import LAB, wait_until
 from servers import Servers
 
+from pytest_burnin.checks.collectives.workload import Parcels
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import ring_bound
 from pytest_burnin.results.journal import read_journal
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.targets.checkpoint import unpack
-from pytest_burnin.workloads.exchanges import Parcels
 
 ALL_REDUCE, SOAK = "suites/l12/test_all_reduce.py", "suites/l12/test_soak.py"
 TRAINING = "suites/l12/test_training.py"

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from pytest_burnin import CannotJudge
+from pytest_burnin.checks.collectives.workload import Sums
 from pytest_burnin.checks.memory.workload import PatternTest, choose_sweeper
 from pytest_burnin.checks.nvlink.workload import pair_copies
 from pytest_burnin.checks.pcie import workload as copies
@@ -20,7 +21,6 @@ from pytest_burnin.checks.training.workload.decoder import Decoder, TrainingData
 from pytest_burnin.checks.training.workload.trainer import Digester
 from pytest_burnin.workloads import bits, memory_region
 from pytest_burnin.workloads.device import share_of_memory, software
-from pytest_burnin.workloads.exchanges import Sums
 from pytest_burnin.workloads.known_answer import KnownAnswer
 from pytest_burnin.workloads.number_types import NUMBER_TYPES, _unit_scale, multiply, shape_for
 from pytest_burnin.workloads.patterns import TorchSweeper

@@ -15,7 +15,7 @@ from machine import HOST, wait_until
 
 from pytest_burnin import CannotJudge
 from pytest_burnin.checks.training import divergence
-from pytest_burnin.checks.training.determinism import ballot_of, where_they_part
+from pytest_burnin.checks.training.determinism import vote_digest, where_they_part
 from pytest_burnin.checks.training.workload import data_parallel
 from pytest_burnin.checks.training.workload.decoder import (
     Decoder,
@@ -119,7 +119,7 @@ def test_ranks_of_a_job_that_are_wrong_together_are_not_named(odd, named):
     digests = [int(rank in odd) for rank in range(8)]
     for rank in range(8):
         faults = []
-        data_parallel._own_up(incident, rank, 8, Reporter(faults.append))
+        data_parallel._report_own_fault(incident, rank, 8, Reporter(faults.append))
         data_parallel._blame_the_odd_replica(digests, rank, 0, Reporter(faults.append))
         assert len(faults) == 2 * (rank in named)
 
@@ -207,8 +207,8 @@ def test_clean_runs_are_bit_identical(tmp_path, device):
 def test_a_lone_device_is_compared_with_itself(tmp_path, monkeypatch, noise, kind, step):
     planted_training.training_noise(monkeypatch.setattr, **{"size": 1e-3, **noise})
     result = alone(tmp_path)
-    ruling = divergence.rule({"it": result["runs"]})["it"]
-    assert (ruling.kind, ruling.step) == (kind, step)
+    comparison = divergence.compare({"it": result["runs"]})["it"]
+    assert (comparison.kind, comparison.step) == (kind, step)
     assert {(parting["step"], parting["tensor"]) for parting in result["partings"]} == (
         {(step, "the forward output of layers.0.feed_forward.down")} if step else set()
     )
@@ -249,14 +249,14 @@ def run_of(name):
 def test_who_is_blamed(devices, kinds):
     runs = {n: list(map(run_of, own.split())) for n, own in enumerate(devices.split(","))}
     assert not divergence.must_repeat(runs)
-    assert [ruling.kind for ruling in divergence.rule(runs).values()] == kinds.split()
+    assert [comparison.kind for comparison in divergence.compare(runs).values()] == kinds.split()
 
 
 @pytest.mark.parametrize(("steps", "first"), [(1, 1), (40, 17), (6000, 1), (6000, 450), (999, 999)])
-def test_a_ballot_is_short_and_brackets_the_first_step(steps, first):
+def test_a_vote_digest_is_short_and_brackets_the_first_step(steps, first):
     right = [f"{step:016x}" for step in range(steps)]
-    wrong = ballot_of([*right[: first - 1], "odd", *right[first:]])
-    named = re.findall(r"\d+", where_they_part(wrong, ballot_of(right)).replace(",", ""))
+    wrong = vote_digest([*right[: first - 1], "odd", *right[first:]])
+    named = re.findall(r"\d+", where_they_part(wrong, vote_digest(right)).replace(",", ""))
     assert int(named[0]) <= first <= int(named[-1]) < first + math.ceil(steps / 64)
     assert len(wrong) < 200
 

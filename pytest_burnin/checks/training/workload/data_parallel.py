@@ -111,14 +111,14 @@ def train_together(
         replica.model = DistributedDataParallel(
             replica.model, broadcast_buffers=False, bucket_cap_mb=bucket_mib(ranks)
         )
-        own_up = functools.partial(_own_up, rank=rank, ranks=ranks, report=report)
+        on_incident = functools.partial(_report_own_fault, rank=rank, ranks=ranks, report=report)
         guard = SpikeGuard(
             replica.model,
             replica.optimizer,
             replica,
             max_recoveries=sys.maxsize,  # good hardware spikes too, and a long job more often
             on_hardware="raise",
-            on_incident=own_up,
+            on_incident=on_incident,
         )
         try:
             for batch in guard.batches(steps=sys.maxsize):
@@ -192,16 +192,16 @@ def _compare(
 
 
 def _blame_the_odd_replica(digests: list[int], rank: int, step: int, report: Reporter) -> str:
-    """A ring passes a spoilt sum on, so ranks that are wrong alike may all be good."""
+    """A ring passes a corrupt sum on, so ranks that are wrong alike may all be good."""
     counts = Counter(digests)
     votes = max(counts.values())
     said = f"after step {step + 1:,}, {votes:,} of {len(digests):,} replicas had the same weights"
     if 2 * votes > len(digests) and counts[digests[rank]] == 1:
-        report.fault("cluster.training.replicas", f"{said}, and this one had others")
+        report.fault("cluster.training.replicas", f"{said}, and this replica's differed")
     return said
 
 
-def _own_up(incident: Incident, rank: int, ranks: int, report: Reporter) -> None:
+def _report_own_fault(incident: Incident, rank: int, ranks: int, report: Reporter) -> None:
     """The loop is deterministic, so replays that differ on one rank show its chip.
 
     Several ranks that first differ in the same step share a cause, such as a link.

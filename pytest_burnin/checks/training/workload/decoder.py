@@ -34,7 +34,7 @@ class TrainingData:
     def __getitem__(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
         size, generator = self._size, self._generator(self._rank, number)
         chance = torch.rand(size.batch, size.context // 4, generator=generator)
-        for _ in range(3):  # products round alike on every host, and powers need not
+        for _ in range(3):  # multiplications round alike on every host, and powers need not
             chance = chance * chance
         drawn = (chance * size.vocabulary).long()
         half = torch.stack((drawn, self._follower.take(drawn)), -1).flatten(1)
@@ -53,7 +53,7 @@ class Size(NamedTuple):
     vocabulary: int
     context: int
     batch: int  # sequences in one device's step
-    bf16: bool = False  # for the products; weights are always fp32
+    bf16: bool = False  # for the matmuls; weights are always fp32
 
     @property
     def learning_rate(self) -> float:
@@ -73,7 +73,7 @@ def size_for(device: torch.device) -> Size:
 
 
 def make_deterministic() -> None:
-    """For the whole process, before its first product. torch then refuses what cannot repeat."""
+    """For the whole process, before its first matmul. torch then refuses what cannot repeat."""
     os.environ.update(REPEATABLE_CUBLAS)  # a server that kept its own value could be outvoted
     # As `use_deterministic_algorithms(True)`, which would also import the compiler.
     torch.set_deterministic_debug_mode("error")

@@ -62,7 +62,7 @@ class Trainer:
         self._steps = 0
         # The last step's, by name. A cause comes before its effects.
         self.tensors: dict[str, torch.Tensor] = {}
-        self.gradients: list[str] = []  # the names of those that are
+        self.gradients: list[str] = []  # the names of the tensors that are gradients
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear):  # a later sum could round a low bit away
                 # The hook must not hold the trainer, or a finished run would keep its memory.

@@ -1,4 +1,4 @@
-"""Keeps the device fed with products, and compares each one with its reference there."""
+"""Keeps the device fed with matmuls, and compares each one with its reference there."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Product:
-    """A product that was compared. `output` is good until the next one is submitted."""
+class Matmul:
+    """A matmul that was compared. `output` is good until the next one is submitted."""
 
     problem: Problem
     compared_with: torch.Tensor
@@ -37,15 +37,15 @@ class Product:
     ended: Stamp
 
 
-class ProductQueue:
-    """The host looks at a product only when its buffer is needed again.
+class MatmulQueue:
+    """The host looks at a matmul only when its buffer is needed again.
 
-    By then the next few are queued, so the device never waits, and a wrong product is still
+    By then the next few are queued, so the device never waits, and a wrong matmul is still
     there to be examined.
     """
 
     def __init__(
-        self, device: torch.device, output_bytes: int, on_done: Callable[[Product], None]
+        self, device: torch.device, output_bytes: int, on_done: Callable[[Matmul], None]
     ) -> None:
         self._device = device
         self._on_done = on_done
@@ -54,7 +54,7 @@ class ProductQueue:
         self._unequal = torch.empty(words, dtype=torch.bool, device=device)
         self._flags = host_buffer(_IN_FLIGHT, torch.bool, device)
         self._last_solved: list[int] = [0] * _IN_FLIGHT
-        self._pending: deque[Product] = deque()
+        self._pending: deque[Matmul] = deque()
         self._submitted = 0
 
     def submit(self, problem: Problem) -> None:
@@ -65,7 +65,7 @@ class ProductQueue:
         expected = words_of(problem.reference)
         words = self._buffers[slot, : len(expected)]
         if self._last_solved[slot] == id(problem):
-            words.zero_()  # or a product that wrote nothing would pass on the old result
+            words.zero_()  # or a matmul that wrote nothing would pass on the old result
         self._last_solved[slot] = id(problem)
         output = words.view(problem.reference.dtype).view(problem.reference.shape)
 
@@ -75,13 +75,13 @@ class ProductQueue:
         differs = self._flags[slot]
         differs.copy_(unequal.view(torch.int64).any(), non_blocking=True)
         ended = Stamp(self._device)
-        self._pending.append(Product(problem, problem.reference, output, differs, started, ended))
+        self._pending.append(Matmul(problem, problem.reference, output, differs, started, ended))
 
     def drain(self) -> None:
         while self._pending:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        product = self._pending.popleft()
-        product.ended.wait()
-        self._on_done(product)
+        matmul = self._pending.popleft()
+        matmul.ended.wait()
+        self._on_done(matmul)
