@@ -9,7 +9,7 @@ from pytest_burnin.agent.monitor import Monitor
 from pytest_burnin.agent.rank import Rank
 from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
-from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
+from pytest_burnin.diagnosis.telemetry.hardware_events import Alarm
 from pytest_burnin.diagnosis.telemetry.series import Summary
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import Loaded, LoadEvidence, LoadOrders, Snapshot
@@ -61,21 +61,21 @@ class _Alarms:
     sounded: set[tuple[object, ...]] = field(default_factory=set)
 
     def sound(self, now: float) -> None:
-        for charge in self.monitor.faults_since_the_load_began():
-            if (key := (charge.signature, charge.uuid, charge.part)) not in self.sounded:
+        for alarm in self.monitor.faults_since_the_load_began():
+            if (key := (alarm.signature, alarm.uuid, alarm.part)) not in self.sounded:
                 self.sounded.add(key)
-                self.supervisor.emit({"event": "alarm", "charge": asdict(charge)})
-                if charge.uuid:
+                self.supervisor.emit({"event": "alarm", "alarm": asdict(alarm)})
+                if alarm.uuid:
                     at = self.supervisor.clock.monotonic()
-                    self.monitor.add_sample(charge.uuid, at, {"fault": charge.signature})
-                if charge.ends_the_load:
-                    self._stop_for(charge, now)
+                    self.monitor.add_sample(alarm.uuid, at, {"fault": alarm.signature})
+                if alarm.ends_the_load:
+                    self._stop_for(alarm, now)
 
-    def _stop_for(self, charge: Charge, now: float) -> None:
-        hit = [rank for rank in self.ranks if rank.uuid == charge.uuid]
-        stops_all = charge.gate in _STOPS_EVERY_GPU or (hit and self.as_one_job)
+    def _stop_for(self, alarm: Alarm, now: float) -> None:
+        hit = [rank for rank in self.ranks if rank.uuid == alarm.uuid]
+        stops_all = alarm.gate in _STOPS_EVERY_GPU or (hit and self.as_one_job)
         for rank in self.ranks if stops_all else hit:
-            rank.stop(f"after {charge.signature} on {charge.part.label or 'this server'}", now)
+            rank.stop(f"after {alarm.signature} on {alarm.part.label or 'this server'}", now)
 
 
 def _run_together(

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pytest_burnin.agent.kernel_monitor import KernelMonitor
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, SAMPLES_FOR_EACH_COUNT, Tally
-from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
+from pytest_burnin.diagnosis.telemetry.hardware_events import Alarm, RunEvents
 from pytest_burnin.diagnosis.telemetry.load_telemetry import alarms
 from pytest_burnin.diagnosis.telemetry.series import Series, Summary
 from pytest_burnin.formats.kernel_log import KernelLog
@@ -87,8 +87,8 @@ class Monitor:
         self._tally = Tally()  # for the rates between the worker's snapshots
         self._count_host_at = 0.0
         self._phases: dict[str, tuple[str | None, float]] = {}
-        self._from_samples: dict[tuple[str, str], Charge] = {}
-        self._before_the_load: set[Charge] = set()
+        self._from_samples: dict[tuple[str, str], Alarm] = {}
+        self._before_the_load: set[Alarm] = set()
         self._add_lines(self._kernel.read_backlog())
         self._samplers = [
             _Sampler(supervisor, gpu, orders["interval"]) for gpu in self.gpus if not gpu["fault"]
@@ -169,8 +169,8 @@ class Monitor:
             case "sample":
                 sample = message["values"]
                 self.add_sample(sampler.uuid, message["at"], sample)
-                for charge in alarms(sampler.uuid, sampler.latest or {}, sample, message["fault"]):
-                    self._from_samples.setdefault((sampler.uuid, charge.signature), charge)
+                for alarm in alarms(sampler.uuid, sampler.latest or {}, sample, message["fault"]):
+                    self._from_samples.setdefault((sampler.uuid, alarm.signature), alarm)
                 self._count_slowdowns(sampler.uuid, sample["clock_reasons"])
                 sampler.silence, sampler.latest = self._supervisor.silence_stopwatch(), sample
 
@@ -193,7 +193,7 @@ class Monitor:
     def recording_a_load(self) -> Iterator[Recording]:
         self.catch_up()
         self._from_samples.clear()
-        self._before_the_load = set(self._charges())
+        self._before_the_load = set(self._alarms())
         self._recordings.append(Recording(self._orders["interval"], self._supervisor.clock))
         try:
             yield self._recordings[-1]
@@ -201,21 +201,21 @@ class Monitor:
             self._recordings.pop()
             self._phases.clear()
 
-    def faults_since_the_load_began(self) -> list[Charge]:
+    def faults_since_the_load_began(self) -> list[Alarm]:
         """The faults that no gate of the profile tolerates."""
-        return [charge for charge in self._charges() if charge not in self._before_the_load]
+        return [alarm for alarm in self._alarms() if alarm not in self._before_the_load]
 
-    def _charges(self) -> list[Charge]:
+    def _alarms(self) -> list[Alarm]:
         orders = self._orders
-        charges = self.events.charges(self.gpus, orders["foreign"])
-        lost = {charge.uuid for charge in charges if xids.has_lost_the_gpu(charge.signature)}
-        charges += [
-            charge
-            for charge in self._from_samples.values()
-            if charge.signature != "gpu.lost" or charge.uuid not in lost
+        raised = self.events.alarms(self.gpus, orders["foreign"])
+        lost = {alarm.uuid for alarm in raised if xids.has_lost_the_gpu(alarm.signature)}
+        raised += [
+            alarm
+            for alarm in self._from_samples.values()
+            if alarm.signature != "gpu.lost" or alarm.uuid not in lost
         ]
         condemning = ("", *orders["condemning"])
-        return [each for each in charges if each.severity == "fail" and each.gate in condemning]
+        return [each for each in raised if each.severity == "fail" and each.gate in condemning]
 
     def report(self) -> MonitorReport:
         self.catch_up()

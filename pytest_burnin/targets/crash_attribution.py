@@ -8,7 +8,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from pytest_burnin.diagnosis.crashes import crash_cause
-from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
+from pytest_burnin.diagnosis.telemetry.hardware_events import Alarm
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.parts import Part
@@ -51,17 +51,17 @@ class CrashAttribution:
         self.findings[uuid], self._said[uuid] = self.about(uuid, finding), finding.message
         self._journal([uuid])
 
-    def on_alarm(self, charge: Charge) -> None:
-        finding = self._access.watch.finding_for(charge)
-        if not charge.foreign:
+    def on_alarm(self, alarm: Alarm) -> None:
+        finding = self._access.watch.finding_for(alarm)
+        if not alarm.foreign:
             self._access.observer.fault(finding)
-        if not charge.ends_the_load:
+        if not alarm.ends_the_load:
             return
         self._alarms.append((finding, time.monotonic()))
-        if charge.uuid and charge.uuid in self._devices and charge.uuid not in self._alarmed:
-            self._alarmed.add(charge.uuid)
-            self._endings.pop(charge.uuid, None)
-            self.findings[charge.uuid] = finding
+        if alarm.uuid and alarm.uuid in self._devices and alarm.uuid not in self._alarmed:
+            self._alarmed.add(alarm.uuid)
+            self._endings.pop(alarm.uuid, None)
+            self.findings[alarm.uuid] = finding
 
     def on_ending(self, uuid: str, finding: Finding) -> None:
         if uuid in self._alarmed:

@@ -41,7 +41,7 @@ class Look:
         watch.absorb(reply, self.snapshot)
         if history_as and reply["history"]:
             attach_period(access.observer.evidence, history_as, reply["history"], watch.gpus)
-        if earlier := [watch.finding_for(charge).message for charge in watch.earlier]:
+        if earlier := [watch.finding_for(alarm).message for alarm in watch.earlier]:
             access.observer.evidence.text("kernel-events-before-the-run", "\n".join(earlier))
         self.states: PerGpu[Message] = PerGpu(
             (gpu, self._state_of(gpu)) for gpu in gpus if gpu.uuid in watch.gpus
@@ -74,10 +74,9 @@ class Look:
             findings = tuple(self._finding_for(name) for name in names if state[name])
             if "remapped_row_failure" in names and not state["remapped_row_failure"]:
                 findings += tuple(
-                    Finding("fail", charge.signature, f"before the run: {charge.message}")
-                    for charge in self.gpus.access.watch.earlier
-                    if charge.uuid == found["uuid"]
-                    and re.match(xids.REPAIR_FAILED, charge.signature)
+                    Finding("fail", alarm.signature, f"before the run: {alarm.message}")
+                    for alarm in self.gpus.access.watch.earlier
+                    if alarm.uuid == found["uuid"] and re.match(xids.REPAIR_FAILED, alarm.signature)
                 )
             if not findings and state[names[0]] is None:
                 return Unmeasured(found["unread"][names[0]])

@@ -27,8 +27,8 @@ def look_back(gpus: Gpus) -> list[Finding]:
     counters = {uuid: history.tally.parts.get(uuid, {}).get(LIFETIME_ECC) for uuid in watch.gpus}
     ecc = {uuid: counter.first for uuid, counter in counters.items() if counter}
     judged = access.profile.gates_at_zero
-    charges = charges_since(mark, logs, list(watch.gpus.values()), ecc, judged)
-    if findings := [watch.finding_for(charge) for charge in charges]:
+    alarms = charges_since(mark, logs, list(watch.gpus.values()), ecc, judged)
+    if findings := [watch.finding_for(alarm) for alarm in alarms]:
         boots = (logs["log"], *logs.get("between", ()), logs.get("this_boot"))
         shown = filter(None, boots)
         access.observer.evidence.text("kernel-log-between-runs.log", "\n".join(shown))

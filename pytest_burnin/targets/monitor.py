@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from pytest_burnin.diagnosis.hardware.as_built import Makeup
 from pytest_burnin.diagnosis.telemetry.counter_deltas import HOST, Tally
-from pytest_burnin.diagnosis.telemetry.hardware_events import Charge, RunEvents
+from pytest_burnin.diagnosis.telemetry.hardware_events import Alarm, RunEvents
 from pytest_burnin.diagnosis.telemetry.idle_events import Mark
 from pytest_burnin.formats.kernel_log import KernelEvent
 from pytest_burnin.launch.messages import Message
@@ -61,7 +61,7 @@ class RunMonitor:
     ) -> None:
         self.history = history
         self.gpus: dict[str, Message] = {}  # identities, by UUID
-        self.earlier: list[Charge] = []  # from before the run
+        self.earlier: list[Alarm] = []  # from before the run
         self.readings = 0  # how often the hardware has been read or loaded
         self._connection = connection
         self._on_change = on_change
@@ -93,7 +93,7 @@ class RunMonitor:
             history.tally.count_on_from(HOST, snapshots[0]["host"]["counters"])
         history.events = history.events.merged(events)
         earlier = RunEvents(logged=[KernelEvent(**event) for event in report["earlier"]])
-        self.earlier = self._charges_of(earlier)
+        self.earlier = self._alarms_of(earlier)
         self.readings += 1
         for snapshot in snapshots:
             history.tally.add(HOST, snapshot["host"]["counters"], snapshot["at"])
@@ -107,18 +107,18 @@ class RunMonitor:
     def save(self) -> None:
         self._on_change(self.history)
 
-    def charges(self) -> list[Charge]:
-        return self._charges_of(self.history.events)
+    def alarms(self) -> list[Alarm]:
+        return self._alarms_of(self.history.events)
 
-    def _charges_of(self, events: RunEvents) -> list[Charge]:
-        return events.charges(list(self.gpus.values()), self._foreign)
+    def _alarms_of(self, events: RunEvents) -> list[Alarm]:
+        return events.alarms(list(self.gpus.values()), self._foreign)
 
-    def finding_for(self, charge: Charge) -> Finding:
+    def finding_for(self, alarm: Alarm) -> Finding:
         host = self._connection.host
-        part = charge.part.placed_in(host)
-        if charge.uuid:
-            part = Part.device(host, self.gpus[charge.uuid])
-        return Finding(charge.severity, charge.signature, charge.message).about(part)
+        part = alarm.part.placed_in(host)
+        if alarm.uuid:
+            part = Part.device(host, self.gpus[alarm.uuid])
+        return Finding(alarm.severity, alarm.signature, alarm.message).about(part)
 
 
 VITALS = ("temperature", "memory_temperature", "power", "clock", "clock_reasons")

@@ -12,7 +12,7 @@ from typing import Any
 from pytest_burnin.diagnosis.crashes import crash_cause
 from pytest_burnin.diagnosis.crashes.assertions import RunningCheck
 from pytest_burnin.diagnosis.crashes.crash_cause import Ending
-from pytest_burnin.diagnosis.telemetry.hardware_events import Charge
+from pytest_burnin.diagnosis.telemetry.hardware_events import Alarm
 from pytest_burnin.diagnosis.telemetry.load_telemetry import Telemetry
 from pytest_burnin.diagnosis.telemetry.series import Summary
 from pytest_burnin.launch.messages import Message
@@ -144,7 +144,7 @@ class WorkloadRun:
             case "rank":
                 self._on_rank(event["uuid"], event["said"])
             case "alarm":
-                self._faults.on_alarm(Charge(**event["charge"]))
+                self._faults.on_alarm(Alarm(**event["alarm"]))
             case "evidence":
                 self._seen = event
             case "heartbeat":

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from pytest_burnin.checks.collectives.all_reduce import _trial_of
 from pytest_burnin.cli.main import app
 from pytest_burnin.diagnosis.logs.inspection import inspect
-from pytest_burnin.diagnosis.telemetry.hardware_events import charges_in
+from pytest_burnin.diagnosis.telemetry.hardware_events import alarms_in
 from pytest_burnin.targets.server import CommandResult
 
 
@@ -112,8 +112,8 @@ KERNEL_LINES = {
 def test_a_kernel_line_with_no_xid_counts_when_pasted_and_in_a_run(line, expected):
     severity, signature, part, gate = expected
     assert findings(f"{sample.KERNEL_LOG}[ 99.000001] {line}") == [(severity, signature, part)]
-    (charge,) = charges_in(line, [])
-    assert (charge.severity, charge.signature, charge.gate) == (severity, signature, gate)
+    (alarm,) = alarms_in(line, [])
+    assert (alarm.severity, alarm.signature, alarm.gate) == (severity, signature, gate)
 
 
 def firmware_record(number, severity, section="PCIe error"):
@@ -152,7 +152,7 @@ CORRECTED = firmware_record(1, "corrected")
 )
 def test_what_sound_servers_log_is_no_fault(log):
     found = read(f"[ 1.000001] {log}")
-    assert (found.kind, found.findings, charges_in(log, [])) == ("kernel-log", [], [])
+    assert (found.kind, found.findings, alarms_in(log, [])) == ("kernel-log", [], [])
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_what_sound_servers_log_is_no_fault(log):
 )
 def test_a_corrected_record_excuses_only_itself(more, signature):
     assert findings(CORRECTED + more)[0][1] == signature
-    assert signature in {charge.signature for charge in charges_in(CORRECTED + more, [])}
+    assert signature in {alarm.signature for alarm in alarms_in(CORRECTED + more, [])}
 
 
 def test_the_drivers_words_after_an_xid_blame_nothing_more():

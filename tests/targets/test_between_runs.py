@@ -34,8 +34,8 @@ def look_back(in_boot="now", uptime=AT, **more):
     mark = Mark("a-1", 0, NOW, **more)
     mark.uptime = uptime
     testimony = after_loss.look_back(asdict(mark) | {"uptime": uptime}, in_boot, [])
-    charges = charges_since(mark, testimony, [], {}, {"xid.events", "pcie.uncorrected"})
-    return [(each.severity, each.signature) for each in charges], testimony["gap"]
+    alarms = charges_since(mark, testimony, [], {}, {"xid.events", "pcie.uncorrected"})
+    return [(each.severity, each.signature) for each in alarms], testimony["gap"]
 
 
 def test_a_clock_that_steps_back_hides_no_xid(server):
@@ -92,8 +92,8 @@ def test_every_boot_since_the_mark_is_read(server, between, found):
 )
 def test_time_that_the_journal_does_not_show_is_a_gap(server, boots, found, gap):
     server.journal(boots)
-    charges, why = look_back()
-    assert charges == found and gap in why
+    alarms, why = look_back()
+    assert alarms == found and gap in why
     assert look_back(may_have_rebooted=True) == ([], why)
 
 

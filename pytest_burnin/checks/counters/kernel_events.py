@@ -31,7 +31,7 @@ class KernelEvents:
         ]
         notes += [
             f"of a GPU that was not under test: {event.part}: {event.message}"
-            for event in self._watch.charges()
+            for event in self._watch.alarms()
             if event.foreign
         ]
         if gap := self._watch.history.gap_before:
@@ -107,7 +107,7 @@ class KernelEvents:
     def _logged(self, gate: str) -> _Findings:
         gpus = {gpu.uuid: gpu.part for gpu in self._look.states}
         found = defaultdict(list)
-        for event in self._watch.charges():
+        for event in self._watch.alarms():
             if event.gate == gate and not event.foreign:
                 finding = Finding(event.severity, event.signature, event.message)
                 part = gpus.get(event.uuid or "", event.part)

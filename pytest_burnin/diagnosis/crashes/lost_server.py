@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_burnin.diagnosis.telemetry.hardware_events import charges_in
+from pytest_burnin.diagnosis.telemetry.hardware_events import alarms_in
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.numbers import counted, duration
 
@@ -114,7 +114,7 @@ def judge_loss(loss: Loss, lenient: Collection[str]) -> Finding:
 
 
 def _fault_in(log: str, lenient: Collection[str]) -> tuple[str, str] | None:
-    for charge in charges_in(log, []):
-        if charge.severity == "fail" and charge.gate not in lenient:
-            return charge.signature, ": ".join(filter(None, (charge.part.label, charge.message)))
+    for alarm in alarms_in(log, []):
+        if alarm.severity == "fail" and alarm.gate not in lenient:
+            return alarm.signature, ": ".join(filter(None, (alarm.part.label, alarm.message)))
     return None

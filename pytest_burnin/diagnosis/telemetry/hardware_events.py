@@ -167,7 +167,9 @@ _GATES = {
 
 
 @dataclass(frozen=True)
-class Charge(OfAPart):
+class Alarm(OfAPart):
+    """A hardware event, with the part that it is blamed on and the gate that judges it."""
+
     gate: str
     severity: Severity
     signature: str
@@ -220,7 +222,7 @@ class RunEvents:
             | {k: max(v, self.slowed.get(k, 0)) for k, v in later.slowed.items()},
         )
 
-    def charges(self, gpus: Sequence[Mapping[str, Any]], foreign: Collection[str]) -> list[Charge]:
+    def alarms(self, gpus: Sequence[Mapping[str, Any]], foreign: Collection[str]) -> list[Alarm]:
         """`foreign` holds the PCI addresses of the GPUs that are not under test."""
         in_the_log = {event.key for event in self.logged}
         events = [*self.logged, *(event for event in self.heard if event.key not in in_the_log)]
@@ -231,22 +233,22 @@ class RunEvents:
             if address
         }
         not_ours = {*foreign, *map(_slot, foreign)}
-        charges = []
+        alarms = []
         for event, severity, signature, noun, message in judge_events(events):
             if severity is None:
                 continue
             address = None if noun == "host" else event.address
             part = Part.at("", noun, address) if address else THE_HOST
             gate, uuid, is_foreign = _gate_of(event), owners.get(address or ""), address in not_ours
-            charges.append(Charge(gate, severity, signature, message, uuid, part, is_foreign))
-        return charges
+            alarms.append(Alarm(gate, severity, signature, message, uuid, part, is_foreign))
+        return alarms
 
 
-def charges_in(log: str, gpus: Sequence[Mapping[str, Any]]) -> list[Charge]:
+def alarms_in(log: str, gpus: Sequence[Mapping[str, Any]]) -> list[Alarm]:
     parser = KernelLog()
     for line in log.splitlines():
         parser.feed(line)
-    return RunEvents(logged=parser.events).charges(gpus, [])
+    return RunEvents(logged=parser.events).alarms(gpus, [])
 
 
 def is_of_a_gpu(event: KernelEvent) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_burnin.diagnosis.crashes.lost_server import was_shut_down_in_order
 from pytest_burnin.diagnosis.hardware.as_built import Makeup
-from pytest_burnin.diagnosis.telemetry.hardware_events import XIDS, Charge, charges_in
+from pytest_burnin.diagnosis.telemetry.hardware_events import XIDS, Alarm, alarms_in
 from pytest_burnin.results.numbers import counted
 
 LIFETIME_ECC = "ecc_uncorrected_ever"
@@ -54,40 +54,40 @@ def charges_since(
     gpus: Sequence[Mapping[str, Any]],
     ecc: Mapping[str, float],
     judged: Collection[str],
-) -> Iterator[Charge]:
+) -> Iterator[Alarm]:
     """`judged` holds the gates that allow no such event."""
 
-    def condemning(found: list[Charge]) -> list[Charge]:
+    def condemning(found: list[Alarm]) -> list[Alarm]:
         return [each for each in found if each.severity == "fail" and each.gate in judged]
 
     since, unplaced = logs.get("since", ""), logs.get("unplaced", "")
     between = logs.get("between", [])
-    later_boots = _charges_in_boots([*between, logs.get("this_boot", "")], gpus)
-    charges = condemning(charges_in(since, gpus) + later_boots)
+    later_boots = _alarms_in_boots([*between, logs.get("this_boot", "")], gpus)
+    alarms = condemning(alarms_in(since, gpus) + later_boots)
     for uuid, count in ecc.items() if "ecc.uncorrected" in judged else ():
         if (rise := int(count - mark.ecc.get(uuid, count))) > 0:
             said = counted(rise, "uncorrected ECC error")
-            charges.append(Charge("ecc.uncorrected", "fail", "ecc.uncorrected", said, uuid))
-    if not charges:
-        charges += [
+            alarms.append(Alarm("ecc.uncorrected", "fail", "ecc.uncorrected", said, uuid))
+    if not alarms:
+        alarms += [
             replace(each, severity="error", message=_UNPLACED.format(what=each.message))
-            for each in condemning(_charges_in_boots([unplaced], gpus))
+            for each in condemning(_alarms_in_boots([unplaced], gpus))
         ]
     were_orderly = all(map(was_shut_down_in_order, [since or unplaced, *between]))
     is_explained = mark.may_have_rebooted or (were_orderly and not logs.get("ending_unseen"))
-    if logs.get("rebooted") and not is_explained and not charges:
+    if logs.get("rebooted") and not is_explained and not alarms:
         if why := logs.get("ending_unseen"):
-            charges.append(Charge("", "error", REBOOTED, _UNSEEN.format(why=why), None))
+            alarms.append(Alarm("", "error", REBOOTED, _UNSEEN.format(why=why), None))
         else:
-            charges.append(Charge("", "fail", REBOOTED, _NO_SHUTDOWN, None))
-    standing = (each for each in charges if each.signature not in mark.voided)
+            alarms.append(Alarm("", "fail", REBOOTED, _NO_SHUTDOWN, None))
+    standing = (each for each in alarms if each.signature not in mark.voided)
     return (replace(each, message=f"between runs: {each.message}") for each in standing)
 
 
-def _charges_in_boots(logs: Sequence[str], gpus: Sequence[Mapping[str, Any]]) -> list[Charge]:
+def _alarms_in_boots(logs: Sequence[str], gpus: Sequence[Mapping[str, Any]]) -> list[Alarm]:
     """A sound server logs bus errors while its links come up, so only Xids count from then."""
     whole = "\n".join(logs)
     stamped = ((line, _UPTIME.match(line)) for line in whole.splitlines())
     later = "\n".join(line for line, at in stamped if at and float(at[1]) > _BOOTING_SECONDS)
-    xids = [each for each in charges_in(whole, gpus) if each.gate == XIDS]
-    return xids + [each for each in charges_in(later, gpus) if each.gate != XIDS]
+    xids = [each for each in alarms_in(whole, gpus) if each.gate == XIDS]
+    return xids + [each for each in alarms_in(later, gpus) if each.gate != XIDS]

@@ -163,7 +163,7 @@ class AtBarrier(TypedDict):
 
 class Alarm(TypedDict):
     event: Literal["alarm"]
-    charge: Message
+    alarm: Message
 
 
 class FromRank(TypedDict):

@@ -243,9 +243,7 @@ def test_a_corrected_error_excuses_only_its_own_echo(lines, signatures):
     log = KernelLog()
     for line in lines:
         log.feed(line)
-    assert {
-        charge.signature for charge in RunEvents(logged=log.events).charges([], [])
-    } == signatures
+    assert {alarm.signature for alarm in RunEvents(logged=log.events).alarms([], [])} == signatures
 
 
 def test_a_burst_within_a_long_load_is_seen(machine, nvml):
