@@ -163,7 +163,7 @@ class EvidenceFinder:
         others = set(at.report.members) - {host}  # in a rack, a server's files begin with its name
         results = (result for result in at.report.results if test in (None, result.test.id))
         attached = (each for result in results for each in result.attachments)
-        return list(dict.fromkeys(a.path for a in attached if a.name.split(" ")[0] not in others))
+        return list(dict.fromkeys(a.path for a in attached if a.host not in others))
 
     def _evidence_of(
         self,

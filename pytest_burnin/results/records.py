@@ -89,6 +89,16 @@ class Attachment:
     path: str  # relative to the run's folder
     media_type: str
 
+    @staticmethod
+    def name_for(host: str, name: str) -> str:
+        """In a rack or cluster, a server's own attachment is stored under both."""
+        return f"{host} {name}"
+
+    @property
+    def host(self) -> str:
+        """As given to `name_for`, or else empty."""
+        return self.name.partition(" ")[0] if " " in self.name else ""
+
 
 @dataclass
 class Step:

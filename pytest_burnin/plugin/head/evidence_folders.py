@@ -108,9 +108,7 @@ class EvidenceFolders:
                 stem, draw = file.name.removesuffix(".csv"), plot.draw_drift
             else:
                 continue
-            # In a rack or cluster, its server's name comes first.
-            host, _, load = stem.rpartition(" ")
-            host = host or test.target
+            host, load = file.host or test.target, stem.removeprefix(file.host).strip()
             try:
                 if result.outcome == "error" and len(self._drawn) >= _MOST_PLOTS // 4:
                     continue  # the rest are kept for failures

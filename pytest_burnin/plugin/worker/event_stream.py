@@ -33,7 +33,7 @@ class EventStream:
         self._fixtures_in_set_up: list[str] = []
         self.faults: list[Finding] = []
         self._faults_seen: set[tuple[object, ...]] = set()
-        self._by_first_word: dict[str, list[Attachment]] = defaultdict(list)
+        self._by_host: dict[str, list[Attachment]] = defaultdict(list)
         self.begin(first_test)
 
     def begin(self, test: PlannedTest) -> None:
@@ -60,7 +60,7 @@ class EventStream:
 
     def attachments_of(self, host: str) -> list[Attachment]:
         """The attachments of one server of a rack or cluster, from every test so far."""
-        return self._by_first_word[host]
+        return self._by_host[host]
 
     def fault(self, finding: Finding) -> None:
         """Each kind of hardware fault in each part is journalled once, when it is first seen."""
@@ -100,7 +100,7 @@ class EventStream:
         for chunk in chunks:
             self._send({**message, "first": False, "data": base64.b64encode(chunk).decode()})
         self._own.append(attachment)
-        self._by_first_word[name.partition(" ")[0]].append(attachment)
+        self._by_host[attachment.host].append(attachment)
         for fixture in self._fixtures_in_set_up:
             self._of_fixtures[fixture].append(attachment)
 

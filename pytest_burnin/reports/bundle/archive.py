@@ -204,7 +204,7 @@ class _Bundle:
             if result.test.id == failure.test and result.attachments:
                 # In a rack, each server's files begin with its name. The ledger lists only some.
                 others = self._campaign.servers.keys() - {host} if host else ()
-                paths = [a.path for a in result.attachments if a.name.split(" ")[0] not in others]
+                paths = [a.path for a in result.attachments if a.host not in others]
         new = [path for path in paths if (failure.run, path) not in self._copied]
         files = files_of(self._ledger, failure, new)
         self._missing += files.missing

@@ -18,7 +18,7 @@ from pytest_burnin.launch.protocols.keeper import Hello
 from pytest_burnin.results.evidence import Evidence
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, HardwareFault, NotApplicable
 from pytest_burnin.results.parts import Part
-from pytest_burnin.results.records import Gap, SeenDevice
+from pytest_burnin.results.records import Attachment, Gap, SeenDevice
 from pytest_burnin.targets.acquire import grab_gpus, grab_server
 from pytest_burnin.targets.connection import LOST, cannot_judge
 from pytest_burnin.targets.gpu_snapshot import Look
@@ -48,10 +48,11 @@ class _HeldEvidence(Evidence):
     def hand_over(self, host: str, evidence: Evidence) -> None:
         while self._held:
             name, media_type, held = self._held.popleft()
+            name = Attachment.name_for(host, name)
             if isinstance(held, CounterRows):
-                evidence.table(f"{host} {name}", held)
+                evidence.table(name, held)
             else:
-                evidence.data(f"{host} {name}", zlib.decompress(held), media_type)
+                evidence.data(name, zlib.decompress(held), media_type)
 
 
 class Backlog:
