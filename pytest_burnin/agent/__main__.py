@@ -38,12 +38,12 @@ class Agent(Operations):
         self._privileged = terms.get("privileged") or ()
         self._scratch = scratch
         self._locks = Locks()
-        self._watch: Monitor | None = None
+        self._monitor: Monitor | None = None
 
     def serve(self, request: protocol.Request) -> object:
         with self.supervisor.operation():
             self._take_locks(request["locks"])
-            if request["watch"] and not self._watch:
+            if request["watch"] and not self._monitor:
                 self._start_monitor(request["watch"])
             return getattr(self, request["operation"])(**request["details"])
 
@@ -53,8 +53,8 @@ class Agent(Operations):
             self._locks.take(name, shared)
 
     def _start_monitor(self, orders: protocol.MonitorOrders) -> None:
-        self._watch = Monitor(self.supervisor, orders, self._privileged)
-        self._watch.wait_until_listening()
+        self._monitor = Monitor(self.supervisor, orders, self._privileged)
+        self._monitor.wait_until_listening()
 
     def lock(self) -> None:
         """Every request takes the locks that it names."""
@@ -63,20 +63,20 @@ class Agent(Operations):
         return self.supervisor.clock.monotonic()
 
     def look(self, gpus: list[Message], timeout: float, with_history: bool) -> protocol.Looked:
-        assert self._watch
-        snapshot = take_snapshot(self.supervisor, gpus, timeout, self._privileged, self._watch)
-        report = self._watch.report()
-        history = self._watch.whole_run() if with_history else None
+        assert self._monitor
+        snapshot = take_snapshot(self.supervisor, gpus, timeout, self._privileged, self._monitor)
+        report = self._monitor.report()
+        history = self._monitor.whole_run() if with_history else None
         return {**report, "snapshot": snapshot, "history": history}
 
     def load(self, orders: protocol.LoadOrders) -> protocol.Loaded:
-        assert self._watch
+        assert self._monitor
         if orders["parcel"]:
             unpack(orders["parcel"], files := Path(self._scratch, "files"))
             workload = orders["workload"]
             workload["file"] = workload["file"] and f"{files}{workload['file']}"
             workload["path"] = [f"{files}{entry}" for entry in workload["path"]]
-        return run_load(self.supervisor, self._watch, orders, self._scratch)
+        return run_load(self.supervisor, self._monitor, orders, self._scratch)
 
     # The rest reach the machine directly, so the simulation overrides every one of them.
 
@@ -111,7 +111,7 @@ class Agent(Operations):
         return run_command(self.supervisor, argv, timeout)
 
     def bug_report(self) -> protocol.BugReport:
-        gpus = self._watch.gpus if self._watch else ()
+        gpus = self._monitor.gpus if self._monitor else ()
         return take_bug_report(self._privileged, self.supervisor.tick, gpus)
 
     def ports(self) -> Message:

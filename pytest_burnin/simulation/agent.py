@@ -37,7 +37,7 @@ class SimulatedAgent(Agent):
 
     def serve(self, request: protocol.Request) -> object:
         """In a rack or cluster, a request has the time, since others may have worked meanwhile."""
-        if request["watch"] and not self._watch:
+        if request["watch"] and not self._monitor:
             self._start_monitor(request["watch"])
         if (elapsed := request["details"].pop("elapsed", None)) is None:
             return super().serve(request)
