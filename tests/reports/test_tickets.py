@@ -152,7 +152,7 @@ def test_what_names_no_ticket_is_refused(queue):
 
 def test_reading_tickets_loads_nothing_heavy():
     heavy = "{'pytest', 'matplotlib', 'jinja2', 'allure_commons', 'torch'}"
-    asking = f"import sys, pytest_burnin.cli.tickets; assert not {heavy} & sys.modules.keys()"
+    asking = f"import sys, pytest_burnin.cli.repair; assert not {heavy} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", asking], check=True)
 
 

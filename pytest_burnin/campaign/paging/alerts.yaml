@@ -25,7 +25,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: '{{ if eq $labels.simulated "true" }}SIMULATED {{ end }}{{ $labels.campaign }}: errors have outlasted their retries ({{ $labels.cause }})'
-          description: 'Servers: {{ $value }}. Look at `burnin status`, mend it, and then `burnin run --retry`.'
+          description: 'Servers: {{ $value }}. Look at `burnin status`, fix it, and then `burnin run --retry`.'
       - alert: BurninDriverQuiet
         # Hung, or else dead. The silence of a runner that ended properly is 0.
         expr: >-
