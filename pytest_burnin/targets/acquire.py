@@ -13,7 +13,7 @@ from pytest_burnin.results.records import Gap, SeenDevice
 from pytest_burnin.spec.accelerators import UNTESTED, gpus_in_sight, untested_accelerators
 from pytest_burnin.targets import server
 from pytest_burnin.targets.connection import cannot_judge
-from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpu_snapshot import IdleSnapshot
 from pytest_burnin.targets.gpus import Gpu, Gpus
 from pytest_burnin.targets.server import Access, Server
 
@@ -45,7 +45,7 @@ def grab_gpus(access: Access, indices: Sequence[int] | None, shared: bool) -> Gp
         chosen, on_bus, access.profile, access.durations.sample_every, server.PROBE_SECONDS
     )
     if not gpus:
-        Look(Gpus(access, []))  # for what the kernel logged when the driver failed
+        IdleSnapshot(Gpus(access, []))  # for what the kernel logged when the driver failed
     _require_the_profiles_gpus(access, gpus)
     if absent := [index for index in indices or () if index >= len(gpus)]:
         kind = CannotJudge if absent[0] < len(on_bus) else HardwareFault

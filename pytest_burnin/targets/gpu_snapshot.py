@@ -27,7 +27,7 @@ REMAP_FLAGS = (
 )
 
 
-class Look:
+class IdleSnapshot:
     def __init__(self, gpus: Gpus, history_as: str | None = None) -> None:
         """With `history_as`, the run's telemetry and kernel log are attached under that name."""
         self.gpus = gpus

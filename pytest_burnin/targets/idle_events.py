@@ -6,7 +6,7 @@ from pytest_burnin.diagnosis.hardware.as_built import CHANGED, changes
 from pytest_burnin.diagnosis.telemetry.idle_events import LIFETIME_ECC, Mark, charges_since
 from pytest_burnin.launch.protocols.keeper import NO_LOG, Moment
 from pytest_burnin.results.faults import Fault, Finding
-from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpu_snapshot import IdleSnapshot
 from pytest_burnin.targets.gpus import Gpus
 from pytest_burnin.targets.monitor import History
 
@@ -23,7 +23,7 @@ def look_back(gpus: Gpus) -> list[Finding]:
         return []
     earlier: Moment = {"boot": mark.boot, "logged_to": mark.logged_to, "uptime": mark.uptime}
     logs = access.connection.ask().look_back(mark=earlier) if mark.boot else NO_LOG
-    Look(gpus)
+    IdleSnapshot(gpus)
     counters = {uuid: history.tally.parts.get(uuid, {}).get(LIFETIME_ECC) for uuid in watch.gpus}
     ecc = {uuid: counter.first for uuid, counter in counters.items() if counter}
     judged = access.profile.gates_at_zero

@@ -15,7 +15,7 @@ from pytest_burnin.results.numbers import counted
 from pytest_burnin.results.records import Part, Reading, Unmeasured
 from pytest_burnin.spec.accelerators import gpus_in_sight
 from pytest_burnin.targets import server
-from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
+from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, IdleSnapshot
 from pytest_burnin.targets.gpus import Gpus, PerGpu
 
 _NO_BRIDGE = "if it has no bridge, set device.nvlinks to 0"
@@ -37,14 +37,14 @@ def host_figures(host: Message) -> dict[str, float | None]:
 
 def take_census(gpus: Gpus) -> Census:
     """Read every GPU's state while it is idle, and attach all that was found."""
-    look = Look(gpus)
+    look = IdleSnapshot(gpus)
     record = {**gpus.access.found, "snapshot": look.snapshot["gpus"]}
     gpus.access.observer.evidence.json(CENSUS_FILE, record)
     return Census(look)
 
 
 class Census:
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: IdleSnapshot) -> None:
         self._look, self._gpus, self._access = look, look.gpus, look.gpus.access
 
     @property

@@ -18,7 +18,7 @@ from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.numbers import brief_duration, counted, number
 from pytest_burnin.results.parts import device_name
 from pytest_burnin.results.records import Reading, Unmeasured
-from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, Look
+from pytest_burnin.targets.gpu_snapshot import REMAP_FLAGS, IdleSnapshot
 from pytest_burnin.targets.gpus import Gpu, Gpus, PerGpu
 
 
@@ -63,12 +63,12 @@ NO_LOAD = "no load ran before it, so a count of zero proves nothing"
 def read_counters(gpus: Gpus) -> ErrorCounters:
     """Read one server's counters and kernel log, for comparison with the start of the level."""
     if not gpus.access.watch.history.tally.parts:
-        Look(gpus)
-    return ErrorCounters(Look(gpus, history_as="run"))
+        IdleSnapshot(gpus)
+    return ErrorCounters(IdleSnapshot(gpus, history_as="run"))
 
 
 class ErrorCounters:
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: IdleSnapshot) -> None:
         self._look = look
         self._watch = watch = look.gpus.access.watch
         self._tally, self._events = watch.history.tally, watch.history.events

@@ -12,14 +12,14 @@ from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.numbers import counted, number
 from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import Reading, Unmeasured
-from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpu_snapshot import IdleSnapshot
 
 _Counters = dict[Any, Counter]
 _Findings = dict[Any, list[Finding]]  # by part, where None is the host
 
 
 class KernelEvents:
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: IdleSnapshot) -> None:
         self._look = look
         self._watch = look.gpus.access.watch
         self._tally, self._events = self._watch.history.tally, self._watch.history.events

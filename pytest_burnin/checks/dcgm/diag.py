@@ -14,7 +14,7 @@ from pytest_burnin.nvidia.settings import no_host_engine
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding
 from pytest_burnin.results.records import Reading
 from pytest_burnin.spec.profile import Profile
-from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpu_snapshot import IdleSnapshot
 from pytest_burnin.targets.gpus import Gpu, Gpus, share_a_board
 from pytest_burnin.targets.server import CommandResult, Server
 
@@ -29,7 +29,7 @@ def host_engine_problems(found: Facts, profile: Profile, _: object) -> Iterator[
 
 def prepare_diagnostic(server: Server, gpus: Gpus) -> Diagnostic:
     """Find the GPUs that nobody else is using, as DCGM numbers them."""
-    readings = Look(gpus).other_users()
+    readings = IdleSnapshot(gpus).other_users()
     if not (fit := {gpu.uuid: gpu for gpu in readings.without_faults()}):
         raise Fault.of([f for r in readings.values() if isinstance(r, Fault) for f in r.findings])
     listing = server.run("dcgmi", "discovery", "-l", check=False)
@@ -52,7 +52,7 @@ class Diagnostic:
     def failed_tests(self, ran: CommandResult, note: Callable[..., None]) -> dict[Any, Any]:
         """By GPU, from the output of `dcgmi diag -j`. Failures of no GPU are under None."""
         access, by_id = self._gpus.access, self.by_id
-        Look(self._gpus, history_as="run")
+        IdleSnapshot(self._gpus, history_as="run")
         output = DcgmDiag()
         for line in f"{ran.stdout}\n{ran.stderr}".splitlines():
             output.feed(line)

@@ -10,7 +10,7 @@ from pytest_burnin.nvidia import settings
 from pytest_burnin.results.common_cause import is_most
 from pytest_burnin.results.faults import Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Part, Unmeasured
-from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpu_snapshot import IdleSnapshot
 from pytest_burnin.targets.gpus import Gpu
 from pytest_burnin.targets.group.fixtures import Group
 
@@ -26,7 +26,7 @@ def outside_the_domain(rack: Group) -> dict[Any, Any]:
         raise NotApplicable("no NVLink domain joins several servers")
     values: dict[Any, Any] = {}
     fabrics: dict[Gpu, Message] = {}
-    for server, look in rack.try_each(lambda server: Look(server.gpus)).items():
+    for server, look in rack.try_each(lambda server: IdleSnapshot(server.gpus)).items():
         for gpu in server.gpus:
             state = look if isinstance(look, Fault) else look.states[gpu]
             if isinstance(state, Fault):

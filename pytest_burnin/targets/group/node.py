@@ -21,7 +21,7 @@ from pytest_burnin.results.parts import Part
 from pytest_burnin.results.records import Attachment, Gap, SeenDevice
 from pytest_burnin.targets.acquire import grab_gpus, grab_server
 from pytest_burnin.targets.connection import LOST, cannot_judge
-from pytest_burnin.targets.gpu_snapshot import Look
+from pytest_burnin.targets.gpu_snapshot import IdleSnapshot
 from pytest_burnin.targets.gpus import Gpus, Outcomes, Value
 from pytest_burnin.targets.idle_events import look_back
 from pytest_burnin.targets.monitor import CounterRows, hottest_in
@@ -130,7 +130,7 @@ class Node(Server):
         if findings := look_back(self.gpus):
             raise Fault.of(findings)
         if not access.watch.history.tally.parts:
-            Look(self.gpus)  # the baseline for the closing counters
+            IdleSnapshot(self.gpus)  # the baseline for the closing counters
 
 
 def side_by_side(
