@@ -15,8 +15,7 @@ from typing import NoReturn
 from pytest_burnin.agent import after_loss, discovery, network
 from pytest_burnin.agent.load import run_load
 from pytest_burnin.agent.locks import Locks
-from pytest_burnin.agent.monitor import Monitor
-from pytest_burnin.agent.snapshots import take_snapshot
+from pytest_burnin.agent.monitor import Monitor, take_snapshot
 from pytest_burnin.agent.supervisor import HostProbes, Supervisor, WorkerGone, run_command
 from pytest_burnin.agent.traffic import run_traffic
 from pytest_burnin.launch.messages import Message, Parent

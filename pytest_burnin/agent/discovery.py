@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from pytest_burnin.agent.monitor import take_snapshot
 from pytest_burnin.agent.network import survey_network
-from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor, run_command
 from pytest_burnin.diagnosis.permissions import logs_sxids
 from pytest_burnin.launch.build import build

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
-from pytest_burnin.agent.monitor import Monitor
+from pytest_burnin.agent.monitor import Monitor, take_snapshot
 from pytest_burnin.agent.rank import Rank
-from pytest_burnin.agent.snapshots import take_snapshot
 from pytest_burnin.agent.supervisor import Supervisor
 from pytest_burnin.diagnosis.telemetry.hardware_events import Alarm
 from pytest_burnin.diagnosis.telemetry.series import Summary

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn, TypeVar, cast
 
 from pytest_burnin.agent.__main__ import Agent
-from pytest_burnin.agent.snapshots import take_snapshot
+from pytest_burnin.agent.monitor import take_snapshot
 from pytest_burnin.launch.messages import Message, Parent
 from pytest_burnin.launch.protocols import agent as protocol
 from pytest_burnin.launch.protocols.agent import FromAgent, ToAgent
