@@ -17,6 +17,7 @@ from typing import IO, Generic
 
 from pytest_burnin.launch.messages import Heard, Parent, Sent, decode, encode
 from pytest_burnin.results.clock import Clock
+from pytest_burnin.results.printable import NO_OUTPUT
 
 TICK_SECONDS = 0.2
 
@@ -134,7 +135,7 @@ class Child(Generic[Sent, Heard]):
         return self._scrub(self._log.decode(errors="replace"))
 
     def last_words(self) -> str:
-        return (self.log.strip().splitlines() or ["it printed nothing"])[-1]
+        return (self.log.strip().splitlines() or [NO_OUTPUT])[-1]
 
     def send(self, message: Sent) -> None:
         """Any thread may send."""

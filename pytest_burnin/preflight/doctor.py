@@ -18,10 +18,10 @@ from pytest_burnin.diagnosis.server_problems import (
     sudoers_lines,
     too_small_a_share,
 )
+from pytest_burnin.formats.bmc import LeakDetector
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.loads import Load, shipped_loads
 from pytest_burnin.preflight.discovery import visit_all
-from pytest_burnin.probes.bmc.client import LeakDetector
 from pytest_burnin.results.faults import LEAK, CannotJudge
 from pytest_burnin.spec.accelerators import is_part_of_a_board, untested_accelerators
 from pytest_burnin.spec.detection import completed_device, detect_profile

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 
+NO_OUTPUT = "it printed nothing"  # in place of a silent process's last line
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 

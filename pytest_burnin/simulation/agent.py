@@ -13,10 +13,10 @@ from pytest_burnin.launch.protocols.agent import FromAgent, ToAgent
 from pytest_burnin.launch.protocols.keeper import NO_LOG, Hello, LogAcrossBoots, Moment
 from pytest_burnin.launch.protocols.probe import Cuda
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.simulation.catalogue import NOT_MODELLED, modelled
 from pytest_burnin.simulation.commands import run_command
 from pytest_burnin.simulation.hardware import host, ports
 from pytest_burnin.simulation.hardware.server import SimulatedServer
+from pytest_burnin.simulation.job import NOT_SIMULATED, modelled
 from pytest_burnin.simulation.supervisor import SimulatedSupervisor
 
 # Sampling six hours every second would cost twenty times the CPU, and show the same.
@@ -118,7 +118,7 @@ class SimulatedAgent(Agent):
         return ports.run_traffic(self.server, self.supervisor, listen, send, orders)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise CannotJudge("this server is simulated, and has no such tool", signature=NOT_MODELLED)
+        raise CannotJudge("this server is simulated, and has no such tool", signature=NOT_SIMULATED)
 
     # The backend answers for the switches, which all the servers share.
     bug_report = neighbours = discover_fabric = switch_counters = _refuse

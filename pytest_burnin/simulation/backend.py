@@ -14,7 +14,8 @@ from typing import Literal, cast
 from pytest_burnin.launch.launcher import Launcher
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import AgentEvent, Request
-from pytest_burnin.probes.bmc.client import Bmc, Redfish
+from pytest_burnin.probes.bmc.client import Bmc
+from pytest_burnin.probes.bmc.redfish import Redfish
 from pytest_burnin.simulation.clock import Clock
 from pytest_burnin.simulation.hardware.out_of_band import (
     SWITCH_VERSION,
@@ -25,7 +26,7 @@ from pytest_burnin.simulation.hardware.out_of_band import (
 from pytest_burnin.simulation.hardware.planted import planted_in
 from pytest_burnin.simulation.hardware.switches import SimulatedSwitches
 from pytest_burnin.simulation.hardware.systems import SYSTEMS
-from pytest_burnin.simulation.peers import JobPeers
+from pytest_burnin.simulation.job import JobPeers
 from pytest_burnin.spec.inventory import Inventory
 from pytest_burnin.spec.layer import Level
 from pytest_burnin.targets.connection import Connection

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from pytest_burnin.launch.messages import Message
 from pytest_burnin.launch.protocols.agent import Ran
 from pytest_burnin.results.faults import CannotJudge
-from pytest_burnin.simulation.catalogue import NOT_MODELLED
 from pytest_burnin.simulation.hardware import nvml
 from pytest_burnin.simulation.hardware.gpu import IDLE, SimulatedGpu
 from pytest_burnin.simulation.hardware.server import DRIVER, SimulatedServer
+from pytest_burnin.simulation.job import NOT_SIMULATED
 from pytest_burnin.simulation.supervisor import SimulatedSupervisor
 
 _DIAGNOSTIC = re.compile(r"dcgmi diag -r ([1-4]) -i ([0-9]+(?:,[0-9]+)*) -j")
@@ -63,7 +63,7 @@ def run_command(
         raise CannotJudge(
             f"this server is simulated, and has no model of `{command}`; "
             "run this check on a real server",
-            signature=NOT_MODELLED,
+            signature=NOT_SIMULATED,
         )
     return {"returncode": status, "stdout": output, "stderr": "", "cut_short": None}
 

@@ -19,13 +19,19 @@ from pytest_burnin.launch.protocols.probe import SNAPSHOT, Answer, FromSampler, 
 from pytest_burnin.launch.protocols.workload import FromWorkload, RankOrders, ToWorkload
 from pytest_burnin.results.faults import Finding
 from pytest_burnin.results.plain import fields_of
-from pytest_burnin.simulation.catalogue import modelled
 from pytest_burnin.simulation.hardware import host, nvml
 from pytest_burnin.simulation.hardware.gpu import IDLE
 from pytest_burnin.simulation.hardware.host import SimulatedKernelLog
 from pytest_burnin.simulation.hardware.server import SimulatedServer
-from pytest_burnin.simulation.job import CudaError, Job, NcclError, Steps
-from pytest_burnin.simulation.peers import JobPeers, as_a_peer
+from pytest_burnin.simulation.job import (
+    CudaError,
+    Job,
+    JobPeers,
+    NcclError,
+    Steps,
+    as_a_peer,
+    modelled,
+)
 
 _HEARTBEAT_SECONDS = 1.0  # of real time
 

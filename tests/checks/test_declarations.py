@@ -14,7 +14,7 @@ import yaml
 import pytest_burnin.checks
 from pytest_burnin.loads import Sizing, load_of, shipped_loads
 from pytest_burnin.plugin.suites import installed_suites
-from pytest_burnin.simulation.catalogue import modelled
+from pytest_burnin.simulation.job import modelled
 from pytest_burnin.spec.draft import Draft
 from pytest_burnin.spec.durations import SETTINGS
 from pytest_burnin.spec.errors import SpecError

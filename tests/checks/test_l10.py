@@ -47,7 +47,7 @@ def test_a_wrong_product_fails_a_lone_device(machine, fault, arguments, signatur
     assert (run.code, run.verdict) == (1, "fail")
     (failure,) = (f for f in run.target["failures"] if f["signature"] == signature)
     assert re.match(
-        rf"{HOST} CPU 0 \(.+\): fp32 product differed from .+ in \d+ elements? at \S+Z "
+        rf"{HOST} CPU 0 \(.+\): fp32 matmul differed from .+ in \d+ elements? at \S+Z "
         r"\(seed 5, round \d\); first at row \d, column \d: expected .+, got 0x[0-9a-f]{8}",
         failure["message"],
     )

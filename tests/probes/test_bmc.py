@@ -17,9 +17,11 @@ from machine import wait_until
 
 from pytest_burnin.formats import bmc as rules
 from pytest_burnin.formats import ipmitool, redfish
+from pytest_burnin.formats.bmc import Firmware, Readings, Supply
 from pytest_burnin.probes.bmc import access, https, ipmi, walk
 from pytest_burnin.probes.bmc import redfish as redfish_client
-from pytest_burnin.probes.bmc.client import Firmware, Readings, Supply, login_of, open_bmc
+from pytest_burnin.probes.bmc.access import login_of
+from pytest_burnin.probes.bmc.client import open_bmc
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.spec.facility import BmcSpec, FeedSpec, Login
 

@@ -8,11 +8,9 @@ from pytest_burnin.checks.collectives.declaration import BYTES, Exchanges, RankR
 from pytest_burnin.checks.compute.model import DRAW_OF_TENSOR_CORES, SimulatedMatmuls
 from pytest_burnin.nvidia.nccl_log import telling_lines
 from pytest_burnin.results.clock import timestamp
-from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.chance import Chance
-from pytest_burnin.simulation.job import CudaError, Job, NcclError, Steps
+from pytest_burnin.simulation.job import KILLED_BY, CudaError, Job, NcclError, Steps, paced
 from pytest_burnin.simulation.nccl import Communicator
-from pytest_burnin.simulation.peers import KILLED_BY
 
 _SHARE_OF_THE_PORTS = 0.95
 _ALL_TO_ALL_OVER_THE_NETWORK = 0.2  # of a ring's speed, since each GPU has one port to itself

@@ -16,11 +16,10 @@ from pytest_burnin.diagnosis.measurements.mismatches import (
 )
 from pytest_burnin.diagnosis.measurements.tflops import Window
 from pytest_burnin.results.clock import timestamp
-from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.chance import Chance
 from pytest_burnin.simulation.hardware.gpu import IDLE
 from pytest_burnin.simulation.hardware.server import CUDA, TORCH
-from pytest_burnin.simulation.job import CudaError, Job, Steps
+from pytest_burnin.simulation.job import CudaError, Job, Steps, paced
 
 _FAULTY_TYPE = "bf16"  # a bad tensor core corrupts the one type that it computes
 _WAY_THAT_SEES: dict[str, Way] = {"bit_flip": "repeat", "stuck_bit": "known_answer"}

@@ -5,10 +5,9 @@ from __future__ import annotations
 from pytest_burnin.checks.memory.declaration import Patterns
 from pytest_burnin.diagnosis.measurements.mismatches import BadSweep, BadWord, describe_bad_sweep
 from pytest_burnin.results.clock import timestamp
-from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.chance import Chance
 from pytest_burnin.simulation.hardware.gpu import IDLE
-from pytest_burnin.simulation.job import Job, Steps
+from pytest_burnin.simulation.job import Job, Steps, paced
 
 _CHECKS_IN_A_PASS = {"address": 2, "moving inversions": 9, "walking bits": 16, "random": 2}
 _SWEEPS_IN_A_PASS = 58

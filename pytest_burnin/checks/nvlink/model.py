@@ -8,9 +8,8 @@ from pytest_burnin.checks.collectives.model import DRAW_OF_SUMS
 from pytest_burnin.checks.nvlink.declaration import PAIR_COPY_BYTES, PairRoute, Sums
 from pytest_burnin.checks.pcie.model import DRAW_OF_COPIES, measured, route
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import ALL_REDUCE_BYTES
-from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.hardware.gpu import SimulatedGpu
-from pytest_burnin.simulation.job import Job, Steps
+from pytest_burnin.simulation.job import Job, Steps, paced
 
 
 @paced(seconds=lambda given, gpus: given["seconds"] * gpus * (gpus - 1))

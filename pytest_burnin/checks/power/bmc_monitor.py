@@ -10,7 +10,7 @@ from typing import Any
 from pytest_burnin.checks.power import bmc_changes
 from pytest_burnin.checks.power.bmc_changes import Change
 from pytest_burnin.checks.power.bmc_polls import Series, Timetable, bmc_error
-from pytest_burnin.probes.bmc.client import ABSENT, Event, Fan, Readings, Supply
+from pytest_burnin.formats.bmc import ABSENT, Event, Fan, Readings, Supply
 from pytest_burnin.results.common_cause import is_most, no_server_is_blamed
 from pytest_burnin.results.faults import CannotJudge, Fault, Finding, NotApplicable
 from pytest_burnin.results.records import Reading

@@ -8,9 +8,8 @@ import math
 from pytest_burnin.checks.compute.model import DRAW_OF_TENSOR_CORES, SimulatedMatmuls
 from pytest_burnin.checks.power.declaration import STEP_SHARES, Hold
 from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
-from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.hardware.gpu import IDLE
-from pytest_burnin.simulation.job import Job, Steps
+from pytest_burnin.simulation.job import Job, Steps, paced
 
 _MOST_WINDOWS = 40
 _SET_UP_SECONDS = 1.0  # so that what was read before the load is earlier than it

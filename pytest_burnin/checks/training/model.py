@@ -17,10 +17,9 @@ from pytest_burnin.checks.training.divergence import (
     sketched_steps,
 )
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import bucket_mib
-from pytest_burnin.simulation.catalogue import paced
 from pytest_burnin.simulation.chance import Chance
 from pytest_burnin.simulation.hardware.server import CUDA, TORCH
-from pytest_burnin.simulation.job import Job, Steps
+from pytest_burnin.simulation.job import Job, Steps, paced
 from pytest_burnin.simulation.nccl import Communicator
 
 SECONDS_PER_STEP = 0.1

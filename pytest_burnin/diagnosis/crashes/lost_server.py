@@ -11,6 +11,7 @@ from typing import Literal
 from pytest_burnin.diagnosis.telemetry.hardware_events import alarms_in
 from pytest_burnin.results.faults import Finding, Severity
 from pytest_burnin.results.numbers import counted, duration
+from pytest_burnin.results.printable import NO_OUTPUT
 
 UNREACHABLE = "server.unreachable"
 
@@ -22,7 +23,7 @@ def why_unreached(python: str, last_words: str) -> tuple[str, str]:
     ):
         fix = "install the package there, or name its Python under the launcher's 'python'"
         return "setup.not_installed", f"{python} lacks pytest-burnin; {fix}"
-    if last_words == "it printed nothing":
+    if last_words == NO_OUTPUT:
         return UNREACHABLE, "the launcher ended without a word; try its command by hand"
     return UNREACHABLE, last_words
 

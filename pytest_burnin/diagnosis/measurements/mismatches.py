@@ -10,9 +10,9 @@ from pytest_burnin.results.numbers import counted
 Way = Literal["repeat", "known_answer", "vote"]
 
 _DIFFERS_FROM: dict[Way, str] = {
-    "repeat": "a repeat of the same product",
+    "repeat": "a repeat of the same matmul",
     "known_answer": "the known answer",
-    "vote": "the other devices' product",
+    "vote": "the other devices' result",
 }
 
 
@@ -70,12 +70,12 @@ def describe_mismatch(mismatch: Mismatch) -> str:
     against = _DIFFERS_FROM[mismatch["way"]]
     if not mismatch["samples"]:
         return (
-            f"{mismatch['type']} product differed from {against} {when}, "
+            f"{mismatch['type']} matmul differed from {against} {when}, "
             "but not when it was looked at again"
         )
     first = mismatch["samples"][0]
     return (
-        f"{mismatch['type']} product differed from {against} in "
+        f"{mismatch['type']} matmul differed from {against} in "
         f"{counted(mismatch['elements'], 'element')} {when}; first at row {first['row']}, "
         f"column {first['column']}: expected {first['expected']}, got {first['actual']}"
     )

@@ -7,25 +7,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from pytest_burnin.formats.bmc import ABSENT, Event, Fan, Firmware, LeakDetector, Readings, Supply
-from pytest_burnin.probes.bmc.access import login_of
+from pytest_burnin.formats.bmc import Event, Fan, Firmware, LeakDetector, Readings
 from pytest_burnin.probes.bmc.ipmi import Ipmi
 from pytest_burnin.probes.bmc.redfish import Redfish
 from pytest_burnin.spec.facility import BmcSpec
-
-__all__ = [
-    "ABSENT",
-    "Bmc",
-    "Event",
-    "Fan",
-    "Firmware",
-    "LeakDetector",
-    "Readings",
-    "Redfish",
-    "Supply",
-    "login_of",
-    "open_bmc",
-]
 
 
 class Bmc(Protocol):

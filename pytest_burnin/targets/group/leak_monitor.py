@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import methodcaller
 
-from pytest_burnin.probes.bmc.client import LeakDetector
+from pytest_burnin.formats.bmc import LeakDetector
 from pytest_burnin.results.common_cause import is_most
 from pytest_burnin.results.faults import LEAK, CannotJudge, Finding
 from pytest_burnin.results.parts import Part

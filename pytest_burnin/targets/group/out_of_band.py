@@ -8,7 +8,9 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_burnin.launch.fan_out import fan_out
-from pytest_burnin.probes.bmc.client import Bmc, Redfish, login_of, open_bmc
+from pytest_burnin.probes.bmc.access import login_of
+from pytest_burnin.probes.bmc.client import Bmc, open_bmc
+from pytest_burnin.probes.bmc.redfish import Redfish
 from pytest_burnin.probes.switch_command import switch_version
 from pytest_burnin.results.faults import CannotJudge, NotApplicable
 from pytest_burnin.results.parts import Part

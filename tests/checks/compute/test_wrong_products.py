@@ -107,7 +107,7 @@ def test_nan_is_found_even_when_it_repeats(name, device, when):
 def test_a_fault_is_reported_with_its_seed_and_its_first_element(fault, arguments, way):
     faults = run("fp32", "cpu", fault, seed=5, **arguments)["faults"]
     assert re.match(
-        r"fp32 product differed from .+ in \d+ elements? at \S+Z \(seed 5, round \d\); "
+        r"fp32 matmul differed from .+ in \d+ elements? at \S+Z \(seed 5, round \d\); "
         r"first at row \d, column \d: expected .+, got 0x[0-9a-f]{8}",
         next(each["message"] for each in faults if each["signature"] == f"compute.{way}.fp32"),
     )
