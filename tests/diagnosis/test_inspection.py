@@ -13,7 +13,6 @@ from tool_output import HEALTHY
 from pytest_burnin.diagnosis.logs.inspection import KINDS, inspect
 
 XID = "NVRM: Xid (PCI:0000:9b:00): {}, pid=1, name=x, text"
-PREAMBLE = f"{'noise ' * 20}\n" * 10_000  # more than is read at once
 SAVED_AS = {
     "as it is": str.encode,
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -23,7 +22,7 @@ SAVED_AS = {
     "pasted": lambda text: f"$ sudo run-it\nWelcome \xe9\n{text}\n$ exit".encode(
         "latin-1", "replace"
     ),
-    "after a long preamble": lambda text: (PREAMBLE + text).encode(),
+    "after a long preamble": lambda text: ("noise\n" * 200_000 + text).encode(),
 }
 
 

@@ -362,7 +362,7 @@ def test_a_rack_is_settled_early_unless_a_sites_comparison_would_stall_the_head(
     burnin.simulate(racks, profile=own if has_its_own else {}, max_loaded={"total": 1})
     machine.env["PYTHONPATH"] += f":{machine.path}"
     options = ("-p", "no_wait", "--burnin-inventory=c.yaml", "--burnin-ledger=ledger.db")
-    machine.run("suites/l10", *options, "-q")
+    machine.run("suites/l10", *options, "--burnin-length=smoke", "-q")
     ledger = reopen(burnin.path)
     events = ledger.file.ask("SELECT body FROM events WHERE kind = 'settled' ORDER BY id")
     ledger.close()
