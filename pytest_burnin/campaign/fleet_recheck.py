@@ -121,5 +121,5 @@ def _odd_firmware(ledger: Ledger) -> Iterator[tuple[str, int, str]]:
     results = [r for run in runs for target in run.targets for r in run.results(target, source)]
     vote = FirmwareVote(Image.of(ballot) for result in results for ballot in result.ballots)
     for host, report in latest_reports(ledger.campaign, "l11").items():
-        if odd := [each for each in vote.rulings(host) if each.finding]:
+        if odd := [each for each in vote.comparisons(host) if each.finding]:
             yield host, report, f"{odd[0].image.part}: {odd[0].finding and odd[0].finding.message}"

@@ -14,7 +14,7 @@ def standings(versions, optional=False):
         for host, word in hosts.items()
         for place, letter in enumerate(word)
     )
-    return " ".join("+".join(r.standing for r in election.rulings(host)) for host in hosts)
+    return " ".join("+".join(r.standing for r in election.comparisons(host)) for host in hosts)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from typing import Any, cast
 from unittest import SkipTest
 
 from pytest_burnin.diagnosis.hardware.firmware import (
+    Comparison,
     FirmwareVote,
     Image,
-    Ruling,
     Sort,
     mismatch,
     table,
@@ -40,8 +40,8 @@ def key_of(image: Image) -> Part:
     return image.record or Part(image.owner, image.part, "firmware")
 
 
-def reading_of(ruling: Ruling) -> Reading:
-    return Reading.of([ruling.finding] if ruling.finding else [])
+def reading_of(comparison: Comparison) -> Reading:
+    return Reading.of([comparison.finding] if comparison.finding else [])
 
 
 def read_firmware(rack: Group) -> RackFirmware:
@@ -133,17 +133,17 @@ class RackFirmware:
             sort = Sort("host", "nic", "NIC", nic["board"] or "")
             yield image(part, sort, nic["version"], optional=not nic["rdma"])
 
-    def _rule(self, image: Image) -> Ruling:
+    def _rule(self, image: Image) -> Comparison:
         pins = self._pins[image.sort.kind] if image.pinned else []
         wanted = " or ".join(pins)
         if not image.version:
             if image.optional and not pins:
-                return Ruling(image, "unreported")
+                return Comparison(image, "unreported")
             why = f", and the profile pins {wanted}" if pins else ""
-            return Ruling(image, "unread", wanted, unread(image, why))
+            return Comparison(image, "unread", wanted, unread(image, why))
         if pins and image.version not in pins:
-            return Ruling(image, "odd", wanted, mismatch(image, f"the profile pins {wanted}"))
-        return Ruling(image, "pinned" if pins else "read", wanted)
+            return Comparison(image, "odd", wanted, mismatch(image, f"the profile pins {wanted}"))
+        return Comparison(image, "pinned" if pins else "read", wanted)
 
     @property
     def versions(self) -> dict[Part, tuple[str, str]]:
@@ -152,11 +152,11 @@ class RackFirmware:
     @property
     def unread_or_off_their_pins(self) -> dict[object, Any]:
         readings: dict[object, Any] = {s: r for s, r in self._nics.items() if isinstance(r, Fault)}
-        for ruling in self._rulings:
-            readings[key_of(ruling.image)] = (
+        for comparison in self._rulings:
+            readings[key_of(comparison.image)] = (
                 NotApplicable("it reports no version")
-                if ruling.standing == "unreported"
-                else reading_of(ruling)
+                if comparison.standing == "unreported"
+                else reading_of(comparison)
             )
         return readings
 
@@ -218,25 +218,25 @@ def check_firmware(fleet: Fleet, gate: Gate, evidence: Evidence) -> None:
     owners = dict.fromkeys(Image.of(b).owner for result in results for b in result.ballots)
     if not owners:
         raise SkipTest("no firmware was read")
-    rulings = [ruling for owner in owners for ruling in vote.rulings(owner)]
-    evidence.table("firmware-compared", table(rulings))
+    comparisons = [each for owner in owners for each in vote.comparisons(owner)]
+    evidence.table("firmware-compared", table(comparisons))
 
     readings: dict[object, Any] = {}
-    for ruling in rulings:
-        key = key_of(ruling.image)
-        if ruling.standing in _EXCUSES:
-            readings[key] = NotApplicable(_EXCUSES[ruling.standing])
-        elif ruling.standing != "pinned":
-            readings[key] = reading_of(ruling)
+    for comparison in comparisons:
+        key = key_of(comparison.image)
+        if comparison.standing in _EXCUSES:
+            readings[key] = NotApplicable(_EXCUSES[comparison.standing])
+        elif comparison.standing != "pinned":
+            readings[key] = reading_of(comparison)
     if not readings:
         raise NotApplicable("the profile pins every version")
     # A server whose versions are all pinned has nothing left to prove.
-    unvoted = set(owners) - {r.image.owner for r in rulings if r.standing != "pinned"}
-    pinned = (r.image for r in rulings if r.image.owner in unvoted)
+    unvoted = set(owners) - {r.image.owner for r in comparisons if r.standing != "pinned"}
+    pinned = (r.image for r in comparisons if r.image.owner in unvoted)
     readings |= {key_of(image): NotApplicable("it is pinned") for image in pinned}
     gate.check(readings)
 
-    voted = (r.image.sort for r in rulings if r.standing in ("lone", "match"))
+    voted = (r.image.sort for r in comparisons if r.standing in ("lone", "match"))
     too_few = any(vote.voters(sort) < LEAST_FOR_A_VOTE for sort in voted)
     if too_few and peers.members_were_left_out(_SOURCE):
         raise SkipTest(_TOO_FEW_WERE_RUN)

@@ -52,7 +52,7 @@ class Image(NamedTuple):
         return image._replace(sort=Sort(*image.sort), version=ballot.digest or None)
 
 
-class Ruling(NamedTuple):
+class Comparison(NamedTuple):
     image: Image
     standing: Standing
     expected: str = ""
@@ -91,21 +91,21 @@ class FirmwareVote:
     def voters(self, sort: Sort) -> int:
         return self._voters.get(sort, 0)
 
-    def rulings(self, owner: str) -> list[Ruling]:
+    def comparisons(self, owner: str) -> list[Comparison]:
         images = self._owned[owner]
         return [*map(self._rule, images), *self._unlisted(images)]
 
-    def _rule(self, image: Image) -> Ruling:
+    def _rule(self, image: Image) -> Comparison:
         majority, voters = self._majorities.get(image.sort), self.voters(image.sort)
         if image.pinned and image.version:
-            return Ruling(image, "pinned")
+            return Comparison(image, "pinned")
         if not image.version:
             if image.optional and not voters:
-                return Ruling(image, "unreported")
+                return Comparison(image, "unreported")
             why = ", though that of like parts could" if image.optional else ""
-            return Ruling(image, "unread", finding=unread(image, why))
+            return Comparison(image, "unread", finding=unread(image, why))
         if not majority:
-            return Ruling(image, "lone")
+            return Comparison(image, "lone")
         noun = "switches" if image.sort.source == "switch" else "servers"
         likes = f"{majority.voters:,} like {noun if voters > 1 else 'parts'}"
         if majority.winner is None:
@@ -114,13 +114,13 @@ class FirmwareVote:
                 "pin the right one under `firmware` in the profile, or make them alike"
             )
             tie = Finding("error", f"firmware.no_majority.{image.sort.kind}", message)
-            return Ruling(image, "tied", finding=tie)
+            return Comparison(image, "tied", finding=tie)
         if image.version == majority.winner:
-            return Ruling(image, "match", majority.winner)
+            return Comparison(image, "match", majority.winner)
         standard = f"{majority.votes:,} of {likes} have {majority.winner}"
-        return Ruling(image, "odd", majority.winner, mismatch(image, standard))
+        return Comparison(image, "odd", majority.winner, mismatch(image, standard))
 
-    def _unlisted(self, images: Sequence[Image]) -> Iterator[Ruling]:
+    def _unlisted(self, images: Sequence[Image]) -> Iterator[Comparison]:
         """Parts that only like servers list. One may just be silent, so it is no failure."""
         has = Counter(image.sort for image in images)
         for source, first in {image.sort.source: image for image in images}.items():
@@ -133,7 +133,7 @@ class FirmwareVote:
                     )
                     finding = Finding("error", f"firmware.unlisted.{sort.kind}", message)
                     lacking = Image(first.owner, f"unlisted {name}", sort, None)
-                    yield Ruling(lacking, "unlisted", finding=finding)
+                    yield Comparison(lacking, "unlisted", finding=finding)
 
 
 def _majority(by_owner: dict[str, list[str]]) -> Majority | None:
@@ -150,7 +150,7 @@ def _usual(lists: Sequence[Counter[Sort]]) -> dict[Sort, int]:
     return {sort: statistics.median_high(each[sort] for each in lists) for sort in sorts}
 
 
-def table(rulings: Iterable[Ruling]) -> list[dict[str, object]]:
+def table(comparisons: Iterable[Comparison]) -> list[dict[str, object]]:
     """The odd ones come first."""
     return [
         {
@@ -163,6 +163,7 @@ def table(rulings: Iterable[Ruling]) -> list[dict[str, object]]:
             "read from": image.sort.source,
         }
         for image, standing, expected, finding in sorted(
-            rulings, key=lambda ruling: (ruling.standing != "odd", not ruling.finding)
+            comparisons,
+            key=lambda comparison: (comparison.standing != "odd", not comparison.finding),
         )
     ]
