@@ -34,6 +34,7 @@ class Finding:
         fru: str = "",
     ) -> None:
         """A host's name stands for the whole server."""
+        parts = [parts] if parts and isinstance(parts, str) else parts  # not its letters
         said = {"severity": severity, "signature": signature, "message": message, "fru": fru}
         vars(self).update(said, parts=list(map(Part.read, parts)))
 

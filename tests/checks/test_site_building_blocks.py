@@ -8,7 +8,7 @@ import pytest
 import yaml
 from machine import wait_until
 
-from pytest_burnin import CannotJudge, Telemetry
+from pytest_burnin import CannotJudge, HardwareFault, Rack, Telemetry
 from pytest_burnin.checks.collectives.bisect_nodes import _describe_count
 from pytest_burnin.checks.power import poll_bmcs
 from pytest_burnin.diagnosis.telemetry.series import Summary
@@ -52,6 +52,25 @@ def test_a_sites_load_has_telemetry(machine, nvml):
 def test_a_reading_that_telemetry_lacks_is_named():
     with pytest.raises(ValueError, match=r"no 'temprature'; it has temperature, "):
         Telemetry(Summary(), {"unread": {}}, {}).highest("temprature")
+
+
+def test_a_phase_that_has_no_samples_is_named():
+    seen = Telemetry(Summary({"": {"power": [1, 1, 1, 1]}}), {"unread": {}}, {})
+    assert "a phase called 'hodl'" in seen.lowest("power", "hodl").reason
+
+
+def test_one_servers_exception_hides_no_fault_of_another():
+    rack, sound, faulty = Rack.__new__(Rack), Mock(), Mock()
+    vars(rack).update(_exclusions=Mock(aside={}), _released=Mock(), backend=Mock(), observer=Mock())
+    rack._members = {str(server): server for server in (sound, faulty)}
+    fault = HardwareFault("a drive is bad", parts=["a2 nvme0"])
+
+    def work(server):
+        raise fault if server is faulty else ValueError("a bug in the check")
+
+    with pytest.raises(ValueError, match="a bug"):
+        rack.each(work)
+    rack._exclusions.report.assert_called_once_with(fault.findings)
 
 
 def test_a_sites_check_reads_the_bmcs(machine):

@@ -84,3 +84,8 @@ def test_a_journalled_finding_has_records(stored):
     finding = {"severity": "fail", "signature": "xid.79", "message": "", "parts": [stored]}
     [part] = parse_fault({"test": "t", "time": 0, "finding": finding}).finding.parts
     assert asdict(part) == asdict(WHOLE)
+
+
+def test_a_lone_name_is_one_part():
+    [finding] = HardwareFault("it is bad", parts="gpu02 nvme0").findings
+    assert (finding.parts, finding.servers_among(["gpu02"])) == (["gpu02 nvme0"], ["gpu02"])

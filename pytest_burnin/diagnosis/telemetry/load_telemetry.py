@@ -109,11 +109,12 @@ class Telemetry:
         if key not in JUDGED:
             raise ValueError(f"telemetry has no {key!r}; it has {', '.join(JUDGED)}")
         span = self.summary.spans.get(phase, {}).get(key)
-        return span if span and not self._fell_silent else self._why_not(key)
+        return span if span and not self._fell_silent else self._why_not(key, phase)
 
-    def _why_not(self, key: str) -> Unmeasured:
+    def _why_not(self, key: str, phase: str = "") -> Unmeasured:
         if self._fell_silent:
             silence = duration(self.summary.longest_silence)
             return Unmeasured(f"the driver gave no sample for {silence} of the load")
-        too_short = "no sample fell within the load; lengthen it, or shorten sample_every"
+        within = f"a phase called {phase!r}" if phase else "the load"
+        too_short = f"no GPU's sample fell within {within}; lengthen it, or shorten sample_every"
         return Unmeasured(self.before["unread"].get(key, too_short))

@@ -137,7 +137,14 @@ class Group:
         self, work: Callable[[Node], Value], on: Iterable[Node | str] | None = None
     ) -> PerServer[Value]:
         """`work` for every server at once. A fault is reported, even if the check ignores it."""
-        outcomes = self._work_on(work, on)
+        faults: dict[Node, Fault] = {}
+        try:
+            outcomes = self._work_on(
+                work, on, lambda s, f: faults.setdefault(s, self._on_fault(s, f))
+            )
+        except BaseException:  # one server's exception must not hide another's fault
+            self._report(list(faults.values()))
+            raise
         self._report(outcomes.values())
         return outcomes
 
@@ -153,13 +160,16 @@ class Group:
             finally:
                 del server.access.returned[before:]
 
-        return self._work_on(attempt, on)
+        return self._work_on(attempt, on, self._on_fault)
 
     def _work_on(
-        self, work: Callable[[Node], Value], on: Iterable[Node | str] | None
+        self,
+        work: Callable[[Node], Value],
+        on: Iterable[Node | str] | None,
+        on_fault: Callable[[Node, Fault], Fault],
     ) -> PerServer[Value]:
         servers = list(filter(self.__contains__, self._among(on)))
-        outcomes = side_by_side(servers, work, self._on_fault, self._meanwhile)
+        outcomes = side_by_side(servers, work, on_fault, self._meanwhile)
         self.backend.catch_up()
         self.set_aside_the_halted()
         return outcomes
