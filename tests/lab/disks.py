@@ -17,6 +17,7 @@ class Disks:
 
     def __init__(self, folder):
         self.trouble, self.other_is_full = None, False
+        self.failures = 0  # of writes and syncs
         self._folder, self._synced = folder.resolve(), {}
         elsewhere = [p for p in ("/dev/shm", "/var/tmp", "/tmp") if os.path.isdir(p)]
         parent = next(p for p in elsewhere if os.stat(p).st_dev != folder.stat().st_dev)
@@ -34,6 +35,7 @@ class Disks:
 
     def _write(self, descriptor, data, place):
         if self._trouble_of(descriptor) == "full":
+            self.failures += 1
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return self._pwrite(descriptor, data, place)
 
@@ -43,6 +45,7 @@ class Disks:
         if self._trouble_of(descriptor) == "loses":
             start = self._synced.get(its.st_ino, its.st_size)
             self._pwrite(descriptor, bytes(max(0, its.st_size - start)), start)
+            self.failures += 1
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         self._synced[its.st_ino] = its.st_size
 

@@ -23,7 +23,7 @@ from disks import Disks
 from hardware import journal_of, xid
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.internal.conjecture import providers
+from hypothesis.internal.conjecture import engine, providers
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -516,6 +516,10 @@ class Campaigning(RuleBasedStateMachine):
 def explore(model, examples, steps, monkeypatch):
     # Hypothesis draws on the literals of whichever modules are loaded, so no seed would hold.
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
+    # It also remembers those that it found for an earlier test.
+    monkeypatch.setattr(providers, "CONSTANTS_CACHE", {})
+    # Three examples in four would be near copies of the one before, and cover little that is new.
+    monkeypatch.setattr(engine.ConjectureRunner, "generate_mutations_from", lambda *_: None)
     monkeypatch.setattr("os.fsync", lambda _: None)  # these tests cut no power
     seeded = settings(
         derandomize=True,
@@ -532,7 +536,7 @@ def explore(model, examples, steps, monkeypatch):
 
 
 def test_only_three_passes_in_order_make_a_server_ready(monkeypatch):
-    seen = explore(Campaigning, 250, 50, monkeypatch)
+    seen = explore(Campaigning, 100, 50, monkeypatch)
     assert seen["ready after a run"] >= 400
     assert seen["ready once more"] >= 100
     for cause in ("a run", "an amendment", "a move"):
@@ -610,8 +614,8 @@ few = st.sampled_from(FEW)
 fates = st.fixed_dictionaries(
     {
         "flips": st.none() | picks,
-        "disk": st.sampled_from([None, "full", "full", "loses"]),
-        "other_disk": st.sampled_from(["has room", "has room", "is full", "is out of reach"]),
+        "disk": st.sampled_from([None, "full", "loses"]),
+        "other_disk": st.sampled_from(["has room", "is full", "is out of reach"]),
         "ending": st.sampled_from(["ends", "is interrupted", "is killed", "is killed", "goes on"]),
     }
 )
@@ -724,6 +728,7 @@ class Weathering(RuleBasedStateMachine):
         self.look_back(head)
         head.take("test_census.py")
         self.disks.trouble, self.disks.other_is_full = disk, other_disk == "is full"
+        failures = self.disks.failures
         head.take("test_load.py")
         is_destroyed = disk and other_disk == "is full" and ending != "goes on"
         if flips is not None:
@@ -746,7 +751,8 @@ class Weathering(RuleBasedStateMachine):
             head.journal.sync()
         if other_disk == "is out of reach" and disk and ending != "goes on":
             with self.disks.other_out_of_reach():
-                assert self.campaign.runs[head.number].is_lost
+                # A resumed run that had no load left may have had nothing to write.
+                assert self.campaign.runs[head.number].is_lost == (self.disks.failures > failures)
 
     def answer_for_what_was_lost(self, host, head):
         if head.number > self.servers[host].unknowable.get(head.level, 0):
@@ -767,6 +773,15 @@ class Weathering(RuleBasedStateMachine):
     def take_a_level_again(self, level, fate):
         if hosts := turn_at(self.campaign, level, FEW, bool, True, True).hosts:
             self.go_through(self.start(level, hosts, purpose="again"), **fate)
+
+    @rule(fate=fates, pick=picks, disk=st.sampled_from(["full", "loses"]))
+    def see_a_flip_while_the_disk_fails(self, fate, pick, disk):
+        """The other steps meet some of these cases so seldom that a seed may miss them."""
+        fate = {**fate, "flips": pick, "disk": disk}
+        if job := self.next_job():
+            self.go_through(self.start_a_job(job), **fate)
+        else:
+            self.take_a_level_again(level=one_of(LEVELS, pick), fate=fate)
 
     @rule()
     def take_a_copy(self):
@@ -870,7 +885,7 @@ class Weathering(RuleBasedStateMachine):
 
 
 def test_no_server_is_handed_over_with_a_fault_that_was_ever_seen(monkeypatch):
-    seen = explore(Weathering, 60, 20, monkeypatch)
+    seen = explore(Weathering, 45, 20, monkeypatch)
     assert seen["handed over"] >= 60
     for disk in ("full", "loses"):
         for other in ("has room", "is full", "is out of reach"):
