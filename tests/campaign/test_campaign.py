@@ -3,7 +3,11 @@
 import json
 
 import pytest
-from campaigns import SIGNED, Driven
+import yaml
+from campaigns import SIGNED, Driven, only
+from typer.testing import CliRunner
+
+from pytest_burnin.cli.main import app
 
 ONE_RACK = {"gpu[1-4]": {"rack": "r1"}}
 
@@ -13,6 +17,7 @@ def burnin(machine):
     return Driven(machine)
 
 
+@pytest.mark.long
 def test_a_delivery_goes_from_the_dock_to_hand_over(burnin, machine):
     burnin.simulate(
         {
@@ -27,7 +32,10 @@ def test_a_delivery_goes_from_the_dock_to_hand_over(burnin, machine):
             {"fault": "wrong_sum", "hosts": "gpu15"},
             {"fault": "slow_cable", "hosts": "gpu16", "port": 2},
         ],
-        {"campaign": {"cluster_quorum": "50%"}},
+        {
+            "campaign": {"cluster_quorum": "50%"},
+            "gates": only("memory.errors", "rack.load.*", "rack.supplies", "links.throughput"),
+        },
     )
     # By itself, since a ticket from L11 that came first would raise the bar for a hold.
     said = burnin.run("--up-to=l10", code=1)
@@ -83,7 +91,8 @@ def test_a_delivery_goes_from_the_dock_to_hand_over(burnin, machine):
 def test_a_shared_fault_parks_its_servers_and_only_their_level_is_run_again(burnin):
     racks = {"a[1-2]": {"rack": "r1"}, "b[1-2]": {"rack": "r2"}}
     faults = [{"fault": "weak_feed", "rack": "r2"}]
-    burnin.simulate(racks, faults, {"campaign": {"cluster_quorum": "50%"}})
+    profile = {"campaign": {"cluster_quorum": "50%"}, "gates": only("rack.load.brake")}
+    burnin.simulate(racks, faults, profile)
     assert "parked by ticket 1: b[1-2]" in burnin.run(code=1)
     assert (burnin.tickets, burnin.stages) == (
         {("power", "r2"): 1},
@@ -94,12 +103,13 @@ def test_a_shared_fault_parks_its_servers_and_only_their_level_is_run_again(burn
     before = len(burnin.runs())
     burnin.run()
     assert burnin.runs(before) == [("l11", "turn", "b[1-2]"), ("l12", "turn", "a[1-2],b[1-2]")]
-    burnin.simulate({"a[1-2]": {"rack": "r1"}})
+    burnin.simulate({"a[1-2]": {"rack": "r1"}}, [], profile)
     assert "The inventory no longer lists b[1-2]" in burnin.run("--up-to=l10", code=1)
 
 
 def test_a_leak_keeps_its_rack_from_any_load_until_it_is_mended(burnin):
-    burnin.simulate({"a[1-3]": {"rack": "r1"}}, [{"fault": "leak", "hosts": "a1"}])
+    leak = [{"fault": "leak", "hosts": "a1"}]
+    burnin.simulate({"a[1-3]": {"rack": "r1"}}, leak, {"gates": only("rack.load.errors")})
     assert "parked by ticket 1: a[2-3]" in burnin.run(code=1)
     assert [run[0] for run in burnin.runs()] == ["l10", "l11"]
     burnin("repair", "done", "a2", "--server-opened")
@@ -112,7 +122,8 @@ def test_a_leak_keeps_its_rack_from_any_load_until_it_is_mended(burnin):
 
 def test_a_stop_rule_pauses_its_level_and_a_void_sends_its_servers_round_again(burnin, machine):
     outage = [{"fault": "hot", "hosts": "gpu[1-2]", "size": "40C"}]
-    profile = {"stop": {"l10": {"failed_servers": 1}}}
+    gates = only("thermal.slowdown", "slowdown.thermal", "compute.repeat.*")
+    profile = {"stop": {"l10": {"failed_servers": 1}}, "gates": gates}
     burnin.simulate(ONE_RACK, outage, profile, max_loaded=2)
     assert "PAUSED: the stop rule stop.l10.failed_servers tripped" in burnin.run(code=2)
     assert burnin.stages == {"repair": "gpu[1-2]", "l10": "gpu[3-4]"}
@@ -135,7 +146,8 @@ def test_gates_are_frozen_until_they_are_amended(burnin):
     slow = [{"fault": "slow_memory", "hosts": "gpu2", "gpu": 1, "size": "12%"}]
 
     def allow(percent):
-        gates = {"memory.bandwidth": {"below_peers": percent, "min": 1}}
+        gates = only("memory.bandwidth", "fleet.memory.bandwidth")
+        gates["memory.bandwidth"] = {"below_peers": percent, "min": 1}
         gates["fleet.memory.bandwidth"] = {"max": 50}
         burnin.simulate(ONE_RACK, slow, {"gates": gates})
 
@@ -159,7 +171,7 @@ def test_gates_are_frozen_until_they_are_amended(burnin):
 def test_the_first_pallet_is_compared_with_those_that_arrive_later(burnin):
     first = {"gpu1": {"rack": "r1", "pallet": "P-1"}}
     slow = [{"fault": "slow", "hosts": "gpu1", "gpu": "all"}]
-    by_peers_alone = {"gates": {"fleet.speed": {"waived": "no healthy figure is agreed"}}}
+    by_peers_alone = {"gates": only("*compute.tflops.bf16")}
     burnin.simulate(first, slow, by_peers_alone)
     driver = burnin.start("run", "c.yaml", "--length=smoke", "--up-to=l10", "--wait")
     burnin.wait_until(lambda campaign: campaign.in_stage("l11"))
@@ -176,7 +188,8 @@ def test_the_first_pallet_is_compared_with_those_that_arrive_later(burnin):
 
 
 def test_a_hold_that_a_person_places_repeats_a_level_for_longer(burnin):
-    burnin.simulate({"gpu[1-2]": {"rack": "r1", "lot": "A"}, "gpu3": {"rack": "r1", "lot": "B"}})
+    servers = {"gpu[1-2]": {"rack": "r1", "lot": "A"}, "gpu3": {"rack": "r1", "lot": "B"}}
+    burnin.simulate(servers, profile={"gates": only("rack.load.errors")})
     burnin.run("--up-to=l11")
     assert "there are A, B" in burnin("hold", "place", "lot=C", *SIGNED, code=4)
     burnin("hold", "place", "lot=B", "--repeat=l11", *SIGNED)
@@ -191,10 +204,10 @@ def test_a_hold_that_a_person_places_repeats_a_level_for_longer(burnin):
 
 
 def test_a_server_whose_firmware_has_changed_goes_back_to_l10(burnin):
-    rack = {"gpu[1-2]": {"rack": "r1"}}
-    burnin.simulate(rack)
+    rack, profile = {"gpu[1-2]": {"rack": "r1"}}, {"gates": only()}
+    burnin.simulate(rack, [], profile)
     burnin.run("--up-to=l10")
-    burnin.simulate(rack, [{"fault": "odd_firmware", "hosts": "gpu[1-2]", "gpu": "all"}])
+    burnin.simulate(rack, [{"fault": "odd_firmware", "hosts": "gpu[1-2]", "gpu": "all"}], profile)
     assert "gpu2: back to L10, as " in burnin.run("--up-to=l11")
     assert [level for level, _, _ in burnin.runs()] == ["l10", "l11", "l10", "l11"]
     assert (burnin.stages, burnin.tickets) == ({"l12": "gpu[1-2]"}, {})
@@ -203,7 +216,7 @@ def test_a_server_whose_firmware_has_changed_goes_back_to_l10(burnin):
 def test_a_pin_overrules_a_firmware_vote_and_the_profile_is_remembered(burnin, machine):
     odd = [{"fault": "odd_firmware", "hosts": "gpu[1-2]", "gpu": "all"}]
     burnin.simulate({"gpu[1-3]": {"rack": "r1"}}, odd)
-    machine.write("own.yaml", "extends: hgx-h100\ngates: {thermal.core: {max: 80}}")
+    machine.write("own.yaml", yaml.safe_dump({"extends": "hgx-h100", "gates": only()}))
     burnin.run("--up-to=l10", "--profile=own.yaml")
     burnin.run("--up-to=l11", code=1)
     assert list(burnin.tickets) == [("server", "gpu3 VBIOS of its GPUs")]
@@ -237,11 +250,13 @@ def test_a_plain_fleet_run_names_the_pallet_too(burnin, machine):
         (["status"], "there is no such ledger"),
     ],
 )
-def test_bad_input_is_refused_and_leaves_nothing(burnin, machine, arguments, words):
-    burnin.simulate(ONE_RACK)
-    machine.write("no-rack.yaml", "simulation:\nservers: [{host: a, rack: r1}, b]")
-    assert words in burnin(*arguments, code=4)
-    assert sorted(file.name for file in machine.path.iterdir()) == ["c.yaml", "no-rack.yaml"]
+def test_bad_input_is_refused_and_leaves_nothing(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c.yaml").write_text("simulation:\nservers: [{hosts: 'gpu[1-4]', rack: r1}]")
+    (tmp_path / "no-rack.yaml").write_text("simulation:\nservers: [{host: a, rack: r1}, b]")
+    refused = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert (refused.exit_code, words in refused.output) == (4, True), refused.output
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["c.yaml", "no-rack.yaml"]
 
 
 def test_a_profile_that_pytest_refuses_opens_no_campaign(burnin):

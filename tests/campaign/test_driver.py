@@ -6,7 +6,7 @@ import time
 import on_paper
 import psutil
 import pytest
-from campaigns import SIGNED, Driven
+from campaigns import SIGNED, Driven, only
 from hardware import xid
 from machine import HOST, wait_until
 from servers import Servers
@@ -32,6 +32,7 @@ def held_at_l10(servers):
     return Driven(servers.machine)
 
 
+@pytest.mark.long
 def test_a_real_campaign_runs_in_the_lab(lab, machine, need):
     need("iperf3")
     lab.inventory(profile="site.yaml", network={"rails": "eth0"})
@@ -74,7 +75,7 @@ def test_a_real_campaign_runs_in_the_lab(lab, machine, need):
     lab.assert_nothing_is_left()
 
 
-@pytest.mark.cold
+@pytest.mark.cold("cli", "head")
 def test_the_driver_and_its_runs_can_be_killed_and_started_again(pair):
     burnin = held_at_l10(pair)
     command = ("run", "c.yaml", "--length=smoke", "--up-to=l10")
@@ -174,8 +175,10 @@ def test_unfit_servers_are_drained_in_slurm_and_resumed(lab, slurm, machine):
 
     servers = {"n[1-3]": {"rack": "r1"}}
     burnin = Driven(machine, lab.on_head())
-    uncompared = {"fleet.*": {"waived": "two sound servers are too few to compare"}}
-    profile = {"campaign": {"cluster_quorum": 2}, "gates": uncompared}
+    profile = {
+        "campaign": {"cluster_quorum": 2},
+        "gates": only() | {"fleet.*": {"waived": "two are too few to compare"}},
+    }
     burnin.simulate(servers, [{"fault": "missing", "hosts": "n2"}], profile)
     slurm("scontrol", "update", "nodename=n3", "state=drain", "reason=a fan rattles")
     burnin.run("--drain", "--up-to=l10", code=1)

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from campaigns import Driven
+from campaigns import Driven, only
 from machine import LAB
 
 JENKINSFILE = Path(__file__).parents[2] / "Jenkinsfile"
@@ -24,6 +24,7 @@ def build(burnin, machine, need):
     groovy, workspace = need("groovy"), machine.path / "workspace"
     workspace.mkdir()
     machine.env["JAVA_HOME"] = str(Path(need("java")).resolve().parent.parent)
+    machine.env["JAVA_OPTS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"  # it starts sooner
     machine.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), machine.env["PATH"]])
     inventory = machine.path / "a $(name) with spaces.yaml"
     inventory.symlink_to("c.yaml")
@@ -43,9 +44,8 @@ def results(stages):
 
 
 def test_a_failed_server_is_unstable_and_the_rest_go_on(burnin, build):
-    burnin.simulate(
-        RACK, [{"fault": "bit_flip", "hosts": "gpu2"}], {"campaign": {"cluster_quorum": 2}}
-    )
+    profile = {"campaign": {"cluster_quorum": 2}, "gates": only("compute.repeat.bf16")}
+    burnin.simulate(RACK, [{"fault": "bit_flip", "hosts": "gpu2"}], profile)
     stages = build()
     assert list(stages) == ["L10", "L11", "L12", "Hand-over"]
     assert results(stages) == ["UNSTABLE"] * 4
@@ -66,7 +66,7 @@ def test_a_failed_server_is_unstable_and_the_rest_go_on(burnin, build):
 
 def test_a_tripped_stop_rule_fails_the_build(burnin, build):
     faults = [{"fault": "missing", "hosts": "gpu[1-2]"}]
-    burnin.simulate(RACK, faults, {"stop": {"l10": {"failed_servers": 1}}})
+    burnin.simulate(RACK, faults, {"stop": {"l10": {"failed_servers": 1}}, "gates": only()})
     stages = build()
     assert (stages["L10"]["result"], stages["Hand-over"]["result"]) == ("FAILURE", "UNSTABLE")
     assert stages["L10"]["junit"]

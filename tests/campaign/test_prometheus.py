@@ -22,11 +22,11 @@ HOSTS = [f"n{number}" for number in range(200)]
 
 
 @pytest.fixture
-def ledger(machine):
+def ledger(tmp_path):
     profile = on_paper.profile_with({"speed": {"level": "l10", "min": 1}})
     profile = profile.model_copy(update={"max_time_in_stage": {"l10": 0.001}})
     servers = {host: {"rack": "r1"} for host in HOSTS}
-    with contextlib.closing(on_paper.begin(machine.path / "ledger.db", profile, servers)) as its:
+    with contextlib.closing(on_paper.begin(tmp_path / "ledger.db", profile, servers)) as its:
         yield its
 
 
@@ -68,7 +68,7 @@ def test_a_driver_is_silent_only_until_it_ends_properly(ledger):
     assert of_the_driver(ledger, 1000) == (0, 0, 0)
 
 
-@pytest.mark.cold
+@pytest.mark.cold("cli")
 def test_a_driver_that_is_killed_leaves_its_silence(machine):
     burnin = Driven(machine)
     burnin.simulate({"n[1-2]": {"rack": "r1"}})

@@ -11,7 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tool_output import HEALTHY, IBSTAT, KERNEL_LOG
+from typer.testing import CliRunner
 
+from pytest_burnin.cli.main import app
 from pytest_burnin.diagnosis.logs.inspection import KINDS, inspect
 
 BURNIN = [Path(sys.executable).with_name("burnin"), "inspect"]
@@ -23,7 +25,8 @@ PIECES += [LOST, "1e999", "nan", "-1", "9" * 5000, "٣", "²", "null", "[]", "{}
 
 
 def burnin(*arguments, stdin=""):
-    return subprocess.run([*BURNIN, *arguments], input=stdin, capture_output=True, text=True)
+    words = ["inspect", *map(str, arguments)]
+    return CliRunner().invoke(app, words, input=stdin, catch_exceptions=False)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +45,7 @@ def burnin(*arguments, stdin=""):
 )
 def test_standard_input(text, code, words):
     done = burnin(stdin=text)
-    assert (done.returncode, done.stderr) == (code, "")
+    assert (done.exit_code, done.stderr) == (code, "")
     assert words in done.stdout
     assert "\x1b" not in done.stdout
 
@@ -58,9 +61,10 @@ def test_several_files_as_json(tmp_path):
         ["it cannot be read: No such file or directory"],
     )
     assert log["findings"][0]["parts"] == ["GPU 0000:9b:00"]
-    assert (done.returncode, burnin(*files).returncode) == (1, 4)
+    assert (done.exit_code, burnin(*files).exit_code) == (1, 4)
 
 
+@pytest.mark.process
 def test_300_mb_of_kernel_log_are_streamed_in_under_200_mb():
     # The child's own peak: `wait4` would report this process's, which it inherits.
     report_peak = (
@@ -103,6 +107,7 @@ def test_random_bytes_are_never_no_faults(start, rest):
     assert found.kind is None or found.findings
 
 
+@pytest.mark.process
 def test_no_regular_expression_runs_away(tmp_path):
     """A pattern that is quadratic needs many minutes for a line of a million characters."""
     fillers = [

@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 from campaigns import DEMO_SIGNATURES, Driven
 from machine import wait_until
+from typer.testing import CliRunner
 
+from pytest_burnin.cli.main import app
 from pytest_burnin.demo.delivery import (
     LEAST_SERVERS,
     MOST_SERVERS,
@@ -80,13 +82,15 @@ def test_the_folder_holds_an_ordinary_inventory_and_is_never_overwritten(tmp_pat
         ("--out=used/mine", "not a folder"),
     ],
 )
-def test_bad_input_leaves_nothing_behind(machine, option, said):
-    mine = machine.write("used/mine", "mine")
-    assert said in Driven(machine)("demo", option, code=4)
-    assert sorted(machine.path.rglob("*")) == [mine.parent, mine]
+def test_bad_input_leaves_nothing_behind(tmp_path, monkeypatch, option, said):
+    monkeypatch.chdir(tmp_path)
+    (mine := tmp_path / "used/mine").parent.mkdir()
+    mine.write_text("mine")
+    refused = CliRunner().invoke(app, ["demo", option], catch_exceptions=False)
+    assert (refused.exit_code, said in refused.output) == (4, True)
+    assert sorted(tmp_path.rglob("*")) == [mine.parent, mine]
 
 
-@pytest.mark.cold
 def test_an_interrupted_demo_says_its_seed_and_how_to_go_on(machine):
     process = Driven(machine).start("demo", f"--servers={LEAST_SERVERS}")
     wait_until(lambda: list(machine.path.glob("burnin-demo-*/ledger-runs/*/*")), 120)
@@ -99,6 +103,7 @@ def test_an_interrupted_demo_says_its_seed_and_how_to_go_on(machine):
     assert f"burnin run {folder.name}/cluster.yaml --ledger" in outcome.text
 
 
+@pytest.mark.long
 def test_it_finds_what_was_planted_and_its_commands_reach_hand_over(machine):
     driven, folder = Driven(machine), machine.path / "my demo"
     driven.path = folder / "ledger.db"

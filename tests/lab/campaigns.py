@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import subprocess
+from fnmatch import fnmatch
 
+import on_paper
 import yaml
 from machine import BURNIN, wait_until
 
@@ -22,6 +24,20 @@ DEMO_SIGNATURES = {
     "slow_cable": "links.throughput",
     "bad_memory": "memory.errors",
 }
+# A level keeps its census, its cheapest load and its closing counters.
+_LEAST = ("census.missing_gpus", "*firmware.versions", "*all_reduce.errors", "xid.*", "*.counters")
+
+
+def only(*patterns):
+    """A profile's gates, which waive the rest, so that their loads and checks cost nothing."""
+    names = list(on_paper.shipped().gates)
+    kept = [name for name in names if any(fnmatch(name, p) for p in (*patterns, *_LEAST))]
+
+    def widest(name):
+        families = (f"{name[:at]}.*" for at, letter in enumerate(name) if letter == ".")
+        return next((f for f in families if not any(fnmatch(k, f) for k in kept)), name)
+
+    return {widest(name): {"waived": "beside the point"} for name in names if name not in kept}
 
 
 class Driven:

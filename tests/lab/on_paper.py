@@ -21,13 +21,13 @@ WHO = {"by": "Ada", "reason": "she looked"}
 
 
 @functools.cache
-def _shipped():
+def shipped():
     return Draft("hgx-h100", Path()).freeze()
 
 
 def profile_with(gates, **rules):
     specs = {name: GateSpec(**{"unit": "%", **terms}) for name, terms in gates.items()}
-    return _shipped().model_copy(update={"gates": specs, "campaign": CampaignRules(**rules)})
+    return shipped().model_copy(update={"gates": specs, "campaign": CampaignRules(**rules)})
 
 
 def reopen(path):

@@ -331,7 +331,6 @@ def test_a_real_full_disk_loses_no_one_off_flip(machine, need):
     shutil.copy(machine.path / "c.yaml", machine.path / "sound.yaml")
     burnin.simulate(servers, [{"fault": "bit_flip", "hosts": "n5"}], profile={})
     script = FILLS_DURING_L10.format(burnin=shlex.join(map(str, BURNIN)))
-    machine.env["LAB_WARM_START"] = ""  # a warm process would not see the mount
     said = machine.finish(machine.spawn(["unshare", "-rm", "sh", "-c", script])).text
     assert "its own journal lacks it" in said and "Traceback" not in said
     assert burnin.stages == {"l11": "n[1-4]", "repair": "n5"}, said
