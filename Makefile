@@ -10,7 +10,7 @@ DEV := $(if $(VENV),$(VENV)/.dev)
 ALLURE := .tools/node_modules/.bin/allure
 
 # Tests wait for processes a good deal, so more of them run at a time than there are cores.
-JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? cores + 2 : 8)))
+JOBS ?= $(shell cores=$$(nproc); echo $$((cores < 5 ? cores + 3 : 8)))
 PYTEST = PATH="$(abspath $(dir $(ALLURE))):$$PATH" $(RUN) -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder -rsf --durations=15
 
 .PHONY: smoke dev test test-fast test-oldest lint scorecard bench gpu-check
@@ -31,7 +31,8 @@ test-fast: $(DEV)
 # The oldest Python, pytest and libraries that pyproject.toml allows. torch is left out, since its
 # wheels take gigabytes, so these tests are of rules and of simulated servers.
 OLDEST_PYTHON ?= python3.10
-OLDEST_TESTS := tests/spec tests/ledger/test_ledger_formats.py tests/simulation/test_simulated_levels.py
+OLDEST_TESTS := tests/spec tests/plugin/test_pytest_private.py tests/ledger/test_ledger_formats.py \
+	tests/simulation/test_simulated_levels.py
 
 test-oldest: $(DEV)
 	$(BIN)uv venv --quiet --clear --python $(OLDEST_PYTHON) .tools/oldest
