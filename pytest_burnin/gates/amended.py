@@ -81,7 +81,7 @@ class Amended:
             turns[each.part] += 1
             reading = Reading(each.value, "", each.findings, floors.get(each.part))
             kind = turns[each.part], self.models.get(each.part), reading.floor
-            values.append(Value(each.part, reading, name, kind))
+            values.append(Value(each.part, reading, f"in {name}", kind))
         return values
 
     def _own_gate(self, gate: str, result: Result) -> Result:
