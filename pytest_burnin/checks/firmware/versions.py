@@ -69,8 +69,8 @@ class RackFirmware:
             if not isinstance(reply, Fault):
                 self._images += self._of_server(server, reply)
         lacking = (image for server in rack for image in self._pinned_but_not_found(server.name))
-        self._rulings = list(map(self._rule, [*self._images, *lacking]))
-        rack.evidence.table("firmware", table(self._rulings))
+        self._comparisons = list(map(self._against_its_pin, [*self._images, *lacking]))
+        rack.evidence.table("firmware", table(self._comparisons))
 
     def _of_switches(self) -> Iterator[Image]:
         for name, found in self._switches.items():
@@ -133,7 +133,7 @@ class RackFirmware:
             sort = Sort("host", "nic", "NIC", nic["board"] or "")
             yield image(part, sort, nic["version"], optional=not nic["rdma"])
 
-    def _rule(self, image: Image) -> Comparison:
+    def _against_its_pin(self, image: Image) -> Comparison:
         pins = self._pins[image.sort.kind] if image.pinned else []
         wanted = " or ".join(pins)
         if not image.version:
@@ -152,7 +152,7 @@ class RackFirmware:
     @property
     def unread_or_off_their_pins(self) -> dict[object, Any]:
         readings: dict[object, Any] = {s: r for s, r in self._nics.items() if isinstance(r, Fault)}
-        for comparison in self._rulings:
+        for comparison in self._comparisons:
             readings[key_of(comparison.image)] = (
                 NotApplicable("it reports no version")
                 if comparison.standing == "unreported"
