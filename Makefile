@@ -26,7 +26,7 @@ test: $(DEV) $(ALLURE)
 	$(PYTEST)
 
 test-fast: $(DEV)
-	$(PYTEST) -m "rule and not real_gpu"
+	$(PYTEST) -m rule
 
 # The oldest Python, pytest and libraries that pyproject.toml allows. torch is left out, since its
 # wheels take gigabytes, so these tests are of rules and of simulated servers.

@@ -35,7 +35,9 @@ def tier_of(item):
 @pytest.hookimpl(tryfirst=True)  # before -m selects, and before xdist reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(tier := tier_of(item))
+        tier = tier_of(item)
+        if not item.get_closest_marker("real_gpu"):  # so that `-m rule` needs no GPU
+            item.add_marker(tier)
         if tier == "shared":  # or each worker would make the run again
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
     # A module's shared tests stay together, or its run would be made twice.

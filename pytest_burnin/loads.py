@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pytest_burnin.spec.layer import Length
     from pytest_burnin.spec.profile import Durations, Profile
 
-SET_UP_SECONDS = 15  # of each start of a workload: importing torch, opening the GPUs, snapshots
+START_SECONDS = 15  # of each start of a workload: importing torch, opening the GPUs, snapshots
 SITE_ORDER, CLOSING_ORDER = 500, 900
 
 Role = Literal["census", "load", "closing", "fleet"]

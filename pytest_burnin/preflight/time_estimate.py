@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_burnin.loads import SET_UP_SECONDS, Load, Sizing, shipped_loads
+from pytest_burnin.loads import START_SECONDS, Load, Sizing, shipped_loads
 from pytest_burnin.spec.layer import Length, Level
 from pytest_burnin.spec.profile import Profile
 
@@ -28,7 +28,7 @@ def seconds_for(
 
     Those of a site's checks that state no time count as one `check_timeout` in all.
     """
-    set_up = SET_UP_SECONDS if level == "l10" else 2 * SET_UP_SECONDS
+    set_up = START_SECONDS if level == "l10" else 2 * START_SECONDS
     shipped = sum(set_up + _OVERRUN * seconds for seconds in _shipped(level, run) if seconds)
     own = sum(_OVERRUN * load.seconds(run) for load in site_loads if load.seconds)
     unstated = 0 if all_state_a_time else run.durations.check_timeout

@@ -28,7 +28,7 @@ def test_a_healthy_eight_gpu_server_passes_every_gate_cheapest_first(machine, nv
         " ".join(modules)
         == "census pcie nvlink memory host_memory power_steps compute training dcgm counters fleet"
     )
-    assert f"before the run, and not charged to it: {HOST} GPU 2 (module 6" in run.text
+    assert f"before the run, so not counted: {HOST} GPU 2 (module 6" in run.text
     assert not machine.processes()
 
 

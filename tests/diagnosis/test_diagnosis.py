@@ -69,3 +69,10 @@ def test_votes():
 def test_which_cuda_errors_condemn_a_gpu(text, started, shipped, severity):
     ending = replace(Ending.raised(text), started=started, seconds=3)
     assert explain(ending, shipped).severity == severity
+
+
+@pytest.mark.parametrize(
+    ("what", "said"), [("tokens", "8111 tokens/s, gate"), ("decode", "8111 tokens/s decode, gate")]
+)
+def test_a_miss_does_not_repeat_a_word_of_its_unit(what, said):
+    assert judge(8111, [], Limit(min=9000), "tokens/s", what).sentence.startswith(said)

@@ -83,7 +83,7 @@ def test_the_doctor_covers_a_racks_check_that_has_no_gate(resolve):
     [
         ('"fio"', "takes keywords"),
         ('tool="fio"', "unknown key 'tool'; did you mean"),
-        ("time=30", "missing or wrong unit"),
+        ("time=30", 'time: give a unit, as in "30m"'),
         ('time={"full": "1h"}', "give one for smoke too"),
     ],
 )

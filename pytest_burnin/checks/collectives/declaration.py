@@ -4,7 +4,7 @@ import math
 from typing import TypedDict
 
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import ALL_REDUCE_BYTES
-from pytest_burnin.loads import SET_UP_SECONDS, SITE_ORDER, Load, Setting, Sizing
+from pytest_burnin.loads import SITE_ORDER, START_SECONDS, Load, Setting, Sizing
 
 COLLECTIVE = "pytest_burnin.checks.collectives.workload:collective"
 SOAK = "pytest_burnin.checks.collectives.workload:soak"
@@ -30,7 +30,7 @@ class Segment(Exchanges):
 
 def _seconds_for_the_soak(run: Sizing) -> float:
     segments = math.ceil(run.durations.soak / run.durations.soak_segment)
-    return run.durations.soak + segments * 2 * SET_UP_SECONDS
+    return run.durations.soak + segments * 2 * START_SECONDS
 
 
 LOADS = [

@@ -26,7 +26,7 @@ class KernelEvents:
 
     def notes_on_the_log(self) -> list[str]:
         notes = [
-            f"before the run, and not charged to it: {self._watch.finding_for(event).message}"
+            f"before the run, so not counted: {self._watch.finding_for(event).message}"
             for event in self._watch.earlier
         ]
         notes += [

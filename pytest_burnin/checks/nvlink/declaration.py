@@ -4,7 +4,7 @@ from typing import TypedDict
 
 from pytest_burnin.checks.pcie.declaration import Copies
 from pytest_burnin.gates.p2p_matrix import peer_groups
-from pytest_burnin.loads import SET_UP_SECONDS, Load, Setting, Sizing
+from pytest_burnin.loads import START_SECONDS, Load, Setting, Sizing
 
 PAIR_COPIES = "pytest_burnin.checks.nvlink.workload:pair_copies"
 ALL_REDUCE = "pytest_burnin.checks.nvlink.workload:all_reduce"
@@ -29,7 +29,7 @@ def _seconds_for_pairs(run: Sizing) -> float:
     groups = peer_groups(range(run.devices), bool(run.profile.device.fabric))
     paths = sum(len(group) * (len(group) - 1) for group in groups)
     each = max(run.durations.pair_copies, _LEAST_SECONDS_PER_PAIR)
-    return paths * each + (len(groups) - 1) * SET_UP_SECONDS
+    return paths * each + (len(groups) - 1) * START_SECONDS
 
 
 LOADS = [

@@ -1,7 +1,7 @@
 """Power steps in one server, and a whole rack at full load."""
 
 from pytest_burnin.diagnosis.measurements.mismatches import Matmuls
-from pytest_burnin.loads import SET_UP_SECONDS, Load, Setting, Sizing
+from pytest_burnin.loads import START_SECONDS, Load, Setting, Sizing
 
 STEP_POWER = "pytest_burnin.checks.power.workload:step_power"
 HOLD_AND_STEP = "pytest_burnin.checks.power.workload:hold_and_step"
@@ -20,7 +20,7 @@ class Hold(Matmuls):
 
 def _seconds_for_a_rack(run: Sizing) -> float:
     its = run.durations
-    each_alone = run.servers * (SET_UP_SECONDS + its.rack_alone)
+    each_alone = run.servers * (START_SECONDS + its.rack_alone)
     return each_alone + its.rack_hold + its.rack_steps + _STEPS_BEYOND * its.power_step
 
 

@@ -1,7 +1,7 @@
 """Training on each GPU while it is still hot, and across the cluster after the soak."""
 
 from pytest_burnin.checks.collectives.declaration import RankResult
-from pytest_burnin.loads import SET_UP_SECONDS, SITE_ORDER, Load, Setting, Sizing
+from pytest_burnin.loads import SITE_ORDER, START_SECONDS, Load, Setting, Sizing
 
 TRAIN = "pytest_burnin.checks.training.workload.replay:train"
 TRAIN_TOGETHER = "pytest_burnin.checks.training.workload.data_parallel:train_together"
@@ -39,7 +39,7 @@ LOADS = [
         order=SITE_ORDER + 20,
         gates=("cluster.training.",),
         settings=(Setting("cluster_training", gpu="10s 3m 1h", cpu="2s 2m 1h"),),
-        seconds=lambda run: run.durations.cluster_training + SET_UP_SECONDS,
+        seconds=lambda run: run.durations.cluster_training + START_SECONDS,
         title="the cluster's training",
         proven_by=("cluster.training.replicas",),
         workloads=(TRAIN_TOGETHER,),

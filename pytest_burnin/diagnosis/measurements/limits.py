@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -84,20 +85,21 @@ def _misses(
     value: float, peers: Sequence[float], limit: Limit, unit: str, what: str
 ) -> Iterator[Miss]:
     others = _describe_peers(peers, unit)
+    what = "" if what in re.split(r"[/ ]", unit) else f" {what}"  # not "8111 tokens/s tokens"
     for key, broken in (
         ("min", limit.min is not None and value < limit.min),
         ("max", limit.max is not None and value > limit.max),
     ):
         if broken:
             shown = number_apart_from(value, getattr(limit, key))
-            sentence = f"{with_unit(shown, unit)} {what}, gate is {clauses(limit)[key]}{others}"
+            sentence = f"{with_unit(shown, unit)}{what}, gate is {clauses(limit)[key]}{others}"
             yield Miss(False, sentence, key in limit.provisional)
     if limit.below_peers is not None and peers and (median := statistics.median(peers)) > 0:
         shortfall = 100 * (median - value) / median
         if shortfall > limit.below_peers:
             yield Miss(
                 True,
-                f"{with_unit(number(value), unit)} {what}, "
+                f"{with_unit(number(value), unit)}{what}, "
                 f"{number_apart_from(shortfall, limit.below_peers)}% below its peers, "
                 f"gate is at most {number(limit.below_peers, 12)}%{others}",
                 "below_peers" in limit.provisional,

@@ -36,6 +36,8 @@ MARKER = "burnin_needs"
 
 
 def _for_every_length(written: object) -> object:
+    if isinstance(written, int | float):
+        raise ValueError(f'give a unit, as in "{written}m"')
     return written if isinstance(written, dict) else dict.fromkeys(LENGTHS, written)
 
 

@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter, deque
+from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from pytest_burnin.checks.training.workload.decoder import (
 )
 from pytest_burnin.checks.training.workload.trainer import Digester
 from pytest_burnin.diagnosis.measurements.bandwidth_limits import bucket_mib
+from pytest_burnin.diagnosis.measurements.vote import majority
 from pytest_burnin.results.faults import CannotJudge
 from pytest_burnin.training import Incident, SpikeGuard, SpikeGuardError
 from pytest_burnin.workloads.device import Stamp
@@ -193,10 +194,9 @@ def _compare(
 
 def _blame_the_odd_replica(digests: list[int], rank: int, step: int, report: Reporter) -> str:
     """A ring passes a corrupt sum on, so ranks that are wrong alike may all be good."""
-    counts = Counter(digests)
-    votes = max(counts.values())
+    winner, votes, _ = majority(map(str, digests))
     said = f"after step {step + 1:,}, {votes:,} of {len(digests):,} replicas had the same weights"
-    if 2 * votes > len(digests) and counts[digests[rank]] == 1:
+    if winner and digests.count(digests[rank]) == 1:
         report.fault("cluster.training.replicas", f"{said}, and this replica's differed")
     return said
 
