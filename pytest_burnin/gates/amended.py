@@ -31,8 +31,8 @@ UNMEASURED = "it was not measured before the amendment"
 
 _SPEED_GATES = ("rack.speed", "cluster.speed")
 _COUNTER_GATES = ("rack.counters", "rack.nvlink_faults", "cluster.counters")
-# Format 1 judged these at L11 and L12, and stored none of their values.
-_UNSTORED_COUNTERS = re.compile(
+# Of L10. The counters' gates judge them again at L11 and L12.
+_CLOSING_GATES = re.compile(
     r"(s?xid|slowdown|ecc|nvlink)\.\w+|pcie\.(replays|(un)?corrected)"
     r"|host\.(machine_checks|memory_corrected|device_faults)"
 )
@@ -60,6 +60,8 @@ class Amended:
             result = self._speeds(gate, result)
         if gate in _COUNTER_GATES and result.outcome != "waived":
             result = self._counters(gate, result, earlier)
+            if self._lacks_a_counter(gate, result):
+                result = self._taken_again(result, [self.target])
         by_the_inlet = gate in evaluator.BY_HOT_AIR and evaluator.INLET in self.changed
         if gate in self.old.gates and (gate in self.changed or by_the_inlet):
             result = self._own_gate(gate, result)
@@ -130,11 +132,7 @@ class Amended:
 
     def _counters(self, gate: str, result: Result, earlier: Sequence[Result]) -> Result:
         """L10's closing gates, over the values that a rack or cluster recorded for them."""
-        if not (read := _named(f"{gate}.{COUNTERS_READ}", result)):
-            names = filter(_UNSTORED_COUNTERS.fullmatch, self.changed)
-            if any(_is_stricter(self.old.gates.get(n), self.new.gates.get(n)) for n in names):
-                return self._taken_again(result, [self.target])
-            return result
+        read = _named(f"{gate}.{COUNTERS_READ}", result)
 
         def findings(profile: Profile, results: Sequence[Result]) -> list[Finding]:
             throttled = [r for r in results if r.test.gate in evaluator.THROTTLING]
@@ -156,6 +154,15 @@ class Amended:
             return result
         misses = [finding for key in _by_blame(was) for finding in stored[key]]
         return self._with(result, misses, now, answered=[each.part for each in read])
+
+    def _lacks_a_counter(self, gate: str, result: Result) -> bool:
+        """Format 1 stored no values, and no run stores those of a waived or absent gate."""
+        was_stored = bool(_named(f"{gate}.{COUNTERS_READ}", result))
+        return any(
+            _is_stricter(old, self.new.gates.get(name))
+            for name in filter(_CLOSING_GATES.fullmatch, self.changed)
+            if not (old := self.old.gates.get(name)) or old.waived or not was_stored
+        )
 
     def _speeds(self, gate: str, result: Result) -> Result:
         old, new = SpeedLimits(self.old), SpeedLimits(self.new)

@@ -112,10 +112,11 @@ def test_a_rack_that_an_amendment_finds_slow_is_blamed_and_its_servers_are_not(t
     assert stages(ledger) == ["l11"] * 4
 
 
-def counters(most):
+def counters(most, **terms):
     return profile(
         **{
-            "ecc.corrected": {"level": "l10", "max": most},
+            "ecc.corrected": {"level": "l10", "max": most, **terms},
+            "slowdown.brake": {"level": "l10", "max": 100},
             "rack.counters": {"level": "l11", "max": 0},
             "cluster.counters": {"level": "l12", "max": 0},
         }
@@ -246,6 +247,18 @@ def test_counters_of_a_rack_or_cluster_are_judged_again_in_both_directions(tmp_p
     assert stages(ledger) == ["ready", "repair", "ready", "ready"]
     amend(ledger, counters(4), False, **WHO)
     assert stages(ledger) == ["ready"] * 4
+
+
+def test_a_rack_is_taken_again_for_a_counter_that_was_waived_only_after_l10(tmp_path):
+    waived = counters(2, waived="a driver's bug")
+    stored = closing_counters(waived, "rack.counters", dict.fromkeys(GPUS, 0) | {GPUS[5]: 4})
+    ledger = campaign(tmp_path, counters(2), l10=[])
+    amend(ledger, waived, False, **WHO)
+    take(ledger, "l11", lambda _: [stored])
+    take(ledger, "l12")
+    assert stages(ledger) == ["ready"] * 4
+    amend(ledger, counters(2), False, **WHO)
+    assert stages(ledger) == ["l11"] * 4
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnknownMarkWarning")
