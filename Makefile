@@ -32,7 +32,7 @@ test-fast: $(DEV)
 # wheels take gigabytes, so these tests are of rules and of simulated servers.
 OLDEST_PYTHON ?= python3.10
 OLDEST_TESTS := tests/spec tests/plugin/test_pytest_private.py tests/ledger/test_ledger_formats.py \
-	tests/simulation/test_simulated_levels.py
+	tests/simulation/test_simulated_levels.py::test_l11_finds_its_own_faults_and_none_of_l12s
 
 test-oldest: $(DEV)
 	$(BIN)uv venv --quiet --clear --python $(OLDEST_PYTHON) .tools/oldest

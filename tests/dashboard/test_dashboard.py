@@ -54,7 +54,7 @@ def serving(machine, ledger, *options):
 def simulated(shared_machine):
     """Three servers have been through L10, and gpu2 has a slow GPU."""
     machine = shared_machine
-    burnin = Driven(machine)
+    burnin = Driven(machine, plots=True)
     servers = {f"gpu{n}": {"rack": "r1", "position": f"U{n}", "pallet": "P-1"} for n in (1, 2, 3)}
     burnin.simulate(servers, [{"fault": "slow", "hosts": "gpu2", "gpu": 5, "size": "10%"}])
     burnin.run("--up-to=l10", "--seed=1", code=1)

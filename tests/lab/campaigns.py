@@ -41,7 +41,9 @@ def only(*patterns):
 
 
 class Driven:
-    def __init__(self, machine, prefix=()):
+    def __init__(self, machine, prefix=(), plots=False):
+        if not plots:
+            machine.blank_plots()
         self.machine, self.prefix = machine, list(prefix)
         self.path = machine.path / "ledger.db"
         # Allure would take seconds after each command.

@@ -175,7 +175,7 @@ def plant(machine, stack, tmp_path):
 def test_no_secret_is_in_anything_that_a_campaign_shows(machine, need, tmp_path, monkeypatch):
     need("openssl")
     monkeypatch.chdir(machine.path)
-    burnin, reports = Driven(machine), machine.path / "reports"
+    burnin, reports = Driven(machine, plots=True), machine.path / "reports"
     monkeypatch.setenv("PATH", machine.env["PATH"])
     with contextlib.ExitStack() as stack:
         hook = plant(machine, stack, tmp_path)
