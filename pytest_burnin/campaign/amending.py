@@ -102,6 +102,20 @@ def _amend(
     return campaign.amendments[-1]
 
 
+def recheck_amended_passes(ledger: Ledger) -> None:
+    """An amendment under 0.1.0 left the counters of L11 and L12 as they had been judged."""
+    with ledger.writing() as campaign:
+        for number in _reports_that_matter(campaign):
+            run = campaign.run_of(number)
+            if run.level != "l10" and run.gates != campaign.gates:
+                passes = verdicts_of(as_judged_now(ledger, number), run.level).results.get("pass")
+                held = {
+                    h for h, its in campaign.servers.items() if its.reports.get(number) == "pass"
+                }
+                if held.difference(passes or ()):
+                    _judge_again(ledger, number)
+
+
 def _reports_that_matter(campaign: Campaign) -> list[int]:
     """A ticket can outlast its report, as when the server's other ticket was closed."""
     standing = {report for server in campaign.servers.values() for report in server.reports}

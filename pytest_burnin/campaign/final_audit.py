@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_burnin.campaign.amending import recheck_amended_passes
 from pytest_burnin.campaign.fleet_recheck import recheck_fleet
 from pytest_burnin.campaign.handover_blockers import deliverable, obstacles
 from pytest_burnin.campaign.runner.inventory_reload import LiveInventory, known_inventory
@@ -24,6 +25,7 @@ def run_final_audit(
     delivery = LiveInventory(inventory or known_inventory(ledger, "with --inventory"), "l10")
     delivery.record(ledger)
     runner = Runner(ledger, delivery, tell)
+    recheck_amended_passes(ledger)
     recheck_fleet(ledger)
     hosts = [server.host for server in deliverable(ledger.campaign)]
     if not delivery.inventory.attributes.keys() >= set(hosts):

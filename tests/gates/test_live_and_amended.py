@@ -5,14 +5,14 @@ import runpy
 from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import on_paper
 import pytest
 from on_paper import WHO
 
 from pytest_burnin import Fault, Fleet, Gate, Gpu, NotApplicable, Part, Reading
-from pytest_burnin.campaign.amending import amend
+from pytest_burnin.campaign.amending import amend, recheck_amended_passes
 from pytest_burnin.campaign.fleet_recheck import recheck_fleet
 from pytest_burnin.checks.compute import speed_recheck
 from pytest_burnin.checks.counters.error_counters import CLOSING_GATES
@@ -124,14 +124,23 @@ def counters(most, **terms):
 
 
 @pytest.mark.parametrize(("most", "stage"), [(2, "l11"), (9, "ready")])
-def test_counters_of_format_1_cannot_answer_a_tighter_limit(tmp_path, most, stage):
+@pytest.mark.parametrize("amended_by_0_1_0", [False, True])
+def test_counters_of_format_1_cannot_answer_a_tighter_limit(
+    tmp_path, most, stage, amended_by_0_1_0
+):
     def none_missed(name):
         return [live(counters(5), name, lambda gate: gate.check(dict.fromkeys(HOSTS, 0)))]
 
     results = {"l11": none_missed("rack.counters"), "l12": none_missed("cluster.counters")}
     ledger = campaign(tmp_path, counters(5), **results)
     assert stages(ledger) == ["ready"] * 4
-    amend(ledger, counters(most), False, **WHO)
+    if amended_by_0_1_0:
+        with patch("pytest_burnin.campaign.amending._judge_again"):
+            amend(ledger, counters(most), False, **WHO)
+        assert stages(ledger) == ["ready"] * 4
+        recheck_amended_passes(ledger)  # as hand-over does
+    else:
+        amend(ledger, counters(most), False, **WHO)
     assert stages(ledger) == [stage] * 4 and not tickets(ledger)
 
 
