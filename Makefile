@@ -25,6 +25,8 @@ dev: $(DEV)
 test: $(DEV) $(ALLURE)
 	$(PYTEST)
 
+# These tests seldom wait, and each further worker would import torch again.
+test-fast: JOBS = logical
 test-fast: $(DEV)
 	$(PYTEST) -m rule
 

@@ -535,6 +535,7 @@ def explore(model, examples, steps, monkeypatch):
     return model.seen
 
 
+@pytest.mark.long
 def test_only_three_passes_in_order_make_a_server_ready(monkeypatch):
     seen = explore(Campaigning, 100, 50, monkeypatch)
     assert seen["ready after a run"] >= 400
@@ -884,6 +885,7 @@ class Weathering(RuleBasedStateMachine):
         self.is_sound = True
 
 
+@pytest.mark.long
 def test_no_server_is_handed_over_with_a_fault_that_was_ever_seen(monkeypatch):
     seen = explore(Weathering, 45, 20, monkeypatch)
     assert seen["handed over"] >= 60
